@@ -1,0 +1,1 @@
+"""The stepped generation engine: schedule, run one forward pass, sample, emit."""

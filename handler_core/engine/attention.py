@@ -1,0 +1,169 @@
+"""Attention for the tokens of many sequences in one pass, over KV that lies scattered in a pool."""
+
+import math
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from handler_core.engine.pool import BLANK, RESERVED
+from handler_core.engine.scheduler import Span
+
+_MIN_SHARED_TOKENS = 512  # rereads saved, below which a second attention call costs more than it gains
+
+
+class KVStore:
+    """Per layer, a [slots, heads, key size + value size] tensor. Made on first use, so in the process that computes."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.layers: dict[Any, Tensor] = {}
+        # What the model's attention was seen to ask for, which the probe reads.
+        self.windows: set[int | None] = set()
+        self.can_share_prefix = True
+
+    def write(self, layer: Any, slots: Tensor, entries: Tensor) -> Tensor:
+        if layer not in self.layers:
+            self.layers[layer] = entries.new_empty(RESERVED + self.capacity, *entries.shape[1:])
+            self.layers[layer][:RESERVED] = 0
+        return self.layers[layer].index_copy_(0, slots.to(entries.device), entries)
+
+
+@dataclass
+class Group:
+    """Sequences with equally many new tokens and contexts of similar length, which attend in one call."""
+
+    positions: Tensor  # [sequences, new tokens]
+    slots: Tensor  # [sequences, context]: padded with BLANK, and without the shared part
+    shared: Tensor | None = None  # slots of the prefix that all have in common
+    _masks: dict[Any, Tensor | None] = field(default_factory=dict)
+    unpadded: bool = False
+
+    @classmethod
+    def of(cls, spans: list[Span], device: torch.device, *, share: bool) -> "Group":
+        slots = np.full((len(spans), max(len(span.slots) for span in spans)), BLANK)
+        for row, span in zip(slots, spans, strict=True):
+            row[: len(span.slots)] = span.slots
+        skip = _shared_length(slots, spans) if share else 0
+        positions = torch.tensor([range(span.start, len(span.slots)) for span in spans], device=device)
+        shared = torch.tensor(slots[0, :skip], device=device) if skip else None
+        return cls(positions, torch.tensor(slots[:, skip:], device=device), shared, unpadded=len(spans) == 1)
+
+    def attend(self, query: Tensor, pool: Tensor, scale: float, window: int | None, softcap: float | None) -> Tensor:
+        """[tokens, heads, size] in and out."""
+        sequences, count = self.positions.shape
+        _, heads, size = query.shape
+        kv_heads = pool.shape[1]
+        # Query heads that share a KV head become extra rows of it, so keys and values are never repeated.
+        query = query.reshape(sequences, count, kv_heads, -1).transpose(1, 2).reshape(sequences, kv_heads, -1, size)
+        key, value = _gather(pool, self.slots, size)
+        mask = self._mask(window, heads // kv_heads, query)
+        if softcap:
+            scores = (query @ key.mT * (scale / softcap)).tanh() * softcap
+            output = (scores if mask is None else scores + mask).softmax(-1, dtype=torch.float32).to(
+                value.dtype
+            ) @ value
+        elif self.shared is None:
+            output = scaled_dot_product_attention(query, key, value, mask, scale=scale)
+        else:
+            output = _with_shared_prefix(query, (key, value), mask, _gather(pool, self.shared[None], size), scale)
+        return output.reshape(sequences, kv_heads, count, -1).transpose(1, 2).reshape(sequences * count, heads, -1)
+
+    def _mask(self, window: int | None, repeats: int, like: Tensor) -> Tensor | None:
+        if self.unpadded and window is None and self.positions.shape[1] == 1:
+            return None
+        key = (window, repeats, like.device, like.dtype)
+        if key not in self._masks:
+            first = 0 if self.shared is None else len(self.shared)
+            columns = torch.arange(first, first + self.slots.shape[1], device=self.slots.device)
+            # Padding lies past each row's last position, so causality hides it too.
+            age = self.positions[:, None, :, None] - columns
+            hidden = age < 0 if window is None else (age < 0) | (age >= window)
+            mask = torch.zeros(hidden.shape, dtype=like.dtype, device=hidden.device).masked_fill_(hidden, -math.inf)
+            self._masks[key] = mask[:, :, :, None].expand(-1, -1, -1, repeats, -1).flatten(2, 3).to(like.device)
+        return self._masks[key]
+
+
+@dataclass
+class Batch:
+    """One forward pass: the tokens of all spans in a single row, and where each one's context lies."""
+
+    store: KVStore
+    tokens: Tensor
+    positions: Tensor
+    writes: Tensor
+    logit_rows: Tensor
+    groups: list[Group]
+
+    @classmethod
+    def of(cls, spans: list[Span], store: KVStore, device: torch.device, *, share: bool) -> "Batch":
+        tokens: list[int] = []
+        writes: list[int] = []
+        rows: dict[int, range] = {}
+        groups = []
+        for _, alike in groupby(sorted(spans, key=_shape), key=_shape):
+            members = list(alike)
+            groups.append(Group.of(members, device, share=share))
+            for span in members:
+                tokens += span.tokens
+                writes += span.writes
+                rows[id(span)] = range(len(tokens) - span.logit_rows, len(tokens))
+        logit_rows = [row for span in spans for row in rows[id(span)]]
+        positions = torch.cat([group.positions.flatten() for group in groups])
+        on_device = [torch.tensor(values, dtype=torch.long, device=device) for values in (tokens, writes, logit_rows)]
+        return cls(store, on_device[0], positions, on_device[1], on_device[2], groups)
+
+    def attend(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None = None,
+        softcap: float | None = None,
+    ) -> Tensor:
+        """Store this pass's keys and values, then attend. All are [tokens, heads, size]."""
+        pool = self.store.write(layer, self.writes, torch.cat([key, value], -1))
+        if len(self.groups) == 1:
+            return self.groups[0].attend(query, pool, scale, window, softcap)
+        parts = query.split([group.positions.numel() for group in self.groups])
+        return torch.cat(
+            [group.attend(part, pool, scale, window, softcap) for group, part in zip(self.groups, parts, strict=True)]
+        )
+
+
+def _shape(span: Span) -> tuple[int, int]:
+    """Contexts within a factor of two share a group, so that one long sequence does not pad all the others."""
+    return len(span.tokens), max(len(span.slots), 256).bit_length()
+
+
+def _shared_length(slots: np.ndarray, spans: list[Span]) -> int:
+    # A block stands for its whole prefix, so rows that differ in one column differ in all later ones.
+    length = min(int((slots == slots[0]).all(0).sum()), *(span.start for span in spans))
+    return length if length * (len(spans) - 1) >= _MIN_SHARED_TOKENS else 0
+
+
+def _gather(pool: Tensor, slots: Tensor, key_size: int) -> tuple[Tensor, Tensor]:
+    entries = pool.index_select(0, slots.view(-1).to(pool.device)).view(*slots.shape, *pool.shape[1:]).transpose(1, 2)
+    key, value = entries.split_with_sizes([key_size, pool.shape[-1] - key_size], -1)
+    return key, value
+
+
+def _with_shared_prefix(
+    query: Tensor, own: tuple[Tensor, Tensor], mask: Tensor | None, shared: tuple[Tensor, Tensor], scale: float
+) -> Tensor:
+    """Attend to the common prefix once for all sequences, then weigh that against each one's own part."""
+    attend = (
+        torch._scaled_dot_product_flash_attention_for_cpu
+    )  # the one CPU kernel that also returns its softmax's total
+    sequences, kv_heads, rows, size = query.shape
+    own_output, own_total = attend(query, *own, attn_mask=mask, scale=scale)
+    output, total = attend(query.transpose(0, 1).reshape(1, kv_heads, -1, size), *shared, scale=scale)
+    output = output.reshape(kv_heads, sequences, rows, -1).transpose(0, 1)
+    total = total.reshape(kv_heads, sequences, rows).transpose(0, 1)
+    return own_output.float().lerp(output.float(), (total - own_total).sigmoid()[..., None]).to(query.dtype)

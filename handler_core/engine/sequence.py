@@ -1,0 +1,113 @@
+"""One reply in the making: its tokens, its text, and when it ends."""
+
+import threading
+from array import array
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal
+
+from handler_core.engine.avoidance import Avoidance
+from handler_core.engine.grammar import Constraint
+from handler_core.engine.messages import Alternative, Chunk, Finish, Request, Token
+from handler_core.engine.text import Detokenizer, StopScanner
+from handler_core.errors import HandlerError, RequestError
+from handler_core.params import MAX_SEED
+from handler_core.vocabulary import Vocabulary
+
+
+def sample_seed(request: Request, sample: int) -> int:
+    return (request.seed + sample) & MAX_SEED
+
+
+class Sequence:
+    def __init__(
+        self,
+        request: Request,
+        sample: int,
+        index: int,
+        vocabulary: Vocabulary,
+        emit: Callable[[Chunk], None],
+        cancelled: threading.Event,
+    ) -> None:
+        self.request = request
+        self.params = params = request.params
+        self.vocabulary = vocabulary
+        self.seed = sample_seed(request, sample)
+        self.eos_ids = vocabulary.eos_ids | set(params.eos_token_id)
+        self.avoidance = Avoidance(params.avoid, 1.0 if params.greedy else params.temperature) if params.avoid else None
+        self.slots = array("q")  # where the KV of the first tokens lies; the scheduler's to change
+        self.cached_tokens: int | None = None
+        self.finished = False
+        self.cancelled = cancelled
+        self._index = index
+        self._emit = emit
+        self._begin()
+
+    def _begin(self) -> None:
+        request = self.request
+        self.ids = list(request.prompt_ids)
+        self.constraint: Constraint | None = None
+        self._detokenizer = Detokenizer(self.vocabulary, [] if request.starts_reply else request.prompt_ids)
+        self._scanner = StopScanner(self.params.stop, self.params.stop_strings)
+        self._already_typed = "" if request.healed is None else self.vocabulary.piece(request.healed)
+        self._sent = 0
+        self._unsent: list[Token] = []
+
+    @property
+    def new_ids(self) -> list[int]:
+        return self.ids[len(self.request.prompt_ids) :]
+
+    @property
+    def new_count(self) -> int:
+        return len(self.ids) - len(self.request.prompt_ids)
+
+    def append(self, id: int, logprob: float | None = None, alternatives: tuple[Alternative, ...] = ()) -> None:
+        """Take the next token. An unwanted reply starts again, which leaves `new_count` at 0."""
+        if self.avoidance:
+            self.avoidance.record(id, self.new_ids)
+        self.ids.append(id)
+        ends = id in self.eos_ids and not self.params.ignore_eos
+        special = ends or id in self.vocabulary.special_ids
+        text = "" if special and self.params.skip_special_tokens else self._decode(id)
+        self._scanner.add(text)
+        self._unsent.append(Token(id, self.vocabulary.piece(id) if special else text, special, logprob, alternatives))
+
+        complete = not ends and self.constraint is not None and self.constraint.advance(id)
+        if ends or complete or self._scanner.matched:
+            self._end("stop", text if ends else "")
+        elif self.new_count >= self.params.max_new_tokens:
+            self._end("length")
+        elif not (self.avoidance and self.avoidance.may_reject(self._scanner.text[: self._scanner.safe_length()])):
+            self._send(self._scanner.safe_length())
+
+    def finish(self, finish: Finish) -> None:
+        if not self.finished:
+            self.finished = True
+            length = self._sent if finish.error else len(self._scanner.text)
+            self._send(length, replace(finish, cached_tokens=self.cached_tokens or 0))
+
+    def fail(self, error: HandlerError) -> None:
+        self.finish(Finish("error", error=error))
+
+    def send_prompt(self, tokens: list[Token]) -> None:
+        self._emit(Chunk(self._index, prompt=tokens))
+
+    def _decode(self, id: int) -> str:
+        text = self._detokenizer.add(id).removeprefix(self._already_typed)
+        self._already_typed = ""
+        return text
+
+    def _end(self, reason: Literal["stop", "length"], eos_text: str = "") -> None:
+        text = self._scanner.text
+        if not self.avoidance or not (
+            self.avoidance.rejects(text) or self.avoidance.rejects(text.removesuffix(eos_text))
+        ):
+            self.finish(Finish(reason, self._scanner.matched))
+        elif self.avoidance.rule_out(self.new_ids):
+            self._begin()
+        else:
+            self.fail(RequestError("the model found no reply that is not on this list", "avoid"))
+
+    def _send(self, length: int, finish: Finish | None = None) -> None:
+        self._emit(Chunk(self._index, self._scanner.text[self._sent : length], tuple(self._unsent), finish))
+        self._sent, self._unsent = length, []

@@ -1,0 +1,24 @@
+"""Prompt-lookup speculation: guess that text which appeared before goes on as it did then.
+
+A guess is kept only where it equals the token that sampling chose anyway, so the reply does not change.
+"""
+
+from array import array
+
+from handler_core.engine.sequence import Sequence
+
+_MATCH_LENGTHS = (4, 2)
+_LOOK_BACK = 4096
+_WIDTH = array("i").itemsize
+
+
+def guess(sequence: Sequence) -> list[int]:
+    ids = sequence.ids[-_LOOK_BACK:]
+    room = sequence.params.max_new_tokens - sequence.new_count - 1
+    text = array("i", ids).tobytes()
+    for length in _MATCH_LENGTHS:
+        at = text.rfind(text[-length * _WIDTH :], 0, len(text) - _WIDTH)
+        if at >= 0 and at % _WIDTH == 0:
+            # A longer match earns a longer guess.
+            return ids[at // _WIDTH + length :][: min(room, 2 * length - 1)]
+    return []

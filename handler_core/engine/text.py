@@ -1,0 +1,62 @@
+"""From new token ids to text that is safe to show: whole characters, and nothing of a stop string."""
+
+from handler_core.vocabulary import Vocabulary
+
+_BROKEN = "\ufffd"
+_WINDOW = 8
+
+
+class Detokenizer:
+    """Decodes each token after the ones before it, since spacing and multi-byte characters depend on them."""
+
+    def __init__(self, vocabulary: Vocabulary, context: list[int]) -> None:
+        self._decode = vocabulary.decode
+        self._ids, self._given = context[-2 * _WINDOW :], 0
+        # A prompt of token ids may end inside a character, which then belongs to the new text.
+        any(self._forget_before(end) for end in range(len(self._ids), 0, -1))
+        self._given = max(self._given, len(self._decode(self._ids).rstrip(_BROKEN)))
+
+    def add(self, id: int) -> str:
+        self._ids.append(id)
+        text = self._decode(self._ids)
+        new = text.rstrip(_BROKEN)[self._given :]
+        self._given += len(new)
+        if self._given == len(text) and len(self._ids) > _WINDOW:
+            self._forget_before(len(self._ids))
+        return new
+
+    def _forget_before(self, end: int) -> bool:
+        """Keep the fewest tokens before `end` that are whole characters: byte fallback spoils a run that is not."""
+        for start in range(end - 1, max(end - _WINDOW, 0) - 1, -1):
+            text = self._decode(self._ids[start:end])
+            if text and _BROKEN not in text:
+                self._ids, self._given = self._ids[start:], len(text)
+                return True
+        return False
+
+
+class StopScanner:
+    """Holds back text for as long as it may turn out to be the start of a stop string that is cut off."""
+
+    def __init__(self, cut: tuple[str, ...], kept: tuple[str, ...]) -> None:
+        self._cut = cut
+        self._stops = cut + kept
+        self._longest = max(map(len, self._stops), default=0)
+        self.text = ""
+        self.matched: str | None = None
+
+    def add(self, piece: str) -> None:
+        start = max(0, len(self.text) - self._longest)
+        self.text += piece
+        # The one that is complete first wins, so that the result does not depend on where tokens end.
+        found = [(at + len(stop), at, stop) for stop in self._stops if (at := self.text.find(stop, start)) >= 0]
+        if found:
+            end, at, self.matched = min(found)
+            self.text = self.text[: at if self.matched in self._cut else end]
+
+    def safe_length(self) -> int:
+        for at in range(max(0, len(self.text) - self._longest + 1), len(self.text)):
+            tail = self.text[at:]
+            if any(stop.startswith(tail) for stop in self._cut):
+                return at
+        return len(self.text)
