@@ -1,0 +1,173 @@
+"""The one door to a loaded model. Every way in calls `prepare`, then reads a `Stream`."""
+
+import hashlib
+import json
+import operator
+import secrets
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from handler_core.admission import check_params, check_prompts, check_raw_parameters
+from handler_core.engine.drivers import Driver, Job, ThreadDriver, on_passing_thread
+from handler_core.engine.engine import Engine
+from handler_core.engine.messages import Request
+from handler_core.engine.runners import BatchedRunner
+from handler_core.engine.zerogpu import ZeroGpuDriver
+from handler_core.errors import BusyError, LimitError
+from handler_core.loading import Loaded, load, model_defaults
+from handler_core.params import Params, clean, merge, resolve
+from handler_core.profiles import Profile, load_profile
+from handler_core.prompts import Chat, Prompt, Prompter
+from handler_core.settings import Settings, on_zero_gpu
+from handler_core.stream import Reply, Stream
+from handler_core.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """All about a loaded model that can change what it writes."""
+
+    model: str
+    revision: str
+    dtype: str
+    template: str  # a digest; empty without a chat template
+    context: int
+    adapters: dict[str, str]  # name to digest
+    default_adapter: str | None
+    defaults: dict[str, Any]  # what a request that names no parameter gets, as a layer for `resolve`
+
+
+class Core:
+    def __init__(self, settings: Settings, loaded: Loaded | None = None) -> None:
+        self.settings = settings
+        self.profile = load_profile(settings.profile)
+        # ZeroGPU's pretend device exists only on this thread, and nothing is computed in this process anyway.
+        run: Callable[[Callable[[], Any]], Any] = operator.call if on_zero_gpu() else on_passing_thread
+        loaded = loaded or run(lambda: load(settings))
+        self.adapters = loaded.adapters
+        self._prompters = {name: Prompter(Vocabulary(each, loaded.model)) for name, each in loaded.tokenizers.items()}
+        self.vocabulary = self.prompter().vocabulary
+        self.vocabulary.eos_ids = frozenset().union(*(each.vocabulary.eos_ids for each in self._prompters.values()))
+        self._model_defaults = model_defaults(loaded.model)
+        self.engine: Engine = run(lambda: Engine(loaded.model, self.vocabulary, loaded.adapters, settings))
+        self.driver: Driver = ZeroGpuDriver(self.engine) if on_zero_gpu() else ThreadDriver(self.engine)
+        self.on_finish: list[Callable[[Reply], None]] = []
+        self._admitting = threading.Lock()
+        template = json.dumps(self.vocabulary.tokenizer.chat_template).encode()
+        self.info = ModelInfo(
+            model=settings.model,
+            revision=loaded.revision,
+            dtype=str(loaded.model.dtype).removeprefix("torch.") + "+int8" * settings.int8,
+            template=hashlib.sha256(template).hexdigest()[:16] if self.prompter().has_template else "",
+            context=self.engine.context,
+            adapters={name: adapter.digest for name, adapter in self.adapters.loaded.items()},
+            default_adapter=self.adapters.default,
+            defaults=self.defaults(self.profile),
+        )
+
+    @property
+    def runner_name(self) -> str:
+        return "batched" if isinstance(self.engine.runner, BatchedRunner) else "solo"
+
+    @property
+    def device(self) -> str:
+        return str(self.engine.model.device)
+
+    def defaults(self, profile: Profile) -> dict[str, Any]:
+        return merge(profile.fallback_parameters, self._model_defaults, profile.parameters)
+
+    def prompter(self, adapter: str | None = None) -> Prompter:
+        chosen = self.adapters.choose(adapter)
+        return self._prompters[chosen.name if chosen else None]
+
+    def prepare(self, prompt: Prompt, parameters: object = None, **options: bool) -> Request:
+        return self.prepare_all([(prompt, parameters)], **options)[0]
+
+    def prepare_all(self, items: Sequence[tuple[Prompt, object]], **options: bool) -> list[Request]:
+        """Validate, hold to the limits and tokenize, on the caller's thread. The cheap checks of all items go first."""
+        check_prompts([prompt for prompt, _ in items], self.settings)
+        resolved = [self._resolve(parameters) for _, parameters in items]
+        self.settings.enforce("max_batch_items", sum(params.n for params in resolved), "inputs times n")
+        return [self._request(prompt, params, **options) for (prompt, _), params in zip(items, resolved, strict=True)]
+
+    def stream(self, requests: list[Request], *, raises: bool = True) -> Stream:
+        """Start the requests. Unless `raises` is off, reading the stream raises the first error of any reply."""
+        stream = Stream(self._admit, self._report, raises=raises)
+        if requests:
+            stream.add(requests)
+        return stream
+
+    def generate(self, requests: list[Request]) -> list[Reply]:
+        with self.stream(requests) as stream:
+            for _ in stream:
+                pass
+        return list(stream.replies.values())
+
+    def _resolve(self, parameters: object) -> Params:
+        check_raw_parameters(parameters, self.settings)
+        layer = clean(parameters)
+        # As in transformers, a max_length given alone takes the place of the default max_new_tokens.
+        roomy = (
+            {"max_new_tokens": min(layer["max_length"], self.settings.max_new_tokens)} if "max_length" in layer else {}
+        )
+        params = resolve(self.info.defaults, roomy, layer)
+        check_params(params, self.settings, self.vocabulary)
+        return params
+
+    def _request(
+        self,
+        prompt: Prompt,
+        params: Params,
+        *,
+        background: bool = False,
+        score_prompt: bool = False,
+        keep_end: bool = False,
+    ) -> Request:
+        ids, warnings = self.prompter(params.adapter).encode(prompt)
+        context = min(self.engine.context, params.max_length or self.engine.context)
+        keep = params.truncate or len(ids)
+        if keep_end:
+            keep = min(keep, self.settings.max_prompt_tokens, max(context // 2, context - params.max_new_tokens))
+        if dropped := max(0, len(ids) - keep):
+            start = self.vocabulary.start_ids
+            start = start if ids[: len(start)] == start and keep > len(start) else []
+            ids = start + ids[len(start) + dropped :]
+            warnings.append(f"The first {dropped} tokens of the prompt were dropped.")
+        self.settings.enforce("max_scored_tokens" if score_prompt else "max_prompt_tokens", len(ids), "prompt tokens")
+        if len(ids) >= context:
+            raise LimitError(f"its {len(ids):,} tokens leave no room in the context of {context:,}", "prompt")
+        if params.max_new_tokens > (room := context - len(ids)):
+            warnings.append(f"The context leaves room for only {room} new tokens.")
+            params = params.model_copy(update={"max_new_tokens": room})
+
+        starts_reply = isinstance(prompt, Chat) and not prompt.prefill
+        heals = params.token_healing and not starts_reply and len(ids) > 1 and bool(self.vocabulary.extensions(ids[-1]))
+        return Request(
+            prompt_ids=ids[:-1] if heals else ids,
+            params=params,
+            seed=secrets.randbelow(2**31) if params.seed is None else params.seed,
+            adapter=self.adapters.choose(params.adapter, params.adapter_scale),
+            grammar=self.engine.grammars.compile(params),
+            healed=ids[-1] if heals else None,
+            starts_reply=starts_reply,
+            score_prompt=score_prompt,
+            background=background,
+            dropped_tokens=dropped,
+            warnings=tuple(warnings),
+        )
+
+    def _admit(self, job: Job) -> None:
+        # An eval bounds its own share of the queue, and waits its turn instead of failing.
+        limited = not all(request.background for request in job.requests)
+        with self._admitting:
+            if limited and self.driver.unfinished + job.size > self.settings.max_queue:
+                raise BusyError(
+                    f"the queue of {self.settings.max_queue} replies is full (HANDLER_MAX_QUEUE); try again"
+                )
+            self.driver.submit(job)
+
+    def _report(self, reply: Reply) -> None:
+        for observer in self.on_finish:
+            observer(reply)

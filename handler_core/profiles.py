@@ -1,0 +1,93 @@
+"""A profile is what a hand-written handler decided, as data: its defaults and the shape of its replies."""
+
+import json
+import tomllib
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from handler_core.errors import LoadError, RequestError
+from handler_core.params import clean
+
+
+class Profile(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    parameters: dict[str, Any] = Field({}, description="Defaults that override the model's generation config.")
+    fallback_parameters: dict[str, Any] = Field({}, description="Defaults that the generation config overrides.")
+    string_input: Literal["raw", "user"] = Field("raw", description="Whether a string is raw text or a user turn.")
+    system_prompt: str | None = Field(None, description="Put before a string that becomes a user turn.")
+    one_string_only: bool = Field(False, description="Refuse every input but one string that is not blank.")
+    reply: Literal["list", "object", "choices"] = Field(
+        "list", description="`[{generated_text}]`, `{generated_text}` or `{choices: [{message, finish_reason}]}`."
+    )
+    keep_special_tokens: bool = Field(False, description="Keep special tokens in the new text, the final EOS too.")
+    strip: bool = Field(False, description="Strip white space from both ends of the text.")
+    echo: bool = Field(False, description="Start the text with the prompt, unless `return_full_text` says otherwise.")
+    unknown_parameters: Literal["error", "ignore"] = Field("error", description="An ignored one is logged by name.")
+    errors: Literal["raise", "object", "list"] = Field("raise", description="Raised, `{error}` or `[{error}]`.")
+    long_prompt: Literal["error", "keep_end"] = Field("error", description="What a prompt past the context gets.")
+
+    @field_validator("parameters", "fallback_parameters")
+    @classmethod
+    def _valid(cls, parameters: dict[str, Any]) -> dict[str, Any]:
+        return clean(parameters)
+
+
+PROFILES = {
+    "default": Profile(),
+    "continuation": Profile(
+        parameters={"max_new_tokens": 10, "temperature": 0.6, "top_k": 20, "top_p": 1.0},
+        string_input="user",
+        system_prompt="You are a helpful assistant.",
+        keep_special_tokens=True,
+        unknown_parameters="ignore",
+    ),
+    "choices": Profile(
+        parameters={"max_new_tokens": 100, "temperature": 0.7, "top_p": 0.9},
+        fallback_parameters={"top_k": 50},
+        reply="choices",
+        strip=True,
+        errors="object",
+    ),
+    "instruct": Profile(
+        parameters={"max_new_tokens": 64, "temperature": 1.0, "top_k": 64, "top_p": 0.95},
+        string_input="user",
+        errors="list",
+    ),
+    "batch": Profile(
+        parameters={"do_sample": True},
+        fallback_parameters={"max_new_tokens": 256, "temperature": 0.7, "top_k": 50, "top_p": 1.0},
+        strip=True,
+    ),
+    "code": Profile(
+        parameters={"max_new_tokens": 128, "temperature": 0.2, "top_k": 50, "top_p": 0.95},
+        one_string_only=True,
+        reply="object",
+        echo=True,
+        unknown_parameters="ignore",
+        long_prompt="keep_end",
+    ),
+}
+
+
+def load_profile(source: str) -> Profile:
+    """A built-in profile, or a TOML or JSON file of fields. `extends` in a file names the built-in one to start from."""
+    if source in PROFILES:
+        return PROFILES[source]
+    if not Path(source).is_file():
+        raise LoadError(f"No profile '{source}'. Choose from {', '.join(PROFILES)}, or give a .toml or .json file.")
+    try:
+        text = Path(source).read_text(encoding="utf-8-sig")
+        fields = dict(json.loads(text) if source.lower().endswith(".json") else tomllib.loads(text))
+        if (extends := fields.pop("extends", "default")) not in PROFILES:
+            raise ValueError(f"extends: choose from {', '.join(PROFILES)}")
+        base = PROFILES[extends].model_dump()
+        return Profile.model_validate(
+            base | fields | {"parameters": base["parameters"] | clean(fields.get("parameters"))}
+        )
+    except ValidationError as error:
+        raise LoadError(f"Profile {source}: {RequestError.from_validation(error)}") from None
+    except (ValueError, TypeError) as error:
+        raise LoadError(f"Profile {source}: {error}") from None

@@ -1,0 +1,154 @@
+"""The caller's end of some requests: their chunks as they come, from a thread or a coroutine."""
+
+import asyncio
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from handler_core.engine.drivers import Job
+from handler_core.engine.messages import Chunk, Finish, Request, Token
+from handler_core.engine.sequence import sample_seed
+
+
+@dataclass
+class Reply:
+    """One sample, as far as it has been read."""
+
+    request: Request
+    seed: int
+    text: str = ""
+    tokens: list[Token] = field(default_factory=list)
+    scored_prompt: list[Token] = field(default_factory=list)
+    finish: Finish | None = None
+    seconds: float = 0.0
+    first_token_seconds: float | None = None
+    started: float = field(default_factory=time.perf_counter)
+
+    @property
+    def ids(self) -> list[int]:
+        return [token.id for token in self.tokens]
+
+    @property
+    def finish_reason(self) -> str | None:
+        return self.finish.reason if self.finish else None
+
+    def take(self, chunk: Chunk, at: float) -> None:
+        self.text += chunk.text
+        self.tokens += chunk.tokens
+        self.scored_prompt += chunk.prompt
+        self.finish = chunk.finish
+        self.seconds = at - self.started
+        if self.first_token_seconds is None and chunk.tokens:
+            self.first_token_seconds = self.seconds
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "text": self.text,
+            "finish_reason": self.finish_reason,
+            "prompt_tokens": self.request.prompt_tokens,
+            "new_tokens": len(self.tokens),
+            "cached_tokens": self.finish.cached_tokens if self.finish else 0,
+            "seed": self.seed,
+            "seconds": round(self.seconds, 4),
+            "warnings": list(self.request.warnings),
+        }
+
+
+class Stream:
+    """Use it in a `with` block: leaving it cancels what is unfinished.
+
+    Reading a chunk adds it to `replies[chunk.index]`. The engine never waits for a reader.
+    """
+
+    def __init__(self, submit: Callable[[Job], None], on_finish: Callable[[Reply], None], *, raises: bool) -> None:
+        self.replies: dict[int, Reply] = {}
+        self.unfinished = 0
+        self._submit = submit
+        self._on_finish = on_finish
+        self._raises = raises
+        self._next_index = 0
+        self._chunks: deque[tuple[Chunk, float]] = deque()
+        self._cancelled = threading.Event()
+        self._arrived = threading.Event()
+        self._wake: Callable[[bool], object] = lambda urgent: self._arrived.set()
+
+    def add(self, requests: list[Request]) -> int:
+        """Start more requests, and return the index of their first reply."""
+        job = Job(requests, self._next_index, self._put, self._cancelled)
+        replies = [Reply(each, sample_seed(each, sample)) for each in requests for sample in range(each.params.n)]
+        self._submit(job)
+        self.replies.update(enumerate(replies, job.first_index))
+        self._next_index += job.size
+        self.unfinished += job.size
+        return job.first_index
+
+    def close(self) -> None:
+        """Cancel. Any thread may call it, and it does not block."""
+        self._cancelled.set()
+        self._wake(True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+        for reply in self.replies.values():
+            if not reply.finish:
+                self._on_finish(reply)
+
+    def __iter__(self) -> Iterator[Chunk]:
+        while self._open:
+            self._arrived.clear()
+            yield from self.arrived()
+            if self._open and not self._chunks:
+                self._arrived.wait()
+
+    async def batches(self, pause: float = 0) -> AsyncIterator[list[Chunk]]:
+        """All that has arrived since last time: once every `pause` seconds, and at once when a reply ends."""
+        loop, arrived, ended = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+
+        def wake(urgent: bool) -> None:
+            for event in (arrived, ended) if urgent else (arrived,):
+                if urgent or not event.is_set():
+                    with suppress(RuntimeError):  # the loop has closed, and nobody is left to wake
+                        loop.call_soon_threadsafe(event.set)
+
+        self._wake = wake
+        while self._open:
+            arrived.clear()
+            ended.clear()
+            if chunks := list(self.arrived()):
+                yield chunks
+                if self._open:
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(ended.wait(), None if pause == math.inf else pause)
+            elif self._open:
+                await arrived.wait()
+
+    def arrived(self) -> Iterator[Chunk]:
+        """The chunks that are there now."""
+        while self._chunks:
+            chunk, at = self._chunks.popleft()
+            reply = self.replies.get(chunk.index)
+            if reply is None or reply.finish:
+                continue
+            reply.take(chunk, at)
+            if chunk.finish:
+                self.unfinished -= 1
+                self._on_finish(reply)
+                if chunk.finish.error and self._raises:
+                    raise chunk.finish.error
+            yield chunk
+
+    @property
+    def _open(self) -> bool:
+        return self.unfinished > 0 and not self._cancelled.is_set()
+
+    def _put(self, chunk: Chunk) -> None:
+        self._chunks.append((chunk, time.perf_counter()))
+        self._wake(chunk.finish is not None)
