@@ -1,0 +1,156 @@
+"""What the HTTP protocols share: the key, the body, errors, server-sent events, and cancelling on a disconnect."""
+
+import asyncio
+import json
+import math
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from handler_core.errors import HandlerError, LimitError, RequestError, unexpected
+from handler_core.settings import Limits, Settings, variable_of
+from handler_core.stream import Reply, Stream
+
+ErrorShape = Callable[[HandlerError], Any]
+EVENT_SECONDS = 0.02  # between two writes of a stream; each takes the interpreter from the engine
+
+
+class KeyRefusedError(HandlerError):
+    status = 401
+
+
+class TooLargeError(LimitError):
+    status = 413
+
+
+def is_key(settings: Settings, given: str) -> bool:
+    key = settings.api_key.get_secret_value() if settings.api_key else None
+    return key is None or secrets.compare_digest(given.encode(errors="replace"), key.encode())
+
+
+def route(
+    method: str, path: str, answer: Callable[[HttpRequest], Awaitable[Response]], settings: Settings, shape: ErrorShape
+) -> Route:
+    """A route that asks for the key, and words every error as `shape` does."""
+
+    async def endpoint(request: HttpRequest) -> Response:
+        try:
+            if not is_key(settings, request.headers.get("authorization", "").partition(" ")[2]):
+                raise KeyRefusedError("send the server's API key as `Authorization: Bearer KEY`")
+            return await answer(request)
+        except ClientDisconnect:
+            return Response(status_code=499)
+        except Exception as failure:
+            error = unexpected(failure)
+            response = json_response(shape(error), error.status)
+            response.headers.update(
+                {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(error.status, {})
+            )
+            return response
+
+    return Route(path, endpoint, methods=[method])
+
+
+async def read_json(request: HttpRequest, limits: Limits) -> Any:
+    try:
+        return limits.parse_json(await request.body(), "the body")
+    except HTTPException as error:  # from BodyLimit
+        raise TooLargeError(error.detail) from None
+
+
+def json_response(content: object, status: int = 200) -> Response:
+    return Response(_dumps(content), status, media_type="application/json")
+
+
+async def finished(request: HttpRequest, stream: Stream) -> list[Reply]:
+    async with _cancelled_on_disconnect(stream, request.receive):
+        async for _ in stream.batches(pause=math.inf):
+            pass
+    if stream.unfinished:
+        raise ClientDisconnect
+    return list(stream.replies.values())
+
+
+class EventStream(StreamingResponse):
+    """Sends what `events` yields, a list at a time. An error in mid-stream becomes the last event."""
+
+    def __init__(self, stream: Stream, events: AsyncIterator[list[Any]], shape: ErrorShape, last: str = "") -> None:
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        super().__init__(self._lines(events, shape, last), media_type="text/event-stream", headers=headers)
+        self._stream = stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with _cancelled_on_disconnect(self._stream, receive):
+            await self.stream_response(send)
+
+    @staticmethod
+    async def _lines(events: AsyncIterator[list[Any]], shape: ErrorShape, last: str) -> AsyncIterator[str]:
+        try:
+            async for batch in events:
+                yield "".join(f"data: {_dumps(event)}\n\n" for event in batch)
+        except Exception as error:
+            last = _dumps(shape(unexpected(error)))
+        if last:
+            yield f"data: {last}\n\n"
+
+
+class BodyLimit:
+    """Middleware that refuses a large body before it is in memory, on Gradio's routes too."""
+
+    def __init__(self, app: ASGIApp, limits: Limits) -> None:
+        self._app = app
+        self._limits = limits
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        limit = "max_upload_bytes" if scope["path"].endswith("/gradio_api/upload") else "max_body_bytes"
+        allowed = getattr(self._limits, limit)
+        declared, received = int(Headers(scope=scope).get("content-length", 0)), 0
+
+        async def limited() -> Message:
+            nonlocal received
+            if declared <= allowed:
+                message = await receive()
+                received += len(message.get("body", b""))
+                if received <= allowed:
+                    return message
+            raise HTTPException(413, f"the body is past the limit of {allowed:,} bytes ({variable_of(limit)})")
+
+        return await self._app(scope, limited, send)
+
+
+def require_object(body: object) -> dict[str, Any]:
+    """A copy without its nulls, which clients send for what they leave unset."""
+    if not isinstance(body, dict):
+        raise RequestError("should be a JSON object", "the body")
+    return {name: value for name, value in body.items() if value is not None}
+
+
+@asynccontextmanager
+async def _cancelled_on_disconnect(stream: Stream, receive: Receive) -> AsyncIterator[None]:
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        stream.close()
+
+    watcher = asyncio.create_task(watch())
+    with stream:
+        try:
+            yield
+        finally:
+            watcher.cancel()
+
+
+def _dumps(content: object) -> str:
+    # ASCII only: InferenceClient takes a raw U+2028 for the end of a line.
+    return json.dumps(content, ensure_ascii=True, separators=(",", ":"))
