@@ -1,0 +1,52 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from handler_core.core import Core
+from handler_core.settings import Settings
+from tests.models import GPT2, SMOL, save_adapter, save_tiny, tiny_core
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+for variable in [name for name in os.environ if name.startswith("HANDLER_") or name in ("HF_MODEL_ID", "SPACE_ID")]:
+    del os.environ[variable]
+os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return Core(Settings(model=SMOL, dtype="float32", device="cpu"))
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return Core(Settings(model=GPT2, dtype="float32", device="cpu"))
+
+
+@pytest.fixture
+def core():
+    return tiny_core()
+
+
+@pytest.fixture(scope="session")
+def tiny_dir(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def adapter_dirs(tmp_path_factory, tiny_dir):
+    folder = tmp_path_factory.mktemp("adapters")
+    return {
+        "a": save_adapter(folder / "a", tiny_dir, 1),
+        "b.v2": save_adapter(folder / "b", tiny_dir, 2, r=2, use_rslora=True, target_modules="all-linear"),
+    }

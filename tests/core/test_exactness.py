@@ -1,0 +1,183 @@
+"""In float32, greedy output is `model.generate`'s, token for token."""
+
+import random
+
+import pytest
+import torch
+
+from handler_core.engine import attention, probe
+from handler_core.engine.graphs import DecodeGraphs
+from handler_core.engine.lean import LeanModel
+from handler_core.prompts import Chat
+from tests.helpers import Stepped, assert_drained, reply, run_out, user
+from tests.models import ARCHITECTURES, GPT2, SMOL, generate, random_ids, reference_model, tiny_core, tiny_model
+
+SWITCHES = ["prefix_cache", "shared_attention", "packed_weights", "lean_layers", "speculation"]
+STEM = random_ids(15, 99)
+# Pitfall 4: lengths around a sliding window of 8, and a shared prefix longer than it.
+PROMPTS = [
+    *(random_ids(length, length) for length in (1, 7, 8, 9, 20)),
+    STEM + random_ids(5, 1),
+    STEM + random_ids(30, 2),
+]
+
+
+def assert_exact(core, model, prompts, count=14, **options):
+    expected = [generate(model, ids, count, **options) for ids in prompts]
+    requests = [core.prepare(ids, {"max_new_tokens": count}) for ids in prompts]
+    for warm in (False, True):
+        assert [each.ids for each in core.generate(requests)] == expected, f"in a batch, {warm=}"
+    assert_drained(core)
+    core.engine.scheduler.forget()
+    for warm in (False, True):
+        assert [core.generate([request])[0].ids for request in requests] == expected, f"alone, {warm=}"
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_architecture(name):
+    core, model = tiny_core(name, step_tokens=16), tiny_model(name)
+    assert core.runner_name == ARCHITECTURES[name][2], core.engine.choice.reason
+    assert_exact(core, model, PROMPTS)
+    if name != "longrope":  # its one pass over the whole text rotates differently from its steps
+        ours = reply(core, PROMPTS[-1], max_new_tokens=8, logprobs=0)
+        logprobs = model(torch.tensor([PROMPTS[-1] + ours.ids])).logits[0, len(PROMPTS[-1]) - 1 : -1].log_softmax(-1)
+        expected = [row[id].item() for row, id in zip(logprobs, ours.ids, strict=True)]
+        assert [token.logprob for token in ours.tokens] == pytest.approx(expected, abs=2e-4)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3"])
+def test_llama_style_models_take_the_lean_path(name):
+    assert isinstance(tiny_core(name).engine.runner.forward, LeanModel)
+
+
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_each_fast_path_can_be_turned_off(switch):
+    core = tiny_core(**{switch: False})
+    assert switch not in core.engine.choice.fast_paths
+    assert_exact(core, tiny_model(), PROMPTS)
+
+
+def test_the_probe_drops_a_fast_path_that_is_wrong(monkeypatch):
+    right = LeanModel.__call__
+    monkeypatch.setattr(LeanModel, "__call__", lambda *arguments: right(*arguments) * 1.01)
+    core = tiny_core()
+    assert "lean_layers" not in core.engine.choice.fast_paths
+    assert_exact(core, tiny_model(), PROMPTS)
+
+
+def test_the_probe_alone_catches_a_hybrid(monkeypatch):
+    monkeypatch.setattr(probe, "_excluded_by_config", lambda model: "")
+    assert tiny_core("lfm2").runner_name == "solo"
+
+
+def test_a_prefix_shared_by_a_batch_is_attended_to_once(monkeypatch):
+    calls, real = [], attention._with_shared_prefix
+    monkeypatch.setattr(attention, "_with_shared_prefix", lambda *arguments: calls.append(1) or real(*arguments))
+    assert_exact(tiny_core(), tiny_model(), [random_ids(150, 0) + random_ids(n % 4 + 1, n) for n in range(8)])
+    assert calls
+
+
+@pytest.mark.parametrize(("fixture", "name"), [("smol", SMOL), ("gpt2", GPT2)])
+def test_real_models_with_mixed_lengths(request, fixture, name):
+    """Pitfalls 25 and 26: SmolLM2 pads with its EOS, and a short row stands beside a long one."""
+    core, (model, tokenizer) = request.getfixturevalue(fixture), reference_model(name)
+    prompts = [tokenizer.encode(text) for text in ("The sky is", "One two three four five six seven eight nine")]
+    if name == SMOL:
+        conversation = [*user("Hi"), {"role": "assistant", "content": "Hello!"}, *user("Name three colours.")]
+        prompts.append(tokenizer.apply_chat_template(conversation, add_generation_prompt=True)["input_ids"])
+        assert core.prepare(Chat(conversation)).prompt_ids == prompts[-1]
+    assert core.runner_name == "batched"
+    assert_exact(core, model, prompts, eos_token_id=tokenizer.eos_token_id)
+
+
+def test_only_the_matching_prefix_is_reused(core):
+    """Pitfall 3."""
+    model, prompt = tiny_model(), random_ids(40, 0)
+    edited = [*prompt[:10], 5, *prompt[11:]]
+    for ids, cached in [(prompt, 0), (prompt, 39), (edited, 10), (prompt, 39), (prompt[:20], 19)]:
+        ours = reply(core, ids, max_new_tokens=8)
+        assert (ours.ids, ours.finish.cached_tokens) == (generate(model, ids, 8), cached)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_arrivals_and_cancels_in_a_small_pool(seed):
+    rng = random.Random(seed)
+    name = ["llama", "mistral", "gemma2"][seed % 3]
+    model, core = tiny_model(name), tiny_core(name, kv_cache_mb=80 * 256 / 2**20, step_tokens=11, batch_size=6)
+    assert core.engine.scheduler.pool.capacity == 80
+    started = []
+    for _ in range(30):
+        ids = random_ids(20, rng.randrange(3))[: rng.randrange(21)] + random_ids(rng.randint(1, 15), rng.randrange(4))
+        count = rng.randint(1, 25)
+        started.append((Stepped(core, ids, background=rng.random() < 0.3, max_new_tokens=count), ids, count))
+        if rng.random() < 0.25:
+            rng.choice(started)[0].cancelled.set()
+        for _ in range(rng.randrange(4)):
+            core.engine.step()
+    run_out(core)
+    for ours, ids, count in started:
+        expected = generate(model, ids, count)
+        assert ours.ids == (expected[: len(ours.ids)] if ours.cancelled.is_set() else expected)
+    assert core.engine.scheduler.preemptions > 0
+    assert core.engine.scheduler.pool.used == 0
+
+
+def count_rows(core):
+    rows, run = [], core.engine.runner.run
+    core.engine.runner.run = lambda spans, adapter: (
+        rows.append(sum(len(span.tokens) for span in spans)) or run(spans, adapter)
+    )
+    return rows
+
+
+def test_samples_share_one_prefill_and_equal_sequences_one_row():
+    core = tiny_core(speculation=False, step_tokens=16)
+    rows = count_rows(core)
+    core.generate([core.prepare(random_ids(40, 0), {"n": 8, "max_new_tokens": 5, "ignore_eos": True})])
+    assert sum(rows) == 40 + 4
+
+
+@pytest.mark.parametrize("temperature", [0, 0.7])
+def test_speculation_saves_steps_and_changes_nothing(temperature):
+    parameters = {"max_new_tokens": 60, "temperature": temperature, "seed": 3, "logit_bias": {10: 30, 11: 30, 12: 30}}
+    fast, slow = tiny_core(), tiny_core(speculation=False)
+    assert reply(fast, STEM, **parameters).ids == reply(slow, STEM, **parameters).ids
+    assert fast.engine.counters.steps < slow.engine.counters.steps == 60
+
+
+def with_graphs(core, capture):
+    runner = core.engine.runner
+    runner.graphs = DecodeGraphs(runner.forward, runner.store, torch.device("cpu"), capture)
+    return runner.graphs
+
+
+def test_the_padded_inputs_of_graphs_are_exact():
+    """All but CUDA's own capture, for which rerunning the pass on the same input tensors stands in."""
+    core, captured = tiny_core("mistral", speculation=False), []
+    graphs = with_graphs(core, lambda run: captured.append(run) or run)
+    assert_exact(core, tiny_model("mistral"), PROMPTS)
+    assert graphs.working and len(captured) >= 2
+
+
+def test_graphs_that_replay_wrongly_are_dropped_with_a_warning(caplog):
+    core = tiny_core()
+    graphs = with_graphs(core, lambda run: lambda: run().flip(-1))
+    assert_exact(core, tiny_model(), PROMPTS)
+    assert not graphs.working and "without CUDA graphs" in caplog.text
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graphs", [True, False])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_architecture_on_cuda(name, graphs):
+    core = tiny_core(model=tiny_model(name).cuda(), cuda_graphs=graphs, kv_cache_mb=8)
+    assert core.runner_name == ARCHITECTURES[name][2]
+    assert name != "llama" or graphs == ("cuda_graphs" in core.engine.choice.fast_paths)
+    assert_exact(core, tiny_model(name).cuda(), PROMPTS)
+
+
+@pytest.mark.gpu
+def test_a_seed_gives_the_same_text_on_cuda():
+    parameters = {"temperature": 0.9, "top_p": 0.9, "seed": 5, "max_new_tokens": 30, "repetition_penalty": 1.2}
+    on_cuda = tiny_core(model=tiny_model().cuda(), kv_cache_mb=8)
+    assert reply(on_cuda, STEM, **parameters).ids == reply(tiny_core(), STEM, **parameters).ids
