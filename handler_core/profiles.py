@@ -73,7 +73,7 @@ PROFILES = {
 
 
 def load_profile(source: str) -> Profile:
-    """A built-in profile, or a TOML or JSON file of fields. `extends` in a file names the built-in one to start from."""
+    """A built-in profile, or a TOML or JSON file of fields, in which `extends` names the profile to start from."""
     if source in PROFILES:
         return PROFILES[source]
     if not Path(source).is_file():
