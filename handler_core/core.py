@@ -6,7 +6,6 @@ import operator
 import secrets
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from handler_core.admission import check_params, check_prompts, check_raw_parameters
@@ -17,26 +16,13 @@ from handler_core.engine.runners import BatchedRunner
 from handler_core.engine.zerogpu import ZeroGpuDriver
 from handler_core.errors import BusyError, LimitError
 from handler_core.loading import Loaded, load, model_defaults
+from handler_core.model_info import ModelInfo
 from handler_core.params import Params, clean, merge, resolve
 from handler_core.profiles import Profile, load_profile
 from handler_core.prompts import Chat, Prompt, Prompter
 from handler_core.settings import Settings, on_zero_gpu
 from handler_core.stream import Reply, Stream
 from handler_core.vocabulary import Vocabulary
-
-
-@dataclass(frozen=True)
-class ModelInfo:
-    """All about a loaded model that can change what it writes."""
-
-    model: str
-    revision: str
-    dtype: str
-    template: str  # a digest; empty without a chat template
-    context: int
-    adapters: dict[str, str]  # name to digest
-    default_adapter: str | None
-    defaults: dict[str, Any]  # what a request that names no parameter gets, as a layer for `resolve`
 
 
 class Core:
@@ -65,6 +51,11 @@ class Core:
             adapters={name: adapter.digest for name, adapter in self.adapters.loaded.items()},
             default_adapter=self.adapters.default,
             defaults=self.defaults(self.profile),
+            token_ids={
+                "bos_token_id": loaded.model.generation_config.bos_token_id,
+                "eos_token_id": sorted(self.vocabulary.eos_ids),
+                "pad_token_id": loaded.model.generation_config.pad_token_id,
+            },
         )
 
     @property

@@ -39,6 +39,10 @@ class Chat:
         *history, last = self.messages
         return Chat(history, last["content"] + self.prefill, self.tools) if last["role"] == "assistant" else self
 
+    def with_prefill_as_message(self) -> list[Message]:
+        """What `continued` undoes."""
+        return self.messages + [{"role": "assistant", "content": self.prefill}] * bool(self.prefill)
+
 
 Prompt = str | Chat | list[int]
 

@@ -37,6 +37,12 @@ class Reply:
     def finish_reason(self) -> str | None:
         return self.finish.reason if self.finish else None
 
+    @property
+    def tokens_per_second(self) -> float | None:
+        """From the first token on, so without the wait in the queue and the prompt."""
+        writing = self.seconds - (self.first_token_seconds or 0)
+        return round((len(self.tokens) - 1) / writing, 1) if len(self.tokens) > 1 and writing > 0 else None
+
     def take(self, chunk: Chunk, at: float) -> None:
         self.text += chunk.text
         self.tokens += chunk.tokens

@@ -12,7 +12,7 @@ from contextlib import closing
 from handler_core.engine.drivers import Job
 from handler_core.engine.engine import Engine
 from handler_core.engine.messages import Chunk, Request
-from handler_core.errors import GenerationError, unexpected
+from handler_core.errors import BusyError, GenerationError, HandlerError, unexpected
 
 # A cautious guess, not a measurement: too low gets a call killed, too high gets it refused for lack of quota.
 _START_SECONDS = 10
@@ -60,7 +60,7 @@ class ZeroGpuDriver:
 
     def _relay(self, job: Job) -> None:
         """On a thread of its own, since closing the call blocks until its next yield."""
-        error = GenerationError("the GPU call ended early")
+        error: HandlerError = GenerationError("the GPU call ended early")
         try:
             with closing(self._generate(job.requests, job.first_index)) as batches:
                 for chunks in batches:
@@ -71,7 +71,7 @@ class ZeroGpuDriver:
         except Exception as failure:
             # `spaces` words its refusals, such as a spent quota, for the visitor.
             message = getattr(failure, "message", None) or unexpected(failure).message
-            error = GenerationError(f"ZeroGPU: {message}")
+            error = BusyError(f"ZeroGPU: {message}")
         finally:
             self._running.remove(job)
             job.fail(error)  # reaches only the replies that have not finished

@@ -98,7 +98,7 @@ def _parameters(request: Mapping[str, Any], profile: Profile) -> tuple[dict[str,
     for name, neutral in _UNSUPPORTED.items():
         if given.pop(name, neutral) != neutral:
             raise RequestError("is not supported", name)
-    given |= _constraint(given.pop("grammar", None))
+    given |= _constraint_of_grammar(given.pop("grammar", None))
     try:
         options = Options(
             **{"return_full_text": profile.echo}
@@ -116,7 +116,7 @@ def _parameters(request: Mapping[str, Any], profile: Profile) -> tuple[dict[str,
     return implied | given, options
 
 
-def _constraint(grammar: object) -> dict[str, Any]:
+def _constraint_of_grammar(grammar: object) -> dict[str, Any]:
     """TGI's `grammar` as our parameter."""
     if grammar is None:
         return {}
@@ -130,3 +130,19 @@ def _constraint(grammar: object) -> dict[str, Any]:
     if grammar["type"] == "json_schema" and isinstance(value, Mapping):
         value = value.get("schema", value)
     return {"regex" if grammar["type"] == "regex" else "json_schema": value}
+
+
+def constraint_of_format(wanted: Any) -> dict[str, Any]:
+    """OpenAI's `response_format` as our parameter."""
+    match wanted:
+        case None | {"type": "text"}:
+            return {}
+        case {"type": "json_schema", "json_schema": {"schema": schema}}:
+            return {"json_schema": schema}
+        case {"type": "json_object" | "json", "value": schema}:  # InferenceClient's spelling
+            return {"json_schema": schema}
+        case {"type": "json_object"}:
+            return {"json_schema": {"type": "object"}}
+        case {"type": "regex", "value": pattern}:
+            return {"regex": pattern}
+    raise RequestError("should be of type text, json_object, or json_schema with a schema", "response_format")

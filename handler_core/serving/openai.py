@@ -27,7 +27,7 @@ def openai_routes(core: Core) -> list[Route]:
 
     async def models(_: HttpRequest) -> Response:
         listed = [
-            {"id": name, "object": "model", "created": started, "owned_by": "owner"} for name in model_names(core)
+            {"id": name, "object": "model", "created": started, "owned_by": "handler-lab"} for name in model_names(core)
         ]
         return http.json_response({"object": "list", "data": listed})
 

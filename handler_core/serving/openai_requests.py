@@ -10,6 +10,7 @@ from handler_core.engine.messages import Request
 from handler_core.errors import RequestError
 from handler_core.params import BASE
 from handler_core.prompts import Chat, Prompt, valid_text
+from handler_core.serving.calls import constraint_of_format
 
 # Bookkeeping that cannot change a reply.
 _WITHOUT_EFFECT = ("user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "parallel_tool_calls")
@@ -126,22 +127,7 @@ def _parameters(core: Core, body: dict[str, Any], options: _Options) -> dict[str
     # With one model there is nothing to mistake, and clients keep the name that they used before.
     if core.settings.adapters and options.model not in (*names, *_PLACEHOLDER_MODELS):
         raise RequestError(f"choose from {', '.join(names)}", "model")
-    constraint = _constraint(body.pop("response_format", {"type": "text"}))
+    constraint = constraint_of_format(body.pop("response_format", None))
     given = {name: value for name, value in body.items() if name not in _WITHOUT_EFFECT}
     # As in OpenAI's API, whatever the profile prefers.
     return {"adapter": names.get(options.model), "skip_special_tokens": True} | given | constraint
-
-
-def _constraint(wanted: Any) -> dict[str, Any]:
-    match wanted:
-        case {"type": "text"}:
-            return {}
-        case {"type": "json_schema", "json_schema": {"schema": schema}}:
-            return {"json_schema": schema}
-        case {"type": "json_object" | "json", "value": schema}:  # InferenceClient's spelling
-            return {"json_schema": schema}
-        case {"type": "json_object"}:
-            return {"json_schema": {"type": "object"}}
-        case {"type": "regex", "value": pattern}:
-            return {"regex": pattern}
-    raise RequestError("should be of type text, json_object, or json_schema with a schema", "response_format")

@@ -1,0 +1,50 @@
+"""Where an eval's text comes from: a model in this process, a server, or a Ray cluster."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from evals.records import Generated, Origin
+from handler_core.model_info import ModelInfo
+from handler_core.prompts import Chat
+
+
+@dataclass(frozen=True)
+class Task:
+    key: str
+    case_id: str
+    prompt: str | Chat
+    parameters: dict[str, Any]
+    follow_ups: tuple[str, ...] = ()
+
+    def prompt_after(self, turns: Sequence[Generated]) -> str | Chat:
+        """The prompt of the next turn, given the replies so far."""
+        prompt = self.prompt
+        for turn, question in zip(turns, self.follow_ups, strict=False):
+            assert isinstance(prompt, Chat)
+            exchange = [
+                {"role": "assistant", "content": prompt.prefill + turn.text},
+                {"role": "user", "content": question},
+            ]
+            prompt = Chat(prompt.messages + exchange, tools=prompt.tools)
+        return prompt
+
+    def result(self, turns: Sequence[Generated]) -> Generated | None:
+        """All turns as one, once there is no further turn to ask for."""
+        *earlier, last = turns
+        if len(earlier) < len(self.follow_ups) and not last.error:
+            return None
+        whole = {"earlier_texts": [turn.text for turn in earlier], "new_tokens": sum(turn.new_tokens for turn in turns)}
+        return last.model_copy(update=whole)
+
+
+class Backend(Protocol):
+    info: ModelInfo
+    origin: Origin
+
+    def check(self, parameters: dict[str, Any]) -> None:
+        """Raise if no prompt could run with these parameters."""
+
+    def generate(self, tasks: Sequence[Task], stop: threading.Event) -> Iterator[tuple[Task, Generated]]:
+        """Each task's result as it finishes. A task that fails alone gives a result with an error."""

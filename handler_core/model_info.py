@@ -1,0 +1,19 @@
+"""What is known of a model without having it at hand. A run folder keeps it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """All about a model that can change what it writes."""
+
+    model: str
+    revision: str = ""
+    dtype: str = ""
+    template: str = ""  # a digest; empty without a chat template
+    context: int = 0
+    adapters: dict[str, str] = field(default_factory=dict)  # name to digest
+    default_adapter: str | None = None
+    defaults: dict[str, Any] = field(default_factory=dict)  # what a bare request gets, as a layer for `resolve`
+    token_ids: dict[str, Any] = field(default_factory=dict)  # BOS, EOS and padding, as a generation config names them
