@@ -66,7 +66,7 @@ class RunFolder:
         elif taken := [file.name for file in (self.cases_file, self.results_file) if file.exists()]:
             raise StorageError(f"{self.path.name} is not a run folder, and its {taken[0]} would be overwritten.")
         lock = FileLock(self.path / ".lock", timeout=0)
-        with self._explained():
+        with explained(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
                 lock.acquire()
@@ -89,7 +89,7 @@ class RunFolder:
 
     def replace(self, file: Path, lines: Iterable[str]) -> None:
         draft = file.with_suffix(".draft")
-        with self._explained():
+        with explained(self.path):
             try:
                 with draft.open("w", encoding="utf-8", newline="\n") as opened:
                     opened.writelines(lines)
@@ -100,7 +100,7 @@ class RunFolder:
                 draft.unlink(missing_ok=True)
 
     def append(self, file: Path, record: BaseModel) -> None:
-        with self._explained(), file.open("a+b") as opened:
+        with explained(self.path), file.open("a+b") as opened:
             if size := opened.tell():
                 opened.seek(size - 1)
                 if opened.read(1) != b"\n":  # the half line that a kill or a full disk left
@@ -108,14 +108,14 @@ class RunFolder:
                     opened.truncate(opened.read().rfind(b"\n") + 1)
             opened.write(as_line(record).encode())
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise StorageError(
-                f"Cannot write to {self.path.name}: {error.strerror}. What was finished is kept; run again to go on."
-            ) from None
+
+@contextmanager
+def explained(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = f"Cannot write to {folder.resolve().name}: {error.strerror}."
+        raise StorageError(f"{cause} What was finished is kept; run again to go on.") from None
 
 
 def as_line(record: BaseModel) -> str:

@@ -1,0 +1,1 @@
+"""What a stored run says: statistics, verdicts and reports. Needs no model."""

@@ -1,0 +1,75 @@
+"""A run as HTML: the parts that the Eval tab shows, and the one-file report made of the same parts."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from rapidfuzz.distance import Indel
+
+from evals.analysis import plot
+from evals.analysis.results import Results, readable
+from evals.analysis.verdicts import within
+from evals.records import Output
+from evals.sets import format_values
+from evals.voting import tallies
+
+TEMPLATES = Path(__file__).with_name("templates")
+_REPORTED_CASES = 500  # a browser gives up long before 100,000 outputs
+_SHOWN_REPEATS = 10
+
+_templates = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(TEMPLATES),
+    autoescape=True,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    undefined=jinja2.StrictUndefined,
+)
+_templates.globals |= {"frame": plot, "format_values": format_values}
+
+
+def marked(text: str, other: str) -> list[tuple[str, bool]]:
+    """The text in pieces, each with whether `other` lacks it."""
+    own, others = (re.findall(r"\w+ ?|\s+|. ?", each) for each in (text, other))
+    steps = Indel.opcodes([each.rstrip(" ") for each in own], [each.rstrip(" ") for each in others])
+    return [
+        ("".join(own[step.src_start : step.src_end]), step.tag != "equal") for step in steps if step.tag != "insert"
+    ]
+
+
+def overview(results: Results, score: str | None = None, baseline: str | None = None) -> str:
+    score = results.score_named(score)
+    summary = results.summary(score)
+    return _templates.get_template("overview.html").render(
+        results=results,
+        verdicts=within(results, score, baseline),
+        summary=readable(summary, score),
+        plot=plot.lay_out(summary, results.manifest.sets, score),
+        tallies=tallies(results),
+    )
+
+
+def side_by_side(results: Results, case_id: str, baseline: str | None = None) -> str:
+    """Differences are marked against the baseline's output, and in that one against the next set's."""
+    baseline = results.set_named(baseline).name
+    repeats: dict[int, list[Output]] = {}
+    for output in results.by_case.get(case_id, []):
+        repeats.setdefault(output.repeat, []).append(output)
+    rows: list[list[Any]] = []
+    for outputs in list(repeats.values())[:_SHOWN_REPEATS]:
+        ranked = sorted(outputs, key=lambda each: each.set != baseline)
+        foils = [ranked[min(1, len(ranked) - 1)], *[ranked[0]] * (len(ranked) - 1)]
+        rows.append([(each, marked(each.text, foil.text)) for each, foil in zip(ranked, foils, strict=True)])
+    return _templates.get_template("case.html").render(case=results.cases[case_id], rows=rows, repeats=len(repeats))
+
+
+def report(results: Results, score: str | None = None, baseline: str | None = None) -> str:
+    score = results.score_named(score)
+    table = results.per_case(score)
+    ids = list(dict.fromkeys([*results.matrix(score, "disagreements").index, *table.index]))[:_REPORTED_CASES]
+    return _templates.get_template("report.html").render(
+        results=results,
+        score=score,
+        overview=overview(results, score, baseline),
+        rows=[(results.cases[id], table.loc[id], side_by_side(results, id, baseline)) for id in ids],
+    )

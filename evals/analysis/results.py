@@ -1,0 +1,160 @@
+"""A run folder as tables."""
+
+import math
+from collections import defaultdict
+from functools import cached_property
+from itertools import pairwise
+from statistics import fmean
+from typing import Literal
+
+import pandas as pd
+from rapidfuzz.distance import Indel
+
+from evals.analysis.statistics import estimate, pass_at
+from evals.folder import RunFolder
+from evals.records import Output
+from evals.scoring import CLEAN
+from evals.scoring.faults import FAULTS
+from evals.scoring.matching import words
+from evals.sets import ParameterSet
+from handler_core.errors import RequestError
+
+Show = Literal["all", "disagreements", "failures"]
+
+
+class Results:
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.name = folder.path.resolve().name
+        self.manifest = folder.manifest()
+        self.cases = {case.id: case for case in folder.cases()}
+        self.set_names = [each.name for each in self.manifest.sets]
+        case_places, set_places = (
+            {name: at for at, name in enumerate(names)} for names in (self.cases, self.set_names)
+        )
+        self.outputs = sorted(
+            (each for each in folder.outputs() if each.case_id in case_places and each.set in set_places),
+            key=lambda each: (case_places[each.case_id], set_places[each.set], each.repeat),
+        )
+        self._tables: dict[str, pd.DataFrame] = {}
+
+    def set_named(self, name: str | None) -> ParameterSet:
+        if name and name not in self.set_names:
+            raise RequestError(f"{self.name} has no set {name!r}; it has {', '.join(self.set_names)}")
+        return self.manifest.sets[self.set_names.index(name) if name else 0]
+
+    def score_named(self, name: str | None) -> str:
+        if name and name not in self.manifest.scorers:
+            raise RequestError(f"{self.name} has no score {name!r}; it has {', '.join(self.manifest.scorers)}")
+        return name or self.manifest.scorers[0]
+
+    @cached_property
+    def by_case(self) -> dict[str, list[Output]]:
+        grouped = defaultdict(list)
+        for output in self.outputs:
+            grouped[output.case_id].append(output)
+        return dict(grouped)
+
+    @property
+    def notes(self) -> list[str]:
+        return self.manifest.notes + self.troubles
+
+    @cached_property
+    def troubles(self) -> list[str]:
+        planned = len(self.cases) * len(self.set_names) * self.manifest.repeats
+        notes = [f"{len(self.outputs):,} of {planned:,} outputs are done."] * (len(self.outputs) < planned)
+        troubles = {"failed, and count in no score": "error", "could not be scored": "score_error"}
+        for wording, field in troubles.items():
+            if failed := [each for each in self.outputs if getattr(each, field)]:
+                notes.append(
+                    f"{len(failed):,} outputs {wording}. Case {failed[0].case_id}: {getattr(failed[0], field)}"
+                )
+        return notes
+
+    def per_case(self, score: str) -> pd.DataFrame:
+        """Prompts by sets: the mean over repeats, or NaN where there is no score."""
+        if score not in self._tables:
+            means = self._scores(score).groupby(["case_id", "set"])["value"].mean().unstack()
+            self._tables[score] = means.reindex(index=list(self.cases), columns=self.set_names).astype(float)
+        return self._tables[score]
+
+    def best_set(self) -> ParameterSet:
+        means = self.per_case(self.score_named(None)).mean().dropna()
+        return self.set_named(means.idxmax() if len(means) else None)
+
+    def matrix(self, score: str, show: Show = "all") -> pd.DataFrame:
+        table = self.per_case(score)
+        if show == "disagreements":
+            return table[table.max(axis=1) - table.min(axis=1) > 1e-9]
+        if show == "failures":
+            failed = {each.case_id for each in self.outputs if each.error or each.faults or each.scores.get(score) == 0}
+            return table[table.index.isin(failed)]
+        return table
+
+    def summary(self, score: str) -> pd.DataFrame:
+        """One row a set. `mean`, `low` and `high` are of `score`."""
+        intervals = {name: estimate(values.dropna()) for name, values in self.per_case(score).items()}
+        summary = pd.DataFrame([vars(each) for each in intervals.values()], index=self.set_names)
+        summary = summary.rename(columns={"count": "prompts"}).join(self._pass_rates(score))
+        for other in self.manifest.scorers:
+            if other not in (score, CLEAN):
+                summary[other if other not in summary else f"{other} score"] = self.per_case(other).mean()
+        return summary.join(self._health, rsuffix=" (built in)")
+
+    def _scores(self, score: str) -> pd.DataFrame:
+        rows = [(each.case_id, each.set, each.scores[score]) for each in self.outputs if score in each.scores]
+        return pd.DataFrame(rows, columns=["case_id", "set", "value"])
+
+    def _pass_rates(self, score: str) -> pd.DataFrame:
+        repeats, scores = self.manifest.repeats, self._scores(score)
+        rates = pd.DataFrame(index=self.set_names)
+        if repeats > 1 and len(scores) and scores["value"].isin((0, 1)).all():
+            counts = scores.groupby(["set", "case_id"])["value"].agg(["count", "sum"]).astype(int)
+            for k in sorted({k for k in (5, 10, 100) if k < repeats} | {repeats}):
+                chances = pd.Series([pass_at(k, tries, passes) for tries, passes in counts.to_numpy()], counts.index)
+                rates[f"pass@{k}"] = chances.groupby("set").mean()
+        return rates
+
+    @cached_property
+    def _health(self) -> pd.DataFrame:
+        by_set: dict[str, list[Output]] = {name: [] for name in self.set_names}
+        for output in self.outputs:
+            by_set[output.set].append(output)
+        rows = []
+        for outputs in by_set.values():
+            done = [each for each in outputs if not each.error]
+            row = {fault: _mean([fault in each.faults for each in done]) for fault in FAULTS}
+            if self.manifest.repeats > 1:
+                repeats = [(one, other) for one, other in pairwise(done) if one.case_id == other.case_id]
+                row["diversity"] = _mean([Indel.normalized_distance(words(a.text), words(b.text)) for a, b in repeats])
+            for field in ("mean_logprob", "new_tokens", "tokens_per_second"):
+                row[field] = _mean([getattr(each, field) for each in done])
+            rows.append(row | {"errors": len(outputs) - len(done)})
+        return pd.DataFrame(rows, index=self.set_names)
+
+
+def _mean(values: list[float | None] | list[float]) -> float:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else math.nan
+
+
+def readable(summary: pd.DataFrame, score: str) -> pd.DataFrame:
+    """The summary as text, with the interval beside its mean."""
+    styles = dict.fromkeys(FAULTS, "{:.0%}") | {"prompts": "{:,}", "errors": "{:,}", "mean_logprob": "{:.2f}"}
+    styles |= {"new_tokens": "{:.0f}", "tokens_per_second": "{:.1f}"}
+    text = pd.DataFrame(
+        {
+            name: ["n/a" if pd.isna(value) else styles.get(name, "{:.3f}").format(value) for value in column]
+            for name, column in summary.items()
+        },
+        index=summary.index,
+    )
+    text.insert(1, "95% interval", (text.pop("low") + " to " + text.pop("high")).replace("n/a to n/a", "n/a"))
+    titles = {
+        "mean": score,
+        "cut_off": "cut off",
+        "mean_logprob": "logprob",
+        "new_tokens": "tokens",
+        "tokens_per_second": "tokens/s",
+    }
+    return text.drop(columns=[] if summary["errors"].any() else ["errors"]).rename(columns=titles)

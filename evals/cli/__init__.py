@@ -1,0 +1,29 @@
+"""`python -m evals`, installed as `handler-eval`. Exit codes: 0 done, 1 a check failed, 2 an error, 130 stopped."""
+
+import signal
+import sys
+
+import typer
+
+from evals.cli import generating, reviewing
+from handler_core.errors import HandlerError
+
+app = typer.Typer(
+    help="Replay prompts under several parameter sets, and find out which is better.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (generating.cases, generating.run, generating.tune):
+    app.command()(command)
+for review in (reviewing.report, reviewing.compare, reviewing.rescore, reviewing.export):
+    app.command()(review)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app()
+    except HandlerError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

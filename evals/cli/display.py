@@ -1,0 +1,80 @@
+"""What the command line prints. Names and texts are users' and models', so none is read as markup."""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from evals.analysis.results import Results, readable
+from evals.analysis.verdicts import Verdict, within
+from evals.running import Progress
+from evals.voting import tallies
+
+_LOG_SECONDS = 15  # between progress lines, where there is no terminal to redraw
+_SETS_A_TABLE = 4
+_COLOURS = {"better": "green", "worse": "red", "unclear": ""}
+
+_out = Console(highlight=False, soft_wrap=True)
+_err = Console(highlight=False, soft_wrap=True, stderr=True)
+
+
+def say(text: str, style: str = "") -> None:
+    _out.print(_plain(text, style))
+
+
+def note(text: str) -> None:
+    _err.print(_plain(text, "dim"))
+
+
+@contextmanager
+def progress_line() -> Iterator[Callable[[Progress], None]]:
+    logged = 0.0
+
+    def show(progress: Progress) -> None:
+        nonlocal logged
+        if _err.is_terminal:
+            line = Table.grid(padding=(0, 1))
+            line.add_row(ProgressBar(progress.total, progress.done, width=20), str(progress))
+            live.update(line)
+        elif time.monotonic() - logged > _LOG_SECONDS:
+            logged = time.monotonic()
+            note(str(progress))
+
+    with Live(console=_err, transient=True) as live:
+        try:
+            yield show
+        except KeyboardInterrupt:
+            note("Stopped. What was finished is kept; the same command goes on from there.")
+            raise
+
+
+def show_results(results: Results, score: str | None = None, baseline: str | None = None) -> None:
+    score = results.score_named(score)
+    summary = readable(results.summary(score), score)
+    for start in range(0, len(summary), _SETS_A_TABLE):  # sets as columns, since the measures do not fit across
+        part = summary.iloc[start : start + _SETS_A_TABLE]
+        table = Table("")
+        for name in part.index:
+            table.add_column(_plain(name), justify="right", overflow="fold")
+        for measure, cells in part.items():
+            table.add_row(_plain(measure), *cells)
+        _out.print(table, soft_wrap=False)
+    for line in [*results.notes, *map(str, tallies(results))]:
+        say(line)
+    show_verdicts(within(results, score, baseline))
+
+
+def show_verdicts(verdicts: list[Verdict]) -> None:
+    for verdict in verdicts:
+        say(verdict.sentence, f"bold {_COLOURS[verdict.outcome]}")
+        say(f"  {verdict.figures}", "dim")
+
+
+def _plain(text: str, style: str = "") -> Text:
+    return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text), style)

@@ -1,0 +1,37 @@
+"""The chosen parameters as transformers' `generation_config.json`."""
+
+import json
+from pathlib import Path
+
+from evals.export.shipment import Shipment
+from handler_core.params import BASE, FILTERS, Params, group_of
+
+_SAMPLING = ("temperature", *FILTERS)
+_SAME_NAME = (
+    *_SAMPLING,
+    *("max_new_tokens", "min_new_tokens", "max_length", "repetition_penalty", "no_repeat_ngram_size"),
+    *("suppress_tokens", "stop_strings"),
+)
+
+
+def write_generation_config(shipment: Shipment, folder: Path) -> list[str]:
+    params = Params.model_validate(shipment.parameters)
+    values = dict(shipment.parameters)
+    # The file replaces the model's own, so it must hold the token ids too.
+    config = shipment.model.token_ids | {"do_sample": not params.greedy}
+    config["eos_token_id"] = sorted({*config.get("eos_token_id", ()), *values.pop("eos_token_id", ())})
+    if biases := values.pop("logit_bias", None):
+        values["sequence_bias"] = [
+            *values.get("sequence_bias", ()),
+            *([[int(id)], bias] for id, bias in biases.items()),
+        ]
+    lost = ["the system prompt"] * bool(shipment.chosen.system)
+    for name, value in values.items():
+        if name in _SAME_NAME or group_of(name) == "generate":
+            if not (params.greedy and name in _SAMPLING) and value != []:
+                config[name] = value
+        elif name in params.changed() and value != BASE:
+            lost.append(name)
+    text = json.dumps({name: value for name, value in config.items() if value is not None}, indent=2)
+    (folder / "generation_config.json").write_text(text + "\n", encoding="utf-8")
+    return [f"generation_config.json cannot express: {', '.join(lost)}."] if lost else []
