@@ -66,7 +66,7 @@ class EndpointBackend:
             over.set()
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _choose_api(self, model: str | None) -> "_OpenAiApi | _HandlerApi":
+    def _choose_api(self, model: str | None) -> "OpenAiApi | _HandlerApi":
         if not self._url.endswith("/v1"):
             return _HandlerApi()
         try:
@@ -74,7 +74,7 @@ class EndpointBackend:
             model = model or next(iter(listed))
         except (ValueError, LookupError, TypeError, StopIteration):
             raise LoadError(f"{self._url}/models does not list models as OpenAI's API does.") from None
-        return _OpenAiApi(model, next(iter(listed.values()), None))
+        return OpenAiApi(model, next(iter(listed.values()), None))
 
     def _answer(self, task: Task, over: threading.Event) -> Generated:
         turns: list[Generated] = []
@@ -121,13 +121,13 @@ def _stated(parameters: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in resolved.items() if name in stated}
 
 
-class _OpenAiApi:
+class OpenAiApi:
     def __init__(self, model: str, owner: str | None) -> None:
         self.model = model
         self._names = _EXTRAS.get(owner or "", {}) | _OPENAI
         self._continues = owner in ("vllm", "handler-lab")
 
-    def request(self, prompt: str | Chat, parameters: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    def parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         stated = _stated(parameters)
         body: dict[str, Any] = {"model": stated.pop("adapter", self.model)}
         if schema := stated.pop("json_schema", None):
@@ -135,7 +135,10 @@ class _OpenAiApi:
         if lost := [name for name in resolve(stated).changed() if name not in self._names]:
             raise RequestError("this server's API cannot carry it", lost[0])
         body |= {self._names[name]: value for name, value in stated.items() if name in self._names}
-        body.setdefault("max_tokens", Params().max_new_tokens)
+        return {"max_tokens": Params().max_new_tokens} | body
+
+    def request(self, prompt: str | Chat, parameters: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        body = self.parameters(parameters)
         if isinstance(prompt, str):
             return "/completions", body | {"prompt": prompt, "logprobs": 1}
         if prompt.prefill and not self._continues:

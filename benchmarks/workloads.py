@@ -1,0 +1,39 @@
+"""The workloads as token ids, so that every peer gets the very same prompts."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+WORKLOADS: dict[str, Any] = json.loads(Path(__file__).with_name("workloads.json").read_bytes())
+_OFF = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+
+
+@dataclass(frozen=True)
+class Ask:
+    ids: list[int]
+    new_tokens: int
+    parameters: dict[str, Any]
+    seed: int
+
+
+@dataclass(frozen=True)
+class Job:
+    asks: list[Ask]
+    clients: int  # how many requests are under way at one time
+
+
+def job_of(name: str, tokenizer: Any, round: int, *, quick: bool = False, clients: int | None = None) -> Job:
+    """Each round's prompts start with its number, so that no peer finds them in its cache."""
+    workload, asks, seeds = WORKLOADS[name], [], {}  # type: ignore[var-annotated]
+    for request in workload["requests"]:
+        first, *later = request["messages"]
+        messages = [first | {"content": f"{round}. {first['content']}"}, *later]
+        prefill = messages.pop()["content"] if messages[-1]["role"] == "assistant" else ""
+        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False) + prefill
+        ids = tokenizer.encode(text, add_special_tokens=False)
+        seed = seeds.setdefault(text, 1000 * round + len(seeds))  # as in an eval: one a prompt
+        new_tokens = max(2, request["new_tokens"] // 4) if quick else request["new_tokens"]
+        asks.append(Ask(ids, new_tokens, _OFF | request["parameters"], seed))
+    asks = asks[:: 4 if quick and len(asks) > 1 else 1]
+    return Job(asks, (clients or len(asks)) if workload["concurrent"] else 1)
