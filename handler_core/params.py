@@ -146,6 +146,15 @@ def group_of(name: str) -> str:
     return str(Params.model_fields[name].json_schema_extra["group"])  # type: ignore[index]
 
 
+def valid_range(name: str) -> str:
+    """In words; empty for a parameter that is no number."""
+    rules = Params.model_fields[name].metadata
+    bounds = {kind: getattr(rule, kind) for rule in rules for kind in ("ge", "gt", "le", "lt") if hasattr(rule, kind)}
+    words = {"ge": "from", "gt": "above", "le": "to", "lt": "and below"}
+    text = " ".join(f"{words[kind]} {bound}" for kind, bound in bounds.items()).replace(str(MAX_SEED), "2^64 - 1")
+    return text.removeprefix("from ") + " or more" * (len(bounds) == 1)
+
+
 def is_parameter(name: object) -> bool:
     return name in _Layer.model_fields or name in ALIASES
 

@@ -62,6 +62,7 @@ class Limits(BaseSettings):
     max_web_outputs: int = _setting(20_000, "Outputs in an eval started from the web.", ge=1)
     max_web_evals: int = _setting(4, "Evals started from the web that run at one time.", ge=1)
     max_visitor_bytes: int = _setting(200_000_000, "Bytes of runs that one visitor of a public app keeps.", ge=1)
+    max_public_bytes: int = _setting(10_000_000_000, "Bytes of all visitors' runs, and again of all uploads.", ge=1)
     max_visitor_hours: float = _setting(24, "Hours that a visitor's run is kept after its last change.", gt=0)
 
     def enforce(self, limit: str, amount: float, field: str) -> None:
@@ -122,8 +123,17 @@ class Settings(Limits):
     shared_attention: bool = _setting(True, "On a CPU, read a prefix that a batch shares once for all rows.")
     packed_weights: bool = _setting(True, "On a CPU, lay linear weights out for oneDNN once, at load.")
     lean_layers: bool = _setting(True, "Run Llama-style layers with fused projections and fewer operations.")
+    plain_copies: bool = _setting(True, "On a CPU, hold up to 224 MB of small matrices twice, for one stream.")
     speculation: bool = _setting(True, "Guess tokens from earlier text, and verify them in the same pass.")
     cuda_graphs: bool = _setting(True, "On one CUDA device, replay decode steps from captured graphs.")
+
+    @property
+    def address(self) -> str:
+        return self.host or ("0.0.0.0" if on_space() else "127.0.0.1")
+
+    @property
+    def is_public(self) -> bool:
+        return self.address not in ("127.0.0.1", "localhost", "::1") if self.public is None else self.public
 
     @field_validator("adapters", mode="before")
     @classmethod

@@ -114,8 +114,11 @@ class Stream:
             if self._open and not self._chunks:
                 self._arrived.wait()
 
-    async def batches(self, pause: float = 0) -> AsyncIterator[list[Chunk]]:
-        """All that has arrived since last time: once every `pause` seconds, and at once when a reply ends."""
+    async def batches(self, pause: float = 0, patience: float | None = None) -> AsyncIterator[list[Chunk]]:
+        """All that has arrived since last time: once every `pause` seconds, and at once when a reply ends.
+
+        After `patience` seconds of nothing comes an empty list, for callers that can be cancelled only at a yield.
+        """
         loop, arrived, ended = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
 
         def wake(urgent: bool) -> None:
@@ -134,7 +137,10 @@ class Stream:
                     with suppress(TimeoutError):
                         await asyncio.wait_for(ended.wait(), None if pause == math.inf else pause)
             elif self._open:
-                await arrived.wait()
+                try:
+                    await asyncio.wait_for(arrived.wait(), patience)
+                except TimeoutError:
+                    yield []
 
     def arrived(self) -> Iterator[Chunk]:
         """The chunks that are there now."""

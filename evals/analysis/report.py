@@ -49,7 +49,7 @@ def overview(results: Results, score: str | None = None, baseline: str | None = 
     )
 
 
-def side_by_side(results: Results, case_id: str, baseline: str | None = None) -> str:
+def side_by_side(results: Results, case_id: str, baseline: str | None = None, *, in_app: bool = False) -> str:
     """Differences are marked against the baseline's output, and in that one against the next set's."""
     baseline = results.set_named(baseline).name
     repeats: dict[int, list[Output]] = {}
@@ -60,7 +60,9 @@ def side_by_side(results: Results, case_id: str, baseline: str | None = None) ->
         ranked = sorted(outputs, key=lambda each: each.set != baseline)
         foils = [ranked[min(1, len(ranked) - 1)], *[ranked[0]] * (len(ranked) - 1)]
         rows.append([(each, marked(each.text, foil.text)) for each, foil in zip(ranked, foils, strict=True)])
-    return _templates.get_template("case.html").render(case=results.cases[case_id], rows=rows, repeats=len(repeats))
+    return _templates.get_template("case.html").render(
+        case=results.cases[case_id], rows=rows, repeats=len(repeats), in_app=in_app
+    )
 
 
 def report(results: Results, score: str | None = None, baseline: str | None = None) -> str:

@@ -30,7 +30,7 @@ class KVStore:
         if layer not in self.layers:
             self.layers[layer] = entries.new_empty(RESERVED + self.capacity, *entries.shape[1:])
             self.layers[layer][:RESERVED] = 0
-        return self.layers[layer].index_copy_(0, slots.to(entries.device), entries)
+        return self.layers[layer].index_copy_(0, _beside(slots, entries), entries)
 
 
 @dataclass
@@ -54,12 +54,14 @@ class Group:
         return cls(positions, torch.tensor(slots[:, skip:], device=device), shared, unpadded=len(spans) == 1)
 
     def attend(self, query: Tensor, pool: Tensor, scale: float, window: int | None, softcap: float | None) -> Tensor:
-        """[tokens, heads, size] in and out."""
+        """From [tokens, heads, size] to [tokens, heads * size]."""
         sequences, count = self.positions.shape
         _, heads, size = query.shape
         kv_heads = pool.shape[1]
         # Query heads that share a KV head become extra rows of it, so keys and values are never repeated.
-        query = query.reshape(sequences, count, kv_heads, -1).transpose(1, 2).reshape(sequences, kv_heads, -1, size)
+        if count > 1:
+            query = query.reshape(sequences, count, kv_heads, -1).transpose(1, 2)
+        query = query.reshape(sequences, kv_heads, -1, size)
         key, value = _gather(pool, self.slots, size)
         mask = self._mask(window, heads // kv_heads, query)
         if softcap:
@@ -71,7 +73,9 @@ class Group:
             output = scaled_dot_product_attention(query, key, value, mask, scale=scale)
         else:
             output = _with_shared_prefix(query, (key, value), mask, _gather(pool, self.shared[None], size), scale)
-        return output.reshape(sequences, kv_heads, count, -1).transpose(1, 2).reshape(sequences * count, heads, -1)
+        if count > 1:
+            output = output.reshape(sequences, kv_heads, count, -1).transpose(1, 2)
+        return output.reshape(sequences * count, -1)
 
     def _mask(self, window: int | None, repeats: int, like: Tensor) -> Tensor | None:
         if self.unpadded and window is None and self.positions.shape[1] == 1:
@@ -127,7 +131,7 @@ class Batch:
         window: int | None = None,
         softcap: float | None = None,
     ) -> Tensor:
-        """Store this pass's keys and values, then attend. All are [tokens, heads, size]."""
+        """Store this pass's keys and values, then attend. They come as [tokens, heads, size]."""
         pool = self.store.write(layer, self.writes, torch.cat([key, value], -1))
         if len(self.groups) == 1:
             return self.groups[0].attend(query, pool, scale, window, softcap)
@@ -148,9 +152,15 @@ def _shared_length(slots: np.ndarray, spans: list[Span]) -> int:
     return length if length * (len(spans) - 1) >= _MIN_SHARED_TOKENS else 0
 
 
+def _beside(slots: Tensor, pool: Tensor) -> Tensor:
+    return slots if pool.is_cpu and slots.is_cpu else slots.to(pool.device)
+
+
 def _gather(pool: Tensor, slots: Tensor, key_size: int) -> tuple[Tensor, Tensor]:
-    entries = pool.index_select(0, slots.view(-1).to(pool.device)).view(*slots.shape, *pool.shape[1:]).transpose(1, 2)
-    key, value = entries.split_with_sizes([key_size, pool.shape[-1] - key_size], -1)
+    (sequences, length), (_, heads, size) = slots.shape, pool.shape
+    entries = pool.index_select(0, _beside(slots, pool).view(-1))
+    by_head = entries.as_strided((sequences, heads, length, size), (length * heads * size, size, heads * size, 1))
+    key, value = by_head.split_with_sizes([key_size, size - key_size], -1)
     return key, value
 
 

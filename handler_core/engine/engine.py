@@ -115,7 +115,8 @@ class Engine:
             row += span.logit_rows
         while pending:
             sequences = [sequence for sequence, _, _ in pending]
-            draws = sample(logits[[row for _, row, _ in pending]], sequences, self.grammars)
+            rows = torch.tensor([row for _, row, _ in pending], device=logits.device)
+            draws = sample(logits.index_select(0, rows), sequences, self.grammars)
             guessed_right = []
             for (sequence, row, draft), draw in zip(pending, draws, strict=True):
                 trusted &= not isinstance(draw.error, BrokenLogitsError)

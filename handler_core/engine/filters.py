@@ -10,6 +10,7 @@ from handler_core.params import Params
 
 _FIRST_WIDTH = 64
 _WIDEN = 16
+_BLOCK = 32
 
 
 class Filters(NamedTuple):
@@ -65,7 +66,7 @@ def apply_filters(logits: torch.Tensor, filters: Filters) -> Candidates:
 
 
 def _filter_likeliest(scaled: torch.Tensor, filters: Filters, width: int) -> Candidates | None:
-    scores, ids = scaled.topk(width)
+    scores, ids = top(scaled, width)
     stages = []
 
     def remove(name: str, unwanted: torch.Tensor) -> torch.Tensor:
@@ -84,6 +85,17 @@ def _filter_likeliest(scaled: torch.Tensor, filters: Filters, width: int) -> Can
     # top-p divides by all that top-k kept, ties included, so there top-k's own edge must be in view.
     edge = stages[0][1] if filters.top_k else scores
     return None if width < scaled.shape[-1] and edge[:, -1].isfinite().any() else Candidates(ids, scores, stages)
+
+
+def top(scores: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """`topk`, which is slow on a CPU, of only the blocks that can hold a winner: those with the highest maxima."""
+    rows, size = scores.shape
+    if not scores.is_cpu or size % _BLOCK or size < 4 * count * _BLOCK:
+        return scores.topk(count)
+    blocks = scores.view(rows, -1, _BLOCK).amax(-1).topk(count, sorted=False).indices
+    ids = (blocks[..., None] * _BLOCK + torch.arange(_BLOCK)).flatten(1)
+    best, places = scores.gather(1, ids).topk(count)
+    return best, ids.gather(1, places)
 
 
 def _typical(scores: torch.Tensor, mass: float) -> torch.Tensor:

@@ -3,6 +3,8 @@
 A small model spends more time in Python than in arithmetic. The probe holds this against the model's own pass.
 """
 
+import math
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from torch.nn.functional import rms_norm, silu
 
 from handler_core.adapters import Adapter
 from handler_core.engine.attention import Batch
-from handler_core.engine.projections import Projection, is_plain_linear
+from handler_core.engine.projections import Projection, is_plain_linear, keep_plain_copies, single_row
 
 # By class, not by the names of the parts: Granite and others have the same parts and scale them differently.
 _LAYERS = ("LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer")
@@ -33,30 +35,38 @@ def is_llama_style(model: Any) -> bool:
 
 
 class LeanModel:
-    def __init__(self, model: Any, *, pack: bool) -> None:
+    def __init__(self, model: Any, *, pack: bool, plain_copies: bool) -> None:
         self._body = model.model
         self._layers = [_Layer(layer, model.config, pack=pack) for layer in self._body.layers]
         self._norm = _Norm(self._body.norm)
         self._head = Projection([(model, "lm_head")], pack=pack)
         self.projections = [self._head, *(projection for layer in self._layers for projection in layer.projections)]
+        self.has_plain_copies = pack and plain_copies and keep_plain_copies(self.projections)
 
     def __call__(self, batch: Batch, adapter: Adapter | None) -> Tensor:
         hidden = self._body.embed_tokens(batch.tokens)
         cos, sin = (wave[0, :, None] for wave in self._body.rotary_emb(hidden, batch.positions[None]))
         sin[..., : sin.shape[-1] // 2] *= -1  # so that a roll does the work of rotate_half
-        for layer in self._layers:
-            hidden = layer(hidden, cos, sin, batch, adapter)
+        with single_row() if self.has_plain_copies and len(hidden) == 1 else nullcontext():
+            for layer in self._layers:
+                hidden = layer(hidden, cos, sin, batch, adapter)
         if not len(batch.logit_rows):
             return hidden[:0]
-        return self._head(self._norm(hidden[batch.logit_rows]), adapter)
+        return self._head(self._norm(hidden.index_select(0, batch.logit_rows)), adapter)
 
 
 class _Norm:
     def __init__(self, norm: Any) -> None:
         self._weight, self._epsilon = norm.weight, norm.variance_epsilon
+        self._root = math.sqrt(len(norm.weight))
+        self._floor, self._zero = norm.weight.new_tensor([self._root * math.sqrt(self._epsilon), 0])
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        return rms_norm(hidden, self._weight.shape, self._weight, self._epsilon)
+        if not hidden.is_cpu:
+            return rms_norm(hidden, self._weight.shape, self._weight, self._epsilon)
+        # On a CPU `rms_norm` is a chain of nine operations. These four give the same.
+        length = torch.linalg.vector_norm(hidden, 2, -1, True).hypot_(self._floor)
+        return torch.addcdiv(self._zero, hidden * self._weight, length, value=self._root)
 
 
 class _Layer:
@@ -66,6 +76,7 @@ class _Layer:
         self._scale: float = attention.scaling
         windowed = config.model_type == "mistral"
         self._window = config.sliding_window if windowed else getattr(attention, "sliding_window", None)
+        self._halves = [config.intermediate_size] * 2
         self._norms = _Norm(layer.input_layernorm), _Norm(layer.post_attention_layernorm)
         self._head_norms = (_Norm(attention.q_norm), _Norm(attention.k_norm)) if hasattr(attention, "q_norm") else None
         self.projections = (
@@ -88,7 +99,7 @@ class _Layer:
         query_key = torch.addcmul(query_key * cos, query_key.roll(cos.shape[-1] // 2, -1), sin)
         query, key = query_key.split_with_sizes([heads, kv_heads], 1)
         attended = batch.attend(self._attention, query, key, value, self._scale, self._window)
-        hidden = out(attended.reshape(count, -1), adapter).add_(hidden)
+        hidden = out(attended, adapter).add_(hidden)
 
-        gate, up = gate_up(self._norms[1](hidden), adapter).chunk(2, -1)
+        gate, up = gate_up(self._norms[1](hidden), adapter).split_with_sizes(self._halves, 1)
         return down(silu(gate).mul_(up), adapter).add_(hidden)

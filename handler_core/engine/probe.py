@@ -121,12 +121,15 @@ def _hidden_window(model: Any, store: KVStore) -> str:
 
 def _speed_up(model: Any, own: Forward, probe: _Probe, settings: Settings) -> tuple[Forward, list[str]]:
     pack = settings.packed_weights and can_pack(model)
-    lean = LeanModel(model, pack=pack) if settings.lean_layers and is_llama_style(model) else None
+    wants_lean = settings.lean_layers and is_llama_style(model)
+    lean = LeanModel(model, pack=pack, plain_copies=settings.plain_copies) if wants_lean else None
     projections = list(lean.projections) if lean else []
     if pack:
         projections += [Projection([site], pack=True) for site in linear_sites(model)]
         _unmap(model)
-    options: list[tuple[Forward, list[str]]] = [(lean, ["lean_layers"] + ["packed_weights"] * pack)] if lean else []
+    options: list[tuple[Forward, list[str]]] = []
+    if lean:
+        options.append((lean, ["lean_layers"] + ["packed_weights"] * pack + ["plain_copies"] * lean.has_plain_copies))
     for forward, names in options + [(own, ["packed_weights"])] * pack:
         if not (fault := probe.fault(BatchedRunner(model, forward, 2 * _LENGTH))):
             return forward, names

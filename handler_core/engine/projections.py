@@ -1,5 +1,7 @@
 """Linear layers, fused where they share an input and laid out for oneDNN once instead of on every call."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,6 +10,8 @@ from torch import Tensor, nn
 from handler_core.adapters import Adapter
 
 _TUNED_FOR_ROWS = 64
+_PLAIN_COPIES_BYTES = 224 * 2**20
+_SMALL_BYTES = 8 * 2**20
 
 Site = tuple[nn.Module, str]  # a linear layer, as its parent and its name there
 
@@ -35,7 +39,7 @@ def is_plain_linear(module: Any) -> bool:
 
 
 class Projection:
-    """Takes over the weights of some linear layers. The model keeps working, and no weight is held twice."""
+    """Takes over the weights of some linear layers. The model keeps working, on the same memory."""
 
     def __init__(self, sites: list[Site], *, pack: bool) -> None:
         outer = [getattr(parent, name) for parent, name in sites]
@@ -47,9 +51,11 @@ class Projection:
         self._widths = [linear.out_features for linear in self._linears]
         self._updates = _low_rank_updates(outer, self._widths)
         self._packed = pack
+        self._plain: Tensor | None = None
         weights = [linear.weight.data for linear in self._linears]
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TUNED_FOR_ROWS) if pack else weight
+        self.bytes = weight.nbytes
         biases = [
             weight.new_zeros(each.out_features) if each.bias is None else each.bias.data for each in self._linears
         ]
@@ -63,8 +69,10 @@ class Projection:
             self._hand_out(weight.split(self._widths))
 
     def __call__(self, inputs: Tensor, adapter: Adapter | None = None) -> Tensor:
-        if self._packed:
-            output: Tensor = _packed_linear(inputs, self._weight, self._bias, "none", [], "")
+        if self._plain is not None and inputs.shape[0] == 1 and inputs.ndim == 2:
+            output = inputs.mm(self._plain) if self._bias is None else inputs.mm(self._plain).add_(self._bias)
+        elif self._packed:
+            output = torch.ops.mkldnn._linear_pointwise.default(inputs, self._weight, self._bias, "none", [], "")
         else:
             output = nn.functional.linear(inputs, self._weight, self._bias)
         if adapter and adapter.slot in self._updates:
@@ -73,6 +81,11 @@ class Projection:
                 output.dtype
             )
         return output
+
+    def keep_plain_copy(self) -> bool:
+        if self._weight.dtype == torch.bfloat16:  # only there is torch's own kernel the faster one
+            self._plain = self._weight.to_dense().T
+        return self._plain is not None
 
     def restore(self) -> None:
         if self._packed:
@@ -86,8 +99,28 @@ class Projection:
             linear.weight = nn.Parameter(weight, requires_grad=False)
 
 
-def _packed_linear(*arguments: Any) -> Any:
-    return torch.ops.mkldnn._linear_pointwise.default(*arguments)
+def keep_plain_copies(projections: list[Projection]) -> bool:
+    """For one row and a small matrix, calling oneDNN takes as long as the arithmetic, and torch's own kernel wins.
+
+    That kernel cannot read packed weights, so the smallest matrices, up to a fixed total, are held twice.
+    """
+    room, kept = _PLAIN_COPIES_BYTES, False
+    for projection in sorted(projections, key=lambda each: each.bytes):
+        if projection.bytes <= min(room, _SMALL_BYTES):
+            room -= projection.bytes
+            kept |= projection.keep_plain_copy()
+    return kept
+
+
+@contextmanager
+def single_row() -> Iterator[None]:
+    """Keeps torch from handing the plain copies to oneDNN. Packed weights go there regardless."""
+    enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(enabled)
 
 
 class _Part(nn.Module):

@@ -90,7 +90,8 @@ def _attention(
     handler_batch.store.can_share_prefix &= not (sliding_window or softcap) and key.shape[-1] == value.shape[-1]
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return handler_batch.attend(module, query, key, value, scale, sliding_window, softcap)[None].contiguous(), None
+    attended = handler_batch.attend(module, query, key, value, scale, sliding_window, softcap)
+    return attended.reshape(1, *query.shape[:2], -1).contiguous(), None
 
 
 class SoloRunner:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from handler_core.engine.filters import Candidates, Filters, apply_filters
+from handler_core.engine.filters import Candidates, Filters, apply_filters, top
 from handler_core.engine.grammar import Grammars
 from handler_core.engine.messages import Alternative
 from handler_core.engine.noise import gumbel, noise_key
@@ -34,9 +34,7 @@ def sample(logits: torch.Tensor, sequences: list[Sequence], grammars: Grammars) 
     raw = logits.float()
     draws = [Draw() for _ in sequences]
     if most := max(sequence.params.logprobs or 0 for sequence in sequences):
-        for draw, sequence, ids in zip(
-            draws, sequences, raw.topk(min(most, raw.shape[-1])).indices.tolist(), strict=True
-        ):
+        for draw, sequence, ids in zip(draws, sequences, top(raw, min(most, raw.shape[-1]))[1].tolist(), strict=True):
             draw.likeliest = ids[: sequence.params.logprobs or 0]
 
     adjusted = raw.clone()
@@ -52,14 +50,14 @@ def sample(logits: torch.Tensor, sequences: list[Sequence], grammars: Grammars) 
             alike[Filters.of(sequences[row].params)].append(row)
 
     for filters, rows in alike.items():
-        whole = len(rows) == len(sequences)
-        candidates = apply_filters(adjusted if whole else adjusted[rows], filters)
+        whole, at = len(rows) == len(sequences), torch.tensor(rows, device=raw.device)
+        candidates = apply_filters(adjusted if whole else adjusted.index_select(0, at), filters)
         members = [(sequences[row], draws[row]) for row in rows]
         chosen = _choose(candidates, [sequence for sequence, _ in members])
         for (_, draw), id in zip(members, chosen.tolist(), strict=True):
             draw.id = id
         if any(sequence.params.logprobs is not None for sequence, _ in members):
-            _report((raw if whole else raw[rows]).log_softmax(-1), chosen, candidates, members)
+            _report((raw if whole else raw.index_select(0, at)).log_softmax(-1), chosen, candidates, members)
     return draws
 
 

@@ -40,14 +40,16 @@ class EndpointHandler:
 
 def handle(core: Core, body: object) -> Any:
     try:
-        if wants_stream(body):
-            raise RequestError("a handler cannot stream; the app's POST / can", "stream")
         exchange = Exchange.prepare(core, body)
         return exchange.answer(core.generate(exchange.requests))
     except HandlerError as error:
-        if core.profile.errors == "raise":
-            raise
-        return error_reply(core.profile, {"error": str(error)})
+        return returned_or_raised(core.profile, error)
+
+
+def returned_or_raised(profile: Profile, error: HandlerError) -> Any:
+    if profile.errors == "raise":
+        raise error
+    return error_reply(profile, {"error": str(error)})
 
 
 def wants_stream(body: object) -> bool:
@@ -67,7 +69,9 @@ class Exchange:
     requests: list[Request]
 
     @classmethod
-    def prepare(cls, core: Core, body: object) -> "Exchange":
+    def prepare(cls, core: Core, body: object, *, may_stream: bool = False) -> "Exchange":
+        if wants_stream(body) and not may_stream:
+            raise RequestError("a handler cannot stream; the app's POST / can", "stream")
         calls = read_calls(body, core.profile, core.settings)
         requests = core.prepare_all(
             [(call.prompt, call.parameters) for call in calls],

@@ -19,7 +19,7 @@ from handler_core.stream import Stream
 def tgi_routes(core: Core) -> list[Route]:
     async def generate(request: HttpRequest) -> Response:
         body = await http.read_json(request, core.settings)
-        exchange = await run_in_threadpool(Exchange.prepare, core, body)
+        exchange = await run_in_threadpool(Exchange.prepare, core, body, may_stream=True)
         if not wants_stream(body):
             return http.json_response(exchange.answer(await http.finished(request, core.stream(exchange.requests))))
         if len(exchange.requests) > 1 or exchange.requests[0].params.n > 1:

@@ -1,0 +1,50 @@
+"""Handler Lab's app: `python app.py`, installed as `handler-lab`."""
+
+import signal
+import sys
+import time
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from handler_core.errors import LoadError
+from handler_core.settings import Settings, on_zero_gpu
+
+
+def serve(
+    model: Annotated[str | None, Option(help="A Hub id or a folder: a model, or a LoRA adapter.")] = None,
+    adapter: Annotated[list[str] | None, Option(help="NAME=ID_OR_DIR, a LoRA adapter to offer. Repeatable.")] = None,
+    profile: Annotated[str | None, Option(help="A built-in profile's name, or a profile file.")] = None,
+    dtype: Annotated[str | None, Option(help="auto, float32, bfloat16 or float16.")] = None,
+    host: Annotated[str | None, Option(help="The address to listen on. Default: loopback.")] = None,
+    port: Annotated[int | None, Option(help="Default: 7860.")] = None,
+) -> None:
+    """Serve a model in the browser and over HTTP. Every setting is also a HANDLER_<NAME> variable."""
+    settings = Settings.read(model=model, adapters=adapter, profile=profile, dtype=dtype, host=host, port=port)
+    print(f"Loading {settings.model}", flush=True)
+    if on_zero_gpu():
+        import spaces  # noqa: F401  It must come before anything touches CUDA.
+    from handler_core.core import Core
+    from playground.server import serving
+
+    core = Core(settings)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with serving(core) as url, suppress(KeyboardInterrupt):
+        print(f"Serving on {url}", flush=True)
+        while True:
+            time.sleep(3600)
+
+
+def main() -> None:
+    command = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    command.command()(serve)
+    try:
+        command()
+    except LoadError as error:
+        sys.exit(f"Error: {error}")
+
+
+if __name__ == "__main__":
+    main()

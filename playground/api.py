@@ -1,0 +1,175 @@
+"""The endpoints for gradio_client. Gradio checks no types here, so the core does."""
+
+import json
+import tempfile
+from collections.abc import Callable
+from contextlib import aclosing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from starlette.concurrency import run_in_threadpool
+
+from evals.analysis.results import Results
+from evals.analysis.verdicts import within
+from evals.folder import RunFolder
+from evals.planning import Plan
+from evals.reading import ReadOptions, read_cases
+from evals.running import run
+from evals.scoring import Scoring
+from evals.sets import ParameterSet, combine
+from handler_core.core import Core
+from handler_core.errors import HandlerError, RequestError
+from handler_core.prompts import Chat, Prompt, valid_text
+from handler_core.serving.handler import Exchange, returned_or_raised
+from handler_core.stream import Reply
+from playground.eval.jobs import Job, Jobs
+from playground.writing import PATIENCE_SECONDS
+
+_UPDATE_SECONDS = 0.05
+
+
+class _EvalOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    grid: list[str] = []
+    repeats: int = Field(1, ge=1)
+    seed: int = Field(0, ge=0)
+    scorers: list[str] = Field([], max_length=20)
+    system: str | None = None
+
+
+def add_endpoints(core: Core, jobs: Jobs) -> None:
+    async def chat(messages: list[dict], parameters: dict | None = None) -> dict:  # type: ignore[misc]
+        """Answer a conversation. Streams the reply so far, and ends with its finish reason, counts and seed."""
+        async with aclosing(_generate(core, lambda: Chat.parse(messages), parameters)) as updates:
+            async for update in updates:
+                yield update
+
+    async def complete(prompt: str | list[int], parameters: dict | None = None) -> dict:  # type: ignore[misc]
+        """Go on from raw text or token ids. Streams like /chat."""
+        async with aclosing(_generate(core, lambda: _raw(prompt), parameters)) as updates:
+            async for update in updates:
+                yield update
+
+    async def continue_reply(messages: list[dict], prefill: str = "", parameters: dict | None = None) -> dict:  # type: ignore[misc]
+        """Go on from the start of the assistant's reply. Streams like /chat; the text is the new part."""
+        async with aclosing(
+            _generate(core, lambda: Chat.parse(messages, prefill or "").continued(), parameters)
+        ) as updates:
+            async for update in updates:
+                yield update
+
+    async def handler(request: dict | list) -> dict | list:  # type: ignore[misc]
+        """What the Inference Endpoints handler answers."""
+        async with aclosing(_handle(core, request)) as updates:
+            async for update in updates:
+                yield update
+
+    async def evaluate(prompts: list | str, sets: dict | None = None, options: dict | None = None) -> dict:  # type: ignore[misc]
+        """Replay rows, or the text of a JSONL file, under named sets. Streams progress, and ends with the results."""
+        async with aclosing(_evaluate(core, jobs, prompts, sets, options)) as updates:
+            async for update in updates:
+                yield update
+
+    endpoints = {
+        "chat": chat,
+        "complete": complete,
+        "continue": continue_reply,
+        "handler": handler,
+        "evaluate": evaluate,
+    }
+    for name, endpoint in endpoints.items():
+        gr.api(endpoint, api_name=name)
+
+
+def _for_client(error: HandlerError) -> gr.Error:
+    return gr.Error(str(error), print_exception=False)
+
+
+def _raw(prompt: object) -> Prompt:
+    return prompt if isinstance(prompt, list) else valid_text(prompt, "prompt")
+
+
+async def _generate(core: Core, prompt: Callable[[], Prompt], parameters: object) -> Any:
+    try:
+        request = await run_in_threadpool(lambda: core.prepare(prompt(), parameters))
+        with core.stream([request]) as stream:
+            async for _ in stream.batches(_UPDATE_SECONDS, PATIENCE_SECONDS):
+                samples = [_described(reply) for reply in stream.replies.values()]
+                yield samples[0] | ({"samples": samples} if len(samples) > 1 else {})
+    except HandlerError as error:
+        raise _for_client(error) from None
+
+
+def _described(reply: Reply) -> dict[str, Any]:
+    wanted = reply.finish and reply.request.params.logprobs is not None
+    return reply.summary() | ({"tokens": json.loads(json.dumps([*map(asdict, reply.tokens)]))} if wanted else {})
+
+
+async def _handle(core: Core, body: object) -> Any:
+    """Yields None while it works, since Gradio can cancel only at a yield."""
+    try:
+        exchange = await run_in_threadpool(Exchange.prepare, core, body)
+        with core.stream(exchange.requests) as stream:
+            async for _ in stream.batches(PATIENCE_SECONDS, PATIENCE_SECONDS):
+                yield None if stream.unfinished else exchange.answer(stream.replies.values())
+    except HandlerError as error:
+        try:
+            yield returned_or_raised(core.profile, error)
+        except HandlerError:
+            raise _for_client(error) from None
+
+
+async def _evaluate(core: Core, jobs: Jobs, prompts: object, sets: object, options: object) -> Any:
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            plan, scoring = await run_in_threadpool(_plan, core, Path(scratch), prompts, sets, options)
+            folder = RunFolder(Path(scratch, "run"))
+            job: Job[Any] = Job(folder, scoring, lambda bench: run(plan, bench))
+            async with aclosing(jobs.follow(job)) as updates:
+                async for progress in updates:
+                    yield {"done": progress.done, "total": plan.size}
+            yield {"done": plan.size, "total": plan.size} | await run_in_threadpool(_findings, folder)
+    except HandlerError as error:
+        raise _for_client(error) from None
+
+
+def _plan(core: Core, scratch: Path, prompts: object, sets: object, options: object) -> tuple[Plan, Scoring]:
+    try:
+        chosen = _EvalOptions.model_validate(options or {})
+    except ValidationError as error:
+        raise RequestError.from_validation(error, "options") from None
+    if not isinstance(sets or {}, dict):
+        raise RequestError("should map each set's name to its parameters", "sets")
+    text = "\n".join(map(json.dumps, prompts)) if isinstance(prompts, list) else valid_text(prompts, "prompts")
+    (file := scratch / "prompts").write_text(text, encoding="utf-8")
+    most = core.settings.max_web_outputs + 1
+    cases = read_cases(file, ReadOptions(system=chosen.system, limit=most, profile=core.profile), core.settings).cases
+    named = [ParameterSet.of(name, values) for name, values in (sets or {}).items()]  # type: ignore[attr-defined]
+    plan = Plan(file.name, cases, combine(named, chosen.grid), chosen.repeats, chosen.seed)
+    core.settings.enforce("max_web_outputs", plan.size, "prompts times sets times repeats")
+    return plan, Scoring.choose(chosen.scorers, cases)
+
+
+def _findings(folder: RunFolder) -> dict[str, Any]:
+    results = Results(folder)
+    score = results.score_named(None)
+    return {
+        "score": score,
+        "summary": json.loads(results.summary(score).to_json(orient="index")),
+        "verdicts": [
+            {
+                "set": each.candidate,
+                "baseline": each.baseline,
+                "outcome": each.outcome,
+                "p": each.p,
+                "sentence": each.sentence,
+            }
+            for each in within(results)
+        ],
+        "notes": results.notes,
+        "outputs": [output.model_dump(mode="json", exclude={"key", "score_key"}) for output in results.outputs],
+    }

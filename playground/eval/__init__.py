@@ -1,0 +1,1 @@
+"""The Eval tab: thin layers over `evals`."""

@@ -1,0 +1,78 @@
+"""Runs the evals that were started from the web, each on a thread, within the limits."""
+
+import asyncio
+import contextvars
+import threading
+import time
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from evals.backends.local import LocalBackend
+from evals.folder import RunFolder
+from evals.running import Progress, Workbench
+from evals.scoring import Scoring
+from handler_core.core import Core
+from handler_core.errors import BusyError, unexpected
+from playground.writing import PATIENCE_SECONDS
+
+T = TypeVar("T")
+
+_QUOTA_SECONDS = 2
+
+
+@dataclass
+class Job(Generic[T]):
+    folder: RunFolder
+    scoring: Scoring
+    work: Callable[[Workbench], T]
+    check_quota: Callable[[], None] = lambda: None
+    stop: threading.Event = field(default_factory=threading.Event)
+    progress: Progress = field(default_factory=Progress)
+    outcome: Future[T] = field(default_factory=Future)
+
+
+class Jobs:
+    def __init__(self, core: Core) -> None:
+        self._settings = core.settings
+        self._places = threading.Semaphore(core.settings.max_web_evals)
+        self.backend = LocalBackend(core)
+
+    async def follow(self, job: Job[T]) -> AsyncGenerator[Progress]:
+        """Start the job, and yield its progress until it ends. Closing this stops it."""
+        if not self._places.acquire(blocking=False):
+            raise BusyError(
+                f"{self._settings.max_web_evals} evals are running already (HANDLER_MAX_WEB_EVALS). Try again later."
+            )
+        # On ZeroGPU the context names the visitor whose quota pays.
+        threading.Thread(target=contextvars.copy_context().run, args=(self._work, job), daemon=True).start()
+        ended = asyncio.wrap_future(job.outcome)
+        ended.add_done_callback(lambda future: future.exception())  # read, in case nobody follows to the end
+        try:
+            while not (await asyncio.wait([ended], timeout=PATIENCE_SECONDS))[0]:
+                yield job.progress
+            ended.result()
+        finally:
+            job.stop.set()
+
+    def _work(self, job: Job[T]) -> None:
+        reports, checked = 0, time.monotonic()
+
+        def watch(progress: Progress) -> None:
+            nonlocal reports, checked
+            job.progress = progress
+            self._settings.enforce("max_web_outputs", reports, "outputs")  # a tuning's are not known beforehand
+            reports += 1
+            if time.monotonic() - checked > _QUOTA_SECONDS:
+                checked = time.monotonic()
+                job.check_quota()
+
+        try:
+            try:
+                outcome = job.work(Workbench(self.backend, job.folder, job.scoring, job.stop, watch))
+            finally:
+                self._places.release()
+            job.outcome.set_result(outcome)
+        except Exception as error:
+            job.outcome.set_exception(unexpected(error))

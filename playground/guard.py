@@ -1,0 +1,68 @@
+"""Checks on Gradio's own routes, which it has no settings for."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+from gradio.context import LocalContext
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from handler_core.errors import RequestError
+from handler_core.settings import Settings, on_zero_gpu
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, page: gr.Blocks, settings: Settings) -> None:
+        self._app = app
+        self._page = page
+        self._settings = settings
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["method"] != "POST":
+            return await self._app(scope, receive, send)
+        request = Request(scope, receive)
+        try:
+            if scope["path"].endswith("/gradio_api/upload"):
+                self._settings.enforce("max_public_bytes", self._uploaded_bytes(), "all uploads")
+            elif "/gradio_api/" in scope["path"]:
+                receive = _replaying(body := await request.body(), receive)
+                _refuse_urls(self._settings.parse_json(body or "null", "the body"))
+            elif on_zero_gpu():  # `spaces` looks here for the visitor whose quota pays
+                LocalContext.request.set(gr.Request(request))
+        except RequestError as error:
+            return await JSONResponse({"error": str(error), "detail": str(error)}, error.status)(scope, receive, send)
+        except HTTPException as error:
+            return await JSONResponse({"error": error.detail, "detail": error.detail}, error.status_code)(
+                scope, receive, send
+            )
+        except ClientDisconnect:
+            return None
+        return await self._app(scope, receive, send)
+
+    def _uploaded_bytes(self) -> int:
+        total = 0
+        for file in tuple(self._page.upload_file_set):
+            with suppress(OSError):  # it has just expired
+                total += Path(file).stat().st_size
+        return total
+
+
+def _refuse_urls(value: Any) -> None:
+    """Gradio downloads any input that is shaped like a file and has a URL for its path."""
+    if isinstance(value, dict) and "meta" in value and "://" in str(value.get("path")):
+        raise RequestError("upload the file; a URL is not fetched", "path")
+    for child in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _refuse_urls(child)
+
+
+def _replaying(body: bytes, receive: Receive) -> Receive:
+    unread: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def replay() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return replay

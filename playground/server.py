@@ -1,0 +1,54 @@
+"""Serves the page, its gradio_client endpoints and the HTTP routes on one port."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import gradio as gr
+from starlette.middleware import Middleware
+
+from evals.analysis.report import TEMPLATES
+from handler_core.core import Core
+from handler_core.errors import LoadError
+from handler_core.serving.http import is_key
+from handler_core.serving.routes import middleware, routes
+from playground.eval.shelf import expiring_runs
+from playground.guard import Guard
+from playground.page import build_page
+from playground.widgets import ASSETS
+
+_EVENTS_AT_ONCE = 256  # Gradio's cap on running events; the engine has its own, and batches them
+
+
+@contextmanager
+def serving(core: Core) -> Iterator[str]:
+    settings = core.settings
+    page = build_page(core).queue(max_size=settings.max_queue, default_concurrency_limit=None)
+    system_fonts = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "Menlo", "monospace"]}
+    try:
+        _, url, _ = page.launch(
+            server_name=settings.address,
+            server_port=settings.port,
+            app_kwargs={"routes": routes(core), "middleware": [*middleware(core), Middleware(Guard, page, settings)]},
+            ssr_mode=False,  # its proxy would answer our routes with the page
+            auth=(lambda user, password: is_key(settings, password)) if settings.api_key else None,
+            auth_message="Enter any user name, and the API key as the password.",
+            max_file_size=settings.max_upload_bytes,
+            max_threads=_EVENTS_AT_ONCE,
+            theme=gr.themes.Default(primary_hue="indigo", neutral_hue="zinc", **system_fonts),
+            css_paths=[ASSETS / "page.css", TEMPLATES / "results.css"],
+            footer_links=["api", "settings"],
+            run_history=False,
+            enable_monitoring=False,
+            prevent_thread_lock=True,
+            quiet=True,
+        )
+    except OSError:
+        raise LoadError(
+            f"Cannot listen on {settings.address}:{settings.port}. Is it in use? Choose another --port."
+        ) from None
+    try:
+        with expiring_runs(settings):
+            yield url
+    finally:
+        core.driver.close()  # first, so that every open request gets an error instead of a cut connection
+        page.close(verbose=False)

@@ -1,0 +1,224 @@
+"""What the Chat, Completion and Continuation tabs share: the transcript, what can be done to it, and its details."""
+
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, ClassVar
+
+import gradio as gr
+
+from evals.cases import Case
+from handler_core.core import Core
+from handler_core.errors import HandlerError, RequestError
+from handler_core.prompts import Chat, valid_text
+from playground.display import seen_html, transcript_html
+from playground.panel import Panel
+from playground.snippets import snippets
+from playground.transcript import Transcript, Turn
+from playground.widgets import Values, on, render, view
+from playground.writing import origin_of, write
+
+
+@dataclass
+class Move:
+    """What a button or a click asks for."""
+
+    write: tuple[Turn, ...] | None = None  # turns whose last one the model is to go on with
+    updates: Values = field(default_factory=dict)  # of the page; made only if the request is accepted
+    overrides: dict[str, Any] = field(default_factory=dict)  # of the panel's parameters
+    alone: bool = False  # without what the panel asks to see side by side
+
+
+Action = Callable[[Transcript, Values], Move | None]
+
+
+class Workspace:
+    title: ClassVar[str]
+    hint: ClassVar[str]
+
+    def __init__(self, core: Core, panel: Panel) -> None:
+        self.core, self.panel = core, panel
+        self.state = gr.State(Transcript())
+        self.fields: list[Any] = []  # the tab's own inputs
+        self._actions: list[tuple[Any, Action]] = []
+        with gr.Tab(self.title, id=self.title, elem_id=self.title.lower(), render_children=True):
+            self.build()
+            with gr.Accordion("What the model saw", open=False):
+                self._seen = view(seen_html(core, None))
+            with gr.Accordion("This request as code", open=False):
+                self._code = view(render("snippets.html", snippets={}))
+        self.outputs = [self._transcript, self._seen, self._code, *self.fields]
+        for triggers, action in self._actions:
+            self._wire(triggers, action)
+        self._wire_clicks()
+
+    def build(self) -> None:
+        """Lay out the tab, with one call of `add_transcript`."""
+        raise NotImplementedError
+
+    def system(self, values: Values) -> str:
+        return ""
+
+    def edited(self, transcript: Transcript, at: int, text: str) -> Move | None:
+        turns = transcript.turns
+        transcript.change((*turns[:at], Turn(turns[at].role, text, suffix=turns[at].suffix), *turns[at + 1 :]))
+        return None
+
+    def load(self, transcript: Transcript, prompt: str | Chat) -> Values:
+        """Put a prompt into the tab, ready to send."""
+        raise NotImplementedError
+
+    def add_transcript(self) -> None:
+        self._transcript = view(transcript_html(self.core, Transcript(), self.hint), elem_classes="transcript-view")
+
+    def button(
+        self, label: str, action: Action, *, primary: bool = False, also_on: Any = None, small: bool = False
+    ) -> gr.Button:
+        size = "sm" if small else "md"
+        button = gr.Button(label, variant="primary" if primary else "secondary", size=size, min_width=90)
+        self._actions.append(([button.click, *[also_on] * bool(also_on)], action))
+        return button
+
+    def add_footer(self, examples: dict[str, Values]) -> None:
+        with gr.Row(elem_classes="footer"):
+            with gr.Row(elem_classes="examples"):
+                for label, filled in examples.items():
+                    self.button(label, partial(_fill, filled), small=True)
+            with gr.Row(elem_classes="onward"):
+                self.add_onward()
+
+    def add_onward(self) -> None:
+        self.to_eval = gr.Button("Add to the eval", size="sm", min_width=90)
+
+    def as_case(self, values: Values) -> Case:
+        """The last exchange, with the reply as its reference."""
+        turns: tuple[Turn, ...] = values[self.state].turns
+        if not turns:
+            raise RequestError("There is no exchange to add yet.")
+        last = turns[-1]
+        if last.role == "user":
+            turns, last = (*turns, Turn("assistant")), Turn("assistant")
+        elif last.role == "assistant" and not last.steps:  # an edited reply is the answer, not the start of one
+            turns = (*turns[:-1], Turn("assistant"))
+        prompt, references = origin_of(self.core, turns, self.system(values)), [last.text[len(turns[-1].typed) :]]
+        parts = (
+            {"prompt": prompt} if isinstance(prompt, str) else {"messages": prompt.messages, "prefill": prompt.prefill}
+        )
+        return Case.model_validate(parts | {"id": "", "references": [each for each in references if each.strip()]})
+
+    def drawn(self, transcript: Transcript, url: str | None = None) -> Values:
+        """With the page's `url`, the details too."""
+        drawn = {self._transcript: transcript_html(self.core, transcript, self.hint)}
+        if url is None:
+            return drawn
+        step = transcript.last_step
+        code = render("snippets.html", snippets=snippets(self.core, step, url) if step else {})
+        return drawn | {self._seen: seen_html(self.core, step), self._code: code}
+
+    def _wire(self, triggers: Any, action: Action) -> None:
+        async def handle(values: Values, request: gr.Request) -> AsyncIterator[Values]:
+            async for update in self._perform(action, values, request):
+                yield update
+
+        on(triggers, handle, [self.state, *self.fields, *self.panel.inputs], self.outputs)
+
+    def _wire_clicks(self) -> None:
+        async def handle(values: Values, request: gr.Request, click: gr.EventData) -> AsyncIterator[Values]:
+            async for update in self._perform(
+                lambda transcript, _: self._clicked(transcript, click._data), values, request
+            ):
+                yield update
+
+        set_by_clicks = [self.panel.controls[name].component for name in ("seed", "token_healing")]
+        on(
+            self._transcript.select,
+            handle,
+            [self.state, *self.fields, *self.panel.inputs],
+            [*self.outputs, *set_by_clicks],
+        )
+
+    async def _perform(self, action: Action, values: Values, request: gr.Request) -> AsyncIterator[Values]:
+        transcript: Transcript = values[self.state]
+        transcript.error, updates = "", {}
+        try:
+            move = action(transcript, values) or Move()
+            if move.write:
+                sets = {"panel": self.panel.parameters(values)} if move.alone else self.panel.contenders(values)
+                sets = {label: parameters | move.overrides for label, parameters in sets.items()}
+                first = move.updates
+                async for _ in write(self.core, transcript, move.write, self.system(values), sets):
+                    yield self.drawn(transcript) | first
+                    first = {}
+            else:
+                updates = move.updates
+        except HandlerError as error:
+            transcript.error = str(error)
+        yield self.drawn(transcript, request.headers.get("origin") or str(request.base_url).rstrip("/")) | updates
+
+    def _clicked(self, transcript: Transcript, click: Any) -> Move | None:
+        try:
+            return self._act(transcript, click["action"], int(click["turn"]), click)
+        except (LookupError, TypeError, ValueError, StopIteration) as error:
+            if isinstance(error, HandlerError):
+                raise
+            raise RequestError("That part of the text has changed. Try again.") from None
+
+    def _act(self, transcript: Transcript, action: str, at: int, click: dict[str, Any]) -> Move | None:
+        turns, controls = transcript.turns, self.panel.controls
+        turn = turns[at]
+        match action:
+            case "tokens":
+                transcript.as_tokens ^= {at}
+            case "pick":
+                picked = (at, int(click["step"]), int(click["token"]))
+                transcript.picked = None if picked == transcript.picked else picked
+            case "edit" | "cancel":
+                transcript.editing = at if action == "edit" else None
+            case "save":
+                return self.edited(transcript, at, valid_text(click["text"], "the text"))
+            case "delete":
+                transcript.change((*turns[:at], *turns[at + 1 :]))
+            case "seed":
+                return Move(updates={controls["seed"].component: str(turn.steps[-1].reply.seed)})
+            case "keep":
+                kept = replace(turn, steps=(*turn.steps[:-1], turn.rivals[int(click["rival"])]), rivals=())
+                transcript.change((*turns[:at], kept, *turns[at + 1 :]))
+            case "heal":
+                again = replace(turn, steps=turn.steps[:-1], rivals=())
+                return Move((*turns[:at], again), {controls["token_healing"].component: True}, {"token_healing": True})
+            case "more":
+                return Move(turns[: at + 1])
+            case "branch":
+                return self._branch(transcript, at, int(click["step"]), int(click["token"]), int(click["id"]))
+        return None
+
+    def _branch(self, transcript: Transcript, at: int, step: int, token: int, id: int) -> Move | None:
+        turn, vocabulary = transcript.turns[at], self.core.vocabulary
+        cut = turn.steps[step].cut_at(token, id, vocabulary)
+        turns = (*transcript.turns[:at], replace(turn, steps=(*turn.steps[:step], cut), rivals=()))
+        if id not in vocabulary.eos_ids:
+            return Move(turns, overrides={"n": 1}, alone=True)
+        transcript.change(turns)
+        return None
+
+
+def _fill(filled: Values, transcript: Transcript, values: Values) -> Move:
+    return Move(updates=filled)
+
+
+def stop(transcript: Transcript, values: Values) -> None:
+    transcript.stop()
+
+
+def undo(transcript: Transcript, values: Values) -> None:
+    transcript.undo()
+
+
+def clear(transcript: Transcript, values: Values) -> None:
+    transcript.change(())
+
+
+def go_on(transcript: Transcript, values: Values) -> Move:
+    if not transcript.turns or transcript.turns[-1].role == "user":
+        raise RequestError("There is no reply to go on with yet.")
+    return Move(transcript.turns)
