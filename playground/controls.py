@@ -28,8 +28,9 @@ class Control:
         self._limits = core.settings
         field = Params.model_fields[name]
         self._kind = field.annotation
-        bounds = valid_range(name)
-        words = {"label": name, "info": f"{field.description} {bounds and f'({bounds})'}", "value": self._shown(start)}
+        bounds = valid_range(name).replace(" ", "\N{NO-BREAK SPACE}")
+        help = f"{field.description} ({bounds})" if bounds else field.description
+        words = {"label": name, "info": help, "value": self._shown(start)}
         self.component: Any
         if name in _SLIDERS:
             ends = {"minimum": int(name == "max_new_tokens"), "maximum": max(_SLIDERS[name][1], start)}

@@ -21,7 +21,7 @@ def build_page(core: Core) -> gr.Blocks:
         gr.HTML(render("header.html", core=core), apply_default_css=False)
         with gr.Row(elem_id="layout"):
             main = gr.Column(scale=4, min_width=320)
-            with gr.Column(scale=1, min_width=300, elem_id="panel"):
+            with gr.Column(scale=1, min_width=340, elem_id="panel"):
                 panel = Panel(core, page)
         with main, gr.Tabs() as tabs:
             chat, completion, continuation = (tab(core, panel) for tab in (ChatTab, CompletionTab, ContinuationTab))

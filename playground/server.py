@@ -23,7 +23,6 @@ _EVENTS_AT_ONCE = 256  # Gradio's cap on running events; the engine has its own,
 def serving(core: Core) -> Iterator[str]:
     settings = core.settings
     page = build_page(core).queue(max_size=settings.max_queue, default_concurrency_limit=None)
-    system_fonts = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "Menlo", "monospace"]}
     try:
         _, url, _ = page.launch(
             server_name=settings.address,
@@ -34,7 +33,7 @@ def serving(core: Core) -> Iterator[str]:
             auth_message="Enter any user name, and the API key as the password.",
             max_file_size=settings.max_upload_bytes,
             max_threads=_EVENTS_AT_ONCE,
-            theme=gr.themes.Default(primary_hue="indigo", neutral_hue="zinc", **system_fonts),
+            theme=_theme(),
             css_paths=[ASSETS / "page.css", TEMPLATES / "results.css"],
             footer_links=["api", "settings"],
             run_history=False,
@@ -52,3 +51,14 @@ def serving(core: Core) -> Iterator[str]:
     finally:
         core.driver.close()  # first, so that every open request gets an error instead of a cut connection
         page.close(verbose=False)
+
+
+def _theme() -> gr.Theme:
+    # The system's fonts, so that the page needs no network; and darker greys, so that help can be read.
+    fonts = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "Menlo", "monospace"]}
+    return gr.themes.Default(primary_hue="indigo", neutral_hue="zinc", **fonts).set(
+        body_text_color_subdued="*neutral_500",
+        block_title_text_color="*neutral_700",
+        button_medium_text_weight="500",
+        button_secondary_background_fill="*neutral_100",
+    )

@@ -38,10 +38,10 @@ class Workspace:
 
     def __init__(self, core: Core, panel: Panel) -> None:
         self.core, self.panel = core, panel
-        self.state = gr.State(Transcript())
         self.fields: list[Any] = []  # the tab's own inputs
         self._actions: list[tuple[Any, Action]] = []
         with gr.Tab(self.title, id=self.title, elem_id=self.title.lower(), render_children=True):
+            self.state = gr.State(Transcript())
             self.build()
             with gr.Accordion("What the model saw", open=False):
                 self._seen = view(seen_html(core, None))

@@ -1,6 +1,7 @@
 // Runs once for each of our HTML views. Gradio provides `element`, `trigger` and `watch`.
 const unfolded = new Set();
 let following = true;
+let lastOpened;
 
 function act(event) {
   const target = event.target.closest("[data-action]");
@@ -31,7 +32,8 @@ element.addEventListener("scroll", ({ target }) => {
 watch("value", () => requestAnimationFrame(() => {
   for (const fold of element.querySelectorAll("details")) fold.open = unfolded.has(fold.dataset.fold);
   const turns = element.querySelector(".turns");
-  const focus = element.querySelector(".alternatives, .editor");
-  if (focus) focus.scrollIntoView({ block: "nearest" });
-  else if (turns && following) turns.scrollTop = turns.scrollHeight;
+  const opened = element.querySelector(".alternatives, .editor, .case h4");
+  if (opened && opened.textContent !== lastOpened) (opened.closest(".case") ?? opened).scrollIntoView({ block: "nearest" });
+  if (!opened && turns && following) turns.scrollTop = turns.scrollHeight;
+  lastOpened = opened?.textContent;
 }));
