@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test check docs benchmark
+.PHONY: run test check docs benchmark container
 
 run: .venv/installed
 	$(BIN)/python app.py $(ARGS)
@@ -20,6 +20,11 @@ docs: .venv/installed
 
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# A second environment, like the stock Inference Endpoints container, for the test of the exported handler.
+container:
+	$(PYTHON) -m venv .venv-container
+	.venv-container/bin/pip install -r tests/deploy/container-pins.txt -r evals/export/templates/endpoint-requirements.txt
 
 .venv/installed: requirements.txt
 	$(PYTHON) -m venv .venv

@@ -36,7 +36,9 @@ class Case(BaseModel):
     answer_schema: dict[str, Any] | None = None
 
     def as_json(self) -> dict[str, Any]:
-        return self.model_dump(exclude_defaults=True) | {"references": self.references}
+        """As a row of a prompt file, which reads back as this case."""
+        raw = {"mode": "raw"} if self.messages is None else {}
+        return self.model_dump(exclude_defaults=True) | raw | {"references": self.references}
 
     def to_send(self, system: str | None = None) -> str | Chat:
         """The prompt, under another system prompt if one is given. An empty one takes the case's own away."""

@@ -1,14 +1,80 @@
+import os
+import socket
+import subprocess
+import sys
+import tempfile
 import threading
 import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import pytest
+from hypothesis import strategies as st
 
 ROOT = Path(__file__).parent.parent
 PROMPTSETS = ROOT.parent / "shared" / "promptsets"
 needs_promptsets = pytest.mark.skipif(
     not PROMPTSETS.is_dir(), reason="the public prompt sets are not beside the checkout"
 )
+_WORDS = st.sampled_from(
+    ["", "a", "user", "assistant", "role", "content", "type", "text", "value", "json", "[", "\ud83d"]
+)
+JSON_VALUES = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers(-2, 40)
+    | st.sampled_from([10**30, 0.5, -1e300])
+    | _WORDS
+    | st.text(max_size=4),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(_WORDS, inner, max_size=3)
+        | st.fixed_dictionaries({"role": st.sampled_from(["user", "assistant", "system"]), "content": inner})
+    ),
+    max_leaves=6,
+)
+
+
+def require(present, what):
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def served(core, **settings):
+    """The whole app around a core, in this process. The core outlives it."""
+    from playground.server import serving
+
+    with tempfile.TemporaryDirectory() as runs, pytest.MonkeyPatch.context() as patch:
+        changed = {"port": free_port(), "runs_dir": Path(runs)} | settings
+        patch.setattr(core, "settings", core.settings.model_copy(update=changed))
+        patch.setattr(core.driver, "close", lambda: None)
+        with serving(core) as url:
+            yield url
+
+
+@contextmanager
+def app_process(*arguments, command=(sys.executable, ROOT / "app.py"), cwd=ROOT, **variables):
+    """The app as a user starts it. Yields the process, with its `url` and its `log` so far."""
+    port = free_port()
+    with tempfile.TemporaryDirectory() as scratch, (log := Path(scratch, "log")).open("w") as file:
+        environment = os.environ | {"HANDLER_PORT": str(port), "HANDLER_RUNS_DIR": f"{scratch}/runs"} | variables
+        with subprocess.Popen([*command, *arguments], cwd=cwd, env=environment, stdout=file, stderr=file) as process:
+            try:
+                wait_until(lambda: "Serving on" in log.read_text() or process.poll() is not None, 180)
+                assert process.poll() is None, log.read_text()
+                process.url, process.log = f"http://127.0.0.1:{port}/", log.read_text
+                yield process
+            finally:
+                with suppress(psutil.NoSuchProcess):
+                    for each in [*psutil.Process(process.pid).children(recursive=True), process]:
+                        each.kill()
 
 
 def user(text):

@@ -5,10 +5,12 @@ import random
 import pytest
 import torch
 
+from handler_core.core import Core
 from handler_core.engine import attention, probe
 from handler_core.engine.graphs import DecodeGraphs
 from handler_core.engine.lean import LeanModel
 from handler_core.prompts import Chat
+from handler_core.settings import Settings
 from tests.helpers import Stepped, assert_drained, reply, run_out, user
 from tests.models import ARCHITECTURES, GPT2, SMOL, generate, random_ids, reference_model, tiny_core, tiny_model
 
@@ -55,6 +57,23 @@ def test_each_fast_path_can_be_turned_off(switch):
     core = tiny_core(**{switch: False})
     assert switch not in core.engine.choice.fast_paths
     assert_exact(core, tiny_model(), PROMPTS)
+
+
+def test_one_row_in_bfloat16_is_as_near_to_float32_as_transformers_own():
+    model, tokenizer = reference_model(SMOL)
+    core = Core(Settings(model=SMOL, dtype="bfloat16", device="cpu", speculation=False))
+    paths, prompt = core.engine.choice.fast_paths, tokenizer.encode("The lighthouse had been dark for a week when")
+    assert ("plain_copies" in paths) == ("packed_weights" in paths)
+    written = reply(core, prompt, max_new_tokens=40, temperature=1, top_k=20, seed=1, logprobs=0, ignore_eos=True)
+
+    def logprobs(of):
+        with torch.no_grad():
+            logits = of(torch.tensor([prompt + written.ids])).logits[0, len(prompt) - 1 : -1].float()
+        return logits.log_softmax(-1)[range(40), written.ids]
+
+    exact, ours = logprobs(model), torch.tensor([token.logprob for token in written.tokens])
+    theirs = logprobs(type(model).from_pretrained(SMOL, dtype=torch.bfloat16))
+    assert (ours - exact).abs().mean() < 2 * (theirs - exact).abs().mean()
 
 
 def test_the_probe_drops_a_fast_path_that_is_wrong(monkeypatch):

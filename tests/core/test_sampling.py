@@ -6,7 +6,7 @@ import torch
 import transformers as hf
 from scipy import stats
 
-from handler_core.engine.filters import Filters, apply_filters
+from handler_core.engine.filters import Filters, apply_filters, top
 from handler_core.engine.noise import gumbel, noise_key
 from handler_core.errors import RequestError
 from handler_core.params import clean, resolve
@@ -56,6 +56,13 @@ def test_filters_agree_with_transformers(parameters, spread):
     ours, theirs = our_distribution(logits, parameters), their_distribution(logits, parameters)
     assert torch.equal(ours > 0, theirs > 0)
     assert torch.allclose(ours, theirs)
+
+
+@pytest.mark.parametrize("size", [49152, 50257])
+def test_the_top_of_a_large_vocabulary_is_torchs(size):
+    scores = torch.randn(3, size, generator=torch.Generator().manual_seed(0))
+    scores[1, 1000:1200] += 9  # all winners side by side
+    assert all(map(torch.equal, top(scores, 70), scores.topk(70)))
 
 
 def test_top_k_keeps_ties_however_many():

@@ -1,0 +1,46 @@
+import os
+import signal
+from itertools import count
+
+import pytest
+
+from evals.backends.cluster import RayBackend
+from evals.backends.local import LocalBackend
+from evals.folder import RunFolder
+from evals.planning import Plan
+from evals.running import Workbench, run
+from evals.scoring import Scoring
+from evals.sets import combine
+from handler_core.core import Core
+from handler_core.errors import RequestError
+from handler_core.settings import Settings
+from tests.evals.fakes import questions, texts
+
+ray = pytest.importorskip("ray")
+
+
+def test_two_workers_equal_one_process_also_when_one_is_killed(tiny_dir, tmp_path, request):
+    request.addfinalizer(ray.shutdown)
+    settings, cases = Settings(model=tiny_dir, dtype="float32", batch_size=4), questions(40)
+    plan = Plan("test", cases, combine([], ["temperature=0,1"], {"max_new_tokens": 24}), repeats=2)
+
+    def run_on(backend, name, **options):
+        run(plan, Workbench(backend, RunFolder(tmp_path / name), Scoring.choose([], cases), **options))
+        return texts(tmp_path / name)
+
+    def pids():
+        return ray.get([worker.__ray_call__.remote(lambda _: os.getpid()) for worker in cluster._workers])
+
+    expected = run_on(LocalBackend(Core(settings)), "one")
+    cluster = RayBackend("local", settings, workers=2)
+    before, reports = pids(), count()
+    assert len(set(before)) == 2 and run_on(cluster, "two") == expected
+
+    def kill_one(progress):
+        if next(reports) == 20:
+            os.kill(before[0], signal.SIGKILL)
+
+    assert run_on(cluster, "killed", on_progress=kill_one) == expected
+    assert pids()[0] != before[0] and pids()[1] == before[1]
+    with pytest.raises(RequestError, match="adapter"):
+        cluster.check({"adapter": "none"})

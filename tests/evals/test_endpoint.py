@@ -1,0 +1,94 @@
+import json
+import threading
+import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from evals.backends import endpoint
+from evals.backends.endpoint import EndpointBackend
+from evals.backends.local import LocalBackend
+from evals.cases import Case, Turn
+from handler_core.errors import HandlerError, RequestError
+from tests.evals.fakes import questions, run_into, texts
+from tests.helpers import served, user
+from tests.models import tiny_core
+
+
+@pytest.fixture(autouse=True)
+def short_waits(monkeypatch):
+    monkeypatch.setattr(endpoint, "_WAITS", (0.01,) * 3)
+
+
+@contextmanager
+def stand_in(answer):
+    """An OpenAI-compatible server of unknown make. `answer` gives each request's status."""
+
+    class Server(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send(200, {"data": [{"id": "m", "owned_by": "someone"}]})
+
+        def do_POST(self):
+            status = answer(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send(status, {"choices": [{"message": {"content": "yes"}, "finish_reason": "stop"}]})
+
+        def send(self, status, body):
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Server) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/v1"
+        server.shutdown()
+
+
+def test_our_own_server_gives_what_the_local_model_gives_by_both_apis(tmp_path, monkeypatch):
+    cases = [
+        Case(id="raw", prompt="the red"),
+        Case(id="prefill", messages=user("a"), prefill="the "),
+        Case(id="turns", messages=user("a"), follow_ups=[Turn(content="b")]),
+    ]
+    sets = "a:max_tokens=9,do_sample=false", "b:max_tokens=9,min_p=0.1,no_repeat_ngram_size=2,system=Hi"
+    run_into(tmp_path / "local", LocalBackend(tiny_core()), cases, *sets)
+    with served(tiny_core(api_key="quince")) as url:
+        with pytest.raises(HandlerError, match="HANDLER_ENDPOINT_KEY"):
+            EndpointBackend(url + "v1")
+        monkeypatch.setenv("HANDLER_ENDPOINT_KEY", "quince")
+        for path in ("", "v1"):
+            folder = run_into(tmp_path / f"by-{path}", EndpointBackend(url + path), cases, *sets)
+            assert texts(folder.path) == texts(tmp_path / "local")
+            assert all(each.mean_logprob < 0 for each in folder.outputs())
+            assert "quince" not in folder.manifest_file.read_text()
+
+
+def test_concurrency_is_bounded_and_failures_are_retried(tmp_path):
+    tries, active, peak = {}, [], []
+
+    def answer(body):
+        prompt = body["messages"][0]["content"]
+        tries[prompt] = tries.get(prompt, 0) + 1
+        active.append(prompt)
+        peak.append(len(active))
+        time.sleep(0.02)
+        active.remove(prompt)
+        return 400 if prompt == "q0" else (429, 503, 200)[tries[prompt] - 1]
+
+    with stand_in(answer) as url:
+        outputs = run_into(tmp_path, EndpointBackend(url, concurrency=3), questions(9), "a").outputs()
+    assert 1 < max(peak) <= 3 and tries["q0"] == 1
+    assert sorted(each.text for each in outputs) == ["", *["yes"] * 8] and "400" in "".join(
+        each.error or "" for each in outputs
+    )
+
+
+def test_a_parameter_that_the_api_cannot_carry_is_an_error_and_a_server_that_is_down_ends_the_run(tmp_path):
+    with stand_in(lambda body: 503) as url:
+        with pytest.raises(RequestError, match="top_k: this server's API cannot carry it"):
+            run_into(tmp_path, EndpointBackend(url), questions(2), "a:top_k=5")
+        with pytest.raises(HandlerError, match="503, also after 3 more tries"):
+            run_into(tmp_path, EndpointBackend(url), questions(2), "a:top_k=0")

@@ -1,0 +1,86 @@
+import csv
+import json
+import tracemalloc
+
+import pytest
+
+from evals.analysis.downloads import DOWNLOADS
+from evals.analysis.report import marked, report
+from evals.analysis.results import Results
+from evals.analysis.verdicts import within
+from evals.cases import Case
+from evals.voting import next_ballot, preference_pairs, tallies
+from tests.evals.fakes import Scripted, questions, run_into
+from tests.helpers import user
+
+SETS = ("a:temperature=0.5", "b:temperature=1", "c:temperature=1.5")
+
+
+def by_temperature(task):
+    """The first set passes even prompts, the second all, the third even ones and the first."""
+    passes = {0.5: int(task.case_id) % 2 == 0, 1: True, 1.5: int(task.case_id) % 2 == 0 or task.case_id == "1"}
+    return "yes" if passes[task.parameters["temperature"]] else f"no {task.parameters['seed']}"
+
+
+@pytest.fixture
+def results(tmp_path):
+    return Results(run_into(tmp_path, Scripted(by_temperature), questions(20), *SETS, repeats=2))
+
+
+def test_the_summary_counts_prompts_not_repeats(results):
+    row = results.summary("contains").loc["a"]
+    assert (row["prompts"], row["mean"], row["pass@2"], row["diversity"]) == (20, 0.5, 0.5, 0.25)
+    assert (row["low"], row["high"]) == pytest.approx((0.299, 0.701), abs=0.001)
+
+
+def test_verdicts_and_filters(results):
+    better, unclear = within(results)
+    assert better.sentence == "b is better than a." and "cannot tell yet: about" in unclear.sentence
+    assert within(results, baseline="b")[0].outcome == "worse"
+    assert list(results.matrix("contains", "disagreements").index) == [str(n) for n in range(1, 20, 2)]
+    assert len(results.matrix("contains", "failures")) == 10
+
+
+def test_differences_are_marked_by_word():
+    assert marked("the red fox ran", "the old fox ran") == [("the ", False), ("red ", True), ("fox ran", False)]
+
+
+def test_text_stays_text_in_every_download(tmp_path):
+    """Pitfall 39."""
+    replies = ["=2+3", "- item", " @x", "<script>alert(1)</script>", "a\u2028b"]
+    cases = [Case(id=str(n), messages=user("<img src=x>")) for n in range(len(replies))]
+    results = Results(run_into(tmp_path, Scripted(lambda task: replies[int(task.case_id)]), cases, "<b>", "=c:top_k=2"))
+    for name, write in DOWNLOADS.items():
+        write(results, tmp_path / f"out-{name}")
+    with (tmp_path / "out-results.csv").open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["text"] for row in rows[::2]] == ["'=2+3", "'- item", "' @x", *replies[3:]] and rows[1]["set"] == "'=c"
+    assert [
+        json.loads(line)["text"] for line in (tmp_path / "out-results.jsonl").read_text().splitlines()[::2]
+    ] == replies
+    page = (tmp_path / "out-report.html").read_text()
+    assert "&lt;script&gt;" in page and not any(tag in page for tag in ("<script", "<img", "<link", "<b><b>", "http"))
+
+
+def test_blind_votes_give_a_win_rate_and_preference_pairs(results):
+    sides = set()
+    while ballot := next_ballot(results, "a", "b"):
+        sides.add(ballot.sets)
+        winner = None if ballot.case_id == "1" else ballot.texts.index("yes")
+        results.folder.append(results.folder.votes_file, ballot.model_copy(update={"winner": winner}))
+    (tally,) = tallies(results)
+    assert str(tally).startswith("a wins 5% (95%:") and len(tally.points) == 10 and "blind votes" in report(results)
+    pairs = list(preference_pairs(results))
+    assert len(pairs) == 9 and all(pair["chosen"] == [{"role": "assistant", "content": "yes"}] for pair in pairs)
+
+
+def test_memory_grows_in_proportion_to_the_outputs(tmp_path):
+    def peak(count):
+        folder = run_into(tmp_path / str(count), Scripted(by_temperature), questions(count), *SETS)
+        tracemalloc.start()
+        report(Results(folder))
+        used = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return used
+
+    assert peak(1000) < 12 * peak(100)

@@ -1,0 +1,53 @@
+import pytest
+
+from evals.sets import combine, format_values, parse_set, parse_values, read_sets
+from handler_core.errors import RequestError
+
+
+@pytest.mark.parametrize(
+    ("spec", "name", "values"),
+    [
+        ("warm:temperature=0.7,top_k=20", "warm", {"temperature": 0.7, "top_k": 20}),
+        ("plain", "plain", {}),
+        ("max_tokens=5", "max_tokens=5", {"max_new_tokens": 5}),
+        ("a:system=Be brief, and kind: always,top_p=1", "a", {"top_p": 1, "system": "Be brief, and kind: always"}),
+        (r'a:stop=["x,y=1", "\n"], regex=\d{1,3}\n', "a", {"stop": ["x,y=1", "\n"], "regex": r"\d{1,3}\n"}),
+        (r"a:stop=\n,adapter=7", "a", {"stop": ["\n"], "adapter": "7"}),
+    ],
+)
+def test_a_set_as_it_is_typed(spec, name, values):
+    parsed = parse_set(spec)
+    assert (parsed.name, parsed.values) == (name, values)
+    assert parse_values(format_values(values)) == values
+
+
+def test_a_grid_follows_the_named_sets():
+    sets = combine([parse_set("base:top_k=1")], ["temperature=0,1", "adapter=a,base"], {"top_k": 5})
+    assert [each.name for each in sets[:3]] == ["base", "temperature=0,adapter=a", "temperature=0,adapter=base"]
+    assert [each.parameters["top_k"] for each in sets] == [1, 5, 5, 5, 5]
+
+
+@pytest.mark.parametrize(
+    ("sets", "grid", "cause"),
+    [
+        (["a:temprature=1"], [], "did you mean temperature"),
+        (["a:temperature=0,7"], [], "temperature"),
+        (["a:n=2"], [], "repeats"),
+        (["a", "a"], [], "two sets"),
+        ([], ["top_k"], "name=value"),
+        ([], [f"{name}={','.join(map(str, range(1, 40)))}" for name in ("top_k", "seed")], "limit"),
+    ],
+)
+def test_a_bad_set_names_the_cause(sets, grid, cause):
+    with pytest.raises(RequestError, match=cause):
+        combine([parse_set(spec) for spec in sets], grid)
+
+
+def test_a_sets_file(tmp_path):
+    (tmp_path / "a.toml").write_text('\ufeff[terse]\r\nsystem = "Few words."\r\ntop_k = 3\r\n')
+    (tmp_path / "a.json").write_text('{"terse": {"top_k": 3, "system": "Few words."}}')
+    assert (
+        read_sets(tmp_path / "a.toml")
+        == read_sets(tmp_path / "a.json")
+        == [parse_set("terse:top_k=3,system=Few words.")]
+    )

@@ -1,0 +1,76 @@
+import math
+import random
+import threading
+
+import pytest
+
+from evals.analysis.results import Results
+from evals.folder import RunFolder
+from evals.planning import Plan
+from evals.running import Workbench
+from evals.scoring import Scoring
+from evals.sets import parse_set
+from evals.tuning import parse_space, tune
+from handler_core.errors import RequestError
+from tests.evals.fakes import Scripted, questions
+
+SPACE = ["temperature=0.1:1.5", "top_p=0.5:1"]
+CASES = questions(200)
+GRID_TOKENS = 8 * 6 * len(CASES) * 10  # steps of 0.2 and 0.1, at ten tokens an output
+
+
+def peaked(task):
+    """Best at a temperature of 0.5 and a top_p of 0.9."""
+    distance = ((task.parameters["temperature"] - 0.5) / 0.5) ** 2 + ((task.parameters["top_p"] - 0.9) / 0.25) ** 2
+    return "yes" if random.Random(task.parameters["seed"]).random() < 0.9 * math.exp(-distance) else "no"
+
+
+def tuned(path, backend, budget, cases=CASES, seed=0, **options):
+    plan = Plan("test", cases, [parse_set("baseline:temperature=1.2,top_p=0.7")], seed=seed)
+    return tune(
+        plan,
+        Workbench(backend, RunFolder(path), Scoring.choose(["exact"], cases), **options),
+        budget,
+        parse_space(SPACE),
+    )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_it_gets_near_a_known_optimum_with_a_third_of_the_grids_tokens(tmp_path, seed):
+    tuning = tuned(tmp_path, backend := Scripted(peaked), GRID_TOKENS // 3, seed=seed)
+    assert tuning.tokens == 10 * len(backend.asked) <= GRID_TOKENS // 3
+    assert tuning.winner.parameters == {
+        "temperature": pytest.approx(0.5, abs=0.2),
+        "top_p": pytest.approx(0.9, abs=0.1),
+    }
+    assert str(tuning).startswith("Found better")
+    results = Results(RunFolder(tmp_path))
+    searched = {task.case_id for task in backend.asked[: -len(results.outputs)]}
+    assert results.set_names == ["baseline", "tuned"] and not searched & results.cases.keys()
+
+
+def test_on_pure_noise_it_rarely_declares_a_winner(tmp_path):
+    noise = Scripted(lambda task: random.Random(task.key).choice(["yes", "no"]))
+    tunings = [tuned(tmp_path / str(seed), noise, 1600, questions(40), seed) for seed in range(100)]
+    assert sum(each.verdict.outcome == "better" for each in tunings) <= 5
+    assert all(str(each).startswith("Nothing beat") for each in tunings if each.verdict.outcome != "better")
+
+
+def test_a_stopped_tuning_resumes_to_the_same_winner_without_repeating_work(tmp_path):
+    whole = tuned(tmp_path / "whole", unbroken := Scripted(peaked), 8000)
+    stop, backend = threading.Event(), Scripted(peaked)
+    halting = {"stop": stop, "on_progress": lambda progress: progress.done > 3000 and stop.set()}
+    assert tuned(tmp_path / "broken", backend, 8000, **halting) is None
+    assert tuned(tmp_path / "broken", backend, 8000) == whole and len(backend.asked) == len(unbroken.asked)
+
+
+def test_a_budget_that_is_too_small_says_what_would_do(tmp_path):
+    with pytest.raises(RequestError, match="at least") as refusal:
+        tuned(tmp_path, Scripted(peaked), 100)
+    assert tuned(tmp_path, Scripted(peaked), int(str(refusal.value).split()[-2].replace(",", "")))
+
+
+@pytest.mark.parametrize("spec", ["top_p=0:2", "top_k=9:1", "nonsense=1,2", "temperature"])
+def test_a_bad_space_is_refused(spec):
+    with pytest.raises(RequestError):
+        parse_space([spec])
