@@ -31,6 +31,6 @@ container:
 	$(BIN)/pip install -r requirements.txt
 	touch $@
 
-.venv/installed-dev: .venv/installed $(wildcard requirements/*.txt)
-	$(BIN)/pip install -r requirements.txt $(addprefix -r ,$(wildcard requirements/*.txt))
+.venv/installed-dev: .venv/installed requirements/dev.txt requirements/ray.txt
+	$(BIN)/pip install -r requirements.txt -r requirements/dev.txt -r requirements/ray.txt
 	touch $@

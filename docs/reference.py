@@ -15,12 +15,12 @@ _GROUPS = {
     "basic": "The basics",
     "sampling": "More sampling",
     "stopping": "Stopping",
-    "constraints": "Constraints\n\nA request takes one of `regex`, `json_schema` and `choices`. Patterns are in the syntax "
-    "of Rust's regex crate, which has no look-around.",
+    "constraints": "Constraints\n\nA request takes one of `regex`, `json_schema` and `choices`. Patterns are in "
+    "the syntax of Rust's regex crate, which has no look-around.",
     "adapter": "Adapters",
     "output": "Output",
-    "generate": "Through transformers' `generate`\n\nA request that sets one of these runs alone and does not stream; "
-    "other requests wait for it.",
+    "generate": "Through transformers' `generate`\n\nRequests that set one of these take turns, outside the batch, "
+    "and do not stream.",
 }
 
 
@@ -45,10 +45,10 @@ def _parameters() -> Iterable[str]:
         ]
         yield _table(("Name", "Default", "Range", "Meaning"), rows)
     yield "## Other spellings"
-    yield "`do_sample: false` is temperature 0. Numbers may come as strings, and `null` is the same as leaving a name out."
+    yield "`do_sample: false` is temperature 0. Numbers may come as strings, and `null` leaves a name unset."
     yield _table(("Also accepted", "For"), [(f"`{alias}`", f"`{name}`") for alias, name in ALIASES.items()])
     yield "## Profiles"
-    yield "A profile holds a handler's defaults and the shape of its replies. [Replacing a handler](handler.md) shows a file."
+    yield "A profile holds a handler's defaults and the shape of its replies. It can be [a file](handler.md)."
     rows = [(f"`{name}`", _code(field.default), field.description) for name, field in Profile.model_fields.items()]
     yield _table(("Field", "Default", "Meaning"), rows)
     stated = {name: profile.model_dump(exclude_defaults=True) for name, profile in PROFILES.items()}

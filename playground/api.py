@@ -1,8 +1,9 @@
 """The endpoints for gradio_client. Gradio checks no types here, so the core does."""
 
+import functools
 import json
 import tempfile
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import asdict
 from pathlib import Path
@@ -28,6 +29,8 @@ from handler_core.stream import Reply
 from playground.eval.jobs import Job, Jobs
 from playground.writing import PATIENCE_SECONDS
 
+Updates = AsyncGenerator[Any, None]
+
 _UPDATE_SECONDS = 0.05
 
 
@@ -42,74 +45,60 @@ class _EvalOptions(BaseModel):
 
 
 def add_endpoints(core: Core, jobs: Jobs) -> None:
-    async def chat(messages: list[dict], parameters: dict | None = None) -> dict:  # type: ignore[misc]
+    def chat(messages: list[dict], parameters: dict | None = None) -> Updates:
         """Answer a conversation. Streams the reply so far, and ends with its finish reason, counts and seed."""
-        async with aclosing(_generate(core, lambda: Chat.parse(messages), parameters)) as updates:
-            async for update in updates:
-                yield update
+        return _generate(core, Chat.parse(messages), parameters)
 
-    async def complete(prompt: str | list[int], parameters: dict | None = None) -> dict:  # type: ignore[misc]
+    def complete(prompt: str | list[int], parameters: dict | None = None) -> Updates:
         """Go on from raw text or token ids. Streams like /chat."""
-        async with aclosing(_generate(core, lambda: _raw(prompt), parameters)) as updates:
-            async for update in updates:
-                yield update
+        return _generate(core, prompt if isinstance(prompt, list) else valid_text(prompt, "prompt"), parameters)
 
-    async def continue_reply(messages: list[dict], prefill: str = "", parameters: dict | None = None) -> dict:  # type: ignore[misc]
+    def continue_reply(messages: list[dict], prefill: str = "", parameters: dict | None = None) -> Updates:
         """Go on from the start of the assistant's reply. Streams like /chat; the text is the new part."""
-        async with aclosing(
-            _generate(core, lambda: Chat.parse(messages, prefill or "").continued(), parameters)
-        ) as updates:
-            async for update in updates:
-                yield update
+        return _generate(core, Chat.parse(messages, prefill or "").continued(), parameters)
 
-    async def handler(request: dict | list) -> dict | list:  # type: ignore[misc]
+    def handler(request: dict | list) -> Updates:
         """What the Inference Endpoints handler answers."""
-        async with aclosing(_handle(core, request)) as updates:
-            async for update in updates:
-                yield update
+        return _handle(core, request)
 
-    async def evaluate(prompts: list | str, sets: dict | None = None, options: dict | None = None) -> dict:  # type: ignore[misc]
-        """Replay rows, or the text of a JSONL file, under named sets. Streams progress, and ends with the results."""
-        async with aclosing(_evaluate(core, jobs, prompts, sets, options)) as updates:
-            async for update in updates:
-                yield update
+    def evaluate(prompts: list | str, sets: dict | None = None, options: dict | None = None) -> Updates:
+        """Replay rows, or the text of a prompt file, under named sets. Streams progress, and ends with the results."""
+        return _evaluate(core, jobs, prompts, sets, options)
 
-    endpoints = {
-        "chat": chat,
-        "complete": complete,
-        "continue": continue_reply,
-        "handler": handler,
-        "evaluate": evaluate,
-    }
-    for name, endpoint in endpoints.items():
-        gr.api(endpoint, api_name=name)
+    _add("chat", chat)
+    _add("complete", complete)
+    _add("continue", continue_reply)
+    _add("handler", handler)
+    _add("evaluate", evaluate)
 
 
-def _for_client(error: HandlerError) -> gr.Error:
-    return gr.Error(str(error), print_exception=False)
+def _add(name: str, start: Callable[..., Updates]) -> None:
+    @functools.wraps(start)
+    async def endpoint(*arguments: Any) -> Updates:
+        try:
+            async with aclosing(start(*arguments)) as updates:
+                async for update in updates:
+                    yield update
+        except HandlerError as error:  # only the text of Gradio's own error reaches the client
+            raise gr.Error(str(error), print_exception=False) from None
+
+    start.__annotations__["return"] = dict | list  # Gradio wants the type of one update
+    gr.api(endpoint, api_name=name)
 
 
-def _raw(prompt: object) -> Prompt:
-    return prompt if isinstance(prompt, list) else valid_text(prompt, "prompt")
-
-
-async def _generate(core: Core, prompt: Callable[[], Prompt], parameters: object) -> Any:
-    try:
-        request = await run_in_threadpool(lambda: core.prepare(prompt(), parameters))
-        with core.stream([request]) as stream:
-            async for _ in stream.batches(_UPDATE_SECONDS, PATIENCE_SECONDS):
-                samples = [_described(reply) for reply in stream.replies.values()]
-                yield samples[0] | ({"samples": samples} if len(samples) > 1 else {})
-    except HandlerError as error:
-        raise _for_client(error) from None
+async def _generate(core: Core, prompt: Prompt, parameters: object) -> Updates:
+    with core.stream([await run_in_threadpool(core.prepare, prompt, parameters)]) as stream:
+        async for _ in stream.batches(_UPDATE_SECONDS, PATIENCE_SECONDS):
+            samples = [_described(reply) for reply in stream.replies.values()]
+            yield samples[0] | ({"samples": samples} if len(samples) > 1 else {})
 
 
 def _described(reply: Reply) -> dict[str, Any]:
     wanted = reply.finish and reply.request.params.logprobs is not None
-    return reply.summary() | ({"tokens": json.loads(json.dumps([*map(asdict, reply.tokens)]))} if wanted else {})
+    return reply.summary() | ({"tokens": [*map(asdict, reply.tokens)]} if wanted else {})
 
 
-async def _handle(core: Core, body: object) -> Any:
+async def _handle(core: Core, body: object) -> Updates:
     """Yields None while it works, since Gradio can cancel only at a yield."""
     try:
         exchange = await run_in_threadpool(Exchange.prepare, core, body)
@@ -117,24 +106,17 @@ async def _handle(core: Core, body: object) -> Any:
             async for _ in stream.batches(PATIENCE_SECONDS, PATIENCE_SECONDS):
                 yield None if stream.unfinished else exchange.answer(stream.replies.values())
     except HandlerError as error:
-        try:
-            yield returned_or_raised(core.profile, error)
-        except HandlerError:
-            raise _for_client(error) from None
+        yield returned_or_raised(core.profile, error)
 
 
-async def _evaluate(core: Core, jobs: Jobs, prompts: object, sets: object, options: object) -> Any:
-    try:
-        with tempfile.TemporaryDirectory() as scratch:
-            plan, scoring = await run_in_threadpool(_plan, core, Path(scratch), prompts, sets, options)
-            folder = RunFolder(Path(scratch, "run"))
-            job: Job[Any] = Job(folder, scoring, lambda bench: run(plan, bench))
-            async with aclosing(jobs.follow(job)) as updates:
-                async for progress in updates:
-                    yield {"done": progress.done, "total": plan.size}
-            yield {"done": plan.size, "total": plan.size} | await run_in_threadpool(_findings, folder)
-    except HandlerError as error:
-        raise _for_client(error) from None
+async def _evaluate(core: Core, jobs: Jobs, prompts: object, sets: object, options: object) -> Updates:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        plan, scoring = await run_in_threadpool(_plan, core, Path(scratch), prompts, sets, options)
+        folder = RunFolder(Path(scratch, "run"))
+        async with aclosing(jobs.follow(Job(folder, scoring, functools.partial(run, plan)))) as updates:
+            async for progress in updates:
+                yield {"done": progress.done, "total": plan.size}
+        yield {"done": plan.size, "total": plan.size} | await run_in_threadpool(_findings, folder)
 
 
 def _plan(core: Core, scratch: Path, prompts: object, sets: object, options: object) -> tuple[Plan, Scoring]:

@@ -1,6 +1,8 @@
 """The few building blocks that all tabs use."""
 
 import secrets
+import shutil
+from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,8 @@ Values = dict[Any, Any]  # component to value: what an event gets, and what it g
 _SAVE = """file => {
     if (file) Object.assign(document.createElement("a"), {href: file.url, download: file.orig_name}).click()
 }"""
+_KEPT_DOWNLOADS = 32
+_downloads: deque[Path] = deque()
 
 templates = jinja2.Environment(
     loader=jinja2.FileSystemLoader(ASSETS),
@@ -52,9 +56,12 @@ def on(
 
 
 def new_download(name: str) -> Path:
-    """A place that Gradio serves and later clears, under a name that nobody can guess."""
+    """A place that Gradio serves, under a name that nobody can guess. Browsers fetch at once, so few are kept."""
     folder = Path(get_upload_folder(), secrets.token_hex(20))
     folder.mkdir(parents=True)
+    _downloads.append(folder)
+    if len(_downloads) > _KEPT_DOWNLOADS:
+        shutil.rmtree(_downloads.popleft(), ignore_errors=True)
     return folder / name
 
 

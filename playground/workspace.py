@@ -171,7 +171,8 @@ class Workspace:
                 transcript.as_tokens ^= {at}
             case "pick":
                 picked = (at, int(click["step"]), int(click["token"]))
-                transcript.picked = None if picked == transcript.picked else picked
+                has_alternatives = turn.steps[picked[1]].reply.tokens[picked[2]].alternatives
+                transcript.picked = picked if has_alternatives and picked != transcript.picked else None
             case "edit" | "cancel":
                 transcript.editing = at if action == "edit" else None
             case "save":

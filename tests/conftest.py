@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -16,6 +17,15 @@ settings.load_profile("seeded")
 for variable in [name for name in os.environ if name.startswith("HANDLER_") or name in ("HF_MODEL_ID", "SPACE_ID")]:
     del os.environ[variable]
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+
+_DEV_EXTRA = ("playwright", "openai", "spaces", "build")
+_MISSING = [] if os.environ.get("CI") else [name for name in _DEV_EXTRA if not find_spec(name)]
+collect_ignore = ["app", "deploy"] if _MISSING else []
+
+
+def pytest_terminal_summary(terminalreporter):
+    if _MISSING:
+        terminalreporter.line("SKIPPED tests/app and tests/deploy: pip install -r requirements/dev.txt")
 
 
 def pytest_runtest_setup(item):

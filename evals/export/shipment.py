@@ -38,4 +38,8 @@ class Shipment:
     @property
     def profile(self) -> dict[str, Any]:
         system = {"string_input": "user", "system_prompt": self.chosen.system} if self.chosen.system else {}
-        return self.origin.profile | system | {"parameters": self.parameters}
+        parameters = dict(self.parameters)
+        if not parameters["temperature"]:  # said this way, a request can still ask to sample
+            del parameters["temperature"]
+            parameters["do_sample"] = False
+        return self.origin.profile | system | {"parameters": parameters}

@@ -1,5 +1,6 @@
 """Work that goes straight to the model, outside the batch: transformers' `generate`, and scoring a prompt."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ def check_generate_options(params: Params) -> None:
         raise RequestError("needs a newer transformers", missing)
 
 
-def run_generate(model: Any, sequences: list[Sequence]) -> None:
+def run_generate(model: Any, sequences: list[Sequence], between_tokens: Callable[[], None]) -> None:
     """Finish the samples of one request. Their tokens then take the usual way to text."""
     first = sequences[0]
     beams = first.params.num_beams > 1
@@ -37,10 +38,10 @@ def run_generate(model: Any, sequences: list[Sequence]) -> None:
             outputs = model.generate(
                 prompt,
                 attention_mask=torch.ones_like(prompt),
-                stopping_criteria=StoppingCriteriaList([_Stop(first)]),
+                stopping_criteria=StoppingCriteriaList([_Stop(first, between_tokens)]),
                 **_arguments(first, len(group)),
             )
-        if first.cancelled.is_set():
+        if first.cancelled.is_set() or first.aborted:
             return
         for sequence, ids in zip(group, outputs.tolist(), strict=True):
             _replay(model, sequence, ids)
@@ -97,13 +98,15 @@ def _arguments(sequence: Sequence, count: int) -> dict[str, Any]:
 
 
 class _Stop(StoppingCriteria):
-    def __init__(self, sequence: Sequence) -> None:
+    def __init__(self, sequence: Sequence, between_tokens: Callable[[], None]) -> None:
         self._sequence = sequence
+        self._between_tokens = between_tokens
 
     def __call__(self, input_ids: Any, scores: Any, **_: Any) -> Any:
+        self._between_tokens()
         sequence = self._sequence
         stops = sequence.params.stop + sequence.params.stop_strings
-        done = [sequence.cancelled.is_set()] * len(input_ids)
+        done = [sequence.cancelled.is_set() or sequence.aborted] * len(input_ids)
         if stops and not done[0]:
             texts = map(sequence.vocabulary.decode, input_ids[:, len(sequence.request.prompt_ids) :].tolist())
             done = [any(stop in text for stop in stops) for text in texts]

@@ -125,12 +125,11 @@ class ThreadDriver:
 
     def _drive(self) -> None:
         while self._take_jobs():
-            self._step_started = time.monotonic()
-            self._engine.step()
-            self._step_started = None
+            self._engine.step(self._take_jobs)
 
     def _take_jobs(self) -> bool:
         with self._changed:
+            self._step_started = None
             self._changed.wait_for(lambda: self._jobs or self._engine.unfinished or self._closed, _IDLE_SECONDS)
             for job in self._jobs:
                 job.enter(self._engine)
@@ -139,6 +138,7 @@ class ThreadDriver:
                 self._engine.abort(BusyError(_SHUTTING_DOWN))
             if not self._engine.unfinished:
                 self._thread = None
+            self._step_started = time.monotonic() if self._thread else None
             return self._thread is not None
 
 

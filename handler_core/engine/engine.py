@@ -1,7 +1,7 @@
 """One step at a time: schedule, run the model, sample, emit. Not thread-safe: one driver owns an engine."""
 
 import threading
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
@@ -56,7 +56,7 @@ class Engine:
             )
         else:
             self.scheduler = Scheduler(self.context, 1, self.context, share=False, speculate=False)
-        self._direct: deque[list[Sequence]] = deque()
+        self._direct: list[list[Sequence]] = []
 
     @property
     def unfinished(self) -> int:
@@ -75,10 +75,24 @@ class Engine:
             self.scheduler.add(samples)
 
     @torch.inference_mode()
-    def step(self) -> None:
-        """Never raises: whatever goes wrong ends the sequences that it concerns with an error."""
+    def step(self, admit: Callable[[], object] = lambda: None) -> None:
+        """Never raises: whatever goes wrong ends the sequences that it concerns with an error.
+
+        A call of `generate` is one long step. Between its tokens, `admit` may add requests, and the batch moves on.
+        """
         if self._direct:
-            self._run_direct(self._direct.popleft())
+            samples = min(self._direct, key=lambda each: each[0].request.background)
+            self._run_direct(samples, admit)
+            self._direct = [each for each in self._direct if each is not samples]
+        self._step_batch()
+
+    def abort(self, error: HandlerError) -> None:
+        for sequence in chain(self.scheduler.line, *self._direct):
+            sequence.fail(error)
+        self._direct.clear()
+        self.scheduler.settle()
+
+    def _step_batch(self) -> None:
         self.scheduler.settle()
         concerned = list(self.scheduler.line)
         try:
@@ -95,12 +109,6 @@ class Engine:
                 self.scheduler.forget()
         except Exception as error:
             self._recover(error, concerned)
-        self.scheduler.settle()
-
-    def abort(self, error: HandlerError) -> None:
-        for sequence in chain(self.scheduler.line, *self._direct):
-            sequence.fail(error)
-        self._direct.clear()
         self.scheduler.settle()
 
     def _advance(self, spans: list[Span], logits: torch.Tensor) -> bool:
@@ -131,10 +139,16 @@ class Engine:
             pending = guessed_right
         return trusted
 
-    def _run_direct(self, samples: list[Sequence]) -> None:
+    def _run_direct(self, samples: list[Sequence], admit: Callable[[], object]) -> None:
         first = samples[0]
         if first.cancelled.is_set():
             return
+
+        def between_tokens() -> None:
+            admit()
+            self._step_batch()
+            self.adapters.activate(first.request.adapter)
+
         try:
             self.adapters.activate(first.request.adapter)
             if first.request.score_prompt:
@@ -142,7 +156,7 @@ class Engine:
                 for sequence in samples:
                     sequence.send_prompt(prompt)
             if first.params.generate_options():
-                direct.run_generate(self.model, samples)
+                direct.run_generate(self.model, samples, between_tokens)
             else:
                 self.scheduler.add(samples)
         except Exception as error:

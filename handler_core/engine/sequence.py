@@ -38,6 +38,7 @@ class Sequence:
         self.slots = array("q")  # where the KV of the first tokens lies; the scheduler's to change
         self.cached_tokens: int | None = None
         self.finished = False
+        self.aborted = False
         self.cancelled = cancelled
         self._index = index
         self._emit = emit
@@ -87,6 +88,7 @@ class Sequence:
             self._send(length, replace(finish, cached_tokens=self.cached_tokens or 0))
 
     def fail(self, error: HandlerError) -> None:
+        self.aborted = True
         self.finish(Finish("error", error=error))
 
     def send_prompt(self, tokens: list[Token]) -> None:

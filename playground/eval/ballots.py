@@ -24,7 +24,7 @@ class Ballots:
                     side: gr.Button(label, size="md", min_width=90)
                     for side, label in ((0, "A is better"), (None, "Tie"), (1, "B is better"))
                 }
-        inputs, outputs = [self.rival, *findings.inputs], [self._ballot, *findings.outputs]
+        inputs, outputs = [self.rival, desk], [self._ballot, *findings.outputs]
         on(start.click, reporting_to(self._ballot, self._next), inputs, outputs)
         for side, button in buttons.items():
             on(
@@ -39,7 +39,7 @@ class Ballots:
         desk: Desk = values[self._desk]
         results = desk.shown_results()
         desk.ballot = next_ballot(
-            results, results.set_named(values[self._findings.baseline]).name, results.set_named(values[self.rival]).name
+            results, results.set_named(desk.baseline).name, results.set_named(values[self.rival]).name
         )
         case = desk.ballot and results.cases[desk.ballot.case_id]
         return {self._ballot: render("ballot.html", ballot=desk.ballot, case=case, tallies=tallies(results))}
@@ -49,4 +49,4 @@ class Ballots:
         folder = desk.shown_results().folder
         if desk.ballot:
             folder.append(folder.votes_file, desk.ballot.model_copy(update={"winner": side}))
-        return self._next(values) | self._findings.drawn(values)
+        return self._next(values) | self._findings.drawn(desk)

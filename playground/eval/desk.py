@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from evals.analysis.results import Results
+from evals.analysis.results import Results, Show
 from evals.cases import Case
 from evals.reading import PromptSet
 from evals.records import Vote
@@ -20,9 +20,15 @@ class Desk:
     added: list[Case] = field(default_factory=list)  # from the other tabs
     job: Job[Any] | None = None
     results: Results | None = None
+    score: str | None = None
+    baseline: str | None = None
+    show: Show = "all"
     page: int = 0
     opened_case: str | None = None
     ballot: Vote | None = None
+
+    def clear_view(self) -> None:
+        self.score, self.baseline, self.page, self.opened_case, self.ballot = None, None, 0, None, None
 
     def shown_results(self) -> Results:
         if self.results is None:

@@ -59,7 +59,7 @@ class EvalTab:
                 self._ballots = Ballots(desk, self._findings)
             self._takeaway = Takeaway(desk, panel, jobs.backend, is_public=core.settings.is_public)
 
-        inputs = [self._visitor, *form.inputs, *self._findings.inputs]
+        inputs = [self._visitor, *form.inputs]
         outputs = [
             self._status,
             self._runs,
@@ -135,14 +135,14 @@ class EvalTab:
 
     async def _follow(self, kind: Callable[..., Any], values: Values) -> AsyncIterator[Values]:
         desk: Desk = values[self._desk]
-        values = values | {self._findings.score: None, self._findings.baseline: None}
         if desk.job:
             yield {self._status: notice("An eval is running already. Wait, or press Stop.")}
             return
         job = None
         try:
             desk.job = job = await run_in_threadpool(self._job, kind, values)
-            desk.page, desk.opened_case, desk.ballot, due = 0, None, None, time.monotonic()
+            desk.clear_view()
+            due = time.monotonic()
             async with aclosing(self._jobs.follow(job)) as updates:
                 async for progress in updates:
                     yield {self._status: render("progress.html", progress=progress)}
@@ -165,7 +165,7 @@ class EvalTab:
 
     def _load(self, folder: RunFolder, values: Values) -> Values:
         values[self._desk].results = results = Results(folder)
-        return self._findings.drawn(values) | {
+        return self._findings.drawn(values[self._desk]) | {
             self._shown: gr.update(visible=True),
             self._runs: gr.update(choices=self._shelf(values).names(), value=results.name),
             self._ballots.rival: gr.update(choices=results.set_names, value=results.set_names[-1]),
@@ -179,8 +179,8 @@ class EvalTab:
         folder = self._shelf(values).open(values[self._runs])
         if desk.results and desk.results.folder.path == folder.path:
             return {self._runs: gr.skip()}
-        desk.page, desk.opened_case, desk.ballot = 0, None, None
-        shown = self._load(folder, values | {self._findings.score: None, self._findings.baseline: None})
+        desk.clear_view()
+        shown = self._load(folder, values)
         return shown | self._form.filled_from(desk.shown_results(), values) | {self._status: "", self._runs: gr.skip()}
 
     def _add_exchange(self, space: Workspace, values: Values) -> Values:

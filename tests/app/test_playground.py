@@ -170,9 +170,9 @@ def test_side_by_side_on_one_seed(visit, url, smol):
         for each in (0, 0.7, 1.2)
     ]
     assert me.tab.locator(".rivals .words").all_text_contents() == wanted and len(set(wanted)) == 3
-    before, mark = me.tab.locator(".rivals mark").last.evaluate(
-        "mark => [mark.parentNode.textContent.slice(0, -mark.textContent.length - (mark.nextSibling?.length ?? 0)), mark.textContent]"
-    )
+    parts = me.tab.locator(".rivals .words").last.evaluate("words => [...words.childNodes].map(n => n.textContent)")
+    mark = me.tab.locator(".rivals mark").last.text_content()
+    before = "".join(parts[: parts.index(mark)])
     assert wanted[0].startswith(before) and not wanted[0].startswith(before + mark)
     assert me.write("keep this one") == wanted[2]
 

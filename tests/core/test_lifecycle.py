@@ -162,3 +162,12 @@ def test_closing_the_driver_ends_every_reply_with_an_error(core):
     core.driver.close()
     with pytest.raises(BusyError, match="shutting down"):
         list(stream)
+
+
+def test_a_beam_search_holds_up_nobody_and_can_be_cancelled():
+    core = tiny_core(model=tiny_model(max_position_embeddings=20000))
+    with core.stream([core.prepare("a", {"num_beams": 2, "max_new_tokens": 16000, "ignore_eos": True})]) as search:
+        ids = random_ids(9, 0)
+        assert reply(core, ids, max_new_tokens=8).ids == generate(tiny_model(), ids, 8)
+        assert not list(search.arrived()) and core.driver.unfinished
+    assert_drained(core)

@@ -11,8 +11,8 @@ from handler_core import loading
 from handler_core.core import Core
 from handler_core.errors import LoadError
 from handler_core.settings import Settings
-from tests.helpers import ROOT
-from tests.models import save_tiny, tiny_core, tiny_model
+from tests.helpers import ROOT, reply
+from tests.models import random_ids, save_tiny, tiny_core, tiny_model
 
 
 @pytest.mark.parametrize(("native", "expected"), [(True, torch.bfloat16), (False, torch.float32)])
@@ -86,3 +86,12 @@ def test_settings_come_from_the_environment(monkeypatch):
 def test_the_core_imports_no_web_framework():
     check = "import sys, handler_core; print(sorted({'gradio', 'fastapi', 'starlette'} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", check], cwd=ROOT, text=True).strip() == "[]"
+
+
+def test_int8_weights_stay_near_the_models_own(tiny_dir):
+    pytest.importorskip("torchao", reason="needs the int8 extra")
+    core = Core(Settings(model=tiny_dir, dtype="float32", device="cpu", int8=True))
+    ids = random_ids(12, 0)
+    (token,) = reply(core, ids, max_new_tokens=1, logprobs=0).tokens
+    exact = tiny_model()(torch.tensor([ids])).logits[0, -1].log_softmax(-1)[token.id].item()
+    assert core.info.dtype == "float32+int8" and 1e-5 < abs(token.logprob - exact) < 0.1

@@ -188,9 +188,9 @@ def test_the_example_set_has_references():
     assert all(case.references for case in read_cases(EXAMPLE, ReadOptions(), Limits()).cases)
 
 
-FIELDS = st.sampled_from(
-    ["prompt", "messages", "inputs", "turns", "instruction", "instances", "input", "question", "answer", "reference", "parameters", "body", "prefill", "conversations", "tools", "schema", "system", "id", "context", "correct_answers", "follow_ups", "entry_point", "temperature"]
-)
+NAMES = """prompt messages inputs turns instruction instances input question answer reference parameters body prefill
+conversations tools schema system id context correct_answers follow_ups entry_point temperature"""
+FIELDS = st.sampled_from(NAMES.split())
 TABLES = st.text('",;\t\n\r[]{}:a \0', max_size=40).map(lambda text: "prompt,answer\n" + text)
 
 
