@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict
 
 from evals.reading.rows import read_text
 from handler_core.errors import RequestError
-from handler_core.params import ALIASES, clean
+from handler_core.params import ALIASES, clean, is_parameter
 from handler_core.prompts import valid_text
 
 _MAX_SETS = 1000
@@ -52,9 +52,11 @@ class ParameterSet(BaseModel):
 
 def parse_set(spec: str) -> ParameterSet:
     """`NAME:k=v,k=v`. Without a name, the values are the name."""
-    named = re.fullmatch(r"([^:=]*)(?::(.*))?", spec, re.DOTALL)
-    name, values = (named[1].strip(), named[2] or "") if named else ("", spec)
-    return ParameterSet.of(name or values.strip() or "default", parse_values(values))
+    name, _, values = spec.partition(":")
+    key, equals, _ = (part.strip() for part in name.partition("="))
+    if equals and (is_parameter(key) or key == "system" or not values):
+        name, values = "", spec
+    return ParameterSet.of(name.strip() or values.strip() or "default", parse_values(values))
 
 
 def parse_values(text: str) -> dict[str, Any]:

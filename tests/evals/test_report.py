@@ -59,7 +59,7 @@ def test_text_stays_text_in_every_download(tmp_path):
         json.loads(line)["text"] for line in (tmp_path / "out-results.jsonl").read_text().splitlines()[::2]
     ] == replies
     page = (tmp_path / "out-report.html").read_text()
-    assert "&lt;script&gt;" in page and not any(tag in page for tag in ("<script", "<img", "<link", "<b><b>", "http"))
+    assert "&lt;script&gt;" in page and not any(tag in page for tag in ("<script", "<img", "<link", "<b><b>", "://"))
 
 
 def test_blind_votes_give_a_win_rate_and_preference_pairs(results):

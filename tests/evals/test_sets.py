@@ -9,6 +9,7 @@ from handler_core.errors import RequestError
     [
         ("warm:temperature=0.7,top_k=20", "warm", {"temperature": 0.7, "top_k": 20}),
         ("plain", "plain", {}),
+        ("t=1:temperature=1", "t=1", {"temperature": 1}),
         ("max_tokens=5", "max_tokens=5", {"max_new_tokens": 5}),
         ("a:system=Be brief, and kind: always,top_p=1", "a", {"top_p": 1, "system": "Be brief, and kind: always"}),
         (r'a:stop=["x,y=1", "\n"], regex=\d{1,3}\n', "a", {"stop": ["x,y=1", "\n"], "regex": r"\d{1,3}\n"}),
