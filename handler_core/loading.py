@@ -7,9 +7,11 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import torch
 from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -24,6 +26,7 @@ from handler_core.settings import Settings, on_zero_gpu
 logger = logging.getLogger(__name__)
 
 MODEL_ADAPTER = "default"  # the name of the adapter that was given as the model
+_HUB_SECONDS = 10
 
 
 @dataclass
@@ -50,7 +53,7 @@ def load(settings: Settings) -> Loaded:
         logger.info("%s is an adapter: applying it once to the weights of %s", settings.model, name)
 
     with _explained(name):
-        source: dict[str, Any] = {"revision": revision, "trust_remote_code": settings.trust_remote_code}
+        source = _source(name, revision) | {"trust_remote_code": settings.trust_remote_code}
         model = AutoModelForCausalLM.from_pretrained(name, **source, **_placement(settings)).eval()
         tokenizers: dict[str | None, Any] = {None: AutoTokenizer.from_pretrained(name, **source)}
         version = _version(name, revision)
@@ -111,6 +114,21 @@ def _placement(settings: Settings) -> dict[str, Any]:
     return placement
 
 
+def _source(name: str, revision: str | None) -> dict[str, Any]:
+    return {"revision": revision, "local_files_only": not Path(name).is_dir() and not _hub_answers()}
+
+
+@cache
+def _hub_answers() -> bool:
+    """Asked once, since without a network the Hub's client retries each file for minutes before it uses its cache."""
+    try:
+        huggingface_hub.get_session().head(huggingface_hub.constants.ENDPOINT, timeout=_HUB_SECONDS)
+    except Exception:  # its type depends on the client's version
+        logger.warning("The Hub cannot be reached, so only what is in its cache can be loaded.")
+        return False
+    return True
+
+
 def _adapter_folder(source: str, revision: str | None) -> Path | None:
     """The local folder of an adapter, fetched if need be; None when `source` is no adapter."""
 
@@ -118,7 +136,7 @@ def _adapter_folder(source: str, revision: str | None) -> Path | None:
         return cached_file(
             source,
             filename,
-            revision=revision,
+            **_source(source, revision),
             _raise_exceptions_for_missing_entries=False,
             _raise_exceptions_for_connection_errors=False,
         )
@@ -130,7 +148,9 @@ def _adapter_folder(source: str, revision: str | None) -> Path | None:
         if not (fetch("adapter_model.safetensors") or fetch("adapter_model.bin")):
             raise LoadError(f"{source} has adapter_config.json but no adapter_model.safetensors.")
         if not Path(source).is_dir() and fetch("tokenizer_config.json"):
-            AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)  # fetches its files
+            AutoTokenizer.from_pretrained(
+                source, **_source(source, revision), trust_remote_code=False
+            )  # fetches its files
     return Path(config).parent
 
 
@@ -156,7 +176,7 @@ def _adapter_tokenizer(name: str, folder: Path, base: Any, settings: Settings) -
 def _version(name: str, revision: str | None) -> str:
     """A Hub model's commit; for a folder, a digest that changes whenever one of its model files is rewritten."""
     if not Path(name).is_dir():
-        return Path(cached_file(name, "config.json", revision=revision) or "").parent.name
+        return Path(cached_file(name, "config.json", **_source(name, revision)) or "").parent.name
     patterns = ("*.safetensors", "*.bin", "*config.json", "tokenizer*", "*.jinja")
     files = sorted({file for pattern in patterns for file in Path(name).glob(pattern)})
     stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]

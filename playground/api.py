@@ -127,7 +127,7 @@ def _plan(core: Core, scratch: Path, prompts: object, sets: object, options: obj
     if not isinstance(sets or {}, dict):
         raise RequestError("should map each set's name to its parameters", "sets")
     text = "\n".join(map(json.dumps, prompts)) if isinstance(prompts, list) else valid_text(prompts, "prompts")
-    (file := scratch / "prompts").write_text(text, encoding="utf-8")
+    (file := scratch / ("prompts.jsonl" if isinstance(prompts, list) else "prompts")).write_text(text, encoding="utf-8")
     most = core.settings.max_web_outputs + 1
     cases = read_cases(file, ReadOptions(system=chosen.system, limit=most, profile=core.profile), core.settings).cases
     named = [ParameterSet.of(name, values) for name, values in (sets or {}).items()]  # type: ignore[attr-defined]

@@ -218,9 +218,6 @@ def test_presets_survive_a_restart_and_a_key_gives_a_login(visit):
         me.page.goto("about:blank")
     with served(tiny_core(), port=int(url.split(":")[-1].strip("/"))):
         me.page.goto(url)
-        me.page.wait_for_function(
-            "performance.getEntriesByType('resource').filter(each => each.name.includes('queue/data')).length"
-        )
         me.choose("Preset", "mine")
         expect(me.field("top_k")).to_have_value("64")
         me.unfold("Stopping")

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -33,7 +34,7 @@ def references():
 
 def over_http(http, way, question, raw, parameters, fate, stream):
     prompt = {"": {"inputs": raw}, "v1/completions": {"prompt": raw}}.get(way, {"messages": user(question)})
-    timeout = httpx.Timeout(120, read=0.05 if fate == "cancelled" and not stream else 120)
+    timeout = httpx.Timeout(60, read=0.05 if fate == "cancelled" and not stream else 60)
     with (
         suppress(*[httpx.ReadTimeout] * (fate == "cancelled")),
         http.stream("POST", way, json=prompt | parameters | {"stream": stream}, timeout=timeout) as response,
@@ -61,14 +62,14 @@ def over_gradio(client, way, question, raw, parameters, fate):
     }
     job = client.submit(*arguments[way], api_name=way)
     if fate == "cancelled":
-        wait_until(lambda: job.outputs() or job.done(), 120)
+        wait_until(lambda: job.outputs() or job.done(), 60)
         job.cancel()
         return None
     if fate == "invalid":
         with pytest.raises(AppError, match="top_p"):
-            job.result(120)
+            job.result(60)
         return None
-    result = job.result(120)
+    result = job.result(60)
     return result[0]["generated_text"] if way == "/handler" else result.get("outputs", [result])[0]["text"]
 
 
@@ -76,7 +77,11 @@ def test_soak(tiny_dir):
     expected = references()
     limits = {"HANDLER_MAX_WEB_EVALS": str(2 * CLIENTS), "HANDLER_KV_CACHE_MB": "2"}
     with app_process("--model", tiny_dir, "--dtype", "float32", **limits) as app:
-        http, gradio = httpx.Client(base_url=app.url), Client(app.url, verbose=False, max_workers=4 * CLIENTS)
+        http, own = httpx.Client(base_url=app.url), threading.local()
+
+        def gradio():
+            own.client = getattr(own, "client", None) or Client(app.url, verbose=False)
+            return own.client
 
         def request(number):
             chance = random.Random(number)
@@ -87,7 +92,9 @@ def test_soak(tiny_dir):
                 "invalid": {"top_p": 9},
             }
             asked = way, question, expected[question][0], {"max_new_tokens": TOKENS} | others.get(fate, {}), fate
-            text = over_gradio(gradio, *asked) if way in GRADIO_WAYS else over_http(http, *asked, chance.random() < 0.5)
+            text = (
+                over_gradio(gradio(), *asked) if way in GRADIO_WAYS else over_http(http, *asked, chance.random() < 0.5)
+            )
             assert fate != "answered" or text == expected[question][1]
             return fate
 

@@ -3,6 +3,8 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
+from tests.helpers import wait_until
+
 
 class Visitor:
     """The page, as a person uses it."""
@@ -40,8 +42,15 @@ class Visitor:
             self.field(name).fill(str(value))
 
     def choose(self, label, option):
-        self.field(label).click()
-        self.page.get_by_role("option", name=option).first.click()
+        def offered():  # choices that depend on the browser's storage arrive after the page
+            self.field(label).blur()
+            self.field(label).click()
+            self.page.wait_for_timeout(200)
+            return wanted.is_visible()
+
+        wanted = self.page.get_by_role("option", name=option).first
+        wait_until(offered)
+        wanted.click()
 
     def unfold(self, title):
         self.page.get_by_role("button", name=title).locator("visible=true").click()

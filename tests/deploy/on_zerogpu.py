@@ -11,7 +11,7 @@ import torch
 
 torch.version.cuda = "12.8"
 torch._C._cuda_init = lambda: None
-torch.cuda._is_in_bad_fork = lambda: False
+torch.cuda._is_in_bad_fork = bool  # False, and unlike a lambda it can be pickled
 
 from spaces import zero  # noqa: E402
 

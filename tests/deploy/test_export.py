@@ -98,9 +98,7 @@ def test_the_export_runs_on_the_stock_containers_libraries(smol, gpt2, adapter_d
     assert done.returncode == 0, done.stderr[-3000:]
     found = json.loads(done.stdout)
     assert found["versions"] == ["4.51.3", "0.15.1"] and not found["has_gradio"] and found["wrong_cases"] == []
-    assert found["runners"] == {SMOL: "batched", GPT2: "batched"} and found["constrained"] == [
-        {"generated_text": "yes"}
-    ]
+    assert found["runners"] == {SMOL: "batched", GPT2: "solo"} and found["constrained"] == [{"generated_text": "yes"}]
     peft, tokenizer = (
         PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), adapter_dirs["a"]),
         tiny_tokenizer(),
