@@ -49,8 +49,8 @@ def _parameters() -> Iterable[str]:
     yield _table(("Also accepted", "For"), [(f"`{alias}`", f"`{name}`") for alias, name in ALIASES.items()])
     yield "## Profiles"
     yield "A profile holds a handler's defaults and the shape of its replies. It can be [a file](handler.md)."
-    rows = [(f"`{name}`", _code(field.default), field.description) for name, field in Profile.model_fields.items()]
-    yield _table(("Field", "Default", "Meaning"), rows)
+    own = [(f"`{name}`", _code(field.default), field.description) for name, field in Profile.model_fields.items()]
+    yield _table(("Field", "Default", "Meaning"), own)
     stated = {name: profile.model_dump(exclude_defaults=True) for name, profile in PROFILES.items()}
     described = [
         (f"`{name}`", ", ".join(f"{key} {_code(value)}" for key, value in own.items())) for name, own in stated.items()

@@ -116,7 +116,7 @@ class _Search:
         sizes = self._stage_sizes(outputs - 2 * confirming, len(cases))
         steps = [size - before for before, size in zip([0, *sizes], sizes, strict=False)]
         a_round = sum(count * step for count, step in zip(_SURVIVORS, steps, strict=True))
-        finalists = []
+        finalists: list[tuple[float, ParameterSet]] = []
         while len(finalists) < _MAX_ROUNDS and self.spent + (a_round + 2 * confirming) * self._cost <= self._budget:
             finalists.append(self._round(cases, sizes))
         if not finalists:

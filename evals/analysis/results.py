@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
 from statistics import fmean
@@ -133,7 +134,7 @@ class Results:
         return pd.DataFrame(rows, index=self.set_names)
 
 
-def _mean(values: list[float | None] | list[float]) -> float:
+def _mean(values: Sequence[float | None]) -> float:
     known = [value for value in values if value is not None]
     return fmean(known) if known else math.nan
 

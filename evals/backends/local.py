@@ -52,7 +52,8 @@ class LocalBackend:
         low, high = (seats, seats + max(1, seats // 4)) if self._core.driver.continuous else (0, seats)
         if len(running) > low:
             return
-        started, requests = [], []
+        started: list[tuple[Task, list[Generated]]] = []
+        requests = []
         while waiting and len(running) + len(started) < high:
             task, turns = waiting.popleft()
             try:

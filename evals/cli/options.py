@@ -118,7 +118,8 @@ class Group:
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    groups, parameters = {}, {}
+    groups: dict[str, Callable[..., Any]] = {}
+    parameters: dict[str, inspect.Parameter] = {}
     for name, parameter in inspect.signature(command).parameters.items():
         marker = getattr(parameter.annotation, "__metadata__", [None])[0]
         if isinstance(marker, Group):

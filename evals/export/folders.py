@@ -78,6 +78,6 @@ def _write_settings(shipment: Shipment, folder: Path, files: dict[str, str]) -> 
         loader=jinja2.FileSystemLoader(_TEMPLATES), trim_blocks=True, keep_trailing_newline=True
     )
     templates.filters["python"] = repr
-    for file, template in files.items():
-        (folder / file).write_text(templates.get_template(template).render(values), encoding="utf-8")
+    for written, template in files.items():
+        (folder / written).write_text(templates.get_template(template).render(values), encoding="utf-8")
     return notes

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from evals.export.shipment import Shipment
 from handler_core.params import BASE, FILTERS, Params, group_of
@@ -18,7 +19,7 @@ def write_generation_config(shipment: Shipment, folder: Path) -> list[str]:
     params = Params.model_validate(shipment.parameters)
     values = dict(shipment.parameters)
     # The file replaces the model's own, so it must hold the token ids too.
-    config = shipment.model.token_ids | {"do_sample": not params.greedy}
+    config: dict[str, Any] = shipment.model.token_ids | {"do_sample": not params.greedy}
     config["eos_token_id"] = sorted({*config.get("eos_token_id", ()), *values.pop("eos_token_id", ())})
     if biases := values.pop("logit_bias", None):
         values["sequence_bias"] = [

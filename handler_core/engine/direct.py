@@ -85,7 +85,7 @@ def _arguments(sequence: Sequence, count: int) -> dict[str, Any]:
     arguments |= params.generate_options()
     if params.suppress_tokens:
         arguments["suppress_tokens"] = list(params.suppress_tokens)
-    if biases := {**dict(params.sequence_bias), **{(id,): bias for id, bias in params.logit_bias.items()}}:
+    if biases := dict([*params.sequence_bias, *(((id,), bias) for id, bias in params.logit_bias.items())]):
         arguments["sequence_bias"] = biases
     ends = sorted(sequence.eos_ids)
     return arguments | {

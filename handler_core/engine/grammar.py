@@ -2,6 +2,7 @@
 
 import json
 from functools import cached_property
+from typing import Any
 
 import llguidance
 import llguidance.hf
@@ -51,7 +52,7 @@ def _source(params: Params) -> str:
         return llguidance.LLMatcher.grammar_from_regex(params.regex)
     if params.json_schema is not None:
         # With free white space, a small model can fill its whole budget with it.
-        spacing: llguidance.JsonCompileOptions = {
+        spacing: Any = {
             "whitespace_flexible": False,
             "item_separator": ", ",
             "key_separator": ": ",

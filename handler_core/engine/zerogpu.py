@@ -33,7 +33,7 @@ class ZeroGpuDriver:
         self._running: list[Job] = []
         engine.model.to("cuda")  # only pretends, and only on the thread that imported `spaces`
 
-        @spaces.GPU(duration=self.seconds_for)  # type: ignore[untyped-decorator]
+        @spaces.GPU(duration=self.seconds_for)
         def generate(requests: list[Request], first_index: int) -> Iterator[list[Chunk]]:
             yield from self._step_through(requests, first_index)
 

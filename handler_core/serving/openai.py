@@ -144,13 +144,18 @@ class _CompletionAnswer(_Answer):
 
     def _logprobs(self, index: int, tokens: Sequence[Token]) -> dict[str, Any]:
         *offsets, self._offsets[index] = accumulate((len(token.text) for token in tokens), initial=self._offsets[index])
-        tops = [{other.text: _logprob(other) for other in reversed(token.alternatives or (token,))} for token in tokens]
         return {
             "tokens": [token.text for token in tokens],
             "token_logprobs": [_logprob(token) for token in tokens],
-            "top_logprobs": [None if token.logprob is None else top for token, top in zip(tokens, tops, strict=True)],
+            "top_logprobs": [None if token.logprob is None else _by_text(token) for token in tokens],
             "text_offset": offsets,
         }
+
+
+def _by_text(token: Token) -> dict[str, float | None]:
+    """Of two tokens with one text, the likelier stands."""
+    others: Sequence[Token | Alternative] = token.alternatives or (token,)
+    return {other.text: _logprob(other) for other in reversed(others)}
 
 
 def _entry(token: Token | Alternative) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Blind voting between two sets of the open run."""
 
 from functools import partial
-from typing import Literal
 
 import gradio as gr
 
@@ -44,7 +43,7 @@ class Ballots:
         case = desk.ballot and results.cases[desk.ballot.case_id]
         return {self._ballot: render("ballot.html", ballot=desk.ballot, case=case, tallies=tallies(results))}
 
-    def _vote(self, side: Literal[0, 1] | None, values: Values) -> Values:
+    def _vote(self, side: int | None, values: Values) -> Values:
         desk: Desk = values[self._desk]
         folder = desk.shown_results().folder
         if desk.ballot:

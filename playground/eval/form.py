@@ -180,7 +180,7 @@ class Form:
 
     def _add_panel(self, values: Values) -> Values:
         rows = self._rows(values)
-        name = next(name for number in range(1, len(rows) + 2) if (name := f"panel {number}") not in dict(rows))  # type: ignore[arg-type]
+        name = next(name for number in range(1, len(rows) + 2) if (name := f"panel {number}") not in dict(rows))
         # An eval gives each prompt its own seed and counts repeats itself.
         chosen = {
             name: value

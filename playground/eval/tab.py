@@ -192,7 +192,7 @@ class EvalTab:
             values[space.state].error = str(error)
             return space.drawn(values[space.state])
         gr.Info(f"Added to the Eval tab's prompts, with the reply as its reference ({len(desk.added)} so far).")
-        return reporting_to(self._form.preview, self._form.previewed)(values)  # type: ignore[no-any-return]
+        return reporting_to(self._form.preview, self._form.previewed)(values)
 
 
 def _ending(job: Job[Any]) -> str:
