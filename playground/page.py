@@ -19,13 +19,15 @@ def build_page(core: Core) -> gr.Blocks:
     jobs = Jobs(core)
     with gr.Blocks(title="Handler Lab", analytics_enabled=False, fill_width=True, delete_cache=expiry) as page:
         gr.HTML(render("header.html", core=core), apply_default_css=False)
+        # Inside a tab it would be read too late. Changing its key or secret would part visitors from their runs.
+        visitor = gr.BrowserState("", storage_key="handler-lab-visitor", secret="handler-lab")
         with gr.Row(elem_id="layout"):
             main = gr.Column(scale=4, min_width=320)
             with gr.Column(scale=1, min_width=340, elem_id="panel"):
                 panel = Panel(core, page)
         with main, gr.Tabs() as tabs:
             chat, completion, continuation = (tab(core, panel) for tab in (ChatTab, CompletionTab, ContinuationTab))
-            evaluation = EvalTab(core, panel, jobs, page)
+            evaluation = EvalTab(core, panel, jobs, page, visitor)
         evaluation.link(tabs, chat, completion, continuation)
         add_endpoints(core, jobs)
     return page

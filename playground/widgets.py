@@ -11,6 +11,7 @@ import gradio as gr
 import jinja2
 from gradio.utils import get_upload_folder
 
+from evals.analysis import report
 from handler_core.errors import HandlerError
 
 ASSETS = Path(__file__).with_name("assets")
@@ -21,17 +22,11 @@ _SAVE = """file => {
 _KEPT_DOWNLOADS = 32
 _downloads: deque[Path] = deque()
 
-templates = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(ASSETS),
-    autoescape=True,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    undefined=jinja2.StrictUndefined,
-)
+_templates = report.templates.overlay(loader=jinja2.FileSystemLoader(ASSETS))
 
 
 def render(template: str, **values: Any) -> str:
-    return templates.get_template(template).render(values)
+    return _templates.get_template(template).render(values)
 
 
 def notice(text: object, kind: str = "error") -> str:

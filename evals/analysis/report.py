@@ -18,14 +18,14 @@ TEMPLATES = Path(__file__).with_name("templates")
 _REPORTED_CASES = 500  # a browser gives up long before 100,000 outputs
 _SHOWN_REPEATS = 10
 
-_templates = jinja2.Environment(
+templates = jinja2.Environment(
     loader=jinja2.FileSystemLoader(TEMPLATES),
     autoescape=True,
     trim_blocks=True,
     lstrip_blocks=True,
     undefined=jinja2.StrictUndefined,
 )
-_templates.globals |= {"frame": plot, "format_values": format_values}
+templates.globals |= {"frame": plot, "format_values": format_values}
 
 
 def marked(text: str, other: str) -> list[tuple[str, bool]]:
@@ -40,7 +40,7 @@ def marked(text: str, other: str) -> list[tuple[str, bool]]:
 def overview(results: Results, score: str | None = None, baseline: str | None = None) -> str:
     score = results.score_named(score)
     summary = results.summary(score)
-    return _templates.get_template("overview.html").render(
+    return templates.get_template("overview.html").render(
         results=results,
         verdicts=within(results, score, baseline),
         summary=readable(summary, score),
@@ -60,7 +60,7 @@ def side_by_side(results: Results, case_id: str, baseline: str | None = None, *,
         ranked = sorted(outputs, key=lambda each: each.set != baseline)
         foils = [ranked[min(1, len(ranked) - 1)], *[ranked[0]] * (len(ranked) - 1)]
         rows.append([(each, marked(each.text, foil.text)) for each, foil in zip(ranked, foils, strict=True)])
-    return _templates.get_template("case.html").render(
+    return templates.get_template("case.html").render(
         case=results.cases[case_id], rows=rows, repeats=len(repeats), in_app=in_app
     )
 
@@ -69,7 +69,7 @@ def report(results: Results, score: str | None = None, baseline: str | None = No
     score = results.score_named(score)
     table = results.per_case(score)
     ids = list(dict.fromkeys([*results.matrix(score, "disagreements").index, *table.index]))[:_REPORTED_CASES]
-    return _templates.get_template("report.html").render(
+    return templates.get_template("report.html").render(
         results=results,
         score=score,
         overview=overview(results, score, baseline),

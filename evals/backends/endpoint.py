@@ -66,9 +66,9 @@ class EndpointBackend:
             over.set()
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _choose_api(self, model: str | None) -> "OpenAiApi | _HandlerApi":
+    def _choose_api(self, model: str | None) -> "OpenAiApi | HandlerApi":
         if not self._url.endswith("/v1"):
-            return _HandlerApi()
+            return HandlerApi()
         try:
             listed = {each["id"]: each.get("owned_by") for each in self._send("GET", "/models").json()["data"]}
             model = model or next(iter(listed))
@@ -159,7 +159,7 @@ class OpenAiApi:
         )
 
 
-class _HandlerApi:
+class HandlerApi:
     model = "the handler"
 
     def request(self, prompt: str | Chat, parameters: dict[str, Any]) -> tuple[str, dict[str, Any]]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from evals.analysis.results import Results
+from evals.backends.endpoint import HandlerApi
 from evals.export.shipment import Shipment
 from evals.planning import parameters_of
 from evals.records import Output
@@ -54,7 +55,7 @@ def verify(results: Results, shipment: Shipment, folder: Path) -> list[Replay]:
     replies = _replay(folder.resolve(), [_request(results, shipment, output) for output in outputs])
     strips = shipment.profile.get("strip")
     return [
-        Replay(output.case_id, output.text.strip() if strips else output.text, _text(reply))
+        Replay(output.case_id, output.text.strip() if strips else output.text, HandlerApi().read(reply).text)
         for output, reply in zip(outputs, replies, strict=True)
     ]
 
@@ -82,8 +83,3 @@ def _replay(folder: Path, requests: list[dict[str, Any]]) -> list[Any]:
         if done.returncode:
             raise HandlerError("The exported handler failed: " + done.stderr.strip().rpartition("\n")[2])
         return list(json.loads(exchange.read_text()))
-
-
-def _text(reply: Any) -> str:
-    item = reply[0] if isinstance(reply, list) else reply.get("choices", [reply])[0]
-    return str(item["message"]["content"] if "message" in item else item.get("generated_text", item))

@@ -33,12 +33,11 @@ _REDRAW_SHARE = 0.05  # of the time, at most, goes into redrawing a large run
 
 
 class EvalTab:
-    def __init__(self, core: Core, panel: Panel, jobs: Jobs, page: gr.Blocks) -> None:
+    def __init__(self, core: Core, panel: Panel, jobs: Jobs, page: gr.Blocks, visitor: gr.BrowserState) -> None:
+        self._visitor = visitor
         self._core, self._panel, self._jobs = core, panel, jobs
         with gr.Tab("Eval", id="Eval", elem_id="eval", render_children=True):
             self._desk = desk = gr.State(Desk())
-            # Changing the key or the secret would part visitors from their runs.
-            self._visitor = gr.BrowserState("", storage_key="handler-lab-visitor", secret="handler-lab")
             self._form = form = Form(core, panel, desk)
             with gr.Accordion("What Tune searches", open=False), gr.Row():
                 self._space = gr.Textbox(
