@@ -14,6 +14,7 @@ from handler_core.engine.pool import BLANK, RESERVED
 from handler_core.engine.scheduler import Span
 
 _MIN_SHARED_TOKENS = 512  # rereads saved, below which a second attention call costs more than it gains
+_GATHERED_AT_ONCE = 4096  # tokens of KV; more falls out of a CPU's cache between gathering and attending
 
 
 class KVStore:
@@ -110,8 +111,8 @@ class Batch:
         rows: dict[int, range] = {}
         groups = []
         for _, alike in groupby(sorted(spans, key=_shape), key=_shape):
-            members = list(alike)
-            groups.append(Group.of(members, device, share=share))
+            members = sorted(alike, key=lambda span: len(span.slots))
+            groups += _groups_of(members, device, share=share)
             for span in members:
                 tokens += span.tokens
                 writes += span.writes
@@ -139,6 +140,14 @@ class Batch:
         return torch.cat(
             [group.attend(part, pool, scale, window, softcap) for group, part in zip(self.groups, parts, strict=True)]
         )
+
+
+def _groups_of(spans: list[Span], device: torch.device, *, share: bool) -> list[Group]:
+    whole = Group.of(spans, device, share=share)
+    if device.type != "cpu" or whole.slots.numel() <= _GATHERED_AT_ONCE:
+        return [whole]
+    size = math.ceil(len(spans) / math.ceil(whole.slots.numel() / _GATHERED_AT_ONCE))
+    return [Group.of(spans[start : start + size], device, share=share) for start in range(0, len(spans), size)]
 
 
 def _shape(span: Span) -> tuple[int, int]:

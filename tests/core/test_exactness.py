@@ -89,6 +89,11 @@ def test_the_probe_alone_catches_a_hybrid(monkeypatch):
     assert tiny_core("lfm2").runner_name == "solo"
 
 
+def test_a_batch_that_attends_in_parts_is_exact(monkeypatch):
+    monkeypatch.setattr(attention, "_GATHERED_AT_ONCE", 40)
+    assert_exact(tiny_core(), tiny_model(), PROMPTS)
+
+
 def test_a_prefix_shared_by_a_batch_is_attended_to_once(monkeypatch):
     calls, real = [], attention._with_shared_prefix
     monkeypatch.setattr(attention, "_with_shared_prefix", lambda *arguments: calls.append(1) or real(*arguments))
