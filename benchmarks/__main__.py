@@ -74,10 +74,8 @@ def _print_limit(settings: Settings, timings: dict[str, dict[str, list[Timing]]]
     device = choose_device(settings.device)
     dtype = choose_dtype(settings.dtype, device)
     with torch.device("meta"):
-        size = (
-            AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(settings.model)).num_parameters()
-            * dtype.itemsize
-        )
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(settings.model))
+    size = model.num_parameters() * dtype.itemsize
     limit = read_bytes_per_second(device, size) / size
     print(f"\n{settings.model}, {dtype}, {device}, {torch.get_num_threads()} threads, torch {torch.__version__}.")
     print(f"Reading the {size / 1e6:,.0f} MB of weights once a token allows {limit:.0f} tokens/s.")

@@ -42,11 +42,9 @@ class Ours:
         self._adapter = next(iter(settings.adapters), None)
 
     def run(self, job: Job) -> list[Answer]:
-        return (
-            self._answer(job.asks)
-            if job.clients == len(job.asks)
-            else _by_clients(lambda ask: self._answer([ask])[0], job)
-        )
+        if job.clients == len(job.asks):
+            return self._answer(job.asks)
+        return _by_clients(lambda ask: self._answer([ask])[0], job)
 
     def _answer(self, asks: list[Ask]) -> list[Answer]:
         fixed = {"ignore_eos": True, "adapter": self._adapter}

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from handler_core.prompts import Chat, Message
+from handler_core.prompts import Chat, Message, Prompt
 
 
 def digest(*values: Any) -> str:
@@ -69,6 +69,11 @@ class Case(BaseModel):
     def content_digest(self) -> str:
         """Equal for the same case in two files, wherever it stands in them."""
         return digest(self.model_dump(exclude={"id", "parameters"}, exclude_defaults=True))
+
+
+def fields_of(prompt: Prompt) -> dict[str, Any]:
+    """A prompt as the fields of a case."""
+    return {"messages": prompt.messages, "prefill": prompt.prefill} if isinstance(prompt, Chat) else {"prompt": prompt}
 
 
 def with_system(messages: list[Message], system: str) -> list[Message]:

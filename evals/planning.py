@@ -1,6 +1,5 @@
 """Which outputs a run consists of, the key of each, and the order in which to make them."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -61,11 +60,10 @@ def suited_to(model: ModelInfo, cases: list[Case]) -> tuple[list[Case], list[str
 
 def slots_of(plan: Plan, model: ModelInfo) -> Iterator[Slot]:
     """In the order of work. A case's outputs lie together, and a batch holds few adapters, since each is a pass."""
-    groups: dict[str, list[ParameterSet]] = {}
+    groups: dict[object, list[ParameterSet]] = {}
     for each in plan.sets:
-        groups.setdefault(
-            json.dumps([each.parameters.get("adapter"), each.parameters.get("adapter_scale")]), []
-        ).append(each)
+        weights = each.parameters.get("adapter"), each.parameters.get("adapter_scale")
+        groups.setdefault(weights, []).append(each)
     neighbours: dict[str, list[Case]] = {}
     for case in plan.cases:
         neighbours.setdefault(case.transcript[:_PREFIX_CHARACTERS], []).append(case)
@@ -89,13 +87,8 @@ def _slots(
     adapter = params.adapter or model.default_adapter or BASE
     idle = {"seed", "adapter", "logprobs", *FILTERS * params.greedy, *["adapter_scale"] * (adapter == BASE)}
     # Where the model's defaults are unknown, as on a server, a stated neutral value differs from none.
-    decisive = {
-        name: value
-        for name, value in params.model_dump(
-            mode="json", include={*params.changed(), *([] if model.defaults else parameters)}
-        ).items()
-        if name not in idle
-    }
+    stated = {*params.changed(), *([] if model.defaults else parameters)}
+    decisive = params.model_dump(mode="json", include=stated - idle)
     prompt = case.to_send(parameter_set.system)
     follow_ups = tuple(turn.content for turn in case.follow_ups)
     weights = (model.model, model.revision, model.dtype, model.template, model.adapters.get(adapter, adapter))

@@ -108,9 +108,8 @@ def combine(
     if len({ALIASES.get(name, name) for name, _ in axes}) < len(axes):
         raise RequestError("the grid names a parameter twice")
     points = [dict(zip(dict(axes), values, strict=True)) for values in product(*dict(axes).values())] if axes else []
-    named = [(each.name, each.values) for each in sets] + [
-        (format_values(point).replace(", ", ","), point) for point in points
-    ]
+    named = [(each.name, each.values) for each in sets]
+    named += [(format_values(point).replace(", ", ","), point) for point in points]
     if twice := [name for name, uses in Counter(name for name, _ in named).items() if uses > 1]:
         raise RequestError(f"two sets are named {twice[0]!r}")
     return [ParameterSet.of(name, {**common, **values}) for name, values in named or [("default", {})]]

@@ -151,7 +151,8 @@ class _Search:
             for place, (score, (trial, candidate)) in enumerate(ranked):
                 trial.report(score, size)
                 if place >= survivors:
-                    self._study.tell(trial, state=TrialState.PRUNED) if survivors else self._study.tell(trial, score)
+                    ending: dict[str, Any] = {"state": TrialState.PRUNED} if survivors else {"values": score}
+                    self._study.tell(trial, **ending)
                     self.trials.append({"values": candidate.values, "prompts": size, "score": max(score, -1e300)})
             alive = [entry for _, entry in ranked[:survivors]]
         return ranked[0][0], ranked[0][1][1]

@@ -135,9 +135,8 @@ def _read_config(folder: Path) -> dict[str, Any]:
 
 def _digest(folder: Path) -> str:
     digest = hashlib.sha256()
-    for path in sorted(
-        file for pattern in ("adapter_*", "chat_template*", "tokenizer_config*") for file in folder.glob(pattern)
-    ):
+    patterns = ("adapter_*", "chat_template*", "tokenizer_config*")
+    for path in sorted(file for pattern in patterns for file in folder.glob(pattern)):
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()[:16]

@@ -100,10 +100,9 @@ class Core:
         check_raw_parameters(parameters, self.settings)
         layer = clean(parameters)
         # As in transformers, a max_length given alone takes the place of the default max_new_tokens.
-        roomy = (
-            {"max_new_tokens": min(layer["max_length"], self.settings.max_new_tokens)} if "max_length" in layer else {}
-        )
-        params = resolve(self.info.defaults, roomy, layer)
+        if "max_length" in layer:
+            layer.setdefault("max_new_tokens", min(layer["max_length"], self.settings.max_new_tokens))
+        params = resolve(self.info.defaults, layer)
         check_params(params, self.settings, self.vocabulary)
         return params
 

@@ -148,9 +148,8 @@ def _adapter_folder(source: str, revision: str | None) -> Path | None:
         if not (fetch("adapter_model.safetensors") or fetch("adapter_model.bin")):
             raise LoadError(f"{source} has adapter_config.json but no adapter_model.safetensors.")
         if not Path(source).is_dir() and fetch("tokenizer_config.json"):
-            AutoTokenizer.from_pretrained(
-                source, **_source(source, revision), trust_remote_code=False
-            )  # fetches its files
+            # Only to fetch the tokenizer's files into the folder.
+            AutoTokenizer.from_pretrained(source, **_source(source, revision), trust_remote_code=False)
     return Path(config).parent
 
 

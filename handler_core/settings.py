@@ -78,11 +78,10 @@ class Limits(BaseSettings):
             raise LimitError(
                 f"is nested past the limit of {self.max_json_depth} ({variable_of('max_json_depth')})", field
             ) from None
+        except json.JSONDecodeError as error:
+            raise RequestError(f"is not valid JSON: {error.msg} at column {error.colno}", field) from error
         except ValueError as error:
-            cause = (
-                f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else str(error)[:120]
-            )
-            raise RequestError(f"is not valid JSON: {cause}", field) from error
+            raise RequestError(f"is not valid JSON: {str(error)[:120]}", field) from error
         self.enforce_depth(value, field)
         return value
 

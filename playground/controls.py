@@ -77,9 +77,8 @@ class Control:
             return value
         if isinstance(value, str) or value is None or value in ([], {}) or value is False:
             return value or ""
-        if (
-            self._kind == tuple[str, ...]
-            and self.read(lines := "\n".join(each.replace("\n", "\\n") for each in value)) == value
-        ):
-            return lines
+        if self._kind == tuple[str, ...]:
+            lines = "\n".join(each.replace("\n", "\\n") for each in value)
+            if self.read(lines) == value:
+                return lines
         return json.dumps(value, ensure_ascii=False)

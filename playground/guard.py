@@ -34,11 +34,9 @@ class Guard:
             elif on_zero_gpu():  # `spaces` looks here for the visitor whose quota pays
                 LocalContext.request.set(gr.Request(request))
         except RequestError as error:
-            return await JSONResponse({"error": str(error), "detail": str(error)}, error.status)(scope, receive, send)
+            return await _refusal(str(error), error.status)(scope, receive, send)
         except HTTPException as error:
-            return await JSONResponse({"error": error.detail, "detail": error.detail}, error.status_code)(
-                scope, receive, send
-            )
+            return await _refusal(error.detail, error.status_code)(scope, receive, send)
         except ClientDisconnect:
             return None
         return await self._app(scope, receive, send)
@@ -49,6 +47,10 @@ class Guard:
             with suppress(OSError):  # it has just expired
                 total += Path(file).stat().st_size
         return total
+
+
+def _refusal(text: str, status: int) -> JSONResponse:
+    return JSONResponse({"error": text, "detail": text}, status)
 
 
 def _refuse_urls(value: Any) -> None:

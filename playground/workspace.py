@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import gradio as gr
 
-from evals.cases import Case
+from evals.cases import Case, fields_of
 from handler_core.core import Core
 from handler_core.errors import HandlerError, RequestError
 from handler_core.prompts import Chat, valid_text
@@ -47,6 +47,7 @@ class Workspace:
                 self._seen = view(seen_html(core, None))
             with gr.Accordion("This request as code", open=False):
                 self._code = view(render("snippets.html", snippets={}))
+        self._inputs = [self.state, *self.fields, *panel.inputs]
         self.outputs = [self._transcript, self._seen, self._code, *self.fields]
         for triggers, action in self._actions:
             self._wire(triggers, action)
@@ -101,10 +102,7 @@ class Workspace:
         elif last.role == "assistant" and not last.steps:  # an edited reply is the answer, not the start of one
             turns = (*turns[:-1], Turn("assistant"))
         prompt, references = origin_of(self.core, turns, self.system(values)), [last.text[len(turns[-1].typed) :]]
-        parts = (
-            {"prompt": prompt} if isinstance(prompt, str) else {"messages": prompt.messages, "prefill": prompt.prefill}
-        )
-        return Case.model_validate(parts | {"id": "", "references": [each for each in references if each.strip()]})
+        return Case(id="", references=[each for each in references if each.strip()], **fields_of(prompt))
 
     def drawn(self, transcript: Transcript, url: str | None = None) -> Values:
         """With the page's `url`, the details too."""
@@ -120,22 +118,15 @@ class Workspace:
             async for update in self._perform(action, values, request):
                 yield update
 
-        on(triggers, handle, [self.state, *self.fields, *self.panel.inputs], self.outputs)
+        on(triggers, handle, self._inputs, self.outputs)
 
     def _wire_clicks(self) -> None:
         async def handle(values: Values, request: gr.Request, click: gr.EventData) -> AsyncIterator[Values]:
-            async for update in self._perform(
-                lambda transcript, _: self._clicked(transcript, click._data), values, request
-            ):
+            async for update in self._perform(partial(self._clicked, click._data), values, request):
                 yield update
 
         set_by_clicks = [self.panel.controls[name].component for name in ("seed", "token_healing")]
-        on(
-            self._transcript.select,
-            handle,
-            [self.state, *self.fields, *self.panel.inputs],
-            [*self.outputs, *set_by_clicks],
-        )
+        on(self._transcript.select, handle, self._inputs, [*self.outputs, *set_by_clicks])
 
     async def _perform(self, action: Action, values: Values, request: gr.Request) -> AsyncIterator[Values]:
         transcript: Transcript = values[self.state]
@@ -155,12 +146,12 @@ class Workspace:
             transcript.error = str(error)
         yield self.drawn(transcript, request.headers.get("origin") or str(request.base_url).rstrip("/")) | updates
 
-    def _clicked(self, transcript: Transcript, click: Any) -> Move | None:
+    def _clicked(self, click: Any, transcript: Transcript, values: Values) -> Move | None:
         try:
             return self._act(transcript, click["action"], int(click["turn"]), click)
-        except (LookupError, TypeError, ValueError, StopIteration) as error:
-            if isinstance(error, HandlerError):
-                raise
+        except HandlerError:
+            raise
+        except (LookupError, TypeError, ValueError, StopIteration):
             raise RequestError("That part of the text has changed. Try again.") from None
 
     def _act(self, transcript: Transcript, action: str, at: int, click: dict[str, Any]) -> Move | None:

@@ -53,13 +53,7 @@ async def write(
             for sample in range(request.params.n)
         ]
         steps = tuple(
-            Step(
-                reply,
-                prompt,
-                {name: value for name, value in parameters.items() if name != "n"} | {"seed": reply.seed},
-                origin,
-                label,
-            )
+            Step(reply, prompt, _of_one_sample(parameters, reply.seed), origin, label)
             for (label, parameters), reply in zip(samples, stream.replies.values(), strict=True)
         )
         written = replace(last, steps=(*last.steps, steps[0]), rivals=steps if len(steps) > 1 else ())
@@ -72,3 +66,7 @@ async def write(
         finally:
             if transcript.stream is stream:
                 transcript.stream = None
+
+
+def _of_one_sample(parameters: dict[str, Any], seed: int) -> dict[str, Any]:
+    return {name: value for name, value in parameters.items() if name != "n"} | {"seed": seed}

@@ -1,4 +1,5 @@
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -11,6 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 from hypothesis import strategies as st
+
+from handler_core.engine.drivers import ThreadDriver
 
 ROOT = Path(__file__).parent.parent
 PROMPTSETS = ROOT.parent / "shared" / "promptsets"
@@ -65,7 +68,8 @@ def app_process(*arguments, command=(sys.executable, ROOT / "app.py"), cwd=ROOT,
     port = free_port()
     with tempfile.TemporaryDirectory() as scratch, (log := Path(scratch, "log")).open("w") as file:
         environment = os.environ | {"HANDLER_PORT": str(port), "HANDLER_RUNS_DIR": f"{scratch}/runs"} | variables
-        with subprocess.Popen([*command, *arguments], cwd=cwd, env=environment, stdout=file, stderr=file) as process:
+        options = {"cwd": cwd, "env": environment, "stdout": file, "stderr": file, "preexec_fn": _heed_ctrl_c}
+        with subprocess.Popen([*command, *arguments], **options) as process:
             try:
                 wait_until(lambda: "Serving on" in log.read_text() or process.poll() is not None, 180)
                 assert process.poll() is None, log.read_text()
@@ -75,6 +79,11 @@ def app_process(*arguments, command=(sys.executable, ROOT / "app.py"), cwd=ROOT,
                 with suppress(psutil.NoSuchProcess):
                     for each in [*psutil.Process(process.pid).children(recursive=True), process]:
                         each.kill()
+
+
+def _heed_ctrl_c():
+    # Tests that a shell runs in the background inherit an ignored SIGINT.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def user(text):
@@ -103,6 +112,8 @@ class Stepped:
     def __init__(self, core, prompt, background=False, **parameters):
         self.chunks = []
         self.cancelled = threading.Event()
+        core.driver.close()  # the thread of an earlier reply would step the engine too
+        core.driver = ThreadDriver(core.engine)
         core.engine.add(core.prepare(prompt, parameters, background=background), 0, self.chunks.append, self.cancelled)
 
     @property

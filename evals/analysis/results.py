@@ -30,9 +30,8 @@ class Results:
         self.manifest = folder.manifest()
         self.cases = {case.id: case for case in folder.cases()}
         self.set_names = [each.name for each in self.manifest.sets]
-        case_places, set_places = (
-            {name: at for at, name in enumerate(names)} for names in (self.cases, self.set_names)
-        )
+        case_places = {id: at for at, id in enumerate(self.cases)}
+        set_places = {name: at for at, name in enumerate(self.set_names)}
         self.outputs = sorted(
             (each for each in folder.outputs() if each.case_id in case_places and each.set in set_places),
             key=lambda each: (case_places[each.case_id], set_places[each.set], each.repeat),
@@ -100,7 +99,7 @@ class Results:
         for other in self.manifest.scorers:
             if other not in (score, CLEAN):
                 summary[other if other not in summary else f"{other} score"] = self.per_case(other).mean()
-        return summary.join(self._health, rsuffix=" (built in)")
+        return summary.join(self._health.rename(columns=lambda name: f"{name} (built in)" if name in summary else name))
 
     def _scores(self, score: str) -> pd.DataFrame:
         rows = [(each.case_id, each.set, each.scores[score]) for each in self.outputs if score in each.scores]

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from evals.cases import Case, with_system
+from evals.cases import Case, fields_of, with_system
 from evals.reading.rows import field_name
 from handler_core.errors import RequestError
 from handler_core.params import ALIASES, Params, clean, group_of, is_parameter
@@ -30,10 +30,8 @@ _REFERENCES = (
 _MARKS_OF_RAW_TEXT = ("completion", "entry_point", "canonical_solution")
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "function": "tool"}
 # Beside a prompt, `seed`, `n` or `choices` usually belong to the data set. In `parameters`, any name counts.
-_LOOSE_PARAMETERS = {name for name in Params.model_fields if group_of(name) in ("basic", "sampling")} - {"seed"} | {
-    "stop",
-    "max_tokens",
-}
+_SAMPLING = {name for name in Params.model_fields if group_of(name) in ("basic", "sampling")}
+_LOOSE_PARAMETERS = _SAMPLING - {"seed"} | {"stop", "max_tokens"}
 _PLACEHOLDER = re.compile(r"\{(\w[\w -]*)\}")
 
 
@@ -118,15 +116,7 @@ def _prompts(row: Row, options: ReadOptions, limits: Limits) -> list[Row]:
 
 def _logged_request(row: Row, profile: Profile, limits: Limits) -> list[Row]:
     """As the handler reads it: there, a last assistant message is continued."""
-    return [
-        {"parameters": call.parameters}
-        | (
-            {"messages": call.prompt.messages, "prefill": call.prompt.prefill}
-            if isinstance(call.prompt, Chat)
-            else {"prompt": call.prompt}
-        )
-        for call in read_calls(row, profile, limits)
-    ]
+    return [fields_of(call.prompt) | {"parameters": call.parameters} for call in read_calls(row, profile, limits)]
 
 
 def _turns(turns: object, row: Row) -> list[Row]:
@@ -226,10 +216,10 @@ def _references(row: Row) -> list[str]:
 def _reference_texts(value: object) -> list[str]:
     if isinstance(value, list):
         return [text for each in value for text in _reference_texts(each)]
-    if isinstance(value, dict) and (
-        inner := "content" if "role" in value else "text" if "answer_start" in value else ""
-    ):
-        return _reference_texts(value.get(inner))
+    if isinstance(value, dict) and "role" in value:
+        return _reference_texts(value.get("content"))
+    if isinstance(value, dict) and "answer_start" in value:  # SQuAD
+        return _reference_texts(value.get("text"))
     text = _as_text(value)
     return [text] if text.strip() else []
 

@@ -84,12 +84,10 @@ class Scoring:
                 values = [scorer(text, own, case) for text, own in zip(texts, references, strict=True)]
                 if given := [float(value) for value in values if value is not None]:
                     scores[name] = _finite(fmean(given))
+            except RequestError as failure:
+                error = f"{name}: {failure}"
             except (Exception, SystemExit) as failure:
-                error = (
-                    f"{name}: {type(failure).__name__}: {failure!a}"[:300]
-                    if not isinstance(failure, RequestError)
-                    else f"{name}: {failure}"
-                )
+                error = f"{name}: {failure!a}"[:300]
         faults = faults_of(output.text, output.finish_reason)
         scored = {"scores": scores | {CLEAN: float(not faults)}, "faults": faults, "score_error": error}
         return output.model_copy(update=scored | {"score_key": key})
@@ -109,9 +107,8 @@ def _load(spec: str, cases: list[Case], *, run_tests: bool, own_code: bool) -> t
         structure.matches("", argument)
         return name, lambda text, references, case: structure.matches(text, argument), spec
     if spec in BUILT_IN:
-        if spec != "json" and not any(
-            _references(case) or (case.answer_schema and spec == "json_schema") for case in cases
-        ):
+        scorable = (_references(case) or (case.answer_schema and spec == "json_schema") for case in cases)
+        if spec != "json" and not any(scorable):
             raise RequestError(
                 f"{spec} needs references, and these prompts have none (see --reference-field)", "scorer"
             )
@@ -121,11 +118,8 @@ def _load(spec: str, cases: list[Case], *, run_tests: bool, own_code: bool) -> t
             raise RequestError("tests runs what the model wrote, so it needs --run-tests on the command line", "scorer")
         return spec, lambda text, references, case: passes_tests(text, case) if case.test else None, spec
     if own_code and (own := re.fullmatch(r"(.+\.py):(\w+)", spec)):
-        return (
-            own[2],
-            _own_function(Path(own[1]), own[2]),
-            hashlib.sha256(Path(own[1]).read_bytes() + spec.encode()).hexdigest(),
-        )
+        file, function = Path(own[1]), own[2]
+        return function, _own_function(file, function), hashlib.sha256(file.read_bytes() + spec.encode()).hexdigest()
     known = ", ".join([*BUILT_IN, CLEAN, "regex:PATTERN"] + [_TESTS, "FILE.py:FUNCTION"] * own_code)
     raise RequestError(f"there is no {ascii(spec)[:60]}; choose from {known}", "scorer")
 

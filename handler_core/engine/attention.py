@@ -67,9 +67,8 @@ class Group:
         mask = self._mask(window, heads // kv_heads, query)
         if softcap:
             scores = (query @ key.mT * (scale / softcap)).tanh() * softcap
-            output = (scores if mask is None else scores + mask).softmax(-1, dtype=torch.float32).to(
-                value.dtype
-            ) @ value
+            weights = (scores if mask is None else scores + mask).softmax(-1, dtype=torch.float32)
+            output = weights.to(value.dtype) @ value
         elif self.shared is None:
             output = scaled_dot_product_attention(query, key, value, mask, scale=scale)
         else:
@@ -177,9 +176,7 @@ def _with_shared_prefix(
     query: Tensor, own: tuple[Tensor, Tensor], mask: Tensor | None, shared: tuple[Tensor, Tensor], scale: float
 ) -> Tensor:
     """Attend to the common prefix once for all sequences, then weigh that against each one's own part."""
-    attend = (
-        torch._scaled_dot_product_flash_attention_for_cpu
-    )  # the one CPU kernel that also returns its softmax's total
+    attend = torch._scaled_dot_product_flash_attention_for_cpu  # only this kernel returns its softmax's total
     sequences, kv_heads, rows, size = query.shape
     own_output, own_total = attend(query, *own, attn_mask=mask, scale=scale)
     output, total = attend(query.transpose(0, 1).reshape(1, kv_heads, -1, size), *shared, scale=scale)

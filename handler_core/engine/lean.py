@@ -93,9 +93,8 @@ class _Layer:
         projected = qkv(self._norms[0](hidden), adapter).view(count, heads + 2 * kv_heads, -1)
         query_key, value = projected.split_with_sizes([heads + kv_heads, kv_heads], 1)
         if self._head_norms:
-            query_key = torch.cat(
-                [self._head_norms[0](query_key[:, :heads]), self._head_norms[1](query_key[:, heads:])], 1
-            )
+            query_norm, key_norm = self._head_norms
+            query_key = torch.cat([query_norm(query_key[:, :heads]), key_norm(query_key[:, heads:])], 1)
         query_key = torch.addcmul(query_key * cos, query_key.roll(cos.shape[-1] // 2, -1), sin)
         query, key = query_key.split_with_sizes([heads, kv_heads], 1)
         attended = batch.attend(self._attention, query, key, value, self._scale, self._window)

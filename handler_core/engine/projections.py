@@ -77,9 +77,8 @@ class Projection:
             output = nn.functional.linear(inputs, self._weight, self._bias)
         if adapter and adapter.slot in self._updates:
             down, up = self._updates[adapter.slot]
-            return torch.addmm(output.to(up.dtype), inputs.to(up.dtype) @ down, up, alpha=adapter.scale).to(
-                output.dtype
-            )
+            adapted = torch.addmm(output.to(up.dtype), inputs.to(up.dtype) @ down, up, alpha=adapter.scale)
+            return adapted.to(output.dtype)
         return output
 
     def keep_plain_copy(self) -> bool:

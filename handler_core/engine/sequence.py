@@ -100,10 +100,8 @@ class Sequence:
         return text
 
     def _end(self, reason: Literal["stop", "length"], eos_text: str = "") -> None:
-        text = self._scanner.text
-        if not self.avoidance or not (
-            self.avoidance.rejects(text) or self.avoidance.rejects(text.removesuffix(eos_text))
-        ):
+        spellings = self._scanner.text, self._scanner.text.removesuffix(eos_text)
+        if not self.avoidance or not any(map(self.avoidance.rejects, spellings)):
             self.finish(Finish(reason, self._scanner.matched))
         elif self.avoidance.rule_out(self.new_ids):
             self._begin()

@@ -99,11 +99,9 @@ def _parameters(request: Mapping[str, Any], profile: Profile) -> tuple[dict[str,
         if given.pop(name, neutral) != neutral:
             raise RequestError("is not supported", name)
     given |= _constraint_of_grammar(given.pop("grammar", None))
+    stated = {name: given.pop(name) for name in Options.model_fields if name in given}
     try:
-        options = Options(
-            **{"return_full_text": profile.echo}
-            | {name: given.pop(name) for name in Options.model_fields if name in given}
-        )
+        options = Options.model_validate({"return_full_text": profile.echo} | stated)
     except ValidationError as error:
         raise RequestError.from_validation(error) from None
 

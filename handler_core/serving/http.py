@@ -22,6 +22,7 @@ from handler_core.stream import Reply, Stream
 
 ErrorShape = Callable[[HandlerError], Any]
 EVENT_SECONDS = 0.02  # between two writes of a stream; each takes the interpreter from the engine
+_HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class KeyRefusedError(HandlerError):
@@ -52,9 +53,7 @@ def route(
         except Exception as failure:
             error = unexpected(failure)
             response = json_response(shape(error), error.status)
-            response.headers.update(
-                {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(error.status, {})
-            )
+            response.headers.update(_HEADERS_BY_STATUS.get(error.status, {}))
             return response
 
     return Route(path, endpoint, methods=[method])

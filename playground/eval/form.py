@@ -102,9 +102,8 @@ class Form:
         plan = Plan(prompts.name, prompts.cases, sets, max(values[self._repeats] or 1, 1), values[self._seed] or 0)
         settings.enforce("max_web_outputs", plan.size, "prompts times sets times repeats")
         stem = re.sub(r"[^\w.-]+", "-", Path(prompts.name).stem)[:40].strip(".-") or "run"
-        name = (
-            values[self._name] or ""
-        ).strip() or f"{stem}-{digest([case.content_digest for case in plan.cases])[:6]}"
+        content = digest([case.content_digest for case in plan.cases])[:6]
+        name = (values[self._name] or "").strip() or f"{stem}-{content}"
         return plan, Scoring.choose(values[self._scorers] or [], plan.cases), name
 
     def previewed(self, values: Values) -> Values:

@@ -153,10 +153,10 @@ class EvalTab:
             status = notice(error)
         finally:
             desk.job = None
-        has_results = job and job.progress.total and job.folder.exists
-        yield (await run_in_threadpool(self._load, job.folder, values) if job and has_results else {}) | {
-            self._status: status
-        }
+        final: Values = {self._status: status}
+        if job and job.progress.total and job.folder.exists:
+            final |= await run_in_threadpool(self._load, job.folder, values)
+        yield final
 
     def _stop(self, values: Values) -> None:
         if job := values[self._desk].job:
