@@ -191,7 +191,9 @@ def _completed(parts: Row, row: Row, options: ReadOptions) -> Row:
         parts["references"] = _reference_texts(row[field_name(options.reference_field)])
     parts.setdefault("references", _references(row) or _reference_texts(parts.get("last_answer")))
     if "parameters" not in parts:
-        loose = {name: row[name] for name in row.keys() & _LOOSE_PARAMETERS if row[name] != ""}
+        loose = {
+            name: _with_decimal_point(name, row[name]) for name in row.keys() & _LOOSE_PARAMETERS if row[name] != ""
+        }
         parts["parameters"] = clean(loose) | clean(row.get("parameters") or None)
     kept = {
         name: value for name, value in parts["parameters"].items() if ALIASES.get(name, name) not in ("n", "logprobs")
@@ -205,6 +207,12 @@ def _completed(parts: Row, row: Row, options: ReadOptions) -> Row:
         else:
             parts["prompt"] = _joined(system, parts["prompt"])
     return parts
+
+
+def _with_decimal_point(name: str, cell: object) -> object:
+    """No fractional parameter reaches a thousand, so a comma in one is a spreadsheet's decimal comma."""
+    is_fractional = name in Params.model_fields and Params.model_fields[name].annotation is float
+    return cell.replace(",", ".") if is_fractional and isinstance(cell, str) else cell
 
 
 def _references(row: Row) -> list[str]:

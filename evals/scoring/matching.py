@@ -8,6 +8,7 @@ from typing import Any
 
 # A comma joins digits only where exactly three follow. A dash after a digit or a letter is no sign.
 _NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+_DECIMAL_COMMA = re.compile(r"-?(?![1-9]\d{0,2},\d{3}$)\d+,\d+")  # a whole cell, where it cannot be thousands
 _ANSWER_MARK = re.compile(r"(?:####|\\boxed\{)[ $]*(?=-?\$?\.?\d)")
 # Scripts written without spaces count each character as a word.
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
@@ -41,10 +42,13 @@ def final_number(text: str) -> Decimal | None:
 
 
 def states_number(reference: str) -> bool:
-    return bool(_ANSWER_MARK.search(reference) or _NUMBER.fullmatch(reference.strip().removeprefix("$")))
+    bare = reference.strip().removeprefix("$")
+    return bool(_ANSWER_MARK.search(reference) or _NUMBER.fullmatch(bare) or _DECIMAL_COMMA.fullmatch(bare))
 
 
 def same_number(text: str, reference: str) -> float:
+    if _DECIMAL_COMMA.fullmatch(reference.strip()):
+        text, reference = (re.sub(r"(?<=\d),(?=\d)", ".", each) for each in (text, reference))
     wanted = final_number(reference)
     return float(wanted is not None and final_number(text) == wanted)
 

@@ -30,6 +30,12 @@ def read(tmp_path):
     return read
 
 
+def test_a_decimal_comma_is_read_only_where_it_cannot_mean_thousands(read):
+    assert read("prompt;temperature\nHi;0,5", "a.csv")[0]["parameters"] == {"temperature": 0.5}
+    with pytest.raises(RequestError, match="line 2: max_new_tokens"):
+        read("prompt;max_new_tokens\nHi;1,024", "a.csv")
+
+
 def last_turn_apart(messages):
     return messages[:-1], [messages[-1].get("content") or json.dumps(messages[-1]["function_call"])]
 
