@@ -85,6 +85,7 @@ class Transcript:
     def stop(self) -> None:
         if self.stream:
             self.stream.close()
+        self.stream = None
 
     @property
     def last_step(self) -> Step | None:

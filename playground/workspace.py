@@ -144,7 +144,10 @@ class Workspace:
                 updates = move.updates
         except HandlerError as error:
             transcript.error = str(error)
-        yield self.drawn(transcript, request.headers.get("origin") or str(request.base_url).rstrip("/")) | updates
+        drawn = self.drawn(transcript, request.headers.get("origin") or str(request.base_url).rstrip("/"))
+        if transcript.stream:  # its writer draws it; our picture could reach the page after the writer's last
+            drawn[self._transcript] = gr.skip()
+        yield drawn | updates
 
     def _clicked(self, click: Any, transcript: Transcript, values: Values) -> Move | None:
         try:

@@ -67,7 +67,7 @@ def _json_rows(text: str, limits: Limits) -> Rows:
             if source:
                 yield line, limits.parse_json(source, "the row")
         except RequestError as error:
-            yield line, error
+            yield line, RequestError(error.message)
 
 
 def _values_across_lines(text: str) -> Iterator[tuple[int, str]]:
