@@ -134,13 +134,9 @@ class Stream:
             if chunks := list(self.arrived()):
                 yield chunks
                 if self._open:
-                    with suppress(TimeoutError):
-                        await asyncio.wait_for(ended.wait(), None if pause == math.inf else pause)
-            elif self._open:
-                try:
-                    await asyncio.wait_for(arrived.wait(), patience)
-                except TimeoutError:
-                    yield []
+                    await _happens(ended, None if pause == math.inf else pause)
+            elif self._open and not await _happens(arrived, patience):
+                yield []
 
     def arrived(self) -> Iterator[Chunk]:
         """The chunks that are there now."""
@@ -164,3 +160,11 @@ class Stream:
     def _put(self, chunk: Chunk) -> None:
         self._chunks.append((chunk, time.perf_counter()))
         self._wake(chunk.finish is not None)
+
+
+async def _happens(event: asyncio.Event, within_seconds: float | None) -> bool:
+    """Not `asyncio.wait_for`, which in Python 3.11 drops a cancellation that comes together with the event."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(within_seconds):
+            await event.wait()
+    return event.is_set()

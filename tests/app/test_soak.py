@@ -1,4 +1,4 @@
-"""Mixed traffic on the real app. `SOAK_REQUESTS=5000 make test ARGS="tests/app/test_soak.py -s"` is the long form."""
+"""Mixed traffic on the real app. `SOAK_REQUESTS` sets how much."""
 
 import json
 import os
@@ -106,6 +106,5 @@ def test_soak(tiny_dir):
                 megabytes.append(psutil.Process(app.pid).memory_info().rss // 2**20)
         print(f"\n{dict(fates)}; MB after each fifth: {megabytes}")
         assert fates.total() == REQUESTS and megabytes[-1] - megabytes[1] < 40
-        assert "handler_kv_used_tokens 0.0" in http.get("metrics").text and "Traceback" not in app.log(), app.log()[
-            -3000:
-        ]
+        assert "handler_kv_used_tokens 0.0" in http.get("metrics").text
+        assert "Traceback" not in app.log(), app.log()[-3000:]
