@@ -12,8 +12,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from typer import Option
 
 from benchmarks import peers
-from benchmarks.measuring import PeerProcess, Timing, read_bytes_per_second
-from benchmarks.workloads import WORKLOADS, job_of
+from benchmarks.timing import PeerProcess, Timing, read_bytes_per_second
+from benchmarks.workloads import WORKLOADS, load_workload
 from handler_core.loading import choose_device, choose_dtype
 from handler_core.settings import Settings
 
@@ -46,13 +46,13 @@ def main(
     with ExitStack() as stack:
         processes = {name: stack.enter_context(closing(PeerProcess(*maker))) for name, maker in makers.items()}
         for process in processes.values():
-            process.time(job_of("steps", tokenizer, 0, quick=True))
+            process.time(load_workload("steps", tokenizer, 0, quick=True))
         for round in range(1, 2 if quick else rounds + 1):
             for name in workload or WORKLOADS:
-                job = job_of(name, tokenizer, round, quick=quick, clients=clients)
+                loaded = load_workload(name, tokenizer, round, quick=quick, clients=clients)
                 for label, process in processes.items():
-                    if label != "padded" or job.clients > 1:  # a batch of one is `generate`
-                        timings[name][label].append(timing := process.time(job))
+                    if label != "padded" or loaded.clients > 1:  # a batch of one is `generate`
+                        timings[name][label].append(timing := process.time(loaded))
                         print(f"round {round}, {name}, {label}: {timing.rate:.1f} tokens/s", file=sys.stderr)
     _print_table(timings, server or [])
     _print_limit(settings, timings)

@@ -3,7 +3,7 @@
 import torch
 import typer
 
-from benchmarks.workloads import job_of
+from benchmarks.workloads import load_workload
 from handler_core.loading import load
 from handler_core.settings import Settings
 
@@ -14,7 +14,9 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     whole, small = (load(Settings(model=model, dtype="bfloat16", int8=int8)) for int8 in (False, True))
     divergences, agreements = [], []
     for name in ("solo", "sweep", "steps"):
-        prompt = torch.tensor([job_of(name, whole.tokenizers[None], 1).asks[-1].ids], device=whole.model.device)
+        prompt = torch.tensor(
+            [load_workload(name, whole.tokenizers[None], 1).requests[-1].ids], device=whole.model.device
+        )
         ids = whole.model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=96, do_sample=False)
         exact, rounded = (each.model(ids).logits[0].float().log_softmax(-1) for each in (whole, small))
         divergences.append((exact.exp() * (exact - rounded)).sum(-1))

@@ -11,7 +11,7 @@ import httpx
 import torch
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
-from benchmarks.workloads import Ask, Job
+from benchmarks.workloads import BenchmarkRequest, Workload
 from evals.backends.endpoint import OpenAiApi
 from handler_core.core import Core
 from handler_core.loading import choose_device, choose_dtype
@@ -21,19 +21,19 @@ _PADDED_BATCH = 16
 _SAMPLE = 6  # one at a time, the rate does not depend on how many requests wait
 
 
-class Answer(NamedTuple):
-    ask: Ask
+class Measurement(NamedTuple):
+    request: BenchmarkRequest
     tokens: int
     first_token_seconds: float
 
 
 class Peer(Protocol):
-    def run(self, job: Job) -> list[Answer]: ...
+    def run(self, workload: Workload) -> list[Measurement]: ...
 
 
-def _by_clients(answer: Callable[[Ask], Answer], job: Job) -> list[Answer]:
-    with ThreadPoolExecutor(job.clients) as clients:
-        return list(clients.map(answer, job.asks))
+def _by_clients(measure: Callable[[BenchmarkRequest], Measurement], workload: Workload) -> list[Measurement]:
+    with ThreadPoolExecutor(workload.clients) as clients:
+        return list(clients.map(measure, workload.requests))
 
 
 class Ours:
@@ -41,20 +41,21 @@ class Ours:
         self._core = Core(settings)
         self._adapter = next(iter(settings.adapters), None)
 
-    def run(self, job: Job) -> list[Answer]:
-        if job.clients == len(job.asks):
-            return self._answer(job.asks)
-        return _by_clients(lambda ask: self._answer([ask])[0], job)
+    def run(self, workload: Workload) -> list[Measurement]:
+        if workload.clients == len(workload.requests):
+            return self._measure(workload.requests)
+        return _by_clients(lambda request: self._measure([request])[0], workload)
 
-    def _answer(self, asks: list[Ask]) -> list[Answer]:
+    def _measure(self, requests: list[BenchmarkRequest]) -> list[Measurement]:
         fixed = {"ignore_eos": True, "adapter": self._adapter}
         items = [
-            (ask.ids, ask.parameters | fixed | {"max_new_tokens": ask.new_tokens, "seed": ask.seed}) for ask in asks
+            (request.ids, request.parameters | fixed | {"max_new_tokens": request.new_tokens, "seed": request.seed})
+            for request in requests
         ]
         replies = self._core.generate(self._core.prepare_all(items))
         return [
-            Answer(ask, len(reply.tokens), reply.first_token_seconds or 0)
-            for ask, reply in zip(asks, replies, strict=True)
+            Measurement(request, len(reply.tokens), reply.first_token_seconds or 0)
+            for request, reply in zip(requests, replies, strict=True)
         ]
 
 
@@ -86,31 +87,39 @@ class Generate:
     def __init__(self, settings: Settings) -> None:
         self._model = _transformers_model(settings)
 
-    def run(self, job: Job) -> list[Answer]:
-        asks = job.asks[:_SAMPLE] if job.clients > 1 else job.asks
-        return [answer for ask in asks for answer in self._batch([ask], time.perf_counter())]
+    def run(self, workload: Workload) -> list[Measurement]:
+        requests = workload.requests[:_SAMPLE] if workload.clients > 1 else workload.requests
+        return [measurement for request in requests for measurement in self._batch([request], time.perf_counter())]
 
-    def _batch(self, asks: list[Ask], started: float) -> list[Answer]:
-        width, device, clock = max(len(ask.ids) for ask in asks), self._model.device, _Clock()
-        ids = torch.tensor([[0] * (width - len(ask.ids)) + ask.ids for ask in asks], device=device)
-        mask = torch.tensor([[0] * (width - len(ask.ids)) + [1] * len(ask.ids) for ask in asks], device=device)
-        parameters = {name: value for name, value in asks[0].parameters.items() if value or name == "top_k"}
+    def _batch(self, requests: list[BenchmarkRequest], started: float) -> list[Measurement]:
+        width, device, clock = max(len(request.ids) for request in requests), self._model.device, _Clock()
+        ids = torch.tensor([[0] * (width - len(request.ids)) + request.ids for request in requests], device=device)
+        mask = torch.tensor(
+            [[0] * (width - len(request.ids)) + [1] * len(request.ids) for request in requests], device=device
+        )
+        parameters = {name: value for name, value in requests[0].parameters.items() if value or name == "top_k"}
         sampling = parameters | {"do_sample": True} if "temperature" in parameters else {"do_sample": False}
-        longest = max(ask.new_tokens for ask in asks)
+        longest = max(request.new_tokens for request in requests)
         output = self._model.generate(ids, attention_mask=mask, max_new_tokens=longest, streamer=clock, **sampling)
-        return [Answer(ask, min(ask.new_tokens, output.shape[1] - width), clock.times[1] - started) for ask in asks]
+        return [
+            Measurement(request, min(request.new_tokens, output.shape[1] - width), clock.times[1] - started)
+            for request in requests
+        ]
 
 
 class Padded(Generate):
     """Left-padded batches of one parameter set each. Tokens past a row's own length do not count."""
 
-    def run(self, job: Job) -> list[Answer]:
-        started, answers = time.perf_counter(), []
-        for _, alike in groupby(sorted(job.asks, key=lambda ask: str(ask.parameters)), key=lambda ask: ask.parameters):
-            asks = list(alike)
-            for start in range(0, len(asks), _PADDED_BATCH):
-                answers += self._batch(asks[start : start + _PADDED_BATCH], started)
-        return answers
+    def run(self, workload: Workload) -> list[Measurement]:
+        started, measurements = time.perf_counter(), []
+        for _, alike in groupby(
+            sorted(workload.requests, key=lambda request: str(request.parameters)),
+            key=lambda request: request.parameters,
+        ):
+            requests = list(alike)
+            for start in range(0, len(requests), _PADDED_BATCH):
+                measurements += self._batch(requests[start : start + _PADDED_BATCH], started)
+        return measurements
 
 
 class Continuous:
@@ -124,31 +133,33 @@ class Continuous:
         self._manager = self._model.init_continuous_batching(sampling, config)
         self._manager.start()
 
-    def run(self, job: Job) -> list[Answer]:
+    def run(self, workload: Workload) -> list[Measurement]:
         return [
-            answer
-            for start in range(0, len(job.asks), job.clients)
-            for answer in self._wave(job.asks[start : start + job.clients])
+            measurement
+            for start in range(0, len(workload.requests), workload.clients)
+            for measurement in self._wave(workload.requests[start : start + workload.clients])
         ]
 
-    def _wave(self, asks: list[Ask]) -> list[Answer]:
+    def _wave(self, requests: list[BenchmarkRequest]) -> list[Measurement]:
         started, waiting = time.perf_counter(), {}
-        for ask in asks:
-            temperature, top_k, top_p = (ask.parameters[name] for name in ("temperature", "top_k", "top_p"))
+        for request in requests:
+            temperature, top_k, top_p = (request.parameters[name] for name in ("temperature", "top_k", "top_p"))
             top_k = (top_k or self._model.config.vocab_size) if temperature else 1
             options = {"temperature": temperature or 1.0, "top_k": top_k, "top_p": top_p, "record_timestamps": True}
-            waiting[self._manager.add_request(ask.ids, max_new_tokens=ask.new_tokens, **options)] = ask
-        answers = []
+            waiting[self._manager.add_request(request.ids, max_new_tokens=request.new_tokens, **options)] = request
+        measurements = []
         for result in self._manager:
             if result.error:
                 raise RuntimeError(result.error)
             if result.is_finished():
-                answers.append(
-                    Answer(waiting.pop(result.request_id), len(result.generated_tokens), result.timestamps[0] - started)
+                measurements.append(
+                    Measurement(
+                        waiting.pop(result.request_id), len(result.generated_tokens), result.timestamps[0] - started
+                    )
                 )
             if not waiting:
                 break
-        return answers
+        return measurements
 
 
 class Server:
@@ -158,13 +169,17 @@ class Server:
         model = self._client.get("/models").raise_for_status().json()["data"][0]
         self._api = OpenAiApi(model["id"], model["owned_by"])
 
-    def run(self, job: Job) -> list[Answer]:
-        return _by_clients(self._answer, job)
+    def run(self, workload: Workload) -> list[Measurement]:
+        return _by_clients(self._measure, workload)
 
-    def _answer(self, ask: Ask) -> Answer:
-        parameters = ask.parameters | {"max_new_tokens": ask.new_tokens, "seed": ask.seed, "ignore_eos": True}
+    def _measure(self, request: BenchmarkRequest) -> Measurement:
+        parameters = request.parameters | {
+            "max_new_tokens": request.new_tokens,
+            "seed": request.seed,
+            "ignore_eos": True,
+        }
         body = self._api.parameters(parameters) | {
-            "prompt": ask.ids,
+            "prompt": request.ids,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
@@ -174,4 +189,4 @@ class Server:
                 first = first or time.perf_counter() - started
                 if '"completion_tokens"' in line:
                     tokens = json.loads(line.removeprefix("data:"))["usage"]["completion_tokens"]
-        return Answer(ask, tokens, first)
+        return Measurement(request, tokens, first)

@@ -10,7 +10,7 @@ _OFF = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 
 
 @dataclass(frozen=True)
-class Ask:
+class BenchmarkRequest:
     ids: list[int]
     new_tokens: int
     parameters: dict[str, Any]
@@ -18,14 +18,16 @@ class Ask:
 
 
 @dataclass(frozen=True)
-class Job:
-    asks: list[Ask]
+class Workload:
+    requests: list[BenchmarkRequest]
     clients: int  # how many requests are under way at one time
 
 
-def job_of(name: str, tokenizer: Any, round: int, *, quick: bool = False, clients: int | None = None) -> Job:
+def load_workload(
+    name: str, tokenizer: Any, round: int, *, quick: bool = False, clients: int | None = None
+) -> Workload:
     """Each round's prompts start with its number, so that no peer finds them in its cache."""
-    workload, asks, seeds = WORKLOADS[name], [], {}  # type: ignore[var-annotated]
+    workload, requests, seeds = WORKLOADS[name], [], {}  # type: ignore[var-annotated]
     for request in workload["requests"]:
         first, *later = request["messages"]
         messages = [first | {"content": f"{round}. {first['content']}"}, *later]
@@ -34,6 +36,6 @@ def job_of(name: str, tokenizer: Any, round: int, *, quick: bool = False, client
         ids = tokenizer.encode(text, add_special_tokens=False)
         seed = seeds.setdefault(text, 1000 * round + len(seeds))  # as in an eval: one a prompt
         new_tokens = max(2, request["new_tokens"] // 4) if quick else request["new_tokens"]
-        asks.append(Ask(ids, new_tokens, _OFF | request["parameters"], seed))
-    asks = asks[:: 4 if quick and len(asks) > 1 else 1]
-    return Job(asks, (clients or len(asks)) if workload["concurrent"] else 1)
+        requests.append(BenchmarkRequest(ids, new_tokens, _OFF | request["parameters"], seed))
+    requests = requests[:: 4 if quick and len(requests) > 1 else 1]
+    return Workload(requests, (clients or len(requests)) if workload["concurrent"] else 1)

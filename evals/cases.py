@@ -62,7 +62,8 @@ class Case(BaseModel):
         if self.messages is None:
             return (self.prompt or "") + self.prefill
         turns = [f"{message['role']}: {message['content']}" for message in self.messages]
-        turns += [f"assistant: {self.prefill}"] * bool(self.prefill)
+        if self.prefill:
+            turns.append(f"assistant: {self.prefill}")
         return "\n\n".join(turns + [f"then user: {turn.content}" for turn in self.follow_ups])
 
     @property

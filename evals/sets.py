@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from evals.reading.rows import read_text
+from evals.datasets.rows import read_text
 from handler_core.errors import RequestError
 from handler_core.params import ALIASES, clean, is_parameter
 from handler_core.prompts import valid_text
@@ -103,7 +103,8 @@ def combine(
 ) -> list[ParameterSet]:
     """The named sets, then one for each point of the grid, all on top of the `common` values."""
     axes = [parse_axis(spec) for spec in grid]
-    if (count := len(sets) + prod(len(values) for _, values in axes) * bool(axes)) > _MAX_SETS:
+    grid_size = prod(len(values) for _, values in axes) if axes else 0
+    if (count := len(sets) + grid_size) > _MAX_SETS:
         raise RequestError(f"{count:,} sets are past the limit of {_MAX_SETS:,}")
     if len({ALIASES.get(name, name) for name, _ in axes}) < len(axes):
         raise RequestError("the grid names a parameter twice")
@@ -119,7 +120,10 @@ def _split(text: str) -> list[str]:
     """At the commas outside brackets and JSON strings."""
     parts, depth = [""], 0
     for piece in re.findall(rf"{_STRING}|[^,\"\[\]{{}}]+|.", text, re.DOTALL):
-        depth += (piece in ("[", "{")) - (piece in ("]", "}"))
+        if piece in ("[", "{"):
+            depth += 1
+        elif piece in ("]", "}"):
+            depth -= 1
         if piece == "," and depth <= 0:
             parts.append("")
         else:

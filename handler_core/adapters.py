@@ -19,7 +19,7 @@ class Adapter:
     """An adapter at a scale: all that decides which weights a sequence sees, and so the root of its cached prefixes."""
 
     name: str
-    slot: str  # peft's name for it; the owner's name may hold characters that a module's name cannot
+    peft_name: str  # peft's name for it; the owner's name may hold characters that a module's name cannot
     digest: str
     scale: float = 1.0
 
@@ -42,7 +42,7 @@ class Adapters:
                 raise LoadError(f"'{BASE}' stands for the bare model; give the adapter another name.")
             adapter = Adapter(name, f"adapter{len(self.loaded)}", _digest(folder))
             try:
-                self._attach(model, adapter.slot, folder)
+                self._attach(model, adapter.peft_name, folder)
             except (ValueError, RuntimeError, TypeError) as error:
                 raise LoadError(f"Adapter '{name}' cannot be loaded: {error}") from error
             self.loaded[name] = adapter
@@ -59,7 +59,7 @@ class Adapters:
         if name not in self.loaded:
             raise RequestError(f"not a loaded adapter; choose from {', '.join([BASE, *self.loaded])}", "adapter")
         adapter = self.loaded[name]
-        return Adapter(adapter.name, adapter.slot, adapter.digest, scale)
+        return Adapter(adapter.name, adapter.peft_name, adapter.digest, scale)
 
     def activate(self, adapter: Adapter | None) -> None:
         """Only the thread that steps the engine may call this."""
@@ -71,13 +71,13 @@ class Adapters:
         for module in self._switchable:
             module._disable_adapters = adapter is None
             if adapter:
-                module._active_adapter = [adapter.slot]
+                module._active_adapter = [adapter.peft_name]
         for layer, scaling in zip(self._scalable, self._scaling, strict=True):
-            if adapter and adapter.slot in scaling:
-                layer.scaling[adapter.slot] = scaling[adapter.slot] * adapter.scale
+            if adapter and adapter.peft_name in scaling:
+                layer.scaling[adapter.peft_name] = scaling[adapter.peft_name] * adapter.scale
         self._active = adapter
 
-    def _attach(self, model: Any, slot: str, folder: Path) -> None:
+    def _attach(self, model: Any, peft_name: str, folder: Path) -> None:
         import peft  # seconds of start-up that a model without adapters need not pay
 
         _refuse_unshareable(_read_config(folder))
@@ -85,12 +85,12 @@ class Adapters:
         config.inference_mode = True
         weights = peft.load_peft_weights(str(folder), device="cpu")
         if self._peft is None:
-            self._peft = peft.PeftModel(model, config, adapter_name=slot)
+            self._peft = peft.PeftModel(model, config, adapter_name=peft_name)
         else:
-            self._peft.add_adapter(slot, config)
-        expected = peft.get_peft_model_state_dict(self._peft, adapter_name=slot, save_embedding_layers=False)
+            self._peft.add_adapter(peft_name, config)
+        expected = peft.get_peft_model_state_dict(self._peft, adapter_name=peft_name, save_embedding_layers=False)
         self._check(weights, expected)
-        peft.set_peft_model_state_dict(self._peft, {key: weights[key] for key in expected}, adapter_name=slot)
+        peft.set_peft_model_state_dict(self._peft, {key: weights[key] for key in expected}, adapter_name=peft_name)
         self._peft.eval().requires_grad_(False)
         self.plain &= all(key.endswith((".lora_A.weight", ".lora_B.weight")) for key in expected)
 

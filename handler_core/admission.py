@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from handler_core.engine.direct import check_generate_options
+from handler_core.engine.runners.hf_generate import check_generate_options
 from handler_core.errors import RequestError
 from handler_core.params import CONSTRAINTS, Params
 from handler_core.prompts import Chat, Prompt, characters_in

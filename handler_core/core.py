@@ -1,4 +1,4 @@
-"""The one door to a loaded model. Every way in calls `prepare`, then reads a `Stream`."""
+"""A loaded model and its engine. Every caller uses `prepare`, then reads a `Stream`."""
 
 import hashlib
 import json
@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from handler_core.admission import check_params, check_prompts, check_raw_parameters
-from handler_core.engine.drivers import Driver, Job, ThreadDriver, on_passing_thread
+from handler_core.engine.drivers import Driver, Submission, ThreadDriver, run_on_temporary_thread
 from handler_core.engine.engine import Engine
-from handler_core.engine.messages import Request
-from handler_core.engine.runners import BatchedRunner
+from handler_core.engine.runners.batched import BatchedRunner
+from handler_core.engine.types import Request
 from handler_core.engine.zerogpu import ZeroGpuDriver
 from handler_core.errors import BusyError, LimitError
 from handler_core.loading import Loaded, load, model_defaults
@@ -30,7 +30,7 @@ class Core:
         self.settings = settings
         self.profile = load_profile(settings.profile)
         # ZeroGPU's pretend device exists only on this thread, and nothing is computed in this process anyway.
-        run: Callable[[Callable[[], Any]], Any] = operator.call if on_zero_gpu() else on_passing_thread
+        run: Callable[[Callable[[], Any]], Any] = operator.call if on_zero_gpu() else run_on_temporary_thread
         loaded = loaded or run(lambda: load(settings))
         self.adapters = loaded.adapters
         self._prompters = {name: Prompter(Vocabulary(each, loaded.model)) for name, each in loaded.tokenizers.items()}
@@ -42,10 +42,11 @@ class Core:
         self.on_finish: list[Callable[[Reply], None]] = []
         self._admitting = threading.Lock()
         template = json.dumps(self.vocabulary.tokenizer.chat_template).encode()
+        dtype = str(loaded.model.dtype).removeprefix("torch.")
         self.info = ModelInfo(
             model=settings.model,
             revision=loaded.revision,
-            dtype=str(loaded.model.dtype).removeprefix("torch.") + "+int8" * settings.int8,
+            dtype=f"{dtype}+int8" if settings.int8 else dtype,
             template=hashlib.sha256(template).hexdigest()[:16] if self.prompter().has_template else "",
             context=self.engine.context,
             adapters={name: adapter.digest for name, adapter in self.adapters.loaded.items()},
@@ -77,7 +78,7 @@ class Core:
         return self.prepare_all([(prompt, parameters)], **options)[0]
 
     def prepare_all(self, items: Sequence[tuple[Prompt, object]], **options: bool) -> list[Request]:
-        """Validate, hold to the limits and tokenize, on the caller's thread. The cheap checks of all items go first."""
+        """Validate, enforce the limits and tokenize, on the caller's thread. The cheap checks of all items go first."""
         check_prompts([prompt for prompt, _ in items], self.settings)
         resolved = [self._resolve(parameters) for _, parameters in items]
         self.settings.enforce("max_batch_items", sum(params.n for params in resolved), "inputs times n")
@@ -148,15 +149,15 @@ class Core:
             warnings=tuple(warnings),
         )
 
-    def _admit(self, job: Job) -> None:
+    def _admit(self, submission: Submission) -> None:
         # An eval bounds its own share of the queue, and waits its turn instead of failing.
-        limited = not all(request.background for request in job.requests)
+        limited = not all(request.background for request in submission.requests)
         with self._admitting:
-            if limited and self.driver.unfinished + job.size > self.settings.max_queue:
+            if limited and self.driver.unfinished + submission.size > self.settings.max_queue:
                 raise BusyError(
                     f"the queue of {self.settings.max_queue} replies is full (HANDLER_MAX_QUEUE); try again"
                 )
-            self.driver.submit(job)
+            self.driver.submit(submission)
 
     def _report(self, reply: Reply) -> None:
         for observer in self.on_finish:

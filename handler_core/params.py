@@ -152,7 +152,8 @@ def valid_range(name: str) -> str:
     bounds = {kind: getattr(rule, kind) for rule in rules for kind in ("ge", "gt", "le", "lt") if hasattr(rule, kind)}
     words = {"ge": "from", "gt": "above", "le": "to", "lt": "and below"}
     text = " ".join(f"{words[kind]} {bound}" for kind, bound in bounds.items()).replace(str(MAX_SEED), "2^64 - 1")
-    return text.removeprefix("from ") + " or more" * (len(bounds) == 1)
+    text = text.removeprefix("from ")
+    return f"{text} or more" if len(bounds) == 1 else text
 
 
 def is_parameter(name: object) -> bool:

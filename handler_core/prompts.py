@@ -41,7 +41,7 @@ class Chat:
 
     def with_prefill_as_message(self) -> list[Message]:
         """What `continued` undoes."""
-        return self.messages + [{"role": "assistant", "content": self.prefill}] * bool(self.prefill)
+        return [*self.messages, {"role": "assistant", "content": self.prefill}] if self.prefill else self.messages
 
 
 Prompt = str | Chat | list[int]

@@ -123,7 +123,7 @@ class Settings(Limits):
     packed_weights: bool = _setting(True, "On a CPU, lay linear weights out for oneDNN once, at load.")
     lean_layers: bool = _setting(True, "Run Llama-style layers with fused projections and fewer operations.")
     plain_copies: bool = _setting(True, "On a CPU, hold up to 224 MB of small matrices twice, for one stream.")
-    speculation: bool = _setting(True, "Guess tokens from earlier text, and verify them in the same pass.")
+    speculation: bool = _setting(True, "Draft tokens from earlier text, and verify them in the same pass.")
     cuda_graphs: bool = _setting(True, "On one CUDA device, replay decode steps from captured graphs.")
 
     @property

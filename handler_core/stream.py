@@ -10,9 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from handler_core.engine.drivers import Job
-from handler_core.engine.messages import Chunk, Finish, Request, Token
+from handler_core.engine.drivers import Submission
 from handler_core.engine.sequence import sample_seed
+from handler_core.engine.types import Chunk, Finish, Request, Token
 
 
 @dataclass
@@ -71,7 +71,9 @@ class Stream:
     Reading a chunk adds it to `replies[chunk.index]`. The engine never waits for a reader.
     """
 
-    def __init__(self, submit: Callable[[Job], None], on_finish: Callable[[Reply], None], *, raises: bool) -> None:
+    def __init__(
+        self, submit: Callable[[Submission], None], on_finish: Callable[[Reply], None], *, raises: bool
+    ) -> None:
         self.replies: dict[int, Reply] = {}
         self.unfinished = 0
         self._submit = submit
@@ -85,13 +87,13 @@ class Stream:
 
     def add(self, requests: list[Request]) -> int:
         """Start more requests, and return the index of their first reply."""
-        job = Job(requests, self._next_index, self._put, self._cancelled)
+        submission = Submission(requests, self._next_index, self._put, self._cancelled)
         replies = [Reply(each, sample_seed(each, sample)) for each in requests for sample in range(each.params.n)]
-        self._submit(job)
-        self.replies.update(enumerate(replies, job.first_index))
-        self._next_index += job.size
-        self.unfinished += job.size
-        return job.first_index
+        self._submit(submission)
+        self.replies.update(enumerate(replies, submission.first_index))
+        self._next_index += submission.size
+        self.unfinished += submission.size
+        return submission.first_index
 
     def close(self) -> None:
         """Cancel. Any thread may call it, and it does not block."""
@@ -114,10 +116,10 @@ class Stream:
             if self._open and not self._chunks:
                 self._arrived.wait()
 
-    async def batches(self, pause: float = 0, patience: float | None = None) -> AsyncIterator[list[Chunk]]:
+    async def batches(self, pause: float = 0, heartbeat: float | None = None) -> AsyncIterator[list[Chunk]]:
         """All that has arrived since last time: once every `pause` seconds, and at once when a reply ends.
 
-        After `patience` seconds of nothing comes an empty list, for callers that can be cancelled only at a yield.
+        After `heartbeat` seconds of nothing comes an empty list, for callers that can be cancelled only at a yield.
         """
         loop, arrived, ended = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
 
@@ -134,8 +136,8 @@ class Stream:
             if chunks := list(self.arrived()):
                 yield chunks
                 if self._open:
-                    await _happens(ended, None if pause == math.inf else pause)
-            elif self._open and not await _happens(arrived, patience):
+                    await _wait_for(ended, None if pause == math.inf else pause)
+            elif self._open and not await _wait_for(arrived, heartbeat):
                 yield []
 
     def arrived(self) -> Iterator[Chunk]:
@@ -162,7 +164,7 @@ class Stream:
         self._wake(chunk.finish is not None)
 
 
-async def _happens(event: asyncio.Event, within_seconds: float | None) -> bool:
+async def _wait_for(event: asyncio.Event, within_seconds: float | None) -> bool:
     """Not `asyncio.wait_for`, which in Python 3.11 drops a cancellation that comes together with the event."""
     with suppress(TimeoutError):
         async with asyncio.timeout(within_seconds):

@@ -15,19 +15,20 @@ from starlette.concurrency import run_in_threadpool
 
 from evals.analysis.results import Results
 from evals.analysis.verdicts import within
-from evals.folder import RunFolder
-from evals.planning import Plan
-from evals.reading import ReadOptions, read_cases
-from evals.running import run
-from evals.scoring import Scoring
+from evals.datasets import ReadOptions, read_cases
+from evals.runs.folder import RunFolder
+from evals.runs.plan import Plan
+from evals.runs.runner import run
+from evals.scorers import Scoring
 from evals.sets import ParameterSet, combine
 from handler_core.core import Core
+from handler_core.engine.types import Token
 from handler_core.errors import HandlerError, RequestError
 from handler_core.prompts import Chat, Prompt, valid_text
-from handler_core.serving.handler import Exchange, returned_or_raised
+from handler_core.serving.handler import HandlerCall, returned_or_raised
 from handler_core.stream import Reply
-from playground.eval.jobs import Job, Jobs
-from playground.writing import PATIENCE_SECONDS
+from playground.eval.jobs import EvalJob, EvalJobs
+from playground.transcript.generation import HEARTBEAT_SECONDS
 
 Updates = AsyncGenerator[Any, None]
 
@@ -44,7 +45,7 @@ class _EvalOptions(BaseModel):
     system: str | None = None
 
 
-def add_endpoints(core: Core, jobs: Jobs) -> None:
+def add_endpoints(core: Core, jobs: EvalJobs) -> None:
     def chat(messages: list[dict], parameters: dict | None = None) -> Updates:
         """Answer a conversation. Streams the reply so far, and ends with its finish reason, counts and seed."""
         return _generate(core, Chat.parse(messages), parameters)
@@ -88,35 +89,42 @@ def _add(name: str, start: Callable[..., Updates]) -> None:
 
 async def _generate(core: Core, prompt: Prompt, parameters: object) -> Updates:
     with core.stream([await run_in_threadpool(core.prepare, prompt, parameters)]) as stream:
-        async for _ in stream.batches(_UPDATE_SECONDS, PATIENCE_SECONDS):
+        async for _ in stream.batches(_UPDATE_SECONDS, HEARTBEAT_SECONDS):
             samples = [_described(reply) for reply in stream.replies.values()]
             yield samples[0] | ({"samples": samples} if len(samples) > 1 else {})
 
 
 def _described(reply: Reply) -> dict[str, Any]:
     wanted = reply.finish and reply.request.params.logprobs is not None
-    return reply.summary() | ({"tokens": [*map(asdict, reply.tokens)]} if wanted else {})
+    return reply.summary() | ({"tokens": [*map(_token_fields, reply.tokens)]} if wanted else {})
+
+
+def _token_fields(token: Token) -> dict[str, Any]:
+    fields = asdict(token)
+    for alternative in fields["alternatives"]:
+        alternative["chance"] = alternative.pop("sampling_prob")  # its name in the API
+    return fields
 
 
 async def _handle(core: Core, body: object) -> Updates:
     """Yields None while it works, since Gradio can cancel only at a yield."""
     try:
-        exchange = await run_in_threadpool(Exchange.prepare, core, body)
-        with core.stream(exchange.requests) as stream:
-            async for _ in stream.batches(PATIENCE_SECONDS, PATIENCE_SECONDS):
-                yield None if stream.unfinished else exchange.answer(stream.replies.values())
+        call = await run_in_threadpool(HandlerCall, core, body)
+        with core.stream(call.requests) as stream:
+            async for response in call.wait(stream, HEARTBEAT_SECONDS):
+                yield response
     except HandlerError as error:
         yield returned_or_raised(core.profile, error)
 
 
-async def _evaluate(core: Core, jobs: Jobs, prompts: object, sets: object, options: object) -> Updates:
+async def _evaluate(core: Core, jobs: EvalJobs, prompts: object, sets: object, options: object) -> Updates:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         plan, scoring = await run_in_threadpool(_plan, core, Path(scratch), prompts, sets, options)
         folder = RunFolder(Path(scratch, "run"))
-        async with aclosing(jobs.follow(Job(folder, scoring, functools.partial(run, plan)))) as updates:
+        async with aclosing(jobs.follow(EvalJob(folder, scoring, functools.partial(run, plan)))) as updates:
             async for progress in updates:
                 yield {"done": progress.done, "total": plan.size}
-        yield {"done": plan.size, "total": plan.size} | await run_in_threadpool(_findings, folder)
+        yield {"done": plan.size, "total": plan.size} | await run_in_threadpool(_eval_result, folder)
 
 
 def _plan(core: Core, scratch: Path, prompts: object, sets: object, options: object) -> tuple[Plan, Scoring]:
@@ -136,7 +144,7 @@ def _plan(core: Core, scratch: Path, prompts: object, sets: object, options: obj
     return plan, Scoring.choose(chosen.scorers, cases)
 
 
-def _findings(folder: RunFolder) -> dict[str, Any]:
+def _eval_result(folder: RunFolder) -> dict[str, Any]:
     results = Results(folder)
     score = results.score_named(None)
     return {

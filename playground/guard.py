@@ -15,7 +15,7 @@ from handler_core.errors import RequestError
 from handler_core.settings import Settings, on_zero_gpu
 
 
-class Guard:
+class GradioGuard:
     def __init__(self, app: ASGIApp, page: gr.Blocks, settings: Settings) -> None:
         self._app = app
         self._page = page

@@ -4,19 +4,19 @@ import gradio as gr
 
 from handler_core.core import Core
 from playground.api import add_endpoints
-from playground.chat_tab import ChatTab
-from playground.completion_tab import CompletionTab
-from playground.continuation_tab import ContinuationTab
-from playground.eval.jobs import Jobs
-from playground.eval.shelf import SWEEP_SECONDS
+from playground.eval.jobs import EvalJobs
+from playground.eval.run_store import SWEEP_SECONDS
 from playground.eval.tab import EvalTab
-from playground.panel import Panel
+from playground.panel.panel import Panel
+from playground.tabs.chat import ChatTab
+from playground.tabs.completion import CompletionTab
+from playground.tabs.continuation import ContinuationTab
 from playground.widgets import render
 
 
 def build_page(core: Core) -> gr.Blocks:
     expiry = (SWEEP_SECONDS, round(core.settings.max_visitor_hours * 3600))
-    jobs = Jobs(core)
+    jobs = EvalJobs(core)
     with gr.Blocks(title="Handler Lab", analytics_enabled=False, fill_width=True, delete_cache=expiry) as page:
         gr.HTML(render("header.html", core=core), apply_default_css=False)
         # Inside a tab it would be read too late. Changing its key or secret would part visitors from their runs.

@@ -11,12 +11,12 @@ from handler_core.core import Core
 from handler_core.errors import LoadError
 from handler_core.serving.http import is_key
 from handler_core.serving.routes import middleware, routes
-from playground.eval.shelf import expiring_runs
-from playground.guard import Guard
+from playground.eval.run_store import expiring_runs
+from playground.guard import GradioGuard
 from playground.page import build_page
 from playground.widgets import ASSETS
 
-_EVENTS_AT_ONCE = 256  # Gradio's cap on running events; the engine has its own, and batches them
+_MAX_RUNNING_EVENTS = 256  # Gradio's cap on running events; the engine has its own, and batches them
 
 
 @contextmanager
@@ -27,12 +27,15 @@ def serving(core: Core) -> Iterator[str]:
         _, url, _ = page.launch(
             server_name=settings.address,
             server_port=settings.port,
-            app_kwargs={"routes": routes(core), "middleware": [*middleware(core), Middleware(Guard, page, settings)]},
+            app_kwargs={
+                "routes": routes(core),
+                "middleware": [*middleware(core), Middleware(GradioGuard, page, settings)],
+            },
             ssr_mode=False,  # its proxy would answer our routes with the page
             auth=(lambda user, password: is_key(settings, password)) if settings.api_key else None,
             auth_message="Enter any user name, and the API key as the password.",
             max_file_size=settings.max_upload_bytes,
-            max_threads=_EVENTS_AT_ONCE,
+            max_threads=_MAX_RUNNING_EVENTS,
             theme=_theme(),
             css_paths=[ASSETS / "page.css", TEMPLATES / "results.css"],
             footer_links=["api", "settings"],

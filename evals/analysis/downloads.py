@@ -7,8 +7,8 @@ from pathlib import Path
 
 from evals.analysis.report import report
 from evals.analysis.results import Results
-from evals.folder import as_line
-from evals.voting import preference_pairs
+from evals.analysis.voting import preference_pairs
+from evals.runs.folder import as_line
 
 _PLAIN_FIELDS = ("finish_reason", "seed", "prompt_tokens", "new_tokens", "mean_logprob", "tokens_per_second", "error")
 
@@ -23,12 +23,12 @@ def write_csv(results: Results, path: Path) -> None:
     with path.open("w", encoding="utf-8-sig", newline="") as file:  # without the mark, Excel guesses the encoding
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         header = ["case_id", "set", "repeat", "prompt", "reference", "text", *scores, "faults", *_PLAIN_FIELDS]
-        writer.writerow(map(_inert, header))
+        writer.writerow(map(_escape_formula, header))
         for output in results.outputs:
             case = results.cases[output.case_id]
             row = [output.case_id, output.set, output.repeat, case.headline, " | ".join(case.references), output.text]
             row += [*map(output.scores.get, scores), " ".join(output.faults)]
-            writer.writerow(map(_inert, row + [getattr(output, field) for field in _PLAIN_FIELDS]))
+            writer.writerow(map(_escape_formula, row + [getattr(output, field) for field in _PLAIN_FIELDS]))
 
 
 def write_report(results: Results, path: Path) -> None:
@@ -47,7 +47,7 @@ DOWNLOADS: dict[str, Callable[[Results, Path], None]] = {
 }
 
 
-def _inert(cell: object) -> object:
+def _escape_formula(cell: object) -> object:
     """A spreadsheet would run text that starts like a formula."""
     is_formula = isinstance(cell, str) and (
         cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))

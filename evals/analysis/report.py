@@ -10,9 +10,9 @@ from rapidfuzz.distance import Indel
 from evals.analysis import plot
 from evals.analysis.results import Results, readable
 from evals.analysis.verdicts import within
-from evals.records import Output
+from evals.analysis.voting import tallies
+from evals.runs.records import Output
 from evals.sets import format_values
-from evals.voting import tallies
 
 TEMPLATES = Path(__file__).with_name("templates")
 _REPORTED_CASES = 500  # a browser gives up long before 100,000 outputs
@@ -58,8 +58,8 @@ def side_by_side(results: Results, case_id: str, baseline: str | None = None, *,
     rows: list[list[Any]] = []
     for outputs in list(repeats.values())[:_SHOWN_REPEATS]:
         ranked = sorted(outputs, key=lambda each: each.set != baseline)
-        foils = [ranked[min(1, len(ranked) - 1)], *[ranked[0]] * (len(ranked) - 1)]
-        rows.append([(each, marked(each.text, foil.text)) for each, foil in zip(ranked, foils, strict=True)])
+        compared_with = [ranked[min(1, len(ranked) - 1)], *[ranked[0]] * (len(ranked) - 1)]
+        rows.append([(each, marked(each.text, other.text)) for each, other in zip(ranked, compared_with, strict=True)])
     return templates.get_template("case.html").render(
         case=results.cases[case_id], rows=rows, repeats=len(repeats), in_app=in_app
     )

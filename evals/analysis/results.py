@@ -12,11 +12,11 @@ import pandas as pd
 from rapidfuzz.distance import Indel
 
 from evals.analysis.statistics import estimate, pass_at
-from evals.folder import RunFolder
-from evals.records import Output
-from evals.scoring import CLEAN
-from evals.scoring.faults import FAULTS
-from evals.scoring.matching import words
+from evals.runs.folder import RunFolder
+from evals.runs.records import Output
+from evals.scorers import CLEAN
+from evals.scorers.faults import FAULTS
+from evals.scorers.matching import words
 from evals.sets import ParameterSet
 from handler_core.errors import RequestError
 
@@ -57,14 +57,14 @@ class Results:
 
     @property
     def notes(self) -> list[str]:
-        return self.manifest.notes + self.troubles
+        return self.manifest.notes + self.problems
 
     @cached_property
-    def troubles(self) -> list[str]:
+    def problems(self) -> list[str]:
         planned = len(self.cases) * len(self.set_names) * self.manifest.repeats
-        notes = [f"{len(self.outputs):,} of {planned:,} outputs are done."] * (len(self.outputs) < planned)
-        troubles = {"failed, and count in no score": "error", "could not be scored": "score_error"}
-        for wording, field in troubles.items():
+        notes = [f"{len(self.outputs):,} of {planned:,} outputs are done."] if len(self.outputs) < planned else []
+        problems = {"failed, and count in no score": "error", "could not be scored": "score_error"}
+        for wording, field in problems.items():
             if failed := [each for each in self.outputs if getattr(each, field)]:
                 notes.append(
                     f"{len(failed):,} outputs {wording}. Case {failed[0].case_id}: {getattr(failed[0], field)}"
@@ -111,8 +111,8 @@ class Results:
         if repeats > 1 and len(scores) and scores["value"].isin((0, 1)).all():
             counts = scores.groupby(["set", "case_id"])["value"].agg(["count", "sum"]).astype(int)
             for k in sorted({k for k in (5, 10, 100) if k < repeats} | {repeats}):
-                chances = pd.Series([pass_at(k, tries, passes) for tries, passes in counts.to_numpy()], counts.index)
-                rates[f"pass@{k}"] = chances.groupby("set").mean()
+                rates = pd.Series([pass_at(k, tries, passes) for tries, passes in counts.to_numpy()], counts.index)
+                rates[f"pass@{k}"] = rates.groupby("set").mean()
         return rates
 
     @cached_property

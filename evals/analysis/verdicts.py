@@ -42,9 +42,11 @@ class Verdict:
         if difference.count < 2:
             return ""
         p = "p < 0.001" if self.p < 0.001 else f"p = {self.p:.3f}"
+        if self.comparisons > 1:
+            p += " after Holm's correction"
         return (
             f"{self.score} {difference.mean:+.3f} (95%: {difference.low:+.3f} to {difference.high:+.3f}) "
-            f"on {difference.count:,} prompts; {p}" + " after Holm's correction" * (self.comparisons > 1)
+            f"on {difference.count:,} prompts; {p}"
         )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from evals.records import Generated, Origin
+from evals.runs.records import Generated, Origin
 from handler_core.model_info import ModelInfo
 from handler_core.prompts import Chat
 

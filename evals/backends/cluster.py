@@ -10,14 +10,14 @@ from typing import Any
 import evals
 import handler_core
 from evals.backends import Task
-from evals.records import Generated, Origin
+from evals.runs.records import Generated, Origin
 from handler_core.errors import HandlerError, LoadError
 from handler_core.model_info import ModelInfo
 from handler_core.settings import Settings
 
 _RESTARTS = 3
-_PIECES_AT_ONCE = 2  # a worker's second piece fills the seats that its first one frees
-_CPUS_A_WORKER = 8
+_BATCHES_IN_FLIGHT = 2  # a worker's second batch keeps its engine full while the first one ends
+_CPUS_PER_WORKER = 8
 
 
 class _Worker:
@@ -53,11 +53,11 @@ class RayBackend:
         except ImportError:
             raise LoadError('--ray needs Ray: pip install ".[ray]"') from None
         self._ray = ray
-        self._seats = settings.batch_size
+        self._max_num_seqs = settings.batch_size
         self._connect(address)
         cpus, gpus = (int(ray.cluster_resources().get(kind, 0)) for kind in ("CPU", "GPU"))
         nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-        count = workers or gpus or max(len(nodes), cpus // _CPUS_A_WORKER)
+        count = workers or gpus or max(len(nodes), cpus // _CPUS_PER_WORKER)
         if count > (gpus or cpus):
             raise LoadError(
                 f"{count} workers need as many {'GPUs' if gpus else 'CPUs'}; the cluster has {gpus or cpus}."
@@ -67,7 +67,7 @@ class RayBackend:
         actor = ray.remote(_Worker).options(
             num_cpus=threads,
             num_gpus=1 if gpus else 0,
-            max_concurrency=_PIECES_AT_ONCE,
+            max_concurrency=_BATCHES_IN_FLIGHT,
             max_restarts=_RESTARTS,
             max_task_retries=_RESTARTS,
         )
@@ -83,14 +83,14 @@ class RayBackend:
         self._get(self._workers[0].check.remote(parameters))
 
     def generate(self, tasks: Sequence[Task], stop: threading.Event) -> Iterator[tuple[Task, Generated]]:
-        size = max(1, min(self._seats, len(tasks) // (2 * _PIECES_AT_ONCE * len(self._workers))))
-        pieces = deque(_pieces(tasks, size))
-        idle = deque(self._workers * _PIECES_AT_ONCE)
+        size = max(1, min(self._max_num_seqs, len(tasks) // (2 * _BATCHES_IN_FLIGHT * len(self._workers))))
+        batches = deque(_batches(tasks, size))
+        idle = deque(self._workers * _BATCHES_IN_FLIGHT)
         running: dict[Any, Any] = {}
-        while (pieces or running) and not stop.is_set():
-            while pieces and idle:
+        while (batches or running) and not stop.is_set():
+            while batches and idle:
                 worker = idle.popleft()
-                running[worker.generate.remote(pieces.popleft())] = worker
+                running[worker.generate.remote(batches.popleft())] = worker
             for done in self._ray.wait(list(running), timeout=0.5)[0]:
                 idle.append(running.pop(done))
                 yield from self._get(done)
@@ -114,13 +114,13 @@ class RayBackend:
             raise HandlerError(f"A Ray worker failed for good ({type(error).__name__}). Run again to go on.") from error
 
 
-def _pieces(tasks: Sequence[Task], size: int) -> Iterator[list[Task]]:
+def _batches(tasks: Sequence[Task], size: int) -> Iterator[list[Task]]:
     """A case's tasks stay together, since they share their prompt's KV."""
-    piece: list[Task] = []
+    batch: list[Task] = []
     for _, own in groupby(tasks, key=lambda task: task.case_id):
-        piece += own
-        if len(piece) >= size:
-            yield piece
-            piece = []
-    if piece:
-        yield piece
+        batch += own
+        if len(batch) >= size:
+            yield batch
+            batch = []
+    if batch:
+        yield batch

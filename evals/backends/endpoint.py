@@ -11,7 +11,7 @@ from typing import Any
 import httpx
 
 from evals.backends import Task
-from evals.records import Generated, Origin
+from evals.runs.records import Generated, Origin
 from handler_core.errors import HandlerError, LoadError, RequestError
 from handler_core.model_info import ModelInfo
 from handler_core.params import Params, resolve
@@ -98,20 +98,20 @@ class EndpointBackend:
         for wait in (*_WAITS, None):
             try:
                 response = self._client.request(method, self._url + path, json=body)
-                trouble = f"answered {response.status_code}"
+                problem = f"answered {response.status_code}"
                 if response.status_code not in _WORTH_RETRYING or (response.status_code == 500 and wait is None):
                     break
                 asked = response.headers.get("retry-after", "")
             except httpx.TransportError as error:
-                trouble, asked = f"gave {type(error).__name__}", ""
+                problem, asked = f"gave {type(error).__name__}", ""
             if wait is None or over.wait(max(wait, min(int(asked), 60)) if asked.isdecimal() else wait):
-                raise HandlerError(f"{self._url} {trouble}, also after {len(_WAITS)} more tries.")
+                raise HandlerError(f"{self._url} {problem}, also after {len(_WAITS)} more tries.")
         if response.status_code in (401, 403):
-            raise HandlerError(f"{self._url} {trouble}. Put its key in {KEY_VARIABLE}.")
+            raise HandlerError(f"{self._url} {problem}. Put its key in {KEY_VARIABLE}.")
         if response.status_code in (404, 405) or response.is_redirect:
-            raise HandlerError(f"{self._url}{path} {trouble}. The URL of an OpenAI-compatible server ends in /v1.")
+            raise HandlerError(f"{self._url}{path} {problem}. The URL of an OpenAI-compatible server ends in /v1.")
         if response.is_error:
-            raise RequestError(f"the server {trouble}: {response.text[:300]}")
+            raise RequestError(f"the server {problem}: {response.text[:300]}")
         return response
 
 

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from evals.backends import Task
-from evals.records import Generated, Origin
+from evals.runs.records import Generated, Origin
 from handler_core.core import Core
 from handler_core.errors import BusyError, HandlerError, RequestError
 from handler_core.stream import Reply, Stream
@@ -47,9 +47,13 @@ class LocalBackend:
         self, stream: Stream, waiting: deque[tuple[Task, list[Generated]]], running: dict[int, Any]
     ) -> Iterator[tuple[Task, Generated]]:
         """Keep a little more than a batch under way, so that the engine never idles and the queue stays short."""
-        seats = self._core.settings.batch_size
+        max_num_seqs = self._core.settings.batch_size
         # On ZeroGPU each refill is one short GPU call, which nothing can join.
-        low, high = (seats, seats + max(1, seats // 4)) if self._core.driver.continuous else (0, seats)
+        low, high = (
+            (max_num_seqs, max_num_seqs + max(1, max_num_seqs // 4))
+            if self._core.driver.continuous
+            else (0, max_num_seqs)
+        )
         if len(running) > low:
             return
         started: list[tuple[Task, list[Generated]]] = []

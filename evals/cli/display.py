@@ -13,11 +13,11 @@ from rich.text import Text
 
 from evals.analysis.results import Results, readable
 from evals.analysis.verdicts import Verdict, within
-from evals.running import Progress
-from evals.voting import tallies
+from evals.analysis.voting import tallies
+from evals.runs.runner import Progress
 
 _LOG_SECONDS = 15  # between progress lines, where there is no terminal to redraw
-_SETS_A_TABLE = 4
+_SETS_PER_TABLE = 4
 _COLOURS = {"better": "green", "worse": "red", "unclear": ""}
 
 _out = Console(highlight=False, soft_wrap=True)
@@ -57,8 +57,8 @@ def progress_line() -> Iterator[Callable[[Progress], None]]:
 def show_results(results: Results, score: str | None = None, baseline: str | None = None) -> None:
     score = results.score_named(score)
     summary = readable(results.summary(score), score)
-    for start in range(0, len(summary), _SETS_A_TABLE):  # sets as columns, since the measures do not fit across
-        part = summary.iloc[start : start + _SETS_A_TABLE]
+    for start in range(0, len(summary), _SETS_PER_TABLE):  # sets as columns, since the measures do not fit across
+        part = summary.iloc[start : start + _SETS_PER_TABLE]
         table = Table("")
         for name in part.index:
             table.add_column(_plain(name), justify="right", overflow="fold")

@@ -6,14 +6,14 @@ from typing import Annotated
 
 from typer import Option
 
-from evals import running, tuning
 from evals.analysis.results import Results
 from evals.cli.display import note, progress_line, say, show_results
 from evals.cli.options import OpenBackend, Out, Prompts, RunTests, Scorers, Seed, with_groups
-from evals.folder import RunFolder
-from evals.planning import Plan
-from evals.running import Workbench
-from evals.scoring import Scoring
+from evals.runs import runner, tuning
+from evals.runs.folder import RunFolder
+from evals.runs.plan import Plan
+from evals.runs.runner import EvalContext
+from evals.scorers import Scoring
 from evals.sets import combine, parse_set, parse_values, read_sets
 from handler_core.errors import HandlerError
 
@@ -49,7 +49,7 @@ def run(
     scoring = Scoring.choose(scorers or [], prompts.cases, run_tests=run_tests, own_code=True)
     folder, backend = RunFolder(out), open_backend()
     with progress_line() as show:
-        progress = running.run(plan, Workbench(backend, folder, scoring, on_progress=show), keep_other_sets=True)
+        progress = runner.run(plan, EvalContext(backend, folder, scoring, on_progress=show), keep_other_sets=True)
     note(str(progress))
     results = Results(folder)
     if progress.failed == progress.total:
@@ -77,6 +77,6 @@ def tune(
     scoring = Scoring.choose(scorers or [], prompts.cases, run_tests=run_tests, own_code=True)
     folder, backend = RunFolder(out), open_backend()
     with progress_line() as show:
-        conclusion = tuning.tune(plan, Workbench(backend, folder, scoring, on_progress=show), budget, ranges)
+        conclusion = tuning.tune(plan, EvalContext(backend, folder, scoring, on_progress=show), budget, ranges)
     show_results(Results(folder))
     say(str(conclusion), "bold")

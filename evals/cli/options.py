@@ -13,7 +13,7 @@ from evals.backends import Backend
 from evals.backends.cluster import RayBackend
 from evals.backends.endpoint import KEY_VARIABLE, EndpointBackend
 from evals.cli.display import note
-from evals.reading import EXAMPLE, PromptSet, ReadOptions, read_cases
+from evals.datasets import EXAMPLE, PromptSet, ReadOptions, read_cases
 from handler_core.errors import RequestError
 from handler_core.profiles import load_profile
 from handler_core.settings import Settings

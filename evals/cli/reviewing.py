@@ -7,16 +7,16 @@ from rapidfuzz.distance import Prefix
 from typer import Argument, Exit, Option
 
 from evals import export as exporting
-from evals import running
 from evals.analysis import report as reporting
 from evals.analysis.downloads import write_csv, write_preferences
 from evals.analysis.results import Results
 from evals.analysis.verdicts import between, within
 from evals.cli.display import note, say, show_results, show_verdicts
 from evals.cli.options import Baseline, Folder, RunTests, Score, Scorers
-from evals.export.verifying import verify as replay
-from evals.folder import RunFolder, explained
-from evals.scoring import Scoring
+from evals.export.verify import verify as replay
+from evals.runs import runner
+from evals.runs.folder import RunFolder, explained
+from evals.scorers import Scoring
 from handler_core.errors import RequestError
 
 
@@ -50,7 +50,7 @@ def compare(
     """Judge sets against a baseline, or one run against another. The exit code can gate CI."""
     runs = [Results(RunFolder(path)) for path in (folder, newer) if path]
     verdicts = between(runs[0], runs[1], score, baseline, only) if newer else within(runs[0], score, baseline, only)
-    for line in (f"{run.name}: {line}" for run in runs for line in run.troubles):
+    for line in (f"{run.name}: {line}" for run in runs for line in run.problems):
         note(line)
     if not verdicts or any(verdict.difference.count < 2 for verdict in verdicts):
         raise RequestError("Nothing to compare: it takes two sets or two runs, with prompts that are scored in both.")
@@ -64,7 +64,7 @@ def rescore(folder: Folder, scorers: Scorers = None, run_tests: RunTests = False
     """Score a run's outputs again, with other scorers."""
     run = RunFolder(folder)
     run.manifest()
-    running.rescore(run, Scoring.choose(scorers or [], run.cases(), run_tests=run_tests, own_code=True))
+    runner.rescore(run, Scoring.choose(scorers or [], run.cases(), run_tests=run_tests, own_code=True))
     show_results(Results(run))
 
 
@@ -80,17 +80,17 @@ def export(
         raise RequestError("needs a handler to replay through: use --to endpoint or --to space", "--verify")
     results = Results(RunFolder(folder))
     manifest = results.manifest
-    shipment = exporting.Shipment(
+    spec = exporting.ExportSpec(
         manifest.model, manifest.origin, results.set_named(chosen) if chosen else results.best_set()
     )
-    notes = exporting.export(shipment, to, out)
-    say(f"Exported the set {shipment.chosen.name} to {out}.", "bold")
-    if own := {name for case in results.cases.values() for name in case.parameters} - shipment.chosen.parameters.keys():
+    notes = exporting.export(spec, to, out)
+    say(f"Exported the set {spec.chosen.name} to {out}.", "bold")
+    if own := {name for case in results.cases.values() for name in case.parameters} - spec.chosen.parameters.keys():
         notes.insert(0, f"The prompt file's rows set {', '.join(sorted(own))} themselves; a request must do so too.")
     for line in notes:
         say(line)
     if verify:
-        replays = replay(results, shipment, out)
+        replays = replay(results, spec, out)
         differing = [each for each in replays if each.evaluated != each.exported]
         say(f"{len(replays) - len(differing)} of {len(replays)} replayed outputs match the run.", "bold")
         for each in differing:

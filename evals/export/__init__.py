@@ -5,25 +5,25 @@ from pathlib import Path
 
 from evals.export.folders import write_endpoint, write_space
 from evals.export.generation_config import write_generation_config
-from evals.export.shipment import Shipment
-from evals.folder import StorageError
+from evals.export.spec import ExportSpec
+from evals.runs.folder import StorageError
 
-__all__ = ["TARGETS", "Shipment", "export"]
+__all__ = ["TARGETS", "ExportSpec", "export"]
 
 # Each writes into a folder, and returns what its reader should know.
-TARGETS: dict[str, Callable[[Shipment, Path], list[str]]] = {
+TARGETS: dict[str, Callable[[ExportSpec, Path], list[str]]] = {
     "endpoint": write_endpoint,
     "space": write_space,
     "generation-config": write_generation_config,
 }
 
 
-def export(shipment: Shipment, target: str, folder: Path) -> list[str]:
+def export(spec: ExportSpec, target: str, folder: Path) -> list[str]:
     if folder.is_dir() and any(folder.iterdir()):
         raise StorageError(f"{folder} is not empty. Export into a new folder, so that nothing is overwritten.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        return TARGETS[target](shipment, folder)
+        return TARGETS[target](spec, folder)
     except OSError as error:
         raise StorageError(
             f"Cannot export to {folder.name}: {error.strerror}: {Path(error.filename or '').name}"

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from evals.export.shipment import Shipment
+from evals.export.spec import ExportSpec
 from handler_core.params import BASE, FILTERS, Params, group_of
 
 _SAMPLING = ("temperature", *FILTERS)
@@ -15,18 +15,18 @@ _SAME_NAME = (
 )
 
 
-def write_generation_config(shipment: Shipment, folder: Path) -> list[str]:
-    params = Params.model_validate(shipment.parameters)
-    values = dict(shipment.parameters)
+def write_generation_config(spec: ExportSpec, folder: Path) -> list[str]:
+    params = Params.model_validate(spec.parameters)
+    values = dict(spec.parameters)
     # The file replaces the model's own, so it must hold the token ids too.
-    config: dict[str, Any] = shipment.model.token_ids | {"do_sample": not params.greedy}
+    config: dict[str, Any] = spec.model.token_ids | {"do_sample": not params.greedy}
     config["eos_token_id"] = sorted({*config.get("eos_token_id", ()), *values.pop("eos_token_id", ())})
     if biases := values.pop("logit_bias", None):
         values["sequence_bias"] = [
             *values.get("sequence_bias", ()),
             *([[int(id)], bias] for id, bias in biases.items()),
         ]
-    lost = ["the system prompt"] * bool(shipment.chosen.system)
+    lost = ["the system prompt"] if spec.chosen.system else []
     for name, value in values.items():
         if name in _SAME_NAME or group_of(name) == "generate":
             if not (params.greedy and name in _SAMPLING) and value != []:

@@ -1,4 +1,4 @@
-"""What keeps an engine stepping, and the one door through which other threads reach it."""
+"""Drivers step an engine. Other threads reach the engine only through its driver."""
 
 import atexit
 import threading
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from handler_core.engine.engine import Engine
-from handler_core.engine.messages import Chunk, Finish, Request
+from handler_core.engine.types import Chunk, Finish, Request
 from handler_core.errors import BusyError, HandlerError
 
 _IDLE_SECONDS = 10  # then the thread ends, so that a dropped engine can be freed
@@ -21,7 +21,7 @@ _SHUTTING_DOWN = "the server is shutting down"
 T = TypeVar("T")
 
 
-def on_passing_thread(work: Callable[[], T]) -> T:
+def run_on_temporary_thread(work: Callable[[], T]) -> T:
     """Do torch work on a thread that then ends, and its OpenMP workers with it.
 
     While a second team of workers exists, OpenMP lets all of them sleep between operations. That halves our speed.
@@ -41,7 +41,7 @@ def on_passing_thread(work: Callable[[], T]) -> T:
 
 
 @dataclass
-class Job:
+class Submission:
     requests: list[Request]
     first_index: int
     emit: Callable[[Chunk], None]  # called on the driver's thread, so it must not block
@@ -51,7 +51,7 @@ class Job:
     def size(self) -> int:
         return sum(request.params.n for request in self.requests)
 
-    def enter(self, engine: Engine) -> None:
+    def add_to(self, engine: Engine) -> None:
         index = self.first_index
         for request in self.requests:
             engine.add(request, index, self.emit, self.cancelled)
@@ -63,16 +63,16 @@ class Job:
 
 
 class Driver(Protocol):
-    continuous: bool  # whether a job can join one that is running
+    continuous: bool  # whether a submission can join one that is running
 
     @property
     def unfinished(self) -> int: ...
 
     @property
-    def trouble(self) -> str | None:
+    def health_problem(self) -> str | None:
         """Why a new request would probably fail."""
 
-    def submit(self, job: Job) -> None: ...
+    def submit(self, submission: Submission) -> None: ...
 
     def close(self) -> None: ...
 
@@ -84,7 +84,7 @@ class ThreadDriver:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._jobs: list[Job] = []
+        self._pending: list[Submission] = []
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._closed = False
@@ -94,10 +94,10 @@ class ThreadDriver:
     @property
     def unfinished(self) -> int:
         with self._changed:
-            return self._engine.unfinished + sum(job.size for job in self._jobs)
+            return self._engine.unfinished + sum(submission.size for submission in self._pending)
 
     @property
-    def trouble(self) -> str | None:
+    def health_problem(self) -> str | None:
         started = self._step_started
         if self._closed:
             return "stopping"
@@ -105,11 +105,11 @@ class ThreadDriver:
             return "stuck"
         return "failing" if self._engine.counters.failed_steps_in_a_row >= _FAILING_STEPS else None
 
-    def submit(self, job: Job) -> None:
+    def submit(self, submission: Submission) -> None:
         with self._changed:
             if self._closed:
                 raise BusyError(_SHUTTING_DOWN)
-            self._jobs.append(job)
+            self._pending.append(submission)
             self._changed.notify()
             if self._thread is None:
                 self._thread = threading.Thread(target=self._drive, name="engine", daemon=True)
@@ -124,16 +124,16 @@ class ThreadDriver:
             thread.join()
 
     def _drive(self) -> None:
-        while self._take_jobs():
-            self._engine.step(self._take_jobs)
+        while self._admit_pending():
+            self._engine.step(self._admit_pending)
 
-    def _take_jobs(self) -> bool:
+    def _admit_pending(self) -> bool:
         with self._changed:
             self._step_started = None
-            self._changed.wait_for(lambda: self._jobs or self._engine.unfinished or self._closed, _IDLE_SECONDS)
-            for job in self._jobs:
-                job.enter(self._engine)
-            self._jobs.clear()
+            self._changed.wait_for(lambda: self._pending or self._engine.unfinished or self._closed, _IDLE_SECONDS)
+            for submission in self._pending:
+                submission.add_to(self._engine)
+            self._pending.clear()
             if self._closed:
                 self._engine.abort(BusyError(_SHUTTING_DOWN))
             if not self._engine.unfinished:

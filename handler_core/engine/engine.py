@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 from handler_core.adapters import Adapter, Adapters
-from handler_core.engine import direct
-from handler_core.engine.grammar import Grammars
-from handler_core.engine.messages import Chunk, Request
-from handler_core.engine.probe import choose_runner
-from handler_core.engine.runners import BatchedRunner
-from handler_core.engine.sampling import BrokenLogitsError, sample
+from handler_core.engine.runners import hf_generate
+from handler_core.engine.runners.batched import BatchedRunner
+from handler_core.engine.runners.probe import choose_runner
+from handler_core.engine.sampling.grammar import Grammars
+from handler_core.engine.sampling.sampler import BrokenLogitsError, sample
 from handler_core.engine.scheduler import Scheduler, Span
 from handler_core.engine.sequence import Sequence
+from handler_core.engine.types import Chunk, Request
 from handler_core.errors import GenerationError, HandlerError, unexpected
 from handler_core.settings import Settings, on_zero_gpu
 from handler_core.vocabulary import Vocabulary
@@ -40,11 +40,11 @@ class Engine:
         self.adapters = adapters
         self.grammars = Grammars(vocabulary)
         self.counters = Counters()
-        self.choice = choose_runner(model, adapters, settings)
-        self.runner = self.choice.runner
+        self.runner_choice = choose_runner(model, adapters, settings)
+        self.runner = self.runner_choice.runner
         self.context = _context_of(model)
         if isinstance(self.runner, BatchedRunner):
-            capacity = self.runner.store.capacity
+            capacity = self.runner.kv_cache.capacity
             self.context = min(self.context, capacity)
             on_cpu = model.device.type == "cpu" and not on_zero_gpu()
             self.scheduler = Scheduler(
@@ -52,15 +52,16 @@ class Engine:
                 settings.batch_size,
                 settings.step_tokens or (256 if on_cpu else 2048),
                 share=settings.prefix_cache,
-                speculate=settings.speculation and not self.runner.graphs,  # a guess would leave the graph
+                # draft tokens do not fit the captured CUDA graphs
+                speculate=settings.speculation and not self.runner.graphs,
             )
         else:
             self.scheduler = Scheduler(self.context, 1, self.context, share=False, speculate=False)
-        self._direct: list[list[Sequence]] = []
+        self._unbatched: list[list[Sequence]] = []
 
     @property
     def unfinished(self) -> int:
-        return len(self.scheduler.line) + sum(map(len, tuple(self._direct)))
+        return len(self.scheduler.sequences) + sum(map(len, tuple(self._unbatched)))
 
     def add(
         self, request: Request, first_index: int, emit: Callable[[Chunk], None], cancelled: threading.Event
@@ -70,76 +71,77 @@ class Engine:
             for sample in range(request.params.n)
         ]
         if request.score_prompt or request.params.generate_options():
-            self._direct.append(samples)
+            self._unbatched.append(samples)
         else:
             self.scheduler.add(samples)
 
     @torch.inference_mode()
     def step(self, admit: Callable[[], object] = lambda: None) -> None:
-        """Never raises: whatever goes wrong ends the sequences that it concerns with an error.
+        """Never raises: whatever goes wrong ends the affected sequences with an error.
 
         A call of `generate` is one long step. Between its tokens, `admit` may add requests, and the batch moves on.
         """
-        if self._direct:
-            samples = min(self._direct, key=lambda each: each[0].request.background)
-            self._run_direct(samples, admit)
-            self._direct = [each for each in self._direct if each is not samples]
+        if self._unbatched:
+            samples = min(self._unbatched, key=lambda each: each[0].request.background)
+            self._run_unbatched(samples, admit)
+            self._unbatched = [each for each in self._unbatched if each is not samples]
         self._step_batch()
 
     def abort(self, error: HandlerError) -> None:
-        for sequence in chain(self.scheduler.line, *self._direct):
+        for sequence in chain(self.scheduler.sequences, *self._unbatched):
             sequence.fail(error)
-        self._direct.clear()
-        self.scheduler.settle()
+        self._unbatched.clear()
+        self.scheduler.postprocess()
 
     def _step_batch(self) -> None:
-        self.scheduler.settle()
-        concerned = list(self.scheduler.line)
+        self.scheduler.postprocess()
+        affected = list(self.scheduler.sequences)
         try:
             by_adapter: dict[Adapter | None, list[Span]] = defaultdict(list)
             for span in self.scheduler.schedule():
                 by_adapter[span.adapter].append(span)
             self._count([span for spans in by_adapter.values() for span in spans])
-            trusted = True
+            kv_is_valid = True
             for adapter, spans in by_adapter.items():
-                concerned = [each for each in self.scheduler.line if each.slots and each.request.adapter == adapter]
-                trusted &= self._advance(spans, self.runner.run(spans, adapter))
+                affected = [each for each in self.scheduler.running if each.slots and each.request.adapter == adapter]
+                kv_is_valid &= self._sample(spans, self.runner.run(spans, adapter))
                 self.counters.failed_steps_in_a_row = 0
-            if not trusted:
-                self.scheduler.forget()
+            if not kv_is_valid:
+                self.scheduler.reset_cache()
         except Exception as error:
-            self._recover(error, concerned)
-        self.scheduler.settle()
+            self._recover(error, affected)
+        self.scheduler.postprocess()
 
-    def _advance(self, spans: list[Span], logits: torch.Tensor) -> bool:
-        """Sample each sequence's next token, and go on along its guess while that proves right.
+    def _sample(self, spans: list[Span], logits: torch.Tensor) -> bool:
+        """Sample each sequence's next token, and one more for each draft token that is accepted.
 
-        False when the model wrote NaN.
+        Returns False when the logits hold NaN, since the KV cache may then hold it too.
         """
-        trusted, row = True, 0
+        kv_is_valid, row = True, 0
         pending: list[tuple[Sequence, int, list[int]]] = []
         for span in spans:
-            pending += [(sequence, row, span.draft) for sequence in span.samplers]
+            pending += [(sequence, row, span.draft) for sequence in span.sequences]
             row += span.logit_rows
         while pending:
             sequences = [sequence for sequence, _, _ in pending]
             rows = torch.tensor([row for _, row, _ in pending], device=logits.device)
-            draws = sample(logits.index_select(0, rows), sequences, self.grammars)
-            guessed_right = []
-            for (sequence, row, draft), draw in zip(pending, draws, strict=True):
-                trusted &= not isinstance(draw.error, BrokenLogitsError)
+            sampled = sample(logits.index_select(0, rows), sequences, self.grammars)
+            accepted = []
+            for (sequence, row, draft), token in zip(pending, sampled, strict=True):
+                if isinstance(token.error, BrokenLogitsError):
+                    kv_is_valid = False
                 try:
-                    if draw.error:
-                        raise draw.error
-                    sequence.append(draw.id, draw.logprob, draw.alternatives)
+                    if token.error:
+                        raise token.error
+                    sequence.append(token.id, token.logprob, token.alternatives)
                 except Exception as error:
                     sequence.fail(unexpected(error))
-                if draft[:1] == [draw.id] and sequence.new_count and not sequence.finished:
-                    guessed_right.append((sequence, row + 1, draft[1:]))
-            pending = guessed_right
-        return trusted
+                if draft[:1] == [token.id] and sequence.new_count and not sequence.finished:
+                    accepted.append((sequence, row + 1, draft[1:]))
+            pending = accepted
+        return kv_is_valid
 
-    def _run_direct(self, samples: list[Sequence], admit: Callable[[], object]) -> None:
+    def _run_unbatched(self, samples: list[Sequence], admit: Callable[[], object]) -> None:
         first = samples[0]
         if first.cancelled.is_set():
             return
@@ -152,19 +154,19 @@ class Engine:
         try:
             self.adapters.activate(first.request.adapter)
             if first.request.score_prompt:
-                prompt = direct.score(self.model, first, first.request.prompt_ids, 0)
+                prompt = hf_generate.score(self.model, first, first.request.prompt_ids, 0)
                 for sequence in samples:
                     sequence.send_prompt(prompt)
             if first.params.generate_options():
-                direct.run_generate(self.model, samples, between_tokens)
+                hf_generate.run_generate(self.model, samples, between_tokens)
             else:
                 self.scheduler.add(samples)
         except Exception as error:
             for sequence in samples:
                 sequence.fail(unexpected(error))
 
-    def _recover(self, error: Exception, concerned: list[Sequence]) -> None:
-        self.scheduler.forget()  # the step left blocks claimed but unwritten
+    def _recover(self, error: Exception, affected: list[Sequence]) -> None:
+        self.scheduler.reset_cache()  # the step left blocks claimed but unwritten
         if not _is_out_of_memory(error):
             self.counters.failed_steps_in_a_row += 1
             failure = unexpected(error)
@@ -172,13 +174,14 @@ class Engine:
             return
         else:
             failure = GenerationError("out of memory, even alone; shorten the prompt or lower HANDLER_KV_CACHE_MB")
-        for sequence in concerned:
+        for sequence in affected:
             sequence.fail(failure)
 
     def _count(self, spans: list[Span]) -> None:
         counters = self.counters
-        counters.steps += bool(spans)
-        counters.batch_size = sum(len(span.samplers) or 1 for span in spans)
+        if spans:
+            counters.steps += 1
+        counters.batch_size = sum(len(span.sequences) or 1 for span in spans)
         counters.largest_batch = max(counters.largest_batch, counters.batch_size)
 
 

@@ -1,4 +1,4 @@
-"""One reply in the making: its tokens, its text, and when it ends."""
+"""The state of one reply while it is generated: its tokens, its text, and when it ends."""
 
 import threading
 from array import array
@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
-from handler_core.engine.avoidance import Avoidance
-from handler_core.engine.grammar import Constraint
-from handler_core.engine.messages import Alternative, Chunk, Finish, Request, Token
-from handler_core.engine.text import Detokenizer, StopScanner
+from handler_core.engine.detokenizer import Detokenizer, StopScanner
+from handler_core.engine.sampling.avoid import AvoidedReplies
+from handler_core.engine.sampling.grammar import Constraint
+from handler_core.engine.types import Alternative, Chunk, Finish, Request, Token
 from handler_core.errors import HandlerError, RequestError
 from handler_core.params import MAX_SEED
 from handler_core.vocabulary import Vocabulary
@@ -34,7 +34,9 @@ class Sequence:
         self.vocabulary = vocabulary
         self.seed = sample_seed(request, sample)
         self.eos_ids = vocabulary.eos_ids | set(params.eos_token_id)
-        self.avoidance = Avoidance(params.avoid, 1.0 if params.greedy else params.temperature) if params.avoid else None
+        self.avoided = (
+            AvoidedReplies(params.avoid, 1.0 if params.greedy else params.temperature) if params.avoid else None
+        )
         self.slots = array("q")  # where the KV of the first tokens lies; the scheduler's to change
         self.cached_tokens: int | None = None
         self.finished = False
@@ -64,8 +66,8 @@ class Sequence:
 
     def append(self, id: int, logprob: float | None = None, alternatives: tuple[Alternative, ...] = ()) -> None:
         """Take the next token. An unwanted reply starts again, which leaves `new_count` at 0."""
-        if self.avoidance:
-            self.avoidance.record(id, self.new_ids)
+        if self.avoided:
+            self.avoided.record(id, self.new_ids)
         self.ids.append(id)
         ends = id in self.eos_ids and not self.params.ignore_eos
         special = ends or id in self.vocabulary.special_ids
@@ -78,7 +80,7 @@ class Sequence:
             self._end("stop", text if ends else "")
         elif self.new_count >= self.params.max_new_tokens:
             self._end("length")
-        elif not (self.avoidance and self.avoidance.may_reject(self._scanner.text[: self._scanner.safe_length()])):
+        elif not (self.avoided and self.avoided.may_reject(self._scanner.text[: self._scanner.safe_length()])):
             self._send(self._scanner.safe_length())
 
     def finish(self, finish: Finish) -> None:
@@ -101,9 +103,9 @@ class Sequence:
 
     def _end(self, reason: Literal["stop", "length"], eos_text: str = "") -> None:
         spellings = self._scanner.text, self._scanner.text.removesuffix(eos_text)
-        if not self.avoidance or not any(map(self.avoidance.rejects, spellings)):
+        if not self.avoided or not any(map(self.avoided.rejects, spellings)):
             self.finish(Finish(reason, self._scanner.matched))
-        elif self.avoidance.rule_out(self.new_ids):
+        elif self.avoided.exclude(self.new_ids):
             self._begin()
         else:
             self.fail(RequestError("the model found no reply that is not on this list", "avoid"))

@@ -1,6 +1,6 @@
 """On ZeroGPU a GPU exists only inside a call to a decorated function, which runs in a forked process.
 
-So each job is one such call, and steps the engine itself. There is batching within a job, but none across jobs.
+So each submission is one such call, and steps the engine itself. Only its own requests share a batch.
 """
 
 import contextvars
@@ -9,12 +9,12 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 
-from handler_core.engine.drivers import Job
+from handler_core.engine.drivers import Submission
 from handler_core.engine.engine import Engine
-from handler_core.engine.messages import Chunk, Request
+from handler_core.engine.types import Chunk, Request
 from handler_core.errors import BusyError, GenerationError, HandlerError, unexpected
 
-# A cautious guess, not a measurement: too low gets a call killed, too high gets it refused for lack of quota.
+# A cautious estimate, not a measurement: too low gets a call killed, too high gets it refused for lack of quota.
 _START_SECONDS = 10
 _SECONDS_PER_STEP = 0.04
 _PROMPT_TOKENS_PER_SECOND = 4000
@@ -24,13 +24,13 @@ _YIELD_SECONDS = 0.05
 
 class ZeroGpuDriver:
     continuous = False
-    trouble = None  # a worker that fails is replaced
+    health_problem = None  # a worker that fails is replaced
 
     def __init__(self, engine: Engine) -> None:
         import spaces
 
         self._engine = engine
-        self._running: list[Job] = []
+        self._running: list[Submission] = []
         engine.model.to("cuda")  # only pretends, and only on the thread that imported `spaces`
 
         @spaces.GPU(duration=self.seconds_for)
@@ -41,47 +41,47 @@ class ZeroGpuDriver:
 
     @property
     def unfinished(self) -> int:
-        return sum(job.size for job in tuple(self._running))
+        return sum(submission.size for submission in tuple(self._running))
 
     def seconds_for(self, requests: list[Request], first_index: int = 0) -> int:
         lengths = sorted((each.params.max_new_tokens for each in requests for _ in range(each.params.n)), reverse=True)
-        steps = sum(lengths[:: self._engine.scheduler.seats]) * len({request.adapter for request in requests})
+        steps = sum(lengths[:: self._engine.scheduler.max_num_seqs]) * len({request.adapter for request in requests})
         prompts = sum(len(request.prompt_ids) for request in requests) / _PROMPT_TOKENS_PER_SECOND
         return min(_MAX_SECONDS, round(_START_SECONDS + steps * _SECONDS_PER_STEP + prompts))
 
-    def submit(self, job: Job) -> None:
-        self._running.append(job)
+    def submit(self, submission: Submission) -> None:
+        self._running.append(submission)
         # The caller's context names the visitor whose quota pays.
-        threading.Thread(target=contextvars.copy_context().run, args=(self._relay, job), daemon=True).start()
+        threading.Thread(target=contextvars.copy_context().run, args=(self._relay, submission), daemon=True).start()
 
     def close(self) -> None:
-        for job in tuple(self._running):
-            job.cancelled.set()
+        for submission in tuple(self._running):
+            submission.cancelled.set()
 
-    def _relay(self, job: Job) -> None:
+    def _relay(self, submission: Submission) -> None:
         """On a thread of its own, since closing the call blocks until its next yield."""
         error: HandlerError = GenerationError("the GPU call ended early")
         try:
-            with closing(self._generate(job.requests, job.first_index)) as batches:
+            with closing(self._generate(submission.requests, submission.first_index)) as batches:
                 for chunks in batches:
                     for chunk in chunks:
-                        job.emit(chunk)
-                    if job.cancelled.is_set():
+                        submission.emit(chunk)
+                    if submission.cancelled.is_set():
                         break
         except Exception as failure:
-            # `spaces` words its refusals, such as a spent quota, for the visitor.
+            # `spaces` gives its refusals, such as a spent quota, a message for the visitor.
             message = getattr(failure, "message", None) or unexpected(failure).message
             error = BusyError(f"ZeroGPU: {message}")
         finally:
-            self._running.remove(job)
-            job.fail(error)  # reaches only the replies that have not finished
+            self._running.remove(submission)
+            submission.fail(error)  # reaches only the replies that have not finished
 
     def _step_through(self, requests: list[Request], first_index: int) -> Iterator[list[Chunk]]:
         """Runs in the worker. Errors leave as chunks, since an exception would lose its text and cost the worker."""
         engine = self._engine
         engine.abort(GenerationError("left by a call that was closed"))
         chunks: list[Chunk] = []
-        Job(requests, first_index, chunks.append, threading.Event()).enter(engine)
+        Submission(requests, first_index, chunks.append, threading.Event()).add_to(engine)
         while engine.unfinished:
             until = time.monotonic() + _YIELD_SECONDS
             while engine.unfinished and time.monotonic() < until:

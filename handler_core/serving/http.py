@@ -2,12 +2,12 @@
 
 import asyncio
 import json
-import math
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -16,9 +16,11 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from handler_core.errors import HandlerError, LimitError, RequestError, unexpected
+from handler_core.core import Core
+from handler_core.errors import HandlerError, LimitError, unexpected
+from handler_core.serving.call import Call
 from handler_core.settings import Limits, Settings, variable_of
-from handler_core.stream import Reply, Stream
+from handler_core.stream import Stream
 
 ErrorShape = Callable[[HandlerError], Any]
 EVENT_SECONDS = 0.02  # between two writes of a stream; each takes the interpreter from the engine
@@ -41,7 +43,7 @@ def is_key(settings: Settings, given: str) -> bool:
 def route(
     method: str, path: str, answer: Callable[[HttpRequest], Awaitable[Response]], settings: Settings, shape: ErrorShape
 ) -> Route:
-    """A route that asks for the key, and words every error as `shape` does."""
+    """A route that asks for the key, and formats every error as `shape` does."""
 
     async def endpoint(request: HttpRequest) -> Response:
         try:
@@ -70,13 +72,23 @@ def json_response(content: object, status: int = 200) -> Response:
     return Response(_dumps(content), status, media_type="application/json")
 
 
-async def finished(request: HttpRequest, stream: Stream) -> list[Reply]:
-    async with _cancelled_on_disconnect(stream, request.receive):
-        async for _ in stream.batches(pause=math.inf):
-            pass
-    if stream.unfinished:
+def generating(
+    core: Core, prepare: Callable[[Core, Any], Call], shape: ErrorShape, last_event: str = ""
+) -> Callable[[HttpRequest], Awaitable[Response]]:
+    """The body of every route that generates: prepare the call, run it, and answer whole or as events."""
+
+    async def answer(request: HttpRequest) -> Response:
+        call = await run_in_threadpool(prepare, core, await read_json(request, core.settings))
+        stream = core.stream(call.requests)
+        if call.streams:
+            return EventStream(stream, call.events(stream), shape, last_event)
+        async with _cancelled_on_disconnect(stream, request.receive):
+            async for response in call.wait(stream):
+                if response is not None:
+                    return json_response(response)
         raise ClientDisconnect
-    return list(stream.replies.values())
+
+    return answer
 
 
 class EventStream(StreamingResponse):
@@ -126,13 +138,6 @@ class BodyLimit:
             raise HTTPException(413, f"the body is past the limit of {allowed:,} bytes ({variable_of(limit)})")
 
         return await self._app(scope, limited, send)
-
-
-def require_object(body: object) -> dict[str, Any]:
-    """A copy without its nulls, which clients send for what they leave unset."""
-    if not isinstance(body, dict):
-        raise RequestError("should be a JSON object", "the body")
-    return {name: value for name, value in body.items() if value is not None}
 
 
 @asynccontextmanager

@@ -16,8 +16,8 @@ def monitoring_routes(core: Core) -> list[Route]:
     registry = _registry(core)
 
     async def health(_: HttpRequest) -> Response:
-        trouble = core.driver.trouble
-        return json_response({"status": trouble or "ok", "queue": core.driver.unfinished}, 503 if trouble else 200)
+        problem = core.driver.health_problem
+        return json_response({"status": problem or "ok", "queue": core.driver.unfinished}, 503 if problem else 200)
 
     async def metrics(_: HttpRequest) -> Response:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
@@ -29,7 +29,10 @@ def _registry(core: Core) -> CollectorRegistry:
     registry, engine = CollectorRegistry(), core.engine
     gauges = {
         "queue": ("Replies waiting or running.", lambda: core.driver.unfinished),
-        "batch_size": ("Sequences in the current step.", lambda: engine.counters.batch_size * bool(engine.unfinished)),
+        "batch_size": (
+            "Sequences in the current step.",
+            lambda: engine.counters.batch_size if engine.unfinished else 0,
+        ),
         "largest_batch": ("Sequences in the largest step so far.", lambda: engine.counters.largest_batch),
         "kv_used_tokens": ("Tokens of the KV pool in use.", lambda: engine.scheduler.pool.used),
         "kv_capacity_tokens": ("Tokens that the KV pool holds.", lambda: engine.scheduler.pool.capacity),

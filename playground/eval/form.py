@@ -1,4 +1,4 @@
-"""The upper half of the Eval tab: which prompts to run, under which sets."""
+"""The form of the Eval tab: which prompts to run, under which sets."""
 
 import re
 from dataclasses import replace
@@ -9,14 +9,14 @@ import gradio as gr
 
 from evals.analysis.results import Results
 from evals.cases import digest
-from evals.planning import Plan
-from evals.reading import EXAMPLE, PromptSet, ReadOptions, read_cases
-from evals.scoring import BUILT_IN, CLEAN, Scoring
+from evals.datasets import EXAMPLE, PromptSet, ReadOptions, read_cases
+from evals.runs.plan import Plan
+from evals.scorers import BUILT_IN, CLEAN, Scoring
 from evals.sets import ParameterSet, combine, format_values, parse_values
 from handler_core.core import Core
 from handler_core.errors import RequestError
-from playground.eval.desk import Desk, reporting_to
-from playground.panel import Panel
+from playground.eval.state import EvalState, show_errors_in
+from playground.panel.panel import Panel
 from playground.widgets import Values, on, render, view
 
 _STARTING_SETS = [["greedy", "temperature=0"], ["warm", "temperature=0.7, top_p=0.9"]]
@@ -24,13 +24,13 @@ _PREVIEWED = 4
 
 
 class Form:
-    def __init__(self, core: Core, panel: Panel, desk: gr.State) -> None:
-        self._core, self._panel, self._desk = core, panel, desk
+    def __init__(self, core: Core, panel: Panel, state: gr.State) -> None:
+        self._core, self._panel, self._state = core, panel, state
         with gr.Row():
             self._file = gr.File(label="Prompts: JSONL, JSON, CSV, TSV or text", height=132, scale=3, min_width=240)
             with gr.Column(scale=1, min_width=180):
                 example = gr.Button("Use the example set", size="md")
-                forget = gr.Button("Clear the prompts", size="md")
+                clear_prompts = gr.Button("Clear the prompts", size="md")
         self.preview = view()
         with gr.Accordion("How to read the file", open=False):
             self._reading = self._reading_options()
@@ -47,7 +47,7 @@ class Form:
             buttons=[],
             elem_id="sets",
         )
-        with gr.Row(elem_classes="onward"):
+        with gr.Row(elem_classes="transfer"):
             take_panel = gr.Button("Add the panel's values as a set", size="sm")
         with gr.Accordion("Grid, repeats and scoring", open=False):
             self._grid = gr.Textbox(
@@ -68,7 +68,7 @@ class Form:
                 allow_custom_value=True,
                 max_choices=10,
             )
-        self.prompt_inputs = [desk, self._file, *self._reading.values()]
+        self.prompt_inputs = [state, self._file, *self._reading.values()]
         self.outputs = [
             self._file,
             self.preview,
@@ -84,13 +84,13 @@ class Form:
         edits = [each.blur if isinstance(each, gr.Textbox) else each.input for each in self._reading.values()]
         on(
             [self._file.upload, self._file.clear, *edits],
-            reporting_to(self.preview, self.previewed),
+            show_errors_in(self.preview, self.previewed),
             self.prompt_inputs,
             [self.preview],
         )
-        on(example.click, reporting_to(self.preview, self._use_example), self.prompt_inputs, self.outputs)
-        on(forget.click, self._forget, [desk], self.outputs)
-        on(take_panel.click, reporting_to(self.preview, self._add_panel), [self._sets, *panel.inputs], self.outputs)
+        on(example.click, show_errors_in(self.preview, self._use_example), self.prompt_inputs, self.outputs)
+        on(clear_prompts.click, self._clear_prompts, [state], self.outputs)
+        on(take_panel.click, show_errors_in(self.preview, self._add_panel), [self._sets, *panel.inputs], self.outputs)
 
     def plan(self, values: Values) -> tuple[Plan, Scoring, str]:
         """With the run's name. The same prompts get the same name, so that running again resumes."""
@@ -113,9 +113,9 @@ class Form:
 
     def filled_from(self, results: Results, values: Values) -> Values:
         """The form that would resume this run."""
-        desk: Desk = values[self._desk]
+        state: EvalState = values[self._state]
         manifest = results.manifest
-        desk.given, desk.added = PromptSet(manifest.source, list(results.cases.values())), []
+        state.given, state.added = PromptSet(manifest.source, list(results.cases.values())), []
         scorers = [name for name in manifest.scorers if name in BUILT_IN]
         return {
             self._file: None,
@@ -148,21 +148,22 @@ class Form:
         return options
 
     def _prompts(self, values: Values) -> PromptSet:
-        desk: Desk = values[self._desk]
+        state: EvalState = values[self._state]
         chosen = {name: values[each] for name, each in self._reading.items() if values[each]}
         # One past the limit is enough to refuse the run, however long the file is.
         most = self._core.settings.max_web_outputs + 1
         chosen["limit"] = min(max(chosen.get("limit", most), 1), most)
-        found = desk.given or PromptSet("added")
+        found = state.given or PromptSet("added")
         if values[self._file]:
             found = read_cases(
                 Path(values[self._file]), ReadOptions(profile=self._core.profile, **chosen), self._core.settings
             )
         cases = found.cases[: chosen["limit"]]
         taken = {case.id for case in cases}
-        ids = (id for number in range(1, len(cases) + len(desk.added) + 1) if (id := f"added-{number}") not in taken)
+        ids = (id for number in range(1, len(cases) + len(state.added) + 1) if (id := f"added-{number}") not in taken)
         return replace(
-            found, cases=cases + [case.model_copy(update={"id": id}) for case, id in zip(desk.added, ids, strict=False)]
+            found,
+            cases=cases + [case.model_copy(update={"id": id}) for case, id in zip(state.added, ids, strict=False)],
         )
 
     def _rows(self, values: Values) -> list[list[str]]:
@@ -170,11 +171,11 @@ class Form:
         return [row for row in rows if any(row)]
 
     def _use_example(self, values: Values) -> Values:
-        values[self._desk].given = read_cases(EXAMPLE, ReadOptions(), self._core.settings)
+        values[self._state].given = read_cases(EXAMPLE, ReadOptions(), self._core.settings)
         return {self._file: None, self._name: ""} | self.previewed(values | {self._file: None})
 
-    def _forget(self, values: Values) -> Values:
-        values[self._desk].given, values[self._desk].added = None, []
+    def _clear_prompts(self, values: Values) -> Values:
+        values[self._state].given, values[self._state].added = None, []
         return {self._file: None, self._name: "", self.preview: ""}
 
     def _add_panel(self, values: Values) -> Values:

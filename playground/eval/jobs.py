@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from evals.backends.local import LocalBackend
-from evals.folder import RunFolder
-from evals.running import Progress, Workbench
-from evals.scoring import Scoring
+from evals.runs.folder import RunFolder
+from evals.runs.runner import EvalContext, Progress
+from evals.scorers import Scoring
 from handler_core.core import Core
 from handler_core.errors import BusyError, unexpected
-from playground.writing import PATIENCE_SECONDS
+from playground.transcript.generation import HEARTBEAT_SECONDS
 
 T = TypeVar("T")
 
@@ -23,25 +23,25 @@ _QUOTA_SECONDS = 2
 
 
 @dataclass
-class Job(Generic[T]):
+class EvalJob(Generic[T]):
     folder: RunFolder
     scoring: Scoring
-    work: Callable[[Workbench], T]
+    work: Callable[[EvalContext], T]
     check_quota: Callable[[], None] = lambda: None
     stop: threading.Event = field(default_factory=threading.Event)
     progress: Progress = field(default_factory=Progress)
     outcome: Future[T] = field(default_factory=Future)
 
 
-class Jobs:
+class EvalJobs:
     def __init__(self, core: Core) -> None:
         self._settings = core.settings
-        self._places = threading.Semaphore(core.settings.max_web_evals)
+        self._capacity = threading.Semaphore(core.settings.max_web_evals)
         self.backend = LocalBackend(core)
 
-    async def follow(self, job: Job[T]) -> AsyncGenerator[Progress]:
+    async def follow(self, job: EvalJob[T]) -> AsyncGenerator[Progress]:
         """Start the job, and yield its progress until it ends. Closing this stops it."""
-        if not self._places.acquire(blocking=False):
+        if not self._capacity.acquire(blocking=False):
             raise BusyError(
                 f"{self._settings.max_web_evals} evals are running already (HANDLER_MAX_WEB_EVALS). Try again later."
             )
@@ -50,13 +50,13 @@ class Jobs:
         ended = asyncio.wrap_future(job.outcome)
         ended.add_done_callback(lambda future: future.exception())  # read, in case nobody follows to the end
         try:
-            while not (await asyncio.wait([ended], timeout=PATIENCE_SECONDS))[0]:
+            while not (await asyncio.wait([ended], timeout=HEARTBEAT_SECONDS))[0]:
                 yield job.progress
             ended.result()
         finally:
             job.stop.set()
 
-    def _work(self, job: Job[T]) -> None:
+    def _work(self, job: EvalJob[T]) -> None:
         reports, checked = 0, time.monotonic()
 
         def watch(progress: Progress) -> None:
@@ -70,9 +70,9 @@ class Jobs:
 
         try:
             try:
-                outcome = job.work(Workbench(self.backend, job.folder, job.scoring, job.stop, watch))
+                outcome = job.work(EvalContext(self.backend, job.folder, job.scoring, job.stop, watch))
             finally:
-                self._places.release()
+                self._capacity.release()
             job.outcome.set_result(outcome)
         except Exception as error:
             job.outcome.set_exception(unexpected(error))

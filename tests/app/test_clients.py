@@ -180,7 +180,7 @@ def test_evaluate(gradio):
 
 
 def test_simultaneous_callers_share_a_batch_and_are_counted(gradio, smol, url):
-    """Pitfall C."""
+    """Gradio runs one call of an event at a time, unless it is told otherwise."""
 
     def metrics():
         families = text_string_to_metric_families(httpx.get(url + "metrics").text)

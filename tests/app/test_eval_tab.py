@@ -53,10 +53,10 @@ def test_from_a_spreadsheet_to_a_verdict_and_back_to_the_playground(visit, smol)
 
         me.unfold("Vote blind")
         me.press("Show a pair")
-        expect(me.tab.locator("#ballot section")).to_have_count(2)
-        preferred = me.tab.locator("#ballot section .text").last.text_content()
+        expect(me.tab.locator("#pair section")).to_have_count(2)
+        preferred = me.tab.locator("#pair section .text").last.text_content()
         me.press("B is better")
-        expect(me.tab.locator("#ballot")).to_contain_text("in 1 blind vote")
+        expect(me.tab.locator("#pair")).to_contain_text("in 1 blind vote")
         assert json.loads(me.download("preferences.jsonl").read_text())["chosen"][0]["content"] == preferred
 
         me.press("Open in the playground")

@@ -13,15 +13,15 @@ from gradio_client.exceptions import AppError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evals.folder import RunFolder
+from evals.runs.folder import RunFolder
 from handler_core.core import Core
 from handler_core.errors import RequestError
 from handler_core.params import ALIASES, Params
 from handler_core.prompts import Chat
-from handler_core.serving.handler import Exchange
-from handler_core.serving.openai_requests import read_chat, read_completion
+from handler_core.serving.handler import HandlerCall
+from handler_core.serving.openai_calls import ChatCall, CompletionCall
 from handler_core.settings import Settings
-from playground.eval.shelf import Shelf, remove_expired
+from playground.eval.run_store import RunStore, remove_expired
 from tests.evals.fakes import Scripted, questions, run_into
 from tests.helpers import JSON_VALUES, app_process, assert_drained, reply, served, user, wait_until
 from tests.models import save_tiny, tiny_core, tiny_model
@@ -152,7 +152,7 @@ def test_a_full_queue_gives_429_and_a_dropped_connection_frees_it(core, url):
 
 @pytest.mark.parametrize("way", ["whole", "gradio cancel", "gradio handler", "gradio drop", "eval"])
 def test_giving_up_frees_the_engine(core, url, gradio, way):
-    """Pitfall 31."""
+    """A Stop that only ends the display would leave the work running."""
     steps, request = core.engine.counters.steps, {"inputs": "a", "parameters": ENDLESS}
     if way == "whole":
         with pytest.raises(httpx.ReadTimeout):
@@ -201,19 +201,19 @@ def test_a_signal_ends_open_requests_with_an_error(tmp_path, ending):
 
 def test_visitors_have_their_own_runs_with_a_quota_that_expire(tmp_path):
     public = Settings(host="0.0.0.0", runs_dir=tmp_path, max_visitor_bytes=2000)
-    mine, theirs = Shelf(public, "a" * 32), Shelf(public, "b" * 32)
-    run_into(mine.place("first").path, Scripted(), questions(9), "a")
+    mine, theirs = RunStore(public, "a" * 32), RunStore(public, "b" * 32)
+    run_into(mine.new_folder("first").path, Scripted(), questions(9), "a")
     run_into(tmp_path / "owners", Scripted(), questions(1), "a")
-    (path,) = [name for name in Shelf(Settings(runs_dir=tmp_path), None).names() if name != "owners"]
+    (path,) = [name for name in RunStore(Settings(runs_dir=tmp_path), None).names() if name != "owners"]
     assert (mine.names(), theirs.names()) == (["first"], [])
     for name in ("first", path, f"../../{path}", "../../owners"):
         with pytest.raises(RequestError):
             theirs.open(name)
     for name in ("..", "../x", "/x", "a/b"):
         with pytest.raises(RequestError, match="Run name"):
-            theirs.place(name)
+            theirs.new_folder(name)
     with pytest.raises(RequestError, match="HANDLER_MAX_VISITOR_BYTES"):
-        mine.place("second")
+        mine.new_folder("second")
     remove_expired(public)
     assert mine.names() == ["first"]
     remove_expired(public.model_copy(update={"max_visitor_hours": 1e-9}))
@@ -232,7 +232,7 @@ FIELDS = st.dictionaries(NAMES, JSON_VALUES, max_size=2)
 @settings(max_examples=1200)
 @given(
     st.sampled_from(
-        [(Exchange.prepare, {"inputs": "a"}), (read_chat, {"messages": user("a")}), (read_completion, {"prompt": "a"})]
+        [(HandlerCall, {"inputs": "a"}), (ChatCall, {"messages": user("a")}), (CompletionCall, {"prompt": "a"})]
     ),
     FIELDS | FIELDS.map(lambda fields: {"parameters": fields}),
 )

@@ -66,7 +66,7 @@ def test_chat_with_retry_edit_undo_stop_and_errors(visit, url, smol):
 
 
 def test_text_appears_as_written_reaches_the_next_turn_and_stays_with_its_visitor(visit, url, tmp_path):
-    """Pitfalls 6, 34 and A."""
+    """Gradio's own components would drop tags and indentation, and a global would mix visitors' text."""
     me, other = visit(url), visit(url)
     me.unfold("Constraints")
     me.set(choices=json.dumps([AWKWARD]))
@@ -78,11 +78,11 @@ def test_text_appears_as_written_reaches_the_next_turn_and_stays_with_its_visito
     me.unfold("What the model saw")
     conversation = [*user("quince " + AWKWARD), *said(AWKWARD), *user("Again")]
     rendered = reference_model(SMOL)[1].apply_chat_template(conversation, add_generation_prompt=True, tokenize=False)
-    expect(me.tab.locator(".seen .figures")).to_have_text(
+    expect(me.tab.locator(".prompt-view .figures")).to_have_text(
         re.compile(r"\d+ prompt tokens of a context of 8,192 · \d\d+ from the cache")
     )
-    expect(me.tab.locator(".seen")).to_contain_text("Again")
-    assert me.tab.locator(".seen .words").text_content() == rendered
+    expect(me.tab.locator(".prompt-view")).to_contain_text("Again")
+    assert me.tab.locator(".prompt-view .words").text_content() == rendered
     saved = me.download("Download")
     assert json.loads(saved.read_text()) == {"messages": conversation + said("<think>Hm.</think>Done")}
 
@@ -145,7 +145,7 @@ def test_continuation_steps_undoes_and_edits(visit, url):
     me = visit(url).open("Continuation")
     me.press("A list")
     expect(me.field("Start of the reply")).to_have_value("1. Apple\n2.")
-    me.set(max_new_tokens=4, **{"Tokens a step": 2})
+    me.set(max_new_tokens=4, **{"Tokens per step": 2})
     assert me.write("Continue") == expected("Name five fruits.", 4)
     assert me.write("Continue again") == expected("Name five fruits.", 8)
     assert me.write("Step") == expected("Name five fruits.", 10)
@@ -155,23 +155,23 @@ def test_continuation_steps_undoes_and_edits(visit, url):
     assert me.write("save") == expected("Name five fruits.", 8)
     me.unfold("What the model saw")
     me.write("go on")
-    expect(me.tab.locator(".seen")).to_contain_text("Name five companies.")
+    expect(me.tab.locator(".prompt-view")).to_contain_text("Name five companies.")
 
 
 def test_side_by_side_on_one_seed(visit, url, smol):
     me = visit(url).open("Completion")
     me.set(Prompt="Once upon a time", max_new_tokens=12, seed=3)
-    for rival in ("temperature=0.7", "temperature=1.2"):
-        me.choose("Side by side with", rival)
+    for variant in ("temperature=0.7", "temperature=1.2"):
+        me.choose("Side by side with", variant)
         me.field("Side by side with").blur()
     me.write("Complete")
     wanted = [
         "Once upon a time" + reply(smol, "Once upon a time", max_tokens=12, seed=3, temperature=each).text
         for each in (0, 0.7, 1.2)
     ]
-    assert me.tab.locator(".rivals .words").all_text_contents() == wanted and len(set(wanted)) == 3
-    parts = me.tab.locator(".rivals .words").last.evaluate("words => [...words.childNodes].map(n => n.textContent)")
-    mark = me.tab.locator(".rivals mark").last.text_content()
+    assert me.tab.locator(".variants .words").all_text_contents() == wanted and len(set(wanted)) == 3
+    parts = me.tab.locator(".variants .words").last.evaluate("words => [...words.childNodes].map(n => n.textContent)")
+    mark = me.tab.locator(".variants mark").last.text_content()
     before = "".join(parts[: parts.index(mark)])
     assert wanted[0].startswith(before) and not wanted[0].startswith(before + mark)
     assert me.write("keep this one") == wanted[2]
@@ -246,7 +246,7 @@ def test_warnings_about_the_template_and_filling_in_the_middle(visit):
         me.open("Completion").set(Prompt="before", **{"Text after the gap": "after"})
         assert re.fullmatch("before.*after", me.write("Complete"), re.DOTALL)
         me.unfold("What the model saw")
-        expect(me.tab.locator(".seen .words")).to_have_text("<s><fim_prefix>before<fim_suffix>after<fim_middle>")
+        expect(me.tab.locator(".prompt-view .words")).to_have_text("<s><fim_prefix>before<fim_suffix>after<fim_middle>")
 
 
 def test_adapters_side_by_side(visit, tiny_dir, adapter_dirs):
@@ -260,4 +260,4 @@ def test_adapters_side_by_side(visit, tiny_dir, adapter_dirs):
         me.field("Side by side with").blur()
         me.write("Complete")
         wanted = ["x" + reply(core, "x", regex="[a-z]{12}", adapter=name).text for name in ("b.v2", "base")]
-        assert me.tab.locator(".rivals .words").all_text_contents() == wanted and len(set(wanted)) == 2
+        assert me.tab.locator(".variants .words").all_text_contents() == wanted and len(set(wanted)) == 2

@@ -6,7 +6,7 @@ import random
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import httpx
 import psutil
@@ -36,7 +36,7 @@ def over_http(http, way, question, raw, parameters, fate, stream):
     prompt = {"": {"inputs": raw}, "v1/completions": {"prompt": raw}}.get(way, {"messages": user(question)})
     timeout = httpx.Timeout(60, read=0.05 if fate == "cancelled" and not stream else 60)
     with (
-        suppress(*[httpx.ReadTimeout] * (fate == "cancelled")),
+        suppress(httpx.ReadTimeout) if fate == "cancelled" else nullcontext(),
         http.stream("POST", way, json=prompt | parameters | {"stream": stream}, timeout=timeout) as response,
     ):
         assert response.status_code == (400 if fate == "invalid" else 200)

@@ -41,7 +41,7 @@ def ours(core, **parameters):
     "settings", [{}, {"lean_layers": False}, {"packed_weights": False}, {"runner": "solo"}], ids=str
 )
 def test_adapters_in_flight_together_equal_peft_alone(tiny_dir, adapter_dirs, settings):
-    """Pitfalls 1 and 5: one prompt, so a leak through the cache would show as well as one through the weights."""
+    """One prompt, so a leak through the cache would show as well as one through the weights."""
     core = serve(tiny_dir, adapters=adapter_dirs, **settings)
     choices = [("a", 1.0), ("b.v2", 1.0), ("base", 1.0), ("a", 0.5), ("b.v2", -1.0)]
     expected = [pefts(tiny_dir, adapter_dirs.get(name), scale) for name, scale in choices]
@@ -53,7 +53,7 @@ def test_adapters_in_flight_together_equal_peft_alone(tiny_dir, adapter_dirs, se
     with ThreadPoolExecutor(5) as pool:
         assert list(pool.map(lambda request: core.generate([request])[0].ids, requests * 3)) == expected * 3
     assert ours(core, adapter="a", num_beams=2) == pefts(tiny_dir, adapter_dirs["a"], num_beams=2)
-    assert ("lean_layers" in core.engine.choice.fast_paths) == (settings.keys() <= {"packed_weights"})
+    assert ("lean_layers" in core.engine.runner_choice.fast_paths) == (settings.keys() <= {"packed_weights"})
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_richer_adapters_work_beside_a_plain_one(tiny_dir, adapter_dirs, tmp_pat
 
 
 def test_new_weights_under_an_old_name_are_a_new_identity(tiny_dir, tmp_path):
-    """Pitfall 2."""
+    """A cache that is keyed on the name would serve the old weights' state."""
     before = serve(tiny_dir, adapters={"draft": save_adapter(tmp_path, tiny_dir, 1)})
     after = serve(tiny_dir, adapters={"draft": save_adapter(tmp_path, tiny_dir, 2)})
     assert before.adapters.choose("draft") != after.adapters.choose("draft")
@@ -83,7 +83,7 @@ def test_new_weights_under_an_old_name_are_a_new_identity(tiny_dir, tmp_path):
 
 
 def test_an_adapter_as_the_model_resolves_its_base(tiny_dir, adapter_dirs):
-    """Pitfall 35."""
+    """A repository may hold nothing but the adapter's files."""
     core = serve(adapter_dirs["a"])
     assert ours(core) == pefts(tiny_dir, adapter_dirs["a"])
     assert ours(core, adapter="base") == pefts(tiny_dir)
@@ -98,7 +98,7 @@ def test_a_missing_base_is_named(adapter_dirs, tmp_path):
 
 
 def test_an_adapter_beside_merged_weights_is_applied_once(tiny_dir, adapter_dirs, tmp_path, caplog):
-    """Pitfall 7."""
+    """`from_pretrained` would add the adapter to the merged weights a second time."""
     merged = PeftModel.from_pretrained(
         AutoModelForCausalLM.from_pretrained(tiny_dir), adapter_dirs["a"]
     ).merge_and_unload()
@@ -110,7 +110,7 @@ def test_an_adapter_beside_merged_weights_is_applied_once(tiny_dir, adapter_dirs
 
 
 def test_keys_that_match_nothing_fail_at_load(tiny_dir, tmp_path):
-    """Pitfall 8."""
+    """peft only warns, and the base model would answer in the adapter's place."""
     file = Path(save_adapter(tmp_path, tiny_dir, 1)) / "adapter_model.safetensors"
     save_file(
         {key.replace(".layers.", ".extra.layers."): value.clone() for key, value in load_file(file).items()}, file
@@ -120,7 +120,7 @@ def test_keys_that_match_nothing_fail_at_load(tiny_dir, tmp_path):
 
 
 def test_an_adapter_with_more_tokens_is_refused_with_the_reason(tiny_dir, tmp_path):
-    """Pitfall 9."""
+    """Its saved embeddings have another size than the base's."""
     save_adapter(
         tmp_path,
         tiny_dir,
@@ -133,7 +133,7 @@ def test_an_adapter_with_more_tokens_is_refused_with_the_reason(tiny_dir, tmp_pa
 
 
 def test_saved_embeddings_may_not_overwrite_the_base(tiny_dir, tmp_path):
-    """Pitfall B. Unchanged ones, which peft often saves too, are no reason to refuse."""
+    """Unchanged ones, which peft often saves too, are no reason to refuse."""
     save = {"save_embedding_layers": True}
     save_adapter(tmp_path / "same", tiny_dir, 1, save=save)
     assert ours(serve(tmp_path / "same"), adapter="base") == pefts(tiny_dir)
@@ -163,5 +163,5 @@ def test_adapters_on_cuda(tiny_dir, adapter_dirs):
 
 def test_adapters_in_bfloat16_keep_the_fast_path(tiny_dir, adapter_dirs):
     core = Core(Settings(model=tiny_dir, adapters=adapter_dirs, dtype="bfloat16", device="cpu"))
-    assert core.engine.model.dtype == torch.bfloat16 and "lean_layers" in core.engine.choice.fast_paths
+    assert core.engine.model.dtype == torch.bfloat16 and "lean_layers" in core.engine.runner_choice.fast_paths
     assert ours(core, adapter="a") != ours(core, adapter="base")

@@ -4,11 +4,14 @@ import random
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from handler_core.core import Core
-from handler_core.engine import attention, probe
-from handler_core.engine.graphs import DecodeGraphs
-from handler_core.engine.lean import LeanModel
+from handler_core.engine.kv import attention
+from handler_core.engine.runners import probe
+from handler_core.engine.runners.cuda_graphs import DecodeGraphs
+from handler_core.engine.runners.fused_llama import FusedLlama
 from handler_core.prompts import Chat
 from handler_core.settings import Settings
 from tests.helpers import Stepped, assert_drained, reply, run_out, user
@@ -16,7 +19,7 @@ from tests.models import ARCHITECTURES, GPT2, SMOL, generate, random_ids, refere
 
 SWITCHES = ["prefix_cache", "shared_attention", "packed_weights", "lean_layers", "speculation"]
 STEM = random_ids(15, 99)
-# Pitfall 4: lengths around a sliding window of 8, and a shared prefix longer than it.
+# Lengths around a sliding window of 8, and a shared prefix longer than it.
 PROMPTS = [
     *(random_ids(length, length) for length in (1, 7, 8, 9, 20)),
     STEM + random_ids(5, 1),
@@ -30,7 +33,7 @@ def assert_exact(core, model, prompts, count=14, **options):
     for warm in (False, True):
         assert [each.ids for each in core.generate(requests)] == expected, f"in a batch, {warm=}"
     assert_drained(core)
-    core.engine.scheduler.forget()
+    core.engine.scheduler.reset_cache()
     for warm in (False, True):
         assert [core.generate([request])[0].ids for request in requests] == expected, f"alone, {warm=}"
 
@@ -38,7 +41,7 @@ def assert_exact(core, model, prompts, count=14, **options):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_architecture(name):
     core, model = tiny_core(name, step_tokens=16), tiny_model(name)
-    assert core.runner_name == ARCHITECTURES[name][2], core.engine.choice.reason
+    assert core.runner_name == ARCHITECTURES[name][2], core.engine.runner_choice.reason
     assert_exact(core, model, PROMPTS)
     if name != "longrope":  # its one pass over the whole text rotates differently from its steps
         ours = reply(core, PROMPTS[-1], max_new_tokens=8, logprobs=0)
@@ -48,21 +51,34 @@ def test_architecture(name):
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3"])
-def test_llama_style_models_take_the_lean_path(name):
-    assert isinstance(tiny_core(name).engine.runner.forward, LeanModel)
+def test_llama_style_models_take_the_fused_path(name):
+    assert isinstance(tiny_core(name).engine.runner.forward, FusedLlama)
+
+
+def is_in_use(switch, core):
+    if switch == "prefix_cache":
+        return [reply(core, STEM, max_new_tokens=1).finish.cached_tokens for _ in range(2)][-1] > 0
+    if switch == "speculation":
+        reply(core, STEM, max_new_tokens=30, logit_bias={10: 100})
+        return core.engine.counters.steps < 30
+    return switch in core.engine.runner_choice.fast_paths
 
 
 @pytest.mark.parametrize("switch", SWITCHES)
 def test_each_fast_path_can_be_turned_off(switch):
     core = tiny_core(**{switch: False})
-    assert switch not in core.engine.choice.fast_paths
+    assert switch not in core.engine.runner_choice.fast_paths
+    assert is_in_use(switch, tiny_core()) and not is_in_use(switch, core)
     assert_exact(core, tiny_model(), PROMPTS)
 
 
 def test_one_row_in_bfloat16_is_as_near_to_float32_as_transformers_own():
     model, tokenizer = reference_model(SMOL)
     core = Core(Settings(model=SMOL, dtype="bfloat16", device="cpu", speculation=False))
-    paths, prompt = core.engine.choice.fast_paths, tokenizer.encode("The lighthouse had been dark for a week when")
+    paths, prompt = (
+        core.engine.runner_choice.fast_paths,
+        tokenizer.encode("The lighthouse had been dark for a week when"),
+    )
     assert ("plain_copies" in paths) == ("packed_weights" in paths)
     written = reply(core, prompt, max_new_tokens=40, temperature=1, top_k=20, seed=1, logprobs=0, ignore_eos=True)
 
@@ -77,10 +93,10 @@ def test_one_row_in_bfloat16_is_as_near_to_float32_as_transformers_own():
 
 
 def test_the_probe_drops_a_fast_path_that_is_wrong(monkeypatch):
-    right = LeanModel.__call__
-    monkeypatch.setattr(LeanModel, "__call__", lambda *arguments: right(*arguments) * 1.01)
+    right = FusedLlama.__call__
+    monkeypatch.setattr(FusedLlama, "__call__", lambda *arguments: right(*arguments) * 1.01)
     core = tiny_core()
-    assert "lean_layers" not in core.engine.choice.fast_paths
+    assert "lean_layers" not in core.engine.runner_choice.fast_paths
     assert_exact(core, tiny_model(), PROMPTS)
 
 
@@ -90,7 +106,7 @@ def test_the_probe_alone_catches_a_hybrid(monkeypatch):
 
 
 def test_a_batch_that_attends_in_parts_is_exact(monkeypatch):
-    monkeypatch.setattr(attention, "_GATHERED_AT_ONCE", 40)
+    monkeypatch.setattr(attention, "_MAX_GATHERED_TOKENS", 40)
     assert_exact(tiny_core(), tiny_model(), PROMPTS)
 
 
@@ -103,7 +119,7 @@ def test_a_prefix_shared_by_a_batch_is_attended_to_once(monkeypatch):
 
 @pytest.mark.parametrize(("fixture", "name"), [("smol", SMOL), ("gpt2", GPT2)])
 def test_real_models_with_mixed_lengths(request, fixture, name):
-    """Pitfalls 25 and 26: SmolLM2 pads with its EOS, and a short row stands beside a long one."""
+    """SmolLM2 pads with its EOS, and a short row stands beside a long one."""
     core, (model, tokenizer) = request.getfixturevalue(fixture), reference_model(name)
     prompts = [tokenizer.encode(text) for text in ("The sky is", "One two three four five six seven eight nine")]
     if name == SMOL:
@@ -115,7 +131,7 @@ def test_real_models_with_mixed_lengths(request, fixture, name):
 
 
 def test_only_the_matching_prefix_is_reused(core):
-    """Pitfall 3."""
+    """An edited history must not get the old answer, and a fully cached prompt still needs its last logits."""
     model, prompt = tiny_model(), random_ids(40, 0)
     edited = [*prompt[:10], 5, *prompt[11:]]
     for ids, cached in [(prompt, 0), (prompt, 39), (edited, 10), (prompt, 39), (prompt[:20], 19)]:
@@ -171,14 +187,36 @@ def test_speculation_saves_steps_and_changes_nothing(temperature):
 
 def with_graphs(core, capture):
     runner = core.engine.runner
-    runner.graphs = DecodeGraphs(runner.forward, runner.store, torch.device("cpu"), capture)
+    runner.graphs = DecodeGraphs(runner.forward, runner.kv_cache, torch.device("cpu"), capture)
     return runner.graphs
 
 
+class RecordedGraph(TorchDispatchMode):
+    """Like a CUDA graph, it replays the recorded operations on the recorded memory, and runs none of our Python."""
+
+    def __init__(self, run):
+        super().__init__()
+        self.operations = []
+        with self:
+            self.output = run()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        assert all(map(torch.is_tensor, tree_leaves(result))), f"{function} reads a value back, which a capture forbids"
+        self.operations.append((function, args, kwargs or {}, result))
+        return result
+
+    def __call__(self):
+        for function, args, kwargs, recorded in self.operations:
+            for old, new in zip(tree_leaves(recorded), tree_leaves(function(*args, **kwargs)), strict=True):
+                if old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+        return self.output
+
+
 def test_the_padded_inputs_of_graphs_are_exact():
-    """All but CUDA's own capture, for which rerunning the pass on the same input tensors stands in."""
     core, captured = tiny_core("mistral", speculation=False), []
-    graphs = with_graphs(core, lambda run: captured.append(run) or run)
+    graphs = with_graphs(core, lambda run: captured.append(run) or RecordedGraph(run))
     assert_exact(core, tiny_model("mistral"), PROMPTS)
     assert graphs.working and len(captured) >= 2
 
@@ -196,7 +234,7 @@ def test_graphs_that_replay_wrongly_are_dropped_with_a_warning(caplog):
 def test_architecture_on_cuda(name, graphs):
     core = tiny_core(model=tiny_model(name).cuda(), cuda_graphs=graphs, kv_cache_mb=8)
     assert core.runner_name == ARCHITECTURES[name][2]
-    assert name != "llama" or graphs == ("cuda_graphs" in core.engine.choice.fast_paths)
+    assert name != "llama" or graphs == ("cuda_graphs" in core.engine.runner_choice.fast_paths)
     assert_exact(core, tiny_model(name).cuda(), PROMPTS)
 
 

@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 
-from handler_core.engine.grammar import Constraint
+from handler_core.engine.sampling.grammar import Constraint
 from handler_core.errors import BusyError, GenerationError
 from tests.helpers import Stepped, assert_drained, reply, run_out, wait_until
 from tests.models import generate, random_ids, tiny_core, tiny_model
@@ -41,7 +41,7 @@ def assert_healthy(core):
 
 @pytest.mark.parametrize("runner", ["auto", "solo"])
 def test_a_cancel_frees_the_engine_in_one_step(runner):
-    """Pitfall 31."""
+    """A Stop that only ends the display would leave the work running."""
     core = tiny_core(runner=runner)
     started = Stepped(core, PROMPTS[0], **LONG)
     for _ in range(3):
@@ -67,7 +67,7 @@ def test_a_reader_that_does_not_read_holds_up_nobody(core):
 
 @pytest.mark.parametrize("runner", ["auto", "solo"])
 def test_an_exception_in_the_forward_pass_reaches_the_caller_without_its_text(runner, caplog):
-    """Pitfall 32."""
+    """An error on the engine's thread must not leave the reader waiting."""
     core, secret = tiny_core(runner=runner), "quince"
 
     def fault(step, *_):
@@ -82,7 +82,7 @@ def test_an_exception_in_the_forward_pass_reaches_the_caller_without_its_text(ru
 
 
 def test_out_of_memory_shrinks_the_batch_and_goes_on(core):
-    """Pitfall 33."""
+    """A stored exception would keep its tensors alive."""
     held = []
 
     def fault(step, spans, logits):
@@ -94,7 +94,7 @@ def test_out_of_memory_shrinks_the_batch_and_goes_on(core):
     assert [each.ids for each in run_all(core)] == EXPECTED
     gc.collect()
     assert held and all(tensor() is None for tensor in held)
-    assert core.engine.scheduler.seats == core.settings.batch_size
+    assert core.engine.scheduler.max_num_seqs == core.settings.batch_size
     assert_healthy(core)
 
 
@@ -111,7 +111,7 @@ def test_out_of_memory_fails_only_what_cannot_fit(core):
 
 
 def test_nan_logits_fail_their_row_alone(core):
-    """Pitfall 30."""
+    """An argmax over NaN would pick token 0 without an error."""
     intercept(core, lambda step, spans, logits: step == 3 and logits[0, 5].fill_(torch.nan))
     broken, *others = run_all(core)
     assert "NaN" in str(broken.finish.error)
@@ -122,7 +122,7 @@ def test_nan_logits_fail_their_row_alone(core):
 def test_nan_in_the_pool_is_not_served_again(core):
     reply(core, PROMPTS[0], max_new_tokens=2)
     with torch.inference_mode():
-        next(iter(core.engine.runner.store.layers.values()))[5] = torch.nan
+        next(iter(core.engine.runner.kv_cache.layers.values()))[5] = torch.nan
     broken, *others = run_all(core)
     assert broken.finish.error and [each.ids for each in others] == EXPECTED[1:]
     assert_healthy(core)

@@ -84,7 +84,10 @@ def test_settings_come_from_the_environment(monkeypatch):
 
 
 def test_the_core_imports_no_web_framework():
-    check = "import sys, handler_core; print(sorted({'gradio', 'fastapi', 'starlette'} & sys.modules.keys()))"
+    check = (
+        "import sys; from handler_core import EndpointHandler; "
+        "print(sorted({'gradio', 'fastapi', 'starlette'} & sys.modules.keys()))"
+    )
     assert subprocess.check_output([sys.executable, "-c", check], cwd=ROOT, text=True).strip() == "[]"
 
 

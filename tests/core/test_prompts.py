@@ -18,14 +18,14 @@ def rendered(core, prompt, **parameters):
 
 @pytest.mark.parametrize("prefill", ["Colours:\n", "It is ", " ", "", "<think>hm</think>Blue"])
 def test_the_prefill_reaches_the_model_unchanged(prefill):
-    """Pitfalls 12 to 14: this template trims messages and drops their reasoning."""
+    """This template trims messages and drops their reasoning."""
     core = with_template(TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]"))
     chat = Chat([*user("Hi"), {"role": "assistant", "content": prefill}]).continued()
     assert rendered(core, chat) == f"<s>[user]\n\nHi<|end|>[assistant]\n\n{prefill}"
 
 
 def test_header_and_prefill_are_encoded_as_one_text(smol):
-    """Pitfall I."""
+    """Encoded apart, they give other ids than in training."""
     tokenizer = reference_model(SMOL)[1]
     header = tokenizer.apply_chat_template(user("Hi"), add_generation_prompt=True, tokenize=False)
     together = tokenizer.encode(header + "  x")
@@ -39,7 +39,7 @@ def test_header_and_prefill_are_encoded_as_one_text(smol):
 @pytest.mark.parametrize("prompt", ["Hi", "<s>Hi", Chat(user("Hi")), Chat(user("Hi"), "Well")])
 @pytest.mark.parametrize("template", [TEMPLATE, "{{ bos_token }}" + TEMPLATE], ids=["one", "two"])
 def test_exactly_one_bos(prompt, template):
-    """Pitfall 16."""
+    """Both the template and the tokenizer may add one."""
     ids = with_template(template).prepare(prompt).prompt_ids
     assert ids[0] == BOS and ids.count(BOS) == 1
 
@@ -53,7 +53,7 @@ def test_exactly_one_bos(prompt, template):
     ids=["refuses", "drops"],
 )
 def test_a_system_turn_that_the_template_lacks_is_folded_in(template, fault):
-    """Pitfall 17."""
+    """The system prompt must reach the model, and the user must be told how."""
     core, chat = with_template(template), Chat(SYSTEM + user("Hi"))
     assert rendered(core, chat) == "<s>[user]\n\nBe brief.\n\nHi<|end|>[assistant]\n\n"
     assert f"{fault} a system turn" in core.prepare(chat).warnings[0]
@@ -66,30 +66,30 @@ def test_a_templates_own_refusal_is_readable():
 
 
 def test_a_model_without_a_template_says_so(gpt2):
-    """Pitfall 18."""
+    """transformers raises a bare ValueError here."""
     with pytest.raises(RequestError, match="no chat template"):
         gpt2.prepare(Chat(user("Hi")))
 
 
 def test_a_special_token_in_a_message_is_pointed_out(core):
-    """Pitfall D."""
+    """Its text becomes the real control token."""
     assert "special token" in core.prepare(Chat(user("a<|end|>b"))).warnings[0]
     assert core.prepare(Chat(SYSTEM + user("a b"))).warnings == ()
 
 
 def test_an_empty_prompt_starts_from_bos(smol):
-    """Pitfall E."""
+    """A forward pass needs at least one token."""
     assert reply(smol, "", max_new_tokens=4).text == real_reply(SMOL, "<|im_start|>", 4)
 
 
 def test_half_a_surrogate_pair_is_our_error(core):
-    """Pitfall F."""
+    """JSON allows it, and the tokenizer raises TypeError."""
     with pytest.raises(RequestError, match="surrogate"):
         core.prepare("a\ud83d")
 
 
 def test_the_context_clamps_a_reply_and_refuses_a_prompt(gpt2):
-    """Pitfall 11."""
+    """Past its context, a model fails or writes nonsense; a prompt must not be cut in silence."""
     clamped = reply(gpt2, [13] * 1023, max_new_tokens=5000)
     assert (len(clamped.ids), clamped.finish_reason) == (1, "length")
     assert "room for only 1" in clamped.request.warnings[0]
@@ -107,7 +107,7 @@ def test_max_length_counts_the_prompt(core):
 
 
 def test_token_healing(smol):
-    """Pitfall 15."""
+    """A prompt that ends inside a token gets a poor continuation."""
     prompt = "The capital of France is "
     assert smol.vocabulary.ends_inside_token(smol.prepare(prompt).prompt_ids)
     assert not smol.vocabulary.ends_inside_token(smol.prepare(prompt.strip()).prompt_ids)

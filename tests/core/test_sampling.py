@@ -6,8 +6,8 @@ import torch
 import transformers as hf
 from scipy import stats
 
-from handler_core.engine.filters import Filters, apply_filters, top
-from handler_core.engine.noise import gumbel, noise_key
+from handler_core.engine.sampling.filters import Filters, apply_filters, top
+from handler_core.engine.sampling.gumbel import gumbel, noise_key
 from handler_core.errors import RequestError
 from handler_core.params import clean, resolve
 from tests.helpers import reply
@@ -89,7 +89,7 @@ def test_top_k_keeps_ties_however_many():
     ids=lambda value: ",".join(value or ()),
 )
 def test_penalties_agree_with_generate(core, ours, theirs):
-    """Pitfall 27: beside a longer row, whose tokens must not count."""
+    """Beside a longer row, whose tokens must not count."""
     model = tiny_model()
     requests = [core.prepare(ids, ours | {"max_new_tokens": 40}) for ids in (PROMPT, random_ids(90, 1))]
     expected = generate(model, PROMPT, 40, **theirs or ours)
@@ -130,7 +130,7 @@ def test_noise_is_gumbel_and_independent_across_seeds_and_positions():
 
 
 def test_a_seed_gives_the_same_reply_in_any_batch(core):
-    """Pitfall 28."""
+    """A global random generator would make a reply depend on its neighbours."""
     parameters = {"temperature": 1, "seed": 7, "max_new_tokens": 30}
     alone = reply(core, PROMPT, **parameters).ids
     others = [core.prepare(random_ids(n + 3, n), {"top_k": 5, "max_new_tokens": 30}) for n in range(5)]
@@ -168,7 +168,7 @@ def test_near_parameters_under_one_seed_mostly_choose_alike(core):
 
 @pytest.mark.parametrize("temperature", [0, 1e-40, 1e-4])
 def test_a_temperature_near_zero_is_greedy(core, temperature):
-    """Pitfalls 29 and 30."""
+    """transformers refuses 0, and dividing by a tiny temperature gives NaN."""
     assert reply(core, PROMPT, temperature=temperature, max_new_tokens=10).ids == generate(tiny_model(), PROMPT, 10)
 
 
@@ -182,7 +182,7 @@ def test_alternatives_have_the_models_odds_and_name_the_filter_that_removed_them
     after = their_distribution(logits, filters)[0, best.indices].tolist()
     assert [other.id for other in token.alternatives] == best.indices.tolist()
     assert [other.logprob for other in token.alternatives] == pytest.approx(best.values.tolist(), abs=1e-4)
-    assert [other.chance for other in token.alternatives] == pytest.approx(after, abs=1e-4)
+    assert [other.sampling_prob for other in token.alternatives] == pytest.approx(after, abs=1e-4)
     kept = sum(chance > 0 for chance in after)
     expected = [None, "suppress_tokens", *[None] * (kept - 1), *["top_p"] * (6 - kept), *["top_k"] * 3]
     assert [other.removed_by for other in token.alternatives] == expected

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from handler_core.engine.messages import Chunk, Finish, Request
+from handler_core.engine.types import Chunk, Finish, Request
 from handler_core.params import Params
 from handler_core.stream import Stream
 
@@ -10,8 +10,8 @@ from handler_core.stream import Stream
 @pytest.mark.parametrize("paused", [False, True], ids=["waiting", "between batches"])
 @pytest.mark.parametrize("loop_turns", range(4))
 def test_a_reader_is_cancelled_even_as_a_chunk_arrives(paused, loop_turns):
-    jobs = []
-    stream = Stream(jobs.append, lambda reply: None, raises=True)
+    submissions = []
+    stream = Stream(submissions.append, lambda reply: None, raises=True)
     stream.add([Request([1], Params(), seed=0)] * 2)
 
     async def read():
@@ -20,10 +20,10 @@ def test_a_reader_is_cancelled_even_as_a_chunk_arrives(paused, loop_turns):
 
     async def cancel_after_a_chunk():
         if paused:
-            jobs[0].emit(Chunk(0, "a"))
+            submissions[0].emit(Chunk(0, "a"))
         reader = asyncio.create_task(read())
         await asyncio.sleep(0.01)
-        jobs[0].emit(Chunk(1, finish=Finish("stop")))
+        submissions[0].emit(Chunk(1, finish=Finish("stop")))
         for _ in range(loop_turns):
             await asyncio.sleep(0)
         reader.cancel()

@@ -45,7 +45,7 @@ def sentencepiece():
 
 
 def test_a_stop_string_across_tokens_is_cut_and_never_sent(smol):
-    """Pitfall 20."""
+    """Only new text counts, and no part of the stop string may be streamed."""
     prompt = "Monday, Tuesday, Wednesday,"
     stopped = reply(smol, prompt, stop="day, Fri", max_new_tokens=8)
     assert (stopped.text, stopped.finish_reason) == (" Thurs", "stop")
@@ -55,7 +55,7 @@ def test_a_stop_string_across_tokens_is_cut_and_never_sent(smol):
 
 @pytest.mark.parametrize(("text", "pieces"), [("red fox", ["", "red fox"]), ("red", ["red"])])
 def test_held_text_is_released_once(smol, text, pieces):
-    """Pitfall 21."""
+    """Text that might have started a stop string must be neither lost nor sent twice."""
     assert [chunk.text for chunk in scripted(smol, smol.vocabulary.encode(text), stop="redwood")] == pieces
 
 
@@ -69,7 +69,7 @@ def test_the_stream_is_the_text_up_to_the_first_complete_stop(smol, text, stops)
 
 @pytest.mark.parametrize("fixture", ["smol", "core", "sentencepiece"])
 def test_no_partial_character_is_sent_wherever_the_reply_is_cut(request, fixture):
-    """Pitfall 22."""
+    """Decoding token by token would give replacement characters."""
     core, text = request.getfixturevalue(fixture), " ok 🦦 鬱蒼鬱蒼🦦🦦 done"
     ids = core.vocabulary.encode(text if fixture != "sentencepiece" else text[1:])
     assert joined(scripted(core, ids)) == text
@@ -79,20 +79,20 @@ def test_no_partial_character_is_sent_wherever_the_reply_is_cut(request, fixture
 
 
 def test_sentencepiece_keeps_the_space_after_a_prompt_but_not_before_a_reply(sentencepiece):
-    """Pitfall 23."""
+    """Decoded alone, a SentencePiece token loses its leading space."""
     fox = sentencepiece.vocabulary.encode("fox")
     assert joined(scripted(sentencepiece, fox, prompt="red")) == " fox"
     assert joined(scripted(sentencepiece, fox, prompt=Chat(user("red")))) == "fox"
 
 
 def test_spaces_before_punctuation_stay(gpt2):
-    """Pitfall 24."""
+    """A tokenizer's clean-up would remove them."""
     assert joined(scripted(gpt2, gpt2.vocabulary.encode("x = a , b . c ?"))) == "x = a , b . c ?"
 
 
 @pytest.mark.parametrize("end", [EOS, END_OF_TURN, 50, 51])
 def test_every_end_token_stops_and_none_is_shown(end):
-    """Pitfall 19: the tokenizer's EOS, the template's end of turn, and a list in the generation config."""
+    """The tokenizer's EOS, the template's end of turn, and a list in the generation config."""
     model = tiny_model()
     model.generation_config.eos_token_id = [50, 51]
     ours = reply(tiny_core(model=model), "a", logit_bias={end: 100})
@@ -105,5 +105,5 @@ def test_an_end_token_at_the_limit_is_a_stop(core):
 
 
 def test_an_empty_stop_string_is_ignored(core):
-    """Pitfall G."""
+    """It would match after the first token."""
     assert len(reply(core, "a", stop=[""], max_new_tokens=5, ignore_eos=True).ids) == 5

@@ -30,7 +30,8 @@ for case in map(json.loads, cases.read_text().splitlines()):
     else:
         failed = "error" in (answer[0] if isinstance(answer, list) else answer)
         outcome = ("list" if isinstance(answer, list) else "object") if failed else answer
-    wrong += [case["id"]] * (outcome != case.get("error", case.get("reply")))
+    if outcome != case.get("error", case.get("reply")):
+        wrong.append(case["id"])
 
 (adapted,) = handler({"inputs": "the red fox", "parameters": {"details": True}})
 found = {

@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM
 
 from evals.backends.local import LocalBackend
 from evals.cases import Case
-from evals.export import Shipment, export
-from evals.folder import StorageError
+from evals.export import ExportSpec, export
+from evals.runs.folder import StorageError
 from evals.sets import parse_set
 from handler_core.core import Core
 from handler_core.settings import Settings
@@ -31,7 +31,7 @@ def backend(tiny_dir, adapter_dirs):
 
 
 def exported(backend, spec, target, folder):
-    return export(Shipment(backend.info, backend.origin, parse_set(spec)), target, folder)
+    return export(ExportSpec(backend.info, backend.origin, parse_set(spec)), target, folder)
 
 
 @pytest.mark.parametrize(("target", "tampered"), [("endpoint", False), ("space", False), ("endpoint", True)])

@@ -6,10 +6,10 @@ import pytest
 
 from evals.backends.cluster import RayBackend
 from evals.backends.local import LocalBackend
-from evals.folder import RunFolder
-from evals.planning import Plan
-from evals.running import Workbench, run
-from evals.scoring import Scoring
+from evals.runs.folder import RunFolder
+from evals.runs.plan import Plan
+from evals.runs.runner import EvalContext, run
+from evals.scorers import Scoring
 from evals.sets import combine
 from handler_core.core import Core
 from handler_core.errors import RequestError
@@ -25,7 +25,7 @@ def test_two_workers_equal_one_process_also_when_one_is_killed(tiny_dir, tmp_pat
     plan = Plan("test", cases, combine([], ["temperature=0,1"], {"max_new_tokens": 24}), repeats=2)
 
     def run_on(backend, name, **options):
-        run(plan, Workbench(backend, RunFolder(tmp_path / name), Scoring.choose([], cases), **options))
+        run(plan, EvalContext(backend, RunFolder(tmp_path / name), Scoring.choose([], cases), **options))
         return texts(tmp_path / name)
 
     def pids():

@@ -1,11 +1,11 @@
 import json
 
 from evals.cases import Case
-from evals.folder import RunFolder
-from evals.planning import Plan
-from evals.records import Generated, Origin
-from evals.running import Workbench, run
-from evals.scoring import Scoring
+from evals.runs.folder import RunFolder
+from evals.runs.plan import Plan
+from evals.runs.records import Generated, Origin
+from evals.runs.runner import EvalContext, run
+from evals.scorers import Scoring
 from evals.sets import parse_set
 from handler_core.model_info import ModelInfo
 
@@ -39,9 +39,9 @@ def questions(count, reference="yes"):
 
 def run_into(path, backend, cases, *specs, scorers=(), keep_other_sets=False, **options):
     plan = Plan("test", cases, [parse_set(spec) for spec in specs], **options)
-    bench = Workbench(backend, RunFolder(path), Scoring.choose(scorers, cases, own_code=True))
-    run(plan, bench, keep_other_sets=keep_other_sets)
-    return bench.folder
+    context = EvalContext(backend, RunFolder(path), Scoring.choose(scorers, cases, own_code=True))
+    run(plan, context, keep_other_sets=keep_other_sets)
+    return context.folder
 
 
 def write_rows(path, rows):

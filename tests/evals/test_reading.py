@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evals.reading import EXAMPLE, ReadOptions, read_cases
+from evals.datasets import EXAMPLE, ReadOptions, read_cases
 from handler_core.errors import RequestError
 from handler_core.profiles import PROFILES
 from handler_core.settings import Limits
@@ -91,10 +91,10 @@ def test_public_prompt_set(name):
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("a.jsonl", "\n".join(LINES)),  # pitfall 36
-        ("a.jsonl", "\ufeff" + "\r\n\r\n".join(LINES) + "\r\n  \r\n"),  # pitfall 37
+        ("a.jsonl", "\n".join(LINES)),  # a raw U+2028 is no line break
+        ("a.jsonl", "\ufeff" + "\r\n\r\n".join(LINES) + "\r\n  \r\n"),  # a byte-order mark and CRLF
         ("a.jsonl", json.dumps(ROWS)),
-        ("a.jsonl", json.dumps(ROWS, indent=2)),  # pitfall H
+        ("a.jsonl", json.dumps(ROWS, indent=2)),  # indented JSON under the wrong suffix
         ("a.jsonl", "\n".join(json.dumps(row, indent=2) for row in ROWS)),
         ("a.jsonl", ",\n".join(LINES)),
         ("a.txt", "\n".join(LINES).replace("question", "Question ")),
@@ -121,9 +121,9 @@ def test_plain_text_is_one_prompt_a_line(read):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ('{"prompt": "a", "temperature": NaN}', "NaN"),  # pitfall 38
+        ('{"prompt": "a", "temperature": NaN}', "NaN"),  # Python's reader accepts NaN
         ('{"prompt": "a", "temperature": 1e999}', "1e999"),
-        ('{"prompt": "a\\ud83d"}', "surrogate"),  # pitfall F
+        ('{"prompt": "a\\ud83d"}', "surrogate"),  # half a surrogate pair
         ('{"prompt": "a", "answer": "\\ud83d"}', "surrogate"),
         ('{"prompt": "a"', "not valid JSON"),
         ('{"prompt": " "}', "empty"),

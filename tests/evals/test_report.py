@@ -8,8 +8,8 @@ from evals.analysis.downloads import DOWNLOADS
 from evals.analysis.report import marked, report
 from evals.analysis.results import Results
 from evals.analysis.verdicts import within
+from evals.analysis.voting import next_pair, preference_pairs, tallies
 from evals.cases import Case
-from evals.voting import next_ballot, preference_pairs, tallies
 from tests.evals.fakes import Scripted, questions, run_into
 from tests.helpers import user
 
@@ -46,7 +46,7 @@ def test_differences_are_marked_by_word():
 
 
 def test_text_stays_text_in_every_download(tmp_path):
-    """Pitfall 39."""
+    """A reply must not run as a formula in a spreadsheet, or as a script in a page."""
     replies = ["=2+3", "- item", " @x", "<script>alert(1)</script>", "a\u2028b"]
     cases = [Case(id=str(n), messages=user("<img src=x>")) for n in range(len(replies))]
     results = Results(run_into(tmp_path, Scripted(lambda task: replies[int(task.case_id)]), cases, "<b>", "=c:top_k=2"))
@@ -64,7 +64,7 @@ def test_text_stays_text_in_every_download(tmp_path):
 
 def test_blind_votes_give_a_win_rate_and_preference_pairs(results):
     sides = set()
-    while ballot := next_ballot(results, "a", "b"):
+    while ballot := next_pair(results, "a", "b"):
         sides.add(ballot.sets)
         winner = None if ballot.case_id == "1" else ballot.texts.index("yes")
         results.folder.append(results.folder.votes_file, ballot.model_copy(update={"winner": winner}))

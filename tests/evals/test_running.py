@@ -8,9 +8,9 @@ import pytest
 from evals.analysis.results import Results
 from evals.backends.local import LocalBackend
 from evals.cases import Case, Turn
-from evals.folder import RunFolder, StorageError
-from evals.running import rescore
-from evals.scoring import Scoring
+from evals.runs.folder import RunFolder, StorageError
+from evals.runs.runner import rescore
+from evals.scorers import Scoring
 from handler_core.core import Core
 from handler_core.errors import RequestError
 from handler_core.settings import Settings
@@ -80,7 +80,7 @@ def test_one_more_set_generates_only_that_set_and_an_earlier_one_stays(tmp_path)
     ids=str,
 )
 def test_nothing_stale_is_reused_and_nothing_is_lost(tmp_path, change):
-    """Pitfall 10."""
+    """An output's key must cover everything that decides its text."""
 
     def run(text, spec="a:top_k=5", cases=CASES, seed=0, info=()):
         backend = Scripted(lambda task: text, **{"adapters": {"x": "first"}, "default_adapter": "x"} | dict(info))
@@ -107,7 +107,7 @@ def test_sets_choose_adapters(tiny_dir, adapter_dirs, tmp_path):
 
 
 def test_a_prompt_past_the_context_fails_its_row_and_a_long_reply_is_clamped(gpt2, tmp_path):
-    """Pitfall 11. Without a chat template, a lone question goes as raw text."""
+    """Without a chat template, a lone question goes as raw text."""
     cases = [
         Case(id="long", prompt=" a" * 1024),
         Case(id="tight", prompt=" a" * 1022),

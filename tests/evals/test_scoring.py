@@ -5,10 +5,10 @@ import pytest
 import sacrebleu
 
 from evals.cases import Case, Turn
-from evals.reading import ReadOptions, read_cases
-from evals.records import Output
-from evals.scoring import Scoring, sandbox
-from evals.scoring.faults import faults_of
+from evals.datasets import ReadOptions, read_cases
+from evals.runs.records import Output
+from evals.scorers import Scoring, sandbox
+from evals.scorers.faults import faults_of
 from handler_core.errors import RequestError
 from handler_core.settings import Limits
 from tests.helpers import PROMPTSETS, needs_promptsets

@@ -5,12 +5,12 @@ import threading
 import pytest
 
 from evals.analysis.results import Results
-from evals.folder import RunFolder
-from evals.planning import Plan
-from evals.running import Workbench
-from evals.scoring import Scoring
+from evals.runs.folder import RunFolder
+from evals.runs.plan import Plan
+from evals.runs.runner import EvalContext
+from evals.runs.tuning import parse_space, tune
+from evals.scorers import Scoring
 from evals.sets import parse_set
-from evals.tuning import parse_space, tune
 from handler_core.errors import RequestError
 from tests.evals.fakes import Scripted, questions
 
@@ -29,7 +29,7 @@ def tuned(path, backend, budget, cases=CASES, seed=0, **options):
     plan = Plan("test", cases, [parse_set("baseline:temperature=1.2,top_p=0.7")], seed=seed)
     return tune(
         plan,
-        Workbench(backend, RunFolder(path), Scoring.choose(["exact"], cases), **options),
+        EvalContext(backend, RunFolder(path), Scoring.choose(["exact"], cases), **options),
         budget,
         parse_space(SPACE),
     )

@@ -1,0 +1,113 @@
+"""Work outside the batch: transformers' `generate`, and scoring a prompt."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
+
+from handler_core.engine.sequence import Sequence
+from handler_core.engine.types import Alternative, Finish, Token
+from handler_core.errors import RequestError
+from handler_core.params import CONSTRAINTS, FILTERS, Params
+
+_ENGINE_ONLY = ("presence_penalty", "frequency_penalty", "token_healing", "avoid", *CONSTRAINTS)
+_SCORING_CHUNK = 128
+
+
+def check_generate_options(params: Params) -> None:
+    options = params.generate_options()
+    if not options:
+        return
+    if clash := next((name for name in _ENGINE_ONLY if name in params.changed()), None):
+        raise RequestError(f"cannot be combined with {next(iter(options))}", clash)
+    if 1 < params.num_beams < params.n:
+        raise RequestError("cannot be more than num_beams", "n")
+    if missing := next((name for name in options if not hasattr(GenerationConfig(), name)), None):
+        raise RequestError("needs a newer transformers", missing)
+
+
+def run_generate(model: Any, sequences: list[Sequence], between_tokens: Callable[[], None]) -> None:
+    """Finish the samples of one request. Their tokens then take the usual way to text."""
+    first = sequences[0]
+    beams = first.params.num_beams > 1
+    for group in [sequences] if beams else [[sequence] for sequence in sequences]:
+        prompt = torch.tensor([first.request.prompt_ids], device=model.device)
+        with torch.random.fork_rng(devices=[model.device] if model.device.type == "cuda" else []):
+            torch.manual_seed(group[0].seed)
+            outputs = model.generate(
+                prompt,
+                attention_mask=torch.ones_like(prompt),
+                stopping_criteria=StoppingCriteriaList([_StopCriteria(first, between_tokens)]),
+                **_arguments(first, len(group)),
+            )
+        if first.cancelled.is_set() or first.aborted:
+            return
+        for sequence, ids in zip(group, outputs.tolist(), strict=True):
+            _replay(model, sequence, ids)
+
+
+def score(model: Any, sequence: Sequence, ids: list[int], start: int) -> list[Token]:
+    """The tokens from `start` on, with the logprobs of a plain forward pass. The very first token has none."""
+    vocabulary = sequence.vocabulary
+    targets = torch.tensor(ids, device=model.device)
+    logits = model(input_ids=targets[None], use_cache=False).logits[0]
+    tokens = [] if start else [Token(*vocabulary.label(ids[0]))]
+    for at in range(max(start, 1), len(ids), _SCORING_CHUNK):
+        wanted = ids[at : at + _SCORING_CHUNK]
+        rows = logits[at - 1 : at - 1 + len(wanted)].float().log_softmax(-1).cpu()
+        best = rows.topk(sequence.params.logprobs or 0)
+        for id, row, others, values in zip(wanted, rows, best.indices.tolist(), best.values.tolist(), strict=True):
+            alternatives = tuple(
+                Alternative(*vocabulary.label(other), value) for other, value in zip(others, values, strict=True)
+            )
+            tokens.append(Token(*vocabulary.label(id), float(row[id]), alternatives))
+    return tokens
+
+
+def _replay(model: Any, sequence: Sequence, ids: list[int]) -> None:
+    start = len(sequence.ids)
+    scored = sequence.params.logprobs is not None
+    for token in score(model, sequence, ids, start) if scored else [Token(id, "") for id in ids[start:]]:
+        if not sequence.finished:
+            sequence.append(token.id, token.logprob, token.alternatives)
+    sequence.finish(Finish("length"))
+
+
+def _arguments(sequence: Sequence, count: int) -> dict[str, Any]:
+    params = sequence.params
+    arguments = params.model_dump(
+        mode="json",
+        include={"max_new_tokens", "min_new_tokens", "num_beams", "repetition_penalty", "no_repeat_ngram_size"},
+    )
+    if not params.greedy:
+        arguments |= params.model_dump(include={"temperature", *FILTERS})
+    arguments |= params.generate_options()
+    if params.suppress_tokens:
+        arguments["suppress_tokens"] = list(params.suppress_tokens)
+    if biases := dict([*params.sequence_bias, *(((id,), bias) for id, bias in params.logit_bias.items())]):
+        arguments["sequence_bias"] = biases
+    ends = sorted(sequence.eos_ids)
+    return arguments | {
+        "do_sample": not params.greedy,
+        "num_return_sequences": count,
+        "eos_token_id": None if params.ignore_eos else ends or None,
+        "pad_token_id": ends[0] if ends else 0,
+        "return_dict_in_generate": False,
+    }
+
+
+class _StopCriteria(StoppingCriteria):
+    def __init__(self, sequence: Sequence, between_tokens: Callable[[], None]) -> None:
+        self._sequence = sequence
+        self._between_tokens = between_tokens
+
+    def __call__(self, input_ids: Any, scores: Any, **_: Any) -> Any:
+        self._between_tokens()
+        sequence = self._sequence
+        stops = sequence.params.stop + sequence.params.stop_strings
+        done = [sequence.cancelled.is_set() or sequence.aborted] * len(input_ids)
+        if stops and not done[0]:
+            texts = map(sequence.vocabulary.decode, input_ids[:, len(sequence.request.prompt_ids) :].tolist())
+            done = [any(stop in text for stop in stops) for text in texts]
+        return torch.tensor(done, device=input_ids.device)

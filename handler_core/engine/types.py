@@ -1,0 +1,67 @@
+"""What goes into the engine and what comes out. Plain data, so that it can cross to another process."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from handler_core.adapters import Adapter
+from handler_core.errors import HandlerError
+from handler_core.params import Params
+
+
+@dataclass(frozen=True)
+class Request:
+    """A prompt and its parameters, validated and within the limits."""
+
+    prompt_ids: list[int]
+    params: Params
+    seed: int
+    adapter: Adapter | None = None
+    grammar: str | None = None
+    healed: int | None = None  # taken off the prompt's end; the first new token must start with it
+    starts_reply: bool = False  # the new text opens a message, and does not continue the prompt's text
+    score_prompt: bool = False
+    background: bool = False  # gives way to requests that someone is waiting for
+    dropped_tokens: int = 0
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.prompt_ids) if self.healed is None else len(self.prompt_ids) + 1
+
+
+@dataclass(frozen=True, slots=True)
+class Alternative:
+    id: int
+    text: str
+    special: bool
+    logprob: float  # the model's own, before penalties, temperature and filters
+    sampling_prob: float | None = None  # after all of those
+    removed_by: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    id: int
+    text: str
+    special: bool = False
+    logprob: float | None = None
+    alternatives: tuple[Alternative, ...] = ()
+
+
+@dataclass(frozen=True)
+class Finish:
+    reason: Literal["stop", "length", "error"]
+    stop_text: str | None = None  # the stop string that matched
+    cached_tokens: int = 0
+    error: HandlerError | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """The next part of one reply. The texts of a reply's chunks join to exactly its final text."""
+
+    index: int
+    text: str = ""
+    tokens: tuple[Token, ...] = ()
+    finish: Finish | None = None
+    prompt: list[Token] = field(default_factory=list)  # the scored prompt, when it was asked for

@@ -1,0 +1,115 @@
+"""Reads a handler's request in any of the shapes that clients send it, without changing it."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from handler_core.errors import RequestError
+from handler_core.params import is_parameter
+from handler_core.profiles import Profile
+from handler_core.prompts import Chat, Prompt
+from handler_core.serving.tgi_format import constraint_of_grammar
+from handler_core.settings import Limits
+
+logger = logging.getLogger(__name__)
+
+# Arguments of `generate` and of the pipeline that cannot change what we write.
+_WITHOUT_EFFECT = ("pad_token_id", "bos_token_id", "use_cache", "clean_up_tokenization_spaces")
+# TGI's, which we lack: accepted only where they ask for nothing.
+_UNSUPPORTED = {"best_of": 1, "watermark": False}
+
+
+class Options(BaseModel):
+    """The parameters that shape the reply, not the decoding."""
+
+    return_full_text: bool
+    details: bool = False
+    decoder_input_details: bool = False
+
+
+@dataclass(frozen=True)
+class HandlerInput:
+    prompt: Prompt
+    parameters: dict[str, Any]
+    options: Options
+    echo: str  # what `return_full_text` puts before the new text
+
+
+def read_inputs(body: object, profile: Profile, limits: Limits) -> list[HandlerInput]:
+    requests = body if isinstance(body, list) and body else [body]
+    limits.enforce("max_batch_items", len(requests), "requests")
+    limits.enforce_depth(body, "the request")
+    inputs = []
+    for request in requests:
+        if not isinstance(request, Mapping):
+            raise RequestError("A request is an object with `inputs`, or a list of such objects.")
+        parameters, options = _parameters(request, profile)
+        for item in _items(request, profile, limits):
+            prompt = _prompt(item, profile)
+            echo = item if isinstance(item, str) else prompt.prefill if isinstance(prompt, Chat) else ""
+            inputs.append(HandlerInput(prompt, parameters, options, echo))
+    return inputs
+
+
+def _items(request: Mapping[str, Any], profile: Profile, limits: Limits) -> list[Any]:
+    key = next((key for key in ("inputs", "prompt", "messages") if request.get(key) is not None), None)
+    if key is None:
+        raise RequestError("is missing", "inputs")
+    inputs = request[key]
+    if profile.one_string_only and not (isinstance(inputs, str) and inputs.strip()):
+        raise RequestError("should be one string that is not blank", key)
+    one = (
+        not isinstance(inputs, list)
+        or key == "messages"
+        or any(isinstance(each, Mapping) and "role" in each for each in inputs)
+    )
+    items = [inputs] if one else inputs
+    limits.enforce("max_batch_items", len(items), key)
+    if not items or any(item == "" for item in items):
+        raise RequestError("is empty, or holds an empty item", key)
+    return items
+
+
+def _prompt(item: object, profile: Profile) -> Prompt:
+    if isinstance(item, Mapping):
+        item = item.get("messages")
+    elif isinstance(item, str):
+        if profile.string_input == "raw":
+            return item
+        system = [{"role": "system", "content": profile.system_prompt}] if profile.system_prompt else []
+        item = [*system, {"role": "user", "content": item}]
+    if not isinstance(item, list):
+        raise RequestError("should be a string, a conversation, or a list of those", "inputs")
+    return Chat.parse(item).continued()
+
+
+def _parameters(request: Mapping[str, Any], profile: Profile) -> tuple[dict[str, Any], Options]:
+    nested = request.get("parameters")
+    if nested is not None and not isinstance(nested, Mapping):
+        raise RequestError("should be an object or null", "parameters")
+    # The top level also holds fields that are none of our business, so only known names are taken from there.
+    given = {name: value for name, value in request.items() if is_parameter(name) or name in Options.model_fields}
+    given |= nested or {}
+    if isinstance(given.get("generate_kwargs"), Mapping):  # the stock endpoint's place for them
+        given |= given.pop("generate_kwargs")
+    given = {name: value for name, value in given.items() if value is not None and name not in _WITHOUT_EFFECT}
+    for name, neutral in _UNSUPPORTED.items():
+        if given.pop(name, neutral) != neutral:
+            raise RequestError("is not supported", name)
+    given |= constraint_of_grammar(given.pop("grammar", None))
+    stated = {name: given.pop(name) for name in Options.model_fields if name in given}
+    try:
+        options = Options.model_validate({"return_full_text": profile.echo} | stated)
+    except ValidationError as error:
+        raise RequestError.from_validation(error) from None
+
+    if profile.unknown_parameters == "ignore" and (unknown := [name for name in given if not is_parameter(name)]):
+        logger.warning("Ignoring unknown parameters: %s", ascii(unknown)[:200])
+        given = {name: value for name, value in given.items() if name not in unknown}
+    implied: dict[str, Any] = {"skip_special_tokens": False} if profile.keep_special_tokens else {}
+    if options.details or options.decoder_input_details:
+        implied["logprobs"] = 0
+    return implied | given, options

@@ -1,0 +1,1 @@
+"""The parameter panel that the tabs share."""

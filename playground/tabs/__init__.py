@@ -1,0 +1,1 @@
+"""The Chat, Completion and Continuation tabs."""

@@ -1,0 +1,48 @@
+"""The Completion tab: raw text in, raw text out."""
+
+import gradio as gr
+
+from handler_core.prompts import Chat
+from playground.tabs.base import ActionResult, GenerationTab, go_on, stop, undo
+from playground.transcript.turns import RAW, Transcript, Turn
+from playground.widgets import Values
+
+_EXAMPLES = {
+    "Prose": "The lighthouse had been dark for a week when",
+    "Code": 'def median(numbers):\n    """The middle value of a list."""\n',
+    "Pattern": "English: cat\nFrench: chat\n\nEnglish: bread\nFrench:",
+}
+
+
+class CompletionTab(GenerationTab):
+    title = "Completion"
+    hint = "The prompt goes to the model as it is, without a chat template."
+
+    def build(self) -> None:
+        self._prompt = gr.Textbox(label="Prompt", lines=5, max_lines=20, elem_classes="exact")
+        self._suffix = gr.Textbox(
+            label="Text after the gap",
+            info="With this, the model fills in the middle.",
+            lines=2,
+            elem_classes="exact",
+            visible=self.core.prompter().infill_tokens is not None,
+        )
+        self.fields += [self._prompt, self._suffix]
+        with gr.Row(elem_classes="buttons"):
+            self.button("Complete", self._complete, primary=True, also_on=self._prompt.submit)
+            self.button("Stop", stop)
+            self.button("Go on", go_on)
+            self.button("Undo", undo)
+            self.button("Use as prompt", self._use_as_prompt)
+        self.add_transcript()
+        self.add_footer({label: {self._prompt: text} for label, text in _EXAMPLES.items()})
+
+    def load(self, transcript: Transcript, prompt: str | Chat) -> Values:
+        transcript.change(())
+        return self.redraw(transcript) | {self._prompt: prompt, self._suffix: ""}
+
+    def _complete(self, transcript: Transcript, values: Values) -> ActionResult:
+        return ActionResult((Turn(RAW, values[self._prompt] or "", suffix=values[self._suffix] or ""),))
+
+    def _use_as_prompt(self, transcript: Transcript, values: Values) -> ActionResult:
+        return ActionResult(updates={self._prompt: transcript.turns[0].text} if transcript.turns else {})

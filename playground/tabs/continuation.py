@@ -1,0 +1,56 @@
+"""The Continuation tab: a conversation, and the start of the assistant's reply."""
+
+from dataclasses import replace
+
+import gradio as gr
+
+from handler_core.errors import RequestError
+from handler_core.prompts import Chat
+from playground.tabs.base import ActionResult, clear, go_on, stop, undo
+from playground.tabs.conversation import ConversationTab
+from playground.transcript.turns import Transcript, Turn
+from playground.widgets import Values
+
+_EXAMPLES = {
+    "A list": ("Name five fruits.", "1. Apple\n2."),
+    "JSON": ("Describe Paris as JSON, with its name and country.", '{"name":'),
+    "Reasoning": ("What is 12 times 12?", "<think>Twelve times twelve is"),
+}
+
+
+class ContinuationTab(ConversationTab):
+    title = "Continuation"
+    hint = "Write the start of the reply yourself, and let the model go on from there. Every turn can be edited."
+
+    def build(self) -> None:
+        self.add_transcript()
+        with gr.Row():
+            self.message = gr.Textbox(label="User message", lines=2, scale=3, min_width=220)
+            self._prefill = gr.Textbox(
+                label="Start of the reply", lines=2, scale=3, min_width=220, elem_classes="exact"
+            )
+            self._step_tokens = gr.Number(10, label="Tokens per step", precision=0, scale=1, min_width=120)
+        self.fields += [self.message, self._prefill, self._step_tokens]
+        with gr.Row(elem_classes="buttons"):
+            self.button("Continue", self._start, primary=True)
+            self.button("Stop", stop)
+            self.button("Continue again", go_on)
+            self.button("Step", self._step)
+            self.button("Undo", undo)
+            self.button("Clear", clear)
+        self.add_footer({label: {self.message: ask, self._prefill: start} for label, (ask, start) in _EXAMPLES.items()})
+
+    def load(self, transcript: Transcript, prompt: str | Chat) -> Values:
+        assert isinstance(prompt, Chat)
+        return super().load(transcript, prompt) | {self._prefill: prompt.prefill}
+
+    def _start(self, transcript: Transcript, values: Values) -> ActionResult:
+        message, prefill = values[self.message] or "", values[self._prefill] or ""
+        if not (message.strip() or prefill) and transcript.turns and transcript.turns[-1].role == "assistant":
+            return ActionResult(transcript.turns)
+        if not (turns := self.turns_to_answer(transcript, message)) and not self.system(values):
+            raise RequestError("Type a user message first.")
+        return ActionResult((*turns, Turn("assistant", prefill)), {self.message: "", self._prefill: ""})
+
+    def _step(self, transcript: Transcript, values: Values) -> ActionResult:
+        return replace(self._start(transcript, values), overrides={"max_new_tokens": values[self._step_tokens] or 1})

@@ -1,0 +1,72 @@
+"""Generates the last turn of a transcript."""
+
+import secrets
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import Any
+
+from starlette.concurrency import run_in_threadpool
+
+from handler_core.core import Core
+from handler_core.errors import RequestError
+from handler_core.prompts import Chat, Prompt
+from playground.transcript.turns import RAW, Step, Transcript, Turn, messages_of
+
+REDRAW_SECONDS = 0.1
+HEARTBEAT_SECONDS = 0.5  # Gradio closes a generator only at a yield
+_ALTERNATIVES = 8
+_MAX_COLUMNS = 8
+
+
+def prompt_of(core: Core, turns: tuple[Turn, ...], system: str, *, written: bool = False) -> str | Chat:
+    """The last turn's prompt: up to what was typed of it, or with what the model has `written` since."""
+    *history, last = turns
+    start = last.text if written else last.typed
+    if last.role == RAW:
+        return core.prompter().infill(last.typed, last.suffix) + start[len(last.typed) :] if last.suffix else start
+    return Chat.parse(messages_of(tuple(history), system), start)
+
+
+async def generate_turn(
+    core: Core, transcript: Transcript, turns: tuple[Turn, ...], system: str, variants: dict[str, dict[str, Any]]
+) -> AsyncIterator[None]:
+    """Add a step to the last of `turns`, yielding whenever there is more to show.
+
+    A request that is refused raises before the transcript changes.
+    """
+    last, origin = turns[-1], prompt_of(core, turns, system)
+    prompt: Prompt = last.continuation_ids(origin, core.vocabulary) or prompt_of(core, turns, system, written=True)
+    seed = variants["panel"].get("seed")
+    if seed is None:  # a turn keeps its seed, so that many short steps write what one long one would
+        seed = last.steps[-1].reply.seed if last.steps else secrets.randbelow(2**31)
+    fixed = {"token_healing": False} if isinstance(prompt, list) and variants["panel"].get("token_healing") else {}
+    sets = {label: {"seed": seed} | parameters | fixed for label, parameters in variants.items()}
+    items = [(prompt, {"logprobs": _ALTERNATIVES} | parameters) for parameters in sets.values()]
+    requests = await run_in_threadpool(core.prepare_all, items)
+    if sum(request.params.n for request in requests) > _MAX_COLUMNS:
+        raise RequestError(f"at most {_MAX_COLUMNS} replies fit side by side; the APIs and evals take more", "n")
+
+    with core.stream(requests, raises=False) as stream:
+        samples = [
+            (label if request.params.n == 1 else f"{label}, sample {sample + 1}", parameters)
+            for (label, parameters), request in zip(sets.items(), requests, strict=True)
+            for sample in range(request.params.n)
+        ]
+        steps = tuple(
+            Step(reply, prompt, _of_one_sample(parameters, reply.seed), origin, label)
+            for (label, parameters), reply in zip(samples, stream.replies.values(), strict=True)
+        )
+        written = replace(last, steps=(*last.steps, steps[0]), variants=steps if len(steps) > 1 else ())
+        transcript.change((*turns[:-1], written))
+        transcript.stream = stream
+        try:
+            yield
+            async for _ in stream.batches(REDRAW_SECONDS, HEARTBEAT_SECONDS):
+                yield
+        finally:
+            if transcript.stream is stream:
+                transcript.stream = None
+
+
+def _of_one_sample(parameters: dict[str, Any], seed: int) -> dict[str, Any]:
+    return {name: value for name, value in parameters.items() if name != "n"} | {"seed": seed}

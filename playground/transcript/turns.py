@@ -1,0 +1,109 @@
+"""One visitor's text in one tab, exactly as it was typed and written. No Gradio here."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from handler_core.engine.detokenizer import Detokenizer
+from handler_core.engine.types import Token
+from handler_core.prompts import Chat, Message, Prompt
+from handler_core.stream import Reply, Stream
+from handler_core.vocabulary import Vocabulary
+
+RAW = "raw"  # the role of the Completion tab's one turn
+_UNDO_STEPS = 50
+
+
+@dataclass(frozen=True)
+class Step:
+    """One request's worth of a turn."""
+
+    reply: Reply
+    prompt: Prompt
+    parameters: dict[str, Any]
+    origin: str | Chat  # the turn's own start, as text, when this step was made
+    label: str = ""
+
+    @property
+    def stopped_naturally(self) -> bool:
+        return self.reply.finish_reason == "stop"
+
+    def cut_at(self, index: int, id: int, vocabulary: Vocabulary) -> "Step":
+        """This step up to a token, with the alternative `id` in that token's place."""
+        request, kept = self.reply.request, self.reply.tokens[:index]
+        old = self.reply.tokens[index]
+        chosen = next(each for each in old.alternatives if each.id == id)
+        context = ([] if request.starts_reply else request.prompt_ids) + [token.id for token in kept]
+        text = chosen.text if chosen.special else Detokenizer(vocabulary, context).add(id)
+        if request.healed is not None and not kept:
+            text = text.removeprefix(vocabulary.piece(request.healed))
+        tokens = [*kept, Token(id, text, chosen.special, chosen.logprob, old.alternatives)]
+        shown = "".join(token.text for token in tokens if not (token.special and request.params.skip_special_tokens))
+        return replace(self, reply=replace(self.reply, text=shown, tokens=tokens, finish=None))
+
+
+@dataclass(frozen=True)
+class Turn:
+    role: str
+    typed: str = ""
+    steps: tuple[Step, ...] = ()
+    suffix: str = ""  # the text after the gap, when filling in the middle
+    variants: tuple[Step, ...] = ()  # all that were made side by side for the last step, that one included
+
+    @property
+    def text(self) -> str:
+        return self.typed + "".join(step.reply.text for step in self.steps)
+
+    def continuation_ids(self, origin: str | Chat, vocabulary: Vocabulary) -> list[int] | None:
+        """The very tokens that the model wrote, unless the text no longer is what they spell."""
+        if not self.steps or (last := self.steps[-1]).origin != origin:
+            return None
+        if last.reply.finish and last.reply.finish.stop_text:
+            return None
+        new = last.reply.ids
+        while new and new[-1] in vocabulary.eos_ids:
+            new.pop()
+        return last.reply.request.prompt_ids + new if new or last.reply.request.healed is None else None
+
+
+@dataclass
+class Transcript:
+    turns: tuple[Turn, ...] = ()
+    earlier: list[tuple[Turn, ...]] = field(default_factory=list)
+    stream: Stream | None = None  # while a reply is being written
+    error: str = ""
+    editing: int | None = None
+    as_tokens: set[int] = field(default_factory=set)
+    picked: tuple[int, int, int] | None = None  # turn, step and token
+
+    def change(self, turns: tuple[Turn, ...]) -> None:
+        self.earlier = [*self.earlier, self.turns][-_UNDO_STEPS:]
+        self._show(turns)
+
+    def undo(self) -> None:
+        self._show(self.earlier.pop() if self.earlier else self.turns)
+
+    def stop(self) -> None:
+        if self.stream:
+            self.stream.close()
+        self.stream = None
+
+    @property
+    def last_step(self) -> Step | None:
+        return next((turn.steps[-1] for turn in reversed(self.turns) if turn.steps), None)
+
+    def _show(self, turns: tuple[Turn, ...]) -> None:
+        self.stop()
+        self.turns, self.error, self.editing, self.picked = turns, "", None, None
+
+
+def messages_of(turns: tuple[Turn, ...], system: str) -> list[Message]:
+    start = [{"role": "system", "content": system}] if system else []
+    return start + [{"role": turn.role, "content": turn.text} for turn in turns]
+
+
+def turns_of(messages: list[Message]) -> tuple[tuple[Turn, ...], str]:
+    """The turns, and the system prompt."""
+    system = ""
+    if messages and messages[0]["role"] == "system":
+        system, messages = messages[0]["content"], messages[1:]
+    return tuple(Turn(each["role"], each["content"]) for each in messages), system
