@@ -16,13 +16,16 @@ from handler_core.settings import Settings, on_zero_gpu
 def serve(
     model: Annotated[str | None, Option(help="A Hub id or a folder: a model, or a LoRA adapter.")] = None,
     adapter: Annotated[list[str] | None, Option(help="NAME=ID_OR_DIR, a LoRA adapter to offer. Repeatable.")] = None,
+    base: Annotated[str | None, Option(help="For an adapter: a base in the place of the one it names.")] = None,
     profile: Annotated[str | None, Option(help="A built-in profile's name, or a profile file.")] = None,
     dtype: Annotated[str | None, Option(help="auto, float32, bfloat16 or float16.")] = None,
     host: Annotated[str | None, Option(help="The address to listen on. Default: loopback.")] = None,
     port: Annotated[int | None, Option(help="Default: 7860.")] = None,
 ) -> None:
     """Serve a model in the browser and over HTTP. Every setting is also a HANDLER_<NAME> variable."""
-    settings = Settings.read(model=model, adapters=adapter, profile=profile, dtype=dtype, host=host, port=port)
+    settings = Settings.read(
+        model=model, base=base, adapters=adapter, profile=profile, dtype=dtype, host=host, port=port
+    )
     print(f"Loading {settings.model}", flush=True)
     if on_zero_gpu():
         import spaces  # noqa: F401  It must come before anything touches CUDA.

@@ -8,6 +8,7 @@ from typing import Any
 
 from handler_core.params import ALIASES, Params, group_of, valid_range
 from handler_core.profiles import PROFILES, Profile
+from handler_core.recipe import Recipe
 from handler_core.settings import DEFAULT_MODEL, Limits, Settings, variable_of
 
 _GENERATED = "<!-- Written by `make docs` from the code. -->"
@@ -81,7 +82,7 @@ def _settings() -> Iterable[str]:
 
 
 def _code(value: Any) -> str:
-    if value is None or value in ((), {}):
+    if value is None or value in ((), {}, Recipe()):
         return ""
     return f"`{value}`" if isinstance(value, str | Path) else f"`{json.dumps(value)}`"
 

@@ -1,1 +1,5 @@
-"""Replays prompts under several parameter sets and compares the results. The command line is the public interface."""
+"""Replays prompts under several recipes and compares the results. The names below and the commands are public."""
+
+from evals.api import Run, evaluate, load_run
+
+__all__ = ["Run", "evaluate", "load_run"]

@@ -1,4 +1,4 @@
-"""One prompt of an eval, with what counts as a good answer."""
+"""One row of an eval: all its columns, and what was understood of them."""
 
 import hashlib
 import json
@@ -7,6 +7,10 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from handler_core.prompts import Chat, Message, Prompt
+from handler_core.recipe import Input, Recipe, render
+from handler_core.templates import as_text, field_name
+
+ID_FIELDS = ("id", "case_id", "task_id", "question_id", "custom_id", "key", "uid")
 
 
 def digest(*values: Any) -> str:
@@ -21,11 +25,14 @@ class Turn(BaseModel):
 
 
 class Case(BaseModel):
+    """It holds the row's own input. A set's recipe is applied only when a prompt is needed."""
+
     model_config = ConfigDict(frozen=True)
 
     id: str
-    messages: list[Message] | None = None
+    messages: list[Message] | None = None  # when empty, only a template can make a prompt of the row
     prompt: str | None = None  # raw text, where there are no messages
+    system: str = ""  # goes before raw text; messages hold their own
     prefill: str = ""
     references: list[str] = []
     follow_ups: list[Turn] = []
@@ -34,28 +41,47 @@ class Case(BaseModel):
     test: str = ""  # Python that defines `check(candidate)` or asserts by itself
     entry_point: str = ""
     answer_schema: dict[str, Any] | None = None
+    columns: dict[str, Any] = {}  # the row as it was written; empty in a run of format 1
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self, *, with_columns: bool = False) -> dict[str, Any]:
         """As a row of a prompt file, which reads back as this case."""
         raw = {"mode": "raw"} if self.messages is None else {}
-        return self.model_dump(exclude_defaults=True) | raw | {"references": self.references}
+        fields = self.model_dump(exclude_defaults=True, exclude=None if with_columns else {"columns"})
+        return fields | raw | {"references": self.references}
 
-    def to_send(self, system: str | None = None) -> str | Chat:
-        """The prompt, under another system prompt if one is given. An empty one takes the case's own away."""
-        if self.messages is None:
-            return "\n\n".join(filter(None, [system, self.prompt])) + self.prefill
-        return Chat(self.messages if system is None else with_system(self.messages, system), self.prefill, self.tools)
+    @property
+    def input(self) -> Input:
+        if self.messages is not None:
+            return Input(Chat(self.messages, self.prefill, self.tools), "chat", self.columns)
+        parts = {"system": self.system, "user": self.prompt}
+        messages = [{"role": role, "content": text} for role, text in parts.items() if text]
+        return Input(Chat(messages, self.prefill), "raw", self.columns)
 
-    def as_raw(self) -> "Case":
-        if self.messages is None:
-            return self
-        text = "\n\n".join(message["content"] for message in self.messages)
-        return self.model_copy(update={"messages": None, "prompt": text, "follow_ups": [], "tools": []})
+    def to_send(self, recipe: Recipe) -> str | Chat:
+        return render(self.input, recipe)
+
+    def under(self, recipe: Recipe) -> "Case":
+        """This case with the recipe applied, for showing it."""
+        prompt = self.to_send(recipe)
+        if isinstance(prompt, Chat):
+            return self.model_copy(update={"prompt": None, "system": ""} | fields_of(prompt))
+        prefill = self.prefill if recipe.prefill is None else recipe.prefill
+        raw = {"prompt": prompt.removesuffix(prefill), "prefill": prefill}
+        return self.model_copy(update=raw | {"messages": None, "system": "", "tools": []})
+
+    def column(self, name: str) -> Any:
+        """None where the row lacks it."""
+        return next((value for own, value in self.columns.items() if field_name(own) == field_name(name)), None)
+
+    @property
+    def question(self) -> str:
+        """The last message, or the raw text."""
+        return self.messages[-1]["content"] if self.messages else self.prompt or ""
 
     @property
     def headline(self) -> str:
         """The part that tells this case from its neighbours."""
-        return self.messages[-1]["content"] if self.messages else self.prompt or ""
+        return self.question or " · ".join(map(as_text, self.columns.values()))
 
     @property
     def transcript(self) -> str:
@@ -67,16 +93,26 @@ class Case(BaseModel):
         return "\n\n".join(turns + [f"then user: {turn.content}" for turn in self.follow_ups])
 
     @property
-    def content_digest(self) -> str:
-        """Equal for the same case in two files, wherever it stands in them."""
-        return digest(self.model_dump(exclude={"id", "parameters"}, exclude_defaults=True))
+    def key(self) -> str:
+        """Changes with anything that the case holds, but not with its place in the file."""
+        return digest(self.model_dump(exclude={"id"}, exclude_defaults=True))
+
+    @property
+    def row_digest(self) -> str | None:
+        """Equal for the same row in two files, however it was understood."""
+        own = {field_name(name): value for name, value in self.columns.items() if field_name(name) not in ID_FIELDS}
+        return digest(own) if own else None
+
+    @property
+    def content_digest(self) -> str | None:
+        """Equal for the same input and references, as a chat or as raw text, whatever other columns there are."""
+        text = "\n\n".join(message["content"] for message in self.input.chat.messages)
+        later = [turn.model_dump() for turn in self.follow_ups]
+        return digest(text, self.prefill, self.references, later) if self.question else None
 
 
 def fields_of(prompt: Prompt) -> dict[str, Any]:
     """A prompt as the fields of a case."""
-    return {"messages": prompt.messages, "prefill": prompt.prefill} if isinstance(prompt, Chat) else {"prompt": prompt}
-
-
-def with_system(messages: list[Message], system: str) -> list[Message]:
-    others = [message for message in messages if message["role"] != "system"]
-    return [{"role": "system", "content": system}, *others] if system else others or messages
+    if isinstance(prompt, Chat):
+        return {"messages": prompt.messages, "prefill": prompt.prefill, "tools": prompt.tools}
+    return {"prompt": prompt}

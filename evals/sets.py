@@ -1,62 +1,83 @@
-"""Parameter sets: named ones, grids, and files of them."""
+"""Sets: each is a whole recipe, from the model to the decoding parameters. Also the way they are typed."""
 
 import json
 import re
-import tomllib
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from itertools import product
+from itertools import pairwise, product
 from math import prod
-from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict, NonNegativeInt, ValidationError
 
-from evals.datasets.rows import read_text
 from handler_core.errors import RequestError
 from handler_core.params import ALIASES, clean, is_parameter
 from handler_core.prompts import valid_text
+from handler_core.recipe import Mode
+from handler_core.templates import fields_in
 
+RECIPE_KEYS = ("model", "endpoint", "system", "template", "shots", "prefill", "mode")
 _MAX_SETS = 1000
-_TEXT_VALUED = ("system", "regex", "adapter", "stop", "stop_strings", "choices", "avoid")
+_TEXT_VALUED = ("model", "endpoint", "system", "template", "prefill", "regex", "adapter")
+_LIST_VALUED = ("stop", "stop_strings", "choices", "avoid")
 _STRING = r'"(?:[^"\\]|\\.)*"'
 
+Text = Annotated[str, AfterValidator(lambda text: valid_text(text, ""))]
 
-class ParameterSet(BaseModel):
+
+class EvalSet(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    name: str
+    name: Text
     parameters: dict[str, Any] = {}
-    system: str | None = None
+    model: str | None = None
+    endpoint: str | None = None  # empty asks for a local model, where the run's default is a server
+    system: Text | None = None
+    template: Text | None = None
+    shots: NonNegativeInt | str | list[Any] | None = None  # a number of the data's own rows, FILE[:COUNT], or rows
+    prefill: Text | None = None
+    mode: Mode | None = None
 
     @classmethod
-    def of(cls, name: str, values: object) -> "ParameterSet":
-        """`values` holds parameters, and perhaps `system`."""
+    def of(cls, name: str, values: object) -> Self:
+        """`values` holds parameters and any of `RECIPE_KEYS`."""
         try:
             if not isinstance(values, Mapping):
                 raise RequestError("should be an object of names and values")
-            system = values.get("system")
-            parameters = clean({key: value for key, value in values.items() if key != "system"})
+            parameters = clean({key: value for key, value in values.items() if key not in RECIPE_KEYS})
             if parameters.pop("n", 1) != 1:
                 raise RequestError("use repeats for more samples", "n")
-            return cls(
-                name=valid_text(name, "name"), parameters=parameters, system=system and valid_text(system, "system")
-            )
+            recipe = {
+                key: values[key] for key in RECIPE_KEYS if key in values and (key, values[key]) != ("mode", "auto")
+            }
+            try:
+                made = cls(name=name, parameters=parameters, **recipe)
+            except ValidationError as error:
+                raise RequestError.from_validation(error) from None
+            if made.template and not fields_in(made.template):
+                raise RequestError("names no field, so every prompt would be the same. Write {column}.", "template")
+            return made
         except RequestError as error:
-            raise RequestError(str(error), f"set {ascii(name)[:80]}") from None
+            raise RequestError(str(error), f"set {repr(name)[:80]}") from None
 
     @property
     def values(self) -> dict[str, Any]:
-        return self.parameters | ({} if self.system is None else {"system": self.system})
+        return self.parameters | {key: getattr(self, key) for key in RECIPE_KEYS if getattr(self, key) is not None}
 
 
-def parse_set(spec: str) -> ParameterSet:
+def parse_set(text: str) -> tuple[str, dict[str, Any]]:
     """`NAME:k=v,k=v`. Without a name, the values are the name."""
-    name, _, values = spec.partition(":")
+    name, _, values = text.partition(":")
     key, equals, _ = (part.strip() for part in name.partition("="))
-    if equals and (is_parameter(key) or key == "system" or not values):
-        name, values = "", spec
-    return ParameterSet.of(name.strip() or values.strip() or "default", parse_values(values))
+    if equals and (is_parameter(key) or key in RECIPE_KEYS or not values):
+        name, values = "", text
+    return name.strip() or values.strip() or "default", parse_values(values)
+
+
+def by_name(named: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    if twice := [name for name, uses in Counter(name for name, _ in named).items() if uses > 1]:
+        raise RequestError(f"two sets are named {twice[0]!r}")
+    return dict(named)
 
 
 def parse_values(text: str) -> dict[str, Any]:
@@ -86,49 +107,37 @@ def parse_axis(spec: str) -> tuple[str, list[Any]]:
     return name, [_value(name, value) for value in _split(values) if value.strip()]
 
 
-def read_sets(path: Path) -> list[ParameterSet]:
-    """A JSON or TOML file that maps each set's name to its values."""
-    text = read_text(path)
-    try:
-        sets = tomllib.loads(text) if path.suffix.lower() == ".toml" else json.loads(text)
-    except ValueError as error:
-        raise RequestError(str(error), path.name) from None
-    if not isinstance(sets, dict) or not sets:
-        raise RequestError("should map each set's name to its parameters", path.name)
-    return [ParameterSet.of(name, values) for name, values in sets.items()]
+def parse_grid(axes: Sequence[str]) -> dict[str, list[Any]]:
+    parsed = [parse_axis(axis) for axis in axes]
+    if len({ALIASES.get(name, name) for name, _ in parsed}) < len(parsed):
+        raise RequestError("the grid names a parameter twice")
+    return dict(parsed)
 
 
-def combine(
-    sets: Sequence[ParameterSet], grid: Sequence[str] = (), common: Mapping[str, Any] = {}
-) -> list[ParameterSet]:
+def combine(sets: Mapping[str, Any], grid: Mapping[str, list[Any]], common: Mapping[str, Any]) -> list[EvalSet]:
     """The named sets, then one for each point of the grid, all on top of the `common` values."""
-    axes = [parse_axis(spec) for spec in grid]
-    grid_size = prod(len(values) for _, values in axes) if axes else 0
+    grid_size = prod(map(len, grid.values())) if grid else 0
     if (count := len(sets) + grid_size) > _MAX_SETS:
         raise RequestError(f"{count:,} sets are past the limit of {_MAX_SETS:,}")
-    if len({ALIASES.get(name, name) for name, _ in axes}) < len(axes):
-        raise RequestError("the grid names a parameter twice")
-    points = [dict(zip(dict(axes), values, strict=True)) for values in product(*dict(axes).values())] if axes else []
-    named = [(each.name, each.values) for each in sets]
-    named += [(format_values(point).replace(", ", ","), point) for point in points]
-    if twice := [name for name, uses in Counter(name for name, _ in named).items() if uses > 1]:
-        raise RequestError(f"two sets are named {twice[0]!r}")
-    return [ParameterSet.of(name, {**common, **values}) for name, values in named or [("default", {})]]
+    points = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())] if grid else []
+    named = [(name, EvalSet.of(name, {} if values is None else values).values) for name, values in sets.items()]
+    named += [(",".join(format_values({key: point[key]}) for key in point), point) for point in points]
+    return [EvalSet.of(name, {**common, **values}) for name, values in (by_name(named) or {"default": {}}).items()]
 
 
 def _split(text: str) -> list[str]:
-    """At the commas outside brackets and JSON strings."""
-    parts, depth = [""], 0
-    for piece in re.findall(rf"{_STRING}|[^,\"\[\]{{}}]+|.", text, re.DOTALL):
-        if piece in ("[", "{"):
-            depth += 1
-        elif piece in ("]", "}"):
-            depth -= 1
-        if piece == "," and depth <= 0:
-            parts.append("")
-        else:
-            parts[-1] += piece
-    return parts
+    """At the commas outside JSON strings and pairs of brackets. A bracket that is never closed is plain text."""
+    pieces = re.findall(rf"{_STRING}|[^,\"\[\]{{}}]+|.", text, re.DOTALL)
+    commas: list[int] = []
+    opened: list[int] = []  # for each open bracket, how many commas came before it
+    for at, piece in enumerate(pieces):
+        if piece == ",":
+            commas.append(at)
+        elif piece in ("[", "{"):
+            opened.append(len(commas))
+        elif piece in ("]", "}") and opened:
+            del commas[opened.pop() :]
+    return ["".join(pieces[start + 1 : end]) for start, end in pairwise([-1, *commas, len(pieces)])]
 
 
 def _value(name: str, written: str) -> Any:
@@ -136,9 +145,10 @@ def _value(name: str, written: str) -> Any:
     try:
         value = json.loads(written)
     except (ValueError, RecursionError):
-        return written if name == "regex" else written.replace("\\n", "\n")
-    is_text = isinstance(value, str) or (isinstance(value, list) and name != "regex")
-    return written if name in _TEXT_VALUED and not is_text else value
+        return written if name in ("regex", "model", "shots") else written.replace("\\n", "\n")
+    if name in _TEXT_VALUED:
+        return value if isinstance(value, str) else written
+    return written if name in _LIST_VALUED and not isinstance(value, str | list) else value
 
 
 def _written(value: Any) -> str:

@@ -1,6 +1,5 @@
 """LoRA adapters on one base model. peft injects and runs them; we check them and choose the one that is on."""
 
-import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 
 from handler_core.errors import LoadError, RequestError
+from handler_core.fingerprints import adapter_fingerprint
 from handler_core.params import BASE
 
 _MERGE = "Merge it with peft's merge_and_unload() and serve the merged model."
@@ -40,7 +40,7 @@ class Adapters:
         for name, folder in folders.items():
             if name == BASE:
                 raise LoadError(f"'{BASE}' stands for the bare model; give the adapter another name.")
-            adapter = Adapter(name, f"adapter{len(self.loaded)}", _digest(folder))
+            adapter = Adapter(name, f"adapter{len(self.loaded)}", adapter_fingerprint(folder))
             try:
                 self._attach(model, adapter.peft_name, folder)
             except (ValueError, RuntimeError, TypeError) as error:
@@ -131,12 +131,3 @@ def _read_config(folder: Path) -> dict[str, Any]:
         return dict(json.loads((folder / "adapter_config.json").read_bytes()))
     except (ValueError, TypeError) as error:
         raise LoadError(f"{folder / 'adapter_config.json'} is not a JSON object: {error}") from error
-
-
-def _digest(folder: Path) -> str:
-    digest = hashlib.sha256()
-    patterns = ("adapter_*", "chat_template*", "tokenizer_config*")
-    for path in sorted(file for pattern in patterns for file in folder.glob(pattern)):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()[:16]

@@ -46,6 +46,7 @@ class Core:
         self.info = ModelInfo(
             model=settings.model,
             revision=loaded.revision,
+            base=loaded.base,
             dtype=f"{dtype}+int8" if settings.int8 else dtype,
             template=hashlib.sha256(template).hexdigest()[:16] if self.prompter().has_template else "",
             context=self.engine.context,

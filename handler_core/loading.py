@@ -1,6 +1,5 @@
 """From a name or a folder to a model on the right device, with its tokenizer and adapters."""
 
-import hashlib
 import importlib.util
 import logging
 import os
@@ -20,6 +19,7 @@ from transformers.utils import cached_file
 from handler_core import compat
 from handler_core.adapters import Adapters, base_model_of
 from handler_core.errors import LoadError, RequestError
+from handler_core.fingerprints import model_fingerprint
 from handler_core.params import Params, clean
 from handler_core.settings import Settings, on_zero_gpu
 
@@ -35,22 +35,25 @@ class Loaded:
     tokenizers: dict[str | None, Any]  # by adapter, since a fine-tune may bring its own chat template
     adapters: Adapters
     revision: str
+    base: str = ""  # the full model under an adapter that was given as the model
 
 
 def load(settings: Settings) -> Loaded:
     if threads := settings.threads or os.environ.get("CPU_CORES"):
         torch.set_num_threads(max(1, int(float(threads))))
     name, revision = settings.model, settings.revision
-    folders = {adapter: _named_adapter_folder(source) for adapter, source in settings.adapters.items()}
+    folders = {adapter: adapter_folder(source) for adapter, source in settings.adapters.items()}
     default = None
     if folder := _adapter_folder(name, revision):
         if MODEL_ADAPTER in folders:
             raise LoadError(f"The model is an adapter and takes the name '{MODEL_ADAPTER}'; rename the other one.")
         folders, default = {MODEL_ADAPTER: folder, **folders}, MODEL_ADAPTER
-        name, revision = base_model_of(folder)
+        name, revision = (settings.base, settings.base_revision) if settings.base else base_model_of(folder)
         if _adapter_folder(name, revision):
             raise LoadError(f"The base of {settings.model}, {name}, is an adapter too. Name a full model as its base.")
         logger.info("%s is an adapter: applying it once to the weights of %s", settings.model, name)
+    elif settings.base:
+        raise LoadError(f"{name} is a full model. Only an adapter takes a base (--base).")
 
     with _explained(name):
         source = _source(name, revision) | {"trust_remote_code": settings.trust_remote_code}
@@ -61,7 +64,14 @@ def load(settings: Settings) -> Loaded:
         raise LoadError(f"{name} has no tokenizer. Save it there with tokenizer.save_pretrained().")
     for adapter, folder in folders.items():
         tokenizers[adapter] = _adapter_tokenizer(adapter, folder, tokenizers[None], settings)
-    return Loaded(model, tokenizers, Adapters(model, folders, default), version)
+    return Loaded(model, tokenizers, Adapters(model, folders, default), version, name if default else "")
+
+
+def check_exists(name: str, revision: str | None) -> None:
+    """Raise as `load` would for a name that leads nowhere, without reading any weights."""
+    if not _adapter_folder(name, revision):
+        with _explained(name):
+            cached_file(name, "config.json", **_source(name, revision))
 
 
 def model_defaults(model: Any) -> dict[str, Any]:
@@ -153,7 +163,7 @@ def _adapter_folder(source: str, revision: str | None) -> Path | None:
     return Path(config).parent
 
 
-def _named_adapter_folder(source: str) -> Path:
+def adapter_folder(source: str) -> Path:
     if folder := _adapter_folder(source, None):
         return folder
     raise LoadError(f"{source} is not a LoRA adapter: it has no adapter_config.json.")
@@ -176,10 +186,7 @@ def _version(name: str, revision: str | None) -> str:
     """A Hub model's commit; for a folder, a digest that changes whenever one of its model files is rewritten."""
     if not Path(name).is_dir():
         return Path(cached_file(name, "config.json", **_source(name, revision)) or "").parent.name
-    patterns = ("*.safetensors", "*.bin", "*config.json", "tokenizer*", "*.jinja")
-    files = sorted({file for pattern in patterns for file in Path(name).glob(pattern)})
-    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return "local-" + hashlib.sha256(repr(stamps).encode()).hexdigest()[:16]
+    return model_fingerprint(Path(name))
 
 
 @contextmanager

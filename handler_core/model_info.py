@@ -9,7 +9,8 @@ class ModelInfo:
     """All about a model that can change what it writes."""
 
     model: str
-    revision: str = ""
+    revision: str = ""  # for an adapter, its base's
+    base: str = ""  # the full model, where `model` is an adapter
     dtype: str = ""
     template: str = ""  # a digest; empty without a chat template
     context: int = 0

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from handler_core.errors import LoadError, RequestError
 from handler_core.params import clean
+from handler_core.recipe import Recipe
 
 
 class Profile(BaseModel):
@@ -18,6 +19,9 @@ class Profile(BaseModel):
     fallback_parameters: dict[str, Any] = Field({}, description="Defaults that the generation config overrides.")
     string_input: Literal["raw", "user"] = Field("raw", description="Whether a string is raw text or a user turn.")
     system_prompt: str | None = Field(None, description="Put before a string that becomes a user turn.")
+    recipe: Recipe = Field(
+        Recipe(), description="`system`, `template`, `examples`, `prefill` and `mode`, applied to every input."
+    )
     one_string_only: bool = Field(False, description="Refuse every input but one string that is not blank.")
     reply: Literal["list", "object", "choices"] = Field(
         "list", description="`[{generated_text}]`, `{generated_text}` or `{choices: [{message, finish_reason}]}`."

@@ -126,6 +126,8 @@ class Prompter:
     def _encode_chat(self, chat: Chat) -> tuple[list[int], list[str]]:
         if not self.has_template:
             raise RequestError(NO_TEMPLATE, "messages")
+        for message in chat.messages:
+            valid_text(message["content"], "messages")
         text, warnings = self._render_keeping_system(chat)
         # Appended here, not by the template, which may trim it; and encoded as one text, as it was in training.
         ids = self.vocabulary.encode(text + chat.prefill)

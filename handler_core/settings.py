@@ -100,6 +100,8 @@ class Settings(Limits):
         description="A Hub id or a folder: a model, or a LoRA adapter whose base is then loaded.",
     )
     revision: str | None = _setting(None, "The model's branch, tag or commit on the Hub.")
+    base: str | None = _setting(None, "For a model that is an adapter: a base in the place of the one that it names.")
+    base_revision: str | None = _setting(None, "The branch, tag or commit of `HANDLER_BASE` on the Hub.")
     adapters: Annotated[dict[str, str], NoDecode] = _setting({}, "LoRA adapters, as `name=id_or_folder,name=...`.")
     profile: str = _setting("default", "A built-in profile's name, or the path of a profile file.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = _setting("auto", "`auto` is what is fast on the device.")

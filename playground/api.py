@@ -1,7 +1,6 @@
 """The endpoints for gradio_client. Gradio checks no types here, so the core does."""
 
 import functools
-import json
 import tempfile
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
@@ -10,17 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import gradio as gr
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.concurrency import run_in_threadpool
 
+from evals.analysis.formats import as_dict
 from evals.analysis.results import Results
-from evals.analysis.verdicts import within
-from evals.datasets import ReadOptions, read_cases
 from evals.runs.folder import RunFolder
-from evals.runs.plan import Plan
-from evals.runs.runner import run
-from evals.scorers import Scoring
-from evals.sets import ParameterSet, combine
+from evals.runs.plan import Plan, make_plan
+from evals.spec import Spec
 from handler_core.core import Core
 from handler_core.engine.types import Token
 from handler_core.errors import HandlerError, RequestError
@@ -33,16 +28,6 @@ from playground.transcript.generation import HEARTBEAT_SECONDS
 Updates = AsyncGenerator[Any, None]
 
 _UPDATE_SECONDS = 0.05
-
-
-class _EvalOptions(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    grid: list[str] = []
-    repeats: int = Field(1, ge=1)
-    seed: int = Field(0, ge=0)
-    scorers: list[str] = Field([], max_length=20)
-    system: str | None = None
 
 
 def add_endpoints(core: Core, jobs: EvalJobs) -> None:
@@ -119,47 +104,25 @@ async def _handle(core: Core, body: object) -> Updates:
 
 async def _evaluate(core: Core, jobs: EvalJobs, prompts: object, sets: object, options: object) -> Updates:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        plan, scoring = await run_in_threadpool(_plan, core, Path(scratch), prompts, sets, options)
+        plan = await run_in_threadpool(_plan, core, Path(scratch), prompts, sets, options)
         folder = RunFolder(Path(scratch, "run"))
-        async with aclosing(jobs.follow(EvalJob(folder, scoring, functools.partial(run, plan)))) as updates:
+        async with aclosing(jobs.follow(EvalJob(plan, folder))) as updates:
             async for progress in updates:
-                yield {"done": progress.done, "total": plan.size}
+                yield {"done": progress.done, "total": progress.total or plan.size}
         yield {"done": plan.size, "total": plan.size} | await run_in_threadpool(_eval_result, folder)
 
 
-def _plan(core: Core, scratch: Path, prompts: object, sets: object, options: object) -> tuple[Plan, Scoring]:
-    try:
-        chosen = _EvalOptions.model_validate(options or {})
-    except ValidationError as error:
-        raise RequestError.from_validation(error, "options") from None
-    if not isinstance(sets or {}, dict):
-        raise RequestError("should map each set's name to its parameters", "sets")
-    text = "\n".join(map(json.dumps, prompts)) if isinstance(prompts, list) else valid_text(prompts, "prompts")
-    (file := scratch / ("prompts.jsonl" if isinstance(prompts, list) else "prompts")).write_text(text, encoding="utf-8")
-    most = core.settings.max_web_outputs + 1
-    cases = read_cases(file, ReadOptions(system=chosen.system, limit=most, profile=core.profile), core.settings).cases
-    named = [ParameterSet.of(name, values) for name, values in (sets or {}).items()]  # type: ignore[attr-defined]
-    plan = Plan(file.name, cases, combine(named, chosen.grid), chosen.repeats, chosen.seed)
-    core.settings.enforce("max_web_outputs", plan.size, "prompts times sets times repeats")
-    return plan, Scoring.choose(chosen.scorers, cases)
+def _plan(core: Core, scratch: Path, prompts: object, sets: object, options: object) -> Plan:
+    if not isinstance(prompts, list):
+        (scratch / "prompts").write_text(valid_text(prompts, "prompts"), encoding="utf-8")
+    data = prompts if isinstance(prompts, list) else str(scratch / "prompts")
+    if not isinstance(options or {}, dict):
+        raise RequestError("should be an object of names and values", "options")
+    spec = Spec.from_web(data, {"sets": sets} | (options or {}))  # type: ignore[operator]
+    return make_plan(spec, core.settings, from_web=True, source="prompts")
 
 
 def _eval_result(folder: RunFolder) -> dict[str, Any]:
     results = Results(folder)
-    score = results.score_named(None)
-    return {
-        "score": score,
-        "summary": json.loads(results.summary(score).to_json(orient="index")),
-        "verdicts": [
-            {
-                "set": each.candidate,
-                "baseline": each.baseline,
-                "outcome": each.outcome,
-                "p": each.p,
-                "sentence": each.sentence,
-            }
-            for each in within(results)
-        ],
-        "notes": results.notes,
-        "outputs": [output.model_dump(mode="json", exclude={"key", "score_key"}) for output in results.outputs],
-    }
+    outputs = [output.model_dump(mode="json", exclude={"key", "case_key", "score_key"}) for output in results.outputs]
+    return as_dict(results) | {"outputs": outputs}

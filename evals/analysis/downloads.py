@@ -2,14 +2,18 @@
 
 import csv
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from evals.analysis.report import report
 from evals.analysis.results import Results
 from evals.analysis.voting import preference_pairs
+from evals.cases import Case
 from evals.runs.folder import as_line
 
+_SIGNED_NUMBER = re.compile(r" *[+-](?:[0-9][0-9,]*(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?%? *")
 _PLAIN_FIELDS = ("finish_reason", "seed", "prompt_tokens", "new_tokens", "mean_logprob", "tokens_per_second", "error")
 
 
@@ -18,21 +22,38 @@ def write_jsonl(results: Results, path: Path) -> None:
         file.writelines(map(as_line, results.outputs))
 
 
+def output_rows(results: Results) -> Iterator[dict[str, Any]]:
+    """One flat row an output. Later turns have columns of their own: `prompt_2`, `reference_2`, `text_2`."""
+    turns = 1 + max((len(case.follow_ups) for case in results.cases.values()), default=0)
+    has_history = any(_history(case) for case in results.cases.values())
+    for output in results.outputs:
+        case = results.as_sent(output.case_id, output.set)
+        row: dict[str, Any] = {"case_id": output.case_id, "set": output.set, "repeat": output.repeat}
+        if has_history:
+            row["history"] = _history(results.cases[output.case_id])
+        prompts = [case.question, *(turn.content for turn in case.follow_ups)]
+        references = [" | ".join(each) for each in (case.references, *(turn.references for turn in case.follow_ups))]
+        columns = {"prompt": prompts, "reference": references, "text": [*output.earlier_texts, output.text]}
+        for turn in range(turns):
+            for name, cells in columns.items():
+                row[f"{name}_{turn + 1}" if turn else name] = cells[turn] if turn < len(cells) else ""
+        others = {"faults": " ".join(output.faults)} | {name: getattr(output, name) for name in _PLAIN_FIELDS}
+        for name in results.manifest.scorers:
+            row[f"{name} score" if name in row or name in others else name] = output.scores.get(name)
+        yield row | others
+
+
 def write_csv(results: Results, path: Path) -> None:
-    scores = results.manifest.scorers
     with path.open("w", encoding="utf-8-sig", newline="") as file:  # without the mark, Excel guesses the encoding
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        header = ["case_id", "set", "repeat", "prompt", "reference", "text", *scores, "faults", *_PLAIN_FIELDS]
-        writer.writerow(map(_escape_formula, header))
-        for output in results.outputs:
-            case = results.cases[output.case_id]
-            row = [output.case_id, output.set, output.repeat, case.headline, " | ".join(case.references), output.text]
-            row += [*map(output.scores.get, scores), " ".join(output.faults)]
-            writer.writerow(map(_escape_formula, row + [getattr(output, field) for field in _PLAIN_FIELDS]))
+        for number, row in enumerate(output_rows(results)):
+            if number == 0:
+                writer.writerow(map(_escape_formula, row))
+            writer.writerow(map(_escape_formula, row.values()))
 
 
 def write_report(results: Results, path: Path) -> None:
-    path.write_text(report(results), encoding="utf-8")
+    path.write_text(report(results), encoding="utf-8", errors="replace")
 
 
 def write_preferences(results: Results, path: Path) -> None:
@@ -47,9 +68,14 @@ DOWNLOADS: dict[str, Callable[[Results, Path], None]] = {
 }
 
 
+def _history(case: Case) -> str:
+    """The turns of a conversation before its last."""
+    earlier = [message for message in (case.messages or [])[:-1] if message["role"] != "system"]
+    return "\n\n".join(f"{message['role']}: {message['content']}" for message in earlier)
+
+
 def _escape_formula(cell: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
-    is_formula = isinstance(cell, str) and (
-        cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
-    )
-    return f"'{cell}" if is_formula else cell
+    """A spreadsheet would run text that starts like a formula. A signed number is none."""
+    if not isinstance(cell, str) or _SIGNED_NUMBER.fullmatch(cell):
+        return cell
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")) else cell

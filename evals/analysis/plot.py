@@ -6,7 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from evals.sets import ParameterSet, format_values
+from evals.runs.records import RunSet
+from evals.sets import format_values
 
 WIDTH, HEIGHT = 640, 260
 LEFT, RIGHT, TOP, BOTTOM = 56, 624, 12, 214
@@ -33,7 +34,7 @@ class Plot:
     joined: bool  # whether x is a quantity, so that a line between points means something
 
 
-def swept_parameter(sets: list[ParameterSet]) -> str | None:
+def swept_parameter(sets: list[RunSet]) -> str | None:
     """The number that all sets state, with the most different values."""
     numbers = [{name: value for name, value in each.parameters.items() if type(value) in (int, float)} for each in sets]
     counts = {
@@ -42,7 +43,7 @@ def swept_parameter(sets: list[ParameterSet]) -> str | None:
     return max(counts, key=counts.__getitem__) if max(counts.values(), default=0) > 1 else None
 
 
-def lay_out(summary: pd.DataFrame, sets: list[ParameterSet], score: str) -> Plot | None:
+def lay_out(summary: pd.DataFrame, sets: list[RunSet], score: str) -> Plot | None:
     sets = [each for each in sets if not math.isnan(summary.loc[each.name, "low"])]
     if len(sets) < 2:
         return None
@@ -69,7 +70,7 @@ def lay_out(summary: pd.DataFrame, sets: list[ParameterSet], score: str) -> Plot
     return Plot(swept or "set", score, x_ticks, [(y_of(tick), f"{tick:g}") for tick in y_ticks], series, bool(swept))
 
 
-def _other_values(own: ParameterSet, sets: list[ParameterSet], swept: str) -> str:
+def _other_values(own: RunSet, sets: list[RunSet], swept: str) -> str:
     differing = {
         name: value for name, value in own.values.items() if any(each.values.get(name) != value for each in sets)
     }

@@ -8,11 +8,13 @@ import jinja2
 from rapidfuzz.distance import Indel
 
 from evals.analysis import plot
+from evals.analysis.recommendation import recommend
 from evals.analysis.results import Results, readable
 from evals.analysis.verdicts import within
 from evals.analysis.voting import tallies
 from evals.runs.records import Output
 from evals.sets import format_values
+from handler_core.model_info import ModelInfo
 
 TEMPLATES = Path(__file__).with_name("templates")
 _REPORTED_CASES = 500  # a browser gives up long before 100,000 outputs
@@ -42,6 +44,7 @@ def overview(results: Results, score: str | None = None, baseline: str | None = 
     summary = results.summary(score)
     return templates.get_template("overview.html").render(
         results=results,
+        recommendation=recommend(results, score),
         verdicts=within(results, score, baseline),
         summary=readable(summary, score),
         plot=plot.lay_out(summary, results.manifest.sets, score),
@@ -61,11 +64,11 @@ def side_by_side(results: Results, case_id: str, baseline: str | None = None, *,
         compared_with = [ranked[min(1, len(ranked) - 1)], *[ranked[0]] * (len(ranked) - 1)]
         rows.append([(each, marked(each.text, other.text)) for each, other in zip(ranked, compared_with, strict=True)])
     return templates.get_template("case.html").render(
-        case=results.cases[case_id], rows=rows, repeats=len(repeats), in_app=in_app
+        case=results.as_sent(case_id, baseline), results=results, rows=rows, repeats=len(repeats), in_app=in_app
     )
 
 
-def report(results: Results, score: str | None = None, baseline: str | None = None) -> str:
+def report(results: Results, score: str | None = None, baseline: str | None = None, by: str | None = None) -> str:
     score = results.score_named(score)
     table = results.per_case(score)
     ids = list(dict.fromkeys([*results.matrix(score, "disagreements").index, *table.index]))[:_REPORTED_CASES]
@@ -73,5 +76,14 @@ def report(results: Results, score: str | None = None, baseline: str | None = No
         results=results,
         score=score,
         overview=overview(results, score, baseline),
+        slices={
+            f"{by}: {label}": readable(part.summary(score), score)
+            for label, part in (results.slices(by) if by else {}).items()
+        },
+        models=list(dict.fromkeys(_model_line(each.info) for each in results.manifest.sets if each.info)),
         rows=[(results.cases[id], table.loc[id], side_by_side(results, id, baseline)) for id in ids],
     )
+
+
+def _model_line(model: ModelInfo) -> str:
+    return " ".join(filter(None, [model.model, model.revision[:12], model.dtype]))

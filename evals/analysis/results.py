@@ -1,7 +1,8 @@
 """A run folder as tables."""
 
+import copy
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
@@ -12,13 +13,18 @@ import pandas as pd
 from rapidfuzz.distance import Indel
 
 from evals.analysis.statistics import estimate, pass_at
+from evals.cases import Case
+from evals.datasets.rows import display_name
 from evals.runs.folder import RunFolder
-from evals.runs.records import Output
+from evals.runs.records import Output, RunSet
 from evals.scorers import CLEAN
 from evals.scorers.faults import FAULTS
 from evals.scorers.matching import words
-from evals.sets import ParameterSet
-from handler_core.errors import RequestError
+from handler_core.errors import HandlerError, RequestError
+from handler_core.templates import as_text, list_names
+
+_MAX_SLICES = 100
+_MAX_WARNINGS = 10
 
 Show = Literal["all", "disagreements", "failures"]
 
@@ -26,19 +32,20 @@ Show = Literal["all", "disagreements", "failures"]
 class Results:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
-        self.name = folder.path.resolve().name
+        self.name = display_name(folder.path.resolve())
         self.manifest = folder.manifest()
         self.cases = {case.id: case for case in folder.cases()}
         self.set_names = [each.name for each in self.manifest.sets]
         case_places = {id: at for at, id in enumerate(self.cases)}
         set_places = {name: at for at, name in enumerate(self.set_names)}
+        keys = {id: case.key for id, case in self.cases.items()}
         self.outputs = sorted(
-            (each for each in folder.outputs() if each.case_id in case_places and each.set in set_places),
+            (each for each in folder.outputs() if each.set in set_places and each.belongs_to(keys.get(each.case_id))),
             key=lambda each: (case_places[each.case_id], set_places[each.set], each.repeat),
         )
         self._tables: dict[str, pd.DataFrame] = {}
 
-    def set_named(self, name: str | None) -> ParameterSet:
+    def set_named(self, name: str | None) -> RunSet:
         if name and name not in self.set_names:
             raise RequestError(f"{self.name} has no set {name!r}; it has {', '.join(self.set_names)}")
         return self.manifest.sets[self.set_names.index(name) if name else 0]
@@ -47,6 +54,37 @@ class Results:
         if name and name not in self.manifest.scorers:
             raise RequestError(f"{self.name} has no score {name!r}; it has {', '.join(self.manifest.scorers)}")
         return name or self.manifest.scorers[0]
+
+    def raise_if_all_failed(self) -> None:
+        if self.outputs and all(output.error for output in self.outputs):
+            raise HandlerError(f"Every output failed. The first: {self.outputs[0].error}")
+
+    def as_sent(self, case_id: str, set_name: str | None = None) -> Case:
+        return self.cases[case_id].under(self.set_named(set_name).recipe)
+
+    def slices(self, column: str) -> dict[str, "Results"]:
+        """The run for each value of a column. A row with a list there counts for each of its items."""
+        if not any(case.column(column) is not None for case in self.cases.values()):
+            names = list_names({name: None for case in self.cases.values() for name in case.columns})
+            advice = "Run it again to add them: nothing is generated twice" if names == "none" else f"It has {names}"
+            raise RequestError(f"{self.name} has no column {column!r}. {advice}.")
+        ids: dict[str, list[str]] = defaultdict(list)
+        for case in self.cases.values():
+            value = case.column(column)
+            for label in {as_text(each).strip() for each in (value if isinstance(value, list) and value else [value])}:
+                ids[label or "(none)"].append(case.id)
+        if len(ids) > _MAX_SLICES:
+            raise RequestError(f"has {len(ids):,} different values, and at most {_MAX_SLICES} make slices", column)
+        return {label: self._only(ids[label]) for label in sorted(ids, key=lambda label: (-len(ids[label]), label))}
+
+    def _only(self, case_ids: list[str]) -> "Results":
+        part = copy.copy(self)
+        for name in ("by_case", "problems", "warnings", "_health"):
+            vars(part).pop(name, None)
+        part.cases = {id: self.cases[id] for id in case_ids}
+        part.outputs = [output for id in case_ids for output in self.by_case.get(id, ())]
+        part._tables = {}
+        return part
 
     @cached_property
     def by_case(self) -> dict[str, list[Output]]:
@@ -57,7 +95,14 @@ class Results:
 
     @property
     def notes(self) -> list[str]:
-        return self.manifest.notes + self.problems
+        return self.manifest.notes + self.problems + self.warnings
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        counts = Counter(warning for output in self.outputs for warning in set(output.warnings))
+        return [
+            f"{count:,} of {len(self.outputs):,} outputs: {text}" for text, count in counts.most_common(_MAX_WARNINGS)
+        ]
 
     @cached_property
     def problems(self) -> list[str]:
@@ -78,7 +123,7 @@ class Results:
             self._tables[score] = means.reindex(index=list(self.cases), columns=self.set_names).astype(float)
         return self._tables[score]
 
-    def best_set(self) -> ParameterSet:
+    def best_set(self) -> RunSet:
         means = self.per_case(self.score_named(None)).mean().dropna()
         return self.set_named(means.idxmax() if len(means) else None)
 
@@ -111,8 +156,8 @@ class Results:
         if repeats > 1 and len(scores) and scores["value"].isin((0, 1)).all():
             counts = scores.groupby(["set", "case_id"])["value"].agg(["count", "sum"]).astype(int)
             for k in sorted({k for k in (5, 10, 100) if k < repeats} | {repeats}):
-                rates = pd.Series([pass_at(k, tries, passes) for tries, passes in counts.to_numpy()], counts.index)
-                rates[f"pass@{k}"] = rates.groupby("set").mean()
+                by_case = pd.Series([pass_at(k, tries, passes) for tries, passes in counts.to_numpy()], counts.index)
+                rates[f"pass@{k}"] = by_case.groupby("set").mean()
         return rates
 
     @cached_property

@@ -67,6 +67,11 @@ def paired(candidate: ArrayLike, baseline: ArrayLike) -> Difference:
     return Difference(mean, mean - margin, mean + margin, count, p, deviation)
 
 
+def worst_plausible(difference: Difference, step: float = 1.0) -> float:
+    """The lower end of the difference. Even where no prompt lost, some unseen ones may lose by `step`."""
+    return min(difference.low, difference.mean - step * (1 - ALPHA ** (1 / difference.count)))
+
+
 def holm(p_values: Sequence[float]) -> list[float]:
     adjusted, highest = [1.0] * len(p_values), 0.0
     for rank, at in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):

@@ -1,5 +1,6 @@
 """Which set is better, in a sentence."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,6 +8,7 @@ import pandas as pd
 
 from evals.analysis.results import Results
 from evals.analysis.statistics import ALPHA, Difference, holm, paired, prompts_needed
+from evals.cases import Case
 from handler_core.errors import RequestError
 
 _SMALL_DIFFERENCE = 0.02  # what to size a study for, when none was seen
@@ -20,6 +22,7 @@ class Verdict:
     difference: Difference
     p: float  # after Holm's correction
     comparisons: int
+    set: str = ""  # the candidate's name in its own run
 
     @property
     def outcome(self) -> Literal["better", "worse", "unclear"]:
@@ -63,14 +66,11 @@ def within(
 def between(
     old: Results, new: Results, score: str | None = None, baseline: str | None = None, only: str | None = None
 ) -> list[Verdict]:
-    """The new run's sets against the old run's of the same name, or against one baseline. Prompts pair by content."""
+    """The new run's sets against the old run's of the same name, or against one baseline. Rows pair by content."""
     score = new.score_named(old.score_named(score))
     before, after = (
-        run.per_case(score).groupby({id: case.content_digest for id, case in run.cases.items()}).mean()
-        for run in (old, new)
+        run.per_case(score).groupby(keys).mean() for run, keys in zip((old, new), _pairing(old, new), strict=True)
     )
-    if len(before.index.intersection(after.index)) == 0:
-        raise RequestError("The two runs have no prompt in common.")
     names = [new.set_named(only).name] if only else new.set_names
     pairs = {name: name for name in names if name in old.set_names and not baseline}
     pairs = pairs or dict.fromkeys(names, old.set_named(baseline).name)
@@ -81,11 +81,31 @@ def between(
     )
 
 
+def _pairing(old: Results, new: Results) -> list[dict[str, str]]:
+    """For each run, every case's id to a key that its partner has too: of the kind that pairs the most."""
+    kinds: list[Callable[[Results, Case], str | None]] = [
+        lambda run, case: case.row_digest,
+        lambda run, case: case.content_digest,  # another file format, or other columns
+        lambda run, case: run.as_sent(case.id).content_digest,  # format 1 kept only the prompt as it was sent
+    ]
+    best: list[dict[str, str]] = []
+    most = 0
+    for kind in kinds:
+        keys = [{id: key for id, case in run.cases.items() if (key := kind(run, case))} for run in (old, new)]
+        if (shared := len({*keys[0].values()} & {*keys[1].values()})) > most:
+            best, most = keys, shared
+        if most == min(len(old.cases), len(new.cases)):
+            break
+    if not most:
+        raise RequestError("The two runs have no prompt in common.")
+    return best
+
+
 def _judge(pairs: list[tuple[str, str, pd.Series, pd.Series]], score: str) -> list[Verdict]:
     both = [pd.concat([candidate, baseline], axis=1).dropna().to_numpy() for _, _, candidate, baseline in pairs]
     differences = [paired(values[:, 0], values[:, 1]) for values in both]
     adjusted = holm([each.p for each in differences])
     return [
-        Verdict(candidate, baseline, score, difference, p, len(pairs))
-        for (candidate, baseline, _, _), difference, p in zip(pairs, differences, adjusted, strict=True)
+        Verdict(candidate, baseline, score, difference, p, len(pairs), str(values.name))
+        for (candidate, baseline, values, _), difference, p in zip(pairs, differences, adjusted, strict=True)
     ]

@@ -33,10 +33,11 @@ def next_pair(results: Results, first: str, second: str) -> Vote | None:
     for id in random.sample(list(results.by_case), len(results.by_case)):
         pair = [each for each in results.by_case[id] if each.set in (first, second) and not (each.repeat or each.error)]
         random.shuffle(pair)
-        case = results.cases[id]
+        sent = [results.as_sent(id, each.set) for each in pair]
         # Only first turns: after them, the two no longer answer the same conversation.
-        texts = [case.prefill + [*each.earlier_texts, each.text][0] for each in pair]
+        texts = [case.prefill + [*each.earlier_texts, each.text][0] for each, case in zip(pair, sent, strict=True)]
         if id not in voted and len(set(texts)) == 2:
+            case = results.as_sent(id, first)
             sides = {"sets": [each.set for each in pair], "keys": [each.key for each in pair], "texts": texts}
             return Vote.model_validate(sides | {"case_id": id, "prompt": case.messages or case.prompt, "winner": None})
     return None

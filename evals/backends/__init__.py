@@ -1,11 +1,13 @@
 """Where an eval's text comes from: a model in this process, a server, or a Ray cluster."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from evals.runs.records import Generated, Origin
+from evals.sets import EvalSet
+from handler_core.errors import RequestError
 from handler_core.model_info import ModelInfo
 from handler_core.prompts import Chat
 
@@ -48,3 +50,42 @@ class Backend(Protocol):
 
     def generate(self, tasks: Sequence[Task], stop: threading.Event) -> Iterator[tuple[Task, Generated]]:
         """Each task's result as it finishes. A task that fails alone gives a result with an error."""
+
+    def close(self) -> None:
+        """Free the model."""
+
+
+class Backends(Protocol):
+    """The models that an eval may use."""
+
+    def target(self, eval_set: EvalSet) -> Hashable:
+        """Equal for sets that one loaded model serves."""
+
+    def check_exists(self, eval_set: EvalSet) -> None:
+        """Raise if the set's model cannot be found, without loading it."""
+
+    def open(self, eval_set: EvalSet) -> Backend:
+        """The set's model. Any other is freed first."""
+
+
+class LoadedBackend:
+    """Only the model that its owner has loaded, which is all that the web may use."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def target(self, eval_set: EvalSet) -> Hashable:
+        self.check_exists(eval_set)
+        return None
+
+    def check_exists(self, eval_set: EvalSet) -> None:
+        loaded = self._backend.info.model
+        if eval_set.endpoint or eval_set.model not in (None, loaded):
+            raise RequestError(
+                f"the app can use only the model that its owner loaded, {loaded}. "
+                "Compare other models or endpoints on the command line or in Python.",
+                f"set {eval_set.name!r}",
+            )
+
+    def open(self, eval_set: EvalSet) -> Backend:
+        return self._backend

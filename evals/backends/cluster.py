@@ -57,6 +57,8 @@ class RayBackend:
         self._connect(address)
         cpus, gpus = (int(ray.cluster_resources().get(kind, 0)) for kind in ("CPU", "GPU"))
         nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+        if not nodes:
+            raise LoadError("No node of the Ray cluster has a CPU to offer. Start one with `ray start --num-cpus N`.")
         count = workers or gpus or max(len(nodes), cpus // _CPUS_PER_WORKER)
         if count > (gpus or cpus):
             raise LoadError(
@@ -95,7 +97,13 @@ class RayBackend:
                 idle.append(running.pop(done))
                 yield from self._get(done)
 
+    def close(self) -> None:
+        for worker in self._workers:
+            self._ray.kill(worker)
+
     def _connect(self, address: str) -> None:
+        if self._ray.is_initialized():  # for an earlier model, or by the caller's own program
+            return
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         local = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"} if address == "local" else {}
         try:

@@ -1,6 +1,7 @@
 """An eval on a deployed server: one that speaks OpenAI's API, or a handler."""
 
 import os
+import re
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -34,17 +35,24 @@ _LLAMA_CPP = {"repetition_penalty": "repeat_penalty"} | {
 _EXTRAS = {"vllm": _VLLM, "llamacpp": _LLAMA_CPP, "handler-lab": {name: name for name in Params.model_fields}}
 
 
+def host_of(url: str) -> str:
+    try:
+        address = httpx.URL(url)
+    except httpx.InvalidURL:
+        raise LoadError("The endpoint is not a valid URL.") from None
+    if address.scheme not in ("http", "https") or address.userinfo or address.query:
+        raise LoadError(f"Give the endpoint as a plain http(s) URL, and its key in {KEY_VARIABLE}.")
+    return address.host
+
+
 class EndpointBackend:
-    def __init__(self, url: str, model: str | None = None, concurrency: int = 8) -> None:
-        try:
-            address = httpx.URL(url)
-        except httpx.InvalidURL:
-            raise LoadError("The endpoint is not a valid URL.") from None
-        if address.scheme not in ("http", "https") or address.userinfo or address.query:
-            raise LoadError(f"Give the endpoint as a plain http(s) URL, and its key in {KEY_VARIABLE}.")
+    def __init__(self, url: str, model: str | None = None, concurrency: int = 8, *, only_host: bool = True) -> None:
+        """Among several hosts each has its own key, so that none is sent another's."""
         self._url = url.rstrip("/")
         self._concurrency = concurrency
-        key = os.environ.get(KEY_VARIABLE)
+        own_variable = f"{KEY_VARIABLE}_{re.sub(r'[^A-Z0-9]', '_', host_of(url).upper())}"
+        self._key_variable = KEY_VARIABLE if only_host and own_variable not in os.environ else own_variable
+        key = os.environ.get(self._key_variable)
         self._client = httpx.Client(headers={"Authorization": f"Bearer {key}"} if key else {}, timeout=600)
         self._api = self._choose_api(model)
         self.info = ModelInfo(model=f"{self._api.model} at {self._url}", template="the server's")
@@ -65,6 +73,9 @@ class EndpointBackend:
         finally:
             over.set()
             pool.shutdown(wait=False, cancel_futures=True)
+
+    def close(self) -> None:
+        self._client.close()
 
     def _choose_api(self, model: str | None) -> "OpenAiApi | HandlerApi":
         if not self._url.endswith("/v1"):
@@ -107,7 +118,7 @@ class EndpointBackend:
             if wait is None or over.wait(max(wait, min(int(asked), 60)) if asked.isdecimal() else wait):
                 raise HandlerError(f"{self._url} {problem}, also after {len(_WAITS)} more tries.")
         if response.status_code in (401, 403):
-            raise HandlerError(f"{self._url} {problem}. Put its key in {KEY_VARIABLE}.")
+            raise HandlerError(f"{self._url} {problem}. Put its key in {self._key_variable}.")
         if response.status_code in (404, 405) or response.is_redirect:
             raise HandlerError(f"{self._url}{path} {problem}. The URL of an OpenAI-compatible server ends in /v1.")
         if response.is_error:

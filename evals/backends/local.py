@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -17,7 +18,9 @@ class LocalBackend:
     def __init__(self, core: Core) -> None:
         self._core = core
         self.info = core.info
+        sources = filter(None, [core.info.model, core.info.base, *core.settings.adapters.values()])
         self.origin = Origin(
+            folders={source: str(Path(source).resolve()) for source in sources if Path(source).is_dir()},
             adapters=core.settings.adapters,
             profile=core.profile.model_dump(exclude_defaults=True),
             trust_remote_code=core.settings.trust_remote_code,
@@ -42,6 +45,9 @@ class LocalBackend:
                             waiting.appendleft((task, turns))
                     if chunk.finish or stop.is_set():
                         break
+
+    def close(self) -> None:
+        self._core.driver.close()
 
     def _refill(
         self, stream: Stream, waiting: deque[tuple[Task, list[Generated]]], running: dict[int, Any]

@@ -9,7 +9,7 @@ from evals.cli import generating, reviewing
 from handler_core.errors import HandlerError
 
 app = typer.Typer(
-    help="Replay prompts under several parameter sets, and find out which is better.",
+    help="Replay prompts under several models, prompts and parameters, and find out which is better.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

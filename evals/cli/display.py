@@ -11,10 +11,11 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from evals.analysis.recommendation import recommend
 from evals.analysis.results import Results, readable
 from evals.analysis.verdicts import Verdict, within
 from evals.analysis.voting import tallies
-from evals.runs.runner import Progress
+from evals.runs.progress import Progress
 
 _LOG_SECONDS = 15  # between progress lines, where there is no terminal to redraw
 _SETS_PER_TABLE = 4
@@ -54,8 +55,22 @@ def progress_line() -> Iterator[Callable[[Progress], None]]:
             raise
 
 
-def show_results(results: Results, score: str | None = None, baseline: str | None = None) -> None:
+def show_results(
+    results: Results, score: str | None = None, baseline: str | None = None, by: str | None = None
+) -> None:
     score = results.score_named(score)
+    slices = results.slices(by) if by else {}
+    say(recommend(results, score).sentence, "bold")
+    _show_summary(results, score)
+    for line in [*results.notes, *map(str, tallies(results))]:
+        say(line)
+    show_verdicts(within(results, score, baseline))
+    for label, part in slices.items():
+        say(f"\n{by}: {label}", "bold")
+        _show_summary(part, score)
+
+
+def _show_summary(results: Results, score: str) -> None:
     summary = readable(results.summary(score), score)
     for start in range(0, len(summary), _SETS_PER_TABLE):  # sets as columns, since the measures do not fit across
         part = summary.iloc[start : start + _SETS_PER_TABLE]
@@ -65,9 +80,6 @@ def show_results(results: Results, score: str | None = None, baseline: str | Non
         for measure, cells in part.items():
             table.add_row(_plain(measure), *cells)
         _out.print(table, soft_wrap=False)
-    for line in [*results.notes, *map(str, tallies(results))]:
-        say(line)
-    show_verdicts(within(results, score, baseline))
 
 
 def show_verdicts(verdicts: list[Verdict]) -> None:
@@ -77,4 +89,4 @@ def show_verdicts(verdicts: list[Verdict]) -> None:
 
 
 def _plain(text: str, style: str = "") -> Text:
-    return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text), style)
+    return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\N{REPLACEMENT CHARACTER}", text), style)

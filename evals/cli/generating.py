@@ -1,82 +1,167 @@
-"""The commands that start from a prompt file."""
+"""The commands that start from data. Their flags are the keys of a spec."""
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from evals.analysis.results import Results
+from evals.backends.loader import BackendLoader
+from evals.cli import options
 from evals.cli.display import note, progress_line, say, show_results
-from evals.cli.options import OpenBackend, Out, Prompts, RunTests, Scorers, Seed, with_groups
-from evals.runs import runner, tuning
+from evals.runs.context import EvalContext
+from evals.runs.execute import execute, plan_for_folder
 from evals.runs.folder import RunFolder
-from evals.runs.plan import Plan
-from evals.runs.runner import EvalContext
-from evals.scorers import Scoring
-from evals.sets import combine, parse_set, parse_values, read_sets
-from handler_core.errors import HandlerError
+from evals.runs.plan import make_plan
+from evals.runs.tuning import DEFAULT_SPACE, Tuning
+from evals.sets import by_name, parse_set
+from evals.spec import SHORTHANDS, Spec, read_config, read_mapping
+from handler_core.errors import RequestError
 
 
-@with_groups
-def cases(prompts: Prompts) -> None:
-    """Print what is understood of a prompt file, one JSON line a case."""
-    for case in prompts.cases:
-        print(json.dumps(case.as_json()))
+def cases(
+    data: options.Data = None,
+    config: options.Config = None,
+    limit: options.Limit = None,
+    prompt_field: options.PromptField = None,
+    reference_field: options.ReferenceField = None,
+    id_field: options.IdField = None,
+    skip_bad_rows: options.SkipBadRows = None,
+    template: options.Template = None,
+    system: options.System = None,
+    shots: options.Shots = None,
+    prefill: options.Prefill = None,
+    mode: options.Mode = None,
+    profile: options.Profile = None,
+) -> None:
+    """Print what is understood of a prompt file, one JSON line a case, as the first set would send it."""
+    spec, _ = _spec(locals() | {"scorers": ["auto"]})
+    plan = make_plan(spec, spec.settings())
+    for line in plan.notes:
+        note(line)
+    for case in plan.cases:
+        print(json.dumps(case.under(plan.sets[0].recipe).as_json()))
 
 
-@with_groups
 def run(
-    prompts: Prompts,
-    open_backend: OpenBackend,
-    out: Out,
-    named: Annotated[
+    data: options.Data = None,
+    out: options.Out = None,
+    config: options.Config = None,
+    sets: Annotated[
         list[str] | None, Option("--set", help="NAME:k=v,k=v. Repeatable; the first is the baseline.")
     ] = None,
     grid: Annotated[list[str] | None, Option(help="k=v1,v2. Repeatable: one set for each combination.")] = None,
     sets_file: Annotated[
-        Path | None, Option("--sets", help="A JSON or TOML file: each set's name to its values.")
+        Path | None, Option("--sets", help="A JSON, YAML or TOML file: each set's name to its values.")
     ] = None,
-    common: Annotated[str, Option(help="k=v,k=v that every set starts from.")] = "",
-    repeats: Annotated[int, Option(min=1, help="Samples of each prompt under each set.")] = 1,
-    seed: Seed = 0,
-    scorers: Scorers = None,
-    run_tests: RunTests = False,
+    repeats: Annotated[int | None, Option(min=1, help="Samples of each prompt under each set. Default: 1.")] = None,
+    limit: options.Limit = None,
+    prompt_field: options.PromptField = None,
+    reference_field: options.ReferenceField = None,
+    id_field: options.IdField = None,
+    skip_bad_rows: options.SkipBadRows = None,
+    template: options.Template = None,
+    system: options.System = None,
+    shots: options.Shots = None,
+    prefill: options.Prefill = None,
+    mode: options.Mode = None,
+    profile: options.Profile = None,
+    common: options.Common = None,
+    seed: options.Seed = None,
+    scorers: options.Scorers = None,
+    run_tests: options.RunTests = None,
+    model: options.Model = None,
+    revision: options.Revision = None,
+    base: options.Base = None,
+    adapters: options.Adapters = None,
+    dtype: options.Dtype = None,
+    endpoint: options.Endpoint = None,
+    concurrency: options.Concurrency = None,
+    ray: options.Ray = None,
+    workers: options.Workers = None,
 ) -> None:
-    """Replay a prompt file under parameter sets, and say which is better."""
-    listed = [*(read_sets(sets_file) if sets_file else []), *map(parse_set, named or [])]
-    plan = Plan(prompts.name, prompts.cases, combine(listed, grid or [], parse_values(common)), repeats, seed)
-    scoring = Scoring.choose(scorers or [], prompts.cases, run_tests=run_tests, own_code=True)
-    folder, backend = RunFolder(out), open_backend()
-    with progress_line() as show:
-        progress = runner.run(plan, EvalContext(backend, folder, scoring, on_progress=show), keep_other_sets=True)
-    note(str(progress))
-    results = Results(folder)
-    if progress.failed == progress.total:
-        raise HandlerError(f"Every output failed. The first: {results.outputs[0].error}")
-    show_results(results)
-    note(f"For the outputs side by side: handler-eval report {out}")
+    """Replay a prompt file under several sets, and say which is better.
+
+    A set holds any parameter, and model, endpoint, system, template, shots, prefill or mode.
+    """
+    flags = dict(locals())
+    listed = read_mapping(flags.pop("sets_file")) if sets_file else {}
+    _evaluate(*_spec(flags | {"sets": by_name([*listed.items(), *map(parse_set, sets or [])]) or None}))
 
 
-@with_groups
 def tune(
-    prompts: Prompts,
-    open_backend: OpenBackend,
-    out: Out,
-    budget: Annotated[int, Option(min=1, help="Generated tokens for the search and its confirmation.")] = 100_000,
-    space: Annotated[
-        list[str] | None, Option(help=f"k=low:high or k=a,b. Repeatable. Default: {' '.join(tuning.DEFAULT_SPACE)}")
+    data: options.Data = None,
+    out: options.Out = None,
+    config: options.Config = None,
+    budget: Annotated[
+        int | None, Option(min=1, help="Generated tokens for the search and its confirmation. Default: 100,000.")
     ] = None,
-    baseline: Annotated[str, Option("--set", help="NAME:k=v,k=v: the set to beat, and to start from.")] = "baseline",
-    seed: Seed = 0,
-    scorers: Scorers = None,
-    run_tests: RunTests = False,
+    space: Annotated[
+        list[str] | None, Option(help=f"k=low:high or k=a,b. Repeatable. Default: {' '.join(DEFAULT_SPACE)}")
+    ] = None,
+    baseline: Annotated[str | None, Option("--set", help="NAME:k=v,k=v: the set to beat, and to start from.")] = None,
+    limit: options.Limit = None,
+    prompt_field: options.PromptField = None,
+    reference_field: options.ReferenceField = None,
+    id_field: options.IdField = None,
+    skip_bad_rows: options.SkipBadRows = None,
+    template: options.Template = None,
+    system: options.System = None,
+    shots: options.Shots = None,
+    prefill: options.Prefill = None,
+    mode: options.Mode = None,
+    profile: options.Profile = None,
+    common: options.Common = None,
+    seed: options.Seed = None,
+    scorers: options.Scorers = None,
+    run_tests: options.RunTests = None,
+    model: options.Model = None,
+    revision: options.Revision = None,
+    base: options.Base = None,
+    adapters: options.Adapters = None,
+    dtype: options.Dtype = None,
+    endpoint: options.Endpoint = None,
+    concurrency: options.Concurrency = None,
+    ray: options.Ray = None,
+    workers: options.Workers = None,
 ) -> None:
-    """Search for better parameters, then test the winner on prompts that the search never saw."""
-    plan, ranges = Plan(prompts.name, prompts.cases, [parse_set(baseline)], seed=seed), tuning.parse_space(space or [])
-    scoring = Scoring.choose(scorers or [], prompts.cases, run_tests=run_tests, own_code=True)
-    folder, backend = RunFolder(out), open_backend()
-    with progress_line() as show:
-        conclusion = tuning.tune(plan, EvalContext(backend, folder, scoring, on_progress=show), budget, ranges)
-    show_results(Results(folder))
-    say(str(conclusion), "bold")
+    """Search for a better set, then test the winner on prompts that the search never saw."""
+    flags = dict(locals())
+    stated = read_config(config) if config else {}
+    search = {name: value for name in ("budget", "space") if (value := flags.pop(name))}
+    flags["sets"] = [flags.pop("baseline") or "baseline"] if baseline or "sets" not in stated else None
+    _evaluate(*_spec(flags | {"tune": (stated.get("tune") or {}) | search}))
+
+
+def _spec(flags: dict[str, Any]) -> tuple[Spec, Path | None]:
+    """With the run folder. Flags win over the config file."""
+    stated = read_config(flags["config"]) if flags["config"] else {}
+    out = flags.get("out") or stated.get("out")
+    given = {name: value for name, value in flags.items() if name in (*Spec.model_fields, *SHORTHANDS) and value != []}
+    for name in ("template", "prefill"):
+        given[name] = given[name] and given[name].replace("\\n", "\n")
+    if given["shots"] and given["shots"].isdecimal():
+        given["shots"] = int(given["shots"])
+    if not (given["data"] or stated.get("data")):
+        raise RequestError("Name a prompt file, or give `data` in --config.")
+    return Spec.of(stated | {"out": None, "progress": None}, given | {"system": given["system"] or None}), out and Path(
+        out
+    )
+
+
+def _evaluate(spec: Spec, out: Path | None) -> None:
+    if out is None:
+        raise RequestError("Name the run folder with --out, or give `out` in --config.")
+    folder = RunFolder(out)
+    plan = plan_for_folder(spec, folder)
+    with BackendLoader(spec, note) as backends, progress_line() as show:
+        outcome = execute(plan, EvalContext(backends, folder, on_progress=show), keep_other_sets=True)
+    if not isinstance(outcome, Tuning):
+        note(str(outcome))
+    results = Results(folder)
+    results.raise_if_all_failed()
+    show_results(results)
+    if isinstance(outcome, Tuning):
+        say(str(outcome), "bold")
+    note(f"For the outputs side by side: handler-eval report {out}")

@@ -7,36 +7,49 @@ from rapidfuzz.distance import Prefix
 from typer import Argument, Exit, Option
 
 from evals import export as exporting
+from evals.analysis import gates
 from evals.analysis import report as reporting
 from evals.analysis.downloads import write_csv, write_preferences
+from evals.analysis.formats import FORMATS
 from evals.analysis.results import Results
 from evals.analysis.verdicts import between, within
 from evals.cli.display import note, say, show_results, show_verdicts
 from evals.cli.options import Baseline, Folder, RunTests, Score, Scorers
 from evals.export.verify import verify as replay
 from evals.runs import runner
+from evals.runs.execute import stored_scorers
 from evals.runs.folder import RunFolder, explained
-from evals.scorers import Scoring
 from handler_core.errors import RequestError
 
 
 def report(
     folder: Folder,
-    out: Annotated[Path | None, Option(help="Where the HTML goes. Default: report.html in the run folder.")] = None,
+    out: Annotated[Path | None, Option(help="Where the report goes. Default: report.html in the run folder.")] = None,
+    format: Annotated[
+        Literal["html", "json", "md", "junit"], Option(help="All but html go to standard output, or to --out.")
+    ] = "html",
+    by: Annotated[str | None, Option(metavar="COLUMN", help="Add a table for each value of this column.")] = None,
     score: Score = None,
     baseline: Baseline = None,
 ) -> None:
-    """Print a run's summary, and write it as one HTML file and as CSV."""
+    """Print a run's summary, and write it as one HTML file and as CSV; or give it as JSON, Markdown or JUnit."""
     results = Results(RunFolder(folder))
-    show_results(results, score, baseline)
+    if format in FORMATS:
+        text = FORMATS[format](results, score, baseline, by)
+        if out is None:
+            return print(text.encode(errors="replace").decode())
+        with explained(out.parent):
+            out.write_text(text + "\n", encoding="utf-8", errors="replace")
+        return None
+    show_results(results, score, baseline, by)
     written = [out or folder / "report.html", folder / "results.csv"]
     with explained(written[0].parent):
-        written[0].write_text(reporting.report(results, score, baseline), encoding="utf-8")
+        written[0].write_text(reporting.report(results, score, baseline, by), encoding="utf-8", errors="replace")
         write_csv(results, written[1])
         if results.folder.votes():
             written.append(folder / "preferences.jsonl")
             write_preferences(results, written[-1])
-    note(f"Wrote {', '.join(map(str, written))}")
+    return note(f"Wrote {', '.join(map(str, written))}")
 
 
 def compare(
@@ -45,26 +58,44 @@ def compare(
     only: Annotated[str | None, Option("--set", help="Judge this set alone.")] = None,
     baseline: Baseline = None,
     score: Score = None,
-    fail_on: Annotated[Literal["worse", "not-better", "never"], Option(help="When to exit with 1.")] = "worse",
+    fail_on: Annotated[
+        gates.FailOn, Option(help="When to exit with 1. --margin takes the place of `worse`.")
+    ] = "worse",
+    min_score: Annotated[float | None, Option(metavar="X", help="Fail if a judged set's score misses X.")] = None,
+    margin: Annotated[
+        float | None, Option(metavar="D", min=0, help="Fail unless each set is shown to be no more than D worse.")
+    ] = None,
 ) -> None:
     """Judge sets against a baseline, or one run against another. The exit code can gate CI."""
     runs = [Results(RunFolder(path)) for path in (folder, newer) if path]
     verdicts = between(runs[0], runs[1], score, baseline, only) if newer else within(runs[0], score, baseline, only)
     for line in (f"{run.name}: {line}" for run in runs for line in run.problems):
         note(line)
-    if not verdicts or any(verdict.difference.count < 2 for verdict in verdicts):
+    needs_pairs = min_score is None or margin is not None or fail_on == "not-better"
+    if needs_pairs and (not verdicts or any(verdict.difference.count < 2 for verdict in verdicts)):
         raise RequestError("Nothing to compare: it takes two sets or two runs, with prompts that are scored in both.")
     show_verdicts(verdicts)
-    failing = {"worse": ("worse",), "not-better": ("worse", "unclear"), "never": ()}[fail_on]
-    if any(verdict.outcome in failing for verdict in verdicts):
+    judged = [verdict.set for verdict in verdicts] or [runs[-1].set_named(only).name]
+    checks = []
+    if margin is not None:
+        checks += [gates.margin_check(verdict, margin) for verdict in verdicts]
+    if min_score is not None:
+        checks += [gates.min_score_check(runs[-1], name, runs[0].score_named(score), min_score) for name in judged]
+    if checks:
+        checks += [check for name in judged if not (check := gates.completeness_check(runs[-1], name)).passed]
+    for check in checks:
+        say(check.message, "green" if check.passed else "bold red")
+    if margin is None or fail_on != "worse":
+        checks += [gates.verdict_check(verdict, fail_on) for verdict in verdicts]
+    if not all(check.passed for check in checks):
         raise Exit(1)
 
 
-def rescore(folder: Folder, scorers: Scorers = None, run_tests: RunTests = False) -> None:
+def rescore(folder: Folder, scorers: Scorers = None, run_tests: RunTests = None) -> None:
     """Score a run's outputs again, with other scorers."""
     run = RunFolder(folder)
     run.manifest()
-    runner.rescore(run, Scoring.choose(scorers or [], run.cases(), run_tests=run_tests, own_code=True))
+    runner.rescore(run, scorers or stored_scorers(run), run_tests=bool(run_tests))
     show_results(Results(run))
 
 
@@ -79,14 +110,9 @@ def export(
     if verify and to == "generation-config":
         raise RequestError("needs a handler to replay through: use --to endpoint or --to space", "--verify")
     results = Results(RunFolder(folder))
-    manifest = results.manifest
-    spec = exporting.ExportSpec(
-        manifest.model, manifest.origin, results.set_named(chosen) if chosen else results.best_set()
-    )
+    spec = exporting.ExportSpec(results.set_named(chosen) if chosen else results.best_set(), [*results.cases.values()])
     notes = exporting.export(spec, to, out)
     say(f"Exported the set {spec.chosen.name} to {out}.", "bold")
-    if own := {name for case in results.cases.values() for name in case.parameters} - spec.chosen.parameters.keys():
-        notes.insert(0, f"The prompt file's rows set {', '.join(sorted(own))} themselves; a request must do so too.")
     for line in notes:
         say(line)
     if verify:
@@ -97,7 +123,7 @@ def export(
             at = Prefix.similarity(each.evaluated, each.exported)
             was, now = each.evaluated[at:][:40], each.exported[at:][:40]
             say(f"  case {each.case_id}, from character {at}: {was!r} became {now!r}")
-        if differing and manifest.model.dtype != "float32":
+        if differing and spec.model.dtype != "float32":
             say(
                 "In 16 bits, the batch's shape moves logits a little, and texts may part. Only float32 repeats exactly."
             )

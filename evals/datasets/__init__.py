@@ -3,10 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from evals.cases import Case
 from evals.datasets.formats import ReadOptions, cases_of
-from evals.datasets.rows import read_rows
+from evals.datasets.rows import display_name, given_rows, read_rows
 from handler_core.errors import RequestError
 from handler_core.settings import Limits
 
@@ -28,10 +29,14 @@ class PromptSet:
         return f"{shown}\nand {more:,} more" if more > 0 else shown
 
 
-def read_cases(path: Path, options: ReadOptions, limits: Limits) -> PromptSet:
-    found = PromptSet(path.name)
+def read_cases(data: Path | list[Any], options: ReadOptions, limits: Limits) -> PromptSet:
+    """`data` is a file, or rows as a JSON file would hold them."""
+    if isinstance(data, Path):
+        found, rows = PromptSet(display_name(data)), read_rows(data, options.prompt_fields, limits)
+    else:
+        found, rows = PromptSet("the data"), given_rows(data, limits)
     uses: Counter[str] = Counter()
-    for number, (line, row) in enumerate(read_rows(path, options.prompt_fields, limits), 1):
+    for number, (line, row) in enumerate(rows, 1):
         try:
             if isinstance(row, RequestError):
                 raise row

@@ -1,26 +1,25 @@
 """From a row to cases, by the names of its fields."""
 
 import json
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import ValidationError
 
-from evals.cases import Case, fields_of, with_system
-from evals.datasets.rows import field_name
+from evals.cases import ID_FIELDS, Case, fields_of
 from handler_core.errors import RequestError
 from handler_core.params import ALIASES, Params, clean, group_of, is_parameter
 from handler_core.profiles import Profile
 from handler_core.prompts import Chat, Message, valid_text
+from handler_core.recipe import with_system
 from handler_core.serving.handler_requests import read_inputs
 from handler_core.serving.openai_format import constraint_of_format
 from handler_core.settings import Limits
+from handler_core.templates import as_text, field_name, fields_in, fill, list_names
 
 Row = dict[str, Any]
 
-_IDS = ("id", "case_id", "task_id", "question_id", "custom_id", "key", "uid")
 _TEXTS = ("prompt", "question", "instruction", "input", "query", "problem", "text")
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _CONTEXTS = ("context", "input")
@@ -33,7 +32,6 @@ _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "ass
 # Beside a prompt, `seed`, `n` or `choices` usually belong to the data set. In `parameters`, any name counts.
 _SAMPLING = {name for name in Params.model_fields if group_of(name) in ("basic", "sampling")}
 _LOOSE_PARAMETERS = _SAMPLING - {"seed"} | {"stop", "max_tokens"}
-_PLACEHOLDER = re.compile(r"\{(\w[\w -]*)\}")
 
 
 @dataclass(frozen=True)
@@ -41,30 +39,34 @@ class ReadOptions:
     prompt_field: str | None = None
     reference_field: str | None = None
     id_field: str | None = None
-    template: str | None = None
-    system: str | None = None
-    mode: Literal["auto", "chat", "raw"] = "auto"
+    templates: tuple[str | None, ...] = (None,)  # those of the sets, which every row must fit; None needs a prompt
     limit: int | None = None
     skip_bad_rows: bool = False
     profile: Profile = field(default_factory=Profile)  # how a logged handler request was understood
 
     @property
     def prompt_fields(self) -> list[str]:
-        named = _PLACEHOLDER.findall(self.template or "") or filter(None, [self.prompt_field])
-        return [field_name(name) for name in named] or [*_TEXTS, *_CONVERSATIONS, "inputs", "turns"]
+        own = [field_name(self.prompt_field)] if self.prompt_field else [*_TEXTS, *_CONVERSATIONS, "inputs", "turns"]
+        return [name for template in self.templates for name in (fields_in(template) if template else own)]
 
 
 def cases_of(raw: object, number: str, options: ReadOptions, limits: Limits) -> list[Case]:
-    row = _fields(raw)
+    columns = _columns(raw)
+    for template in filter(None, options.templates):
+        fill(template, columns)
+    row = _fields(columns if options.prompt_field else raw)
+    if options.reference_field:
+        row = _fields(columns) | row
     for name in (options.prompt_field, options.reference_field, options.id_field):
         if name and field_name(name) not in row:
-            raise RequestError(f"has no field {name!r}; it has {_names(row)}")
+            raise RequestError(f"has no field {name!r}; it has {list_names(row)}")
     for name in (*_CONVERSATIONS, "turns", "parameters", "tools", "schema"):  # a spreadsheet holds them as JSON text
         if isinstance(row.get(name), str) and row[name].lstrip().startswith(("[", "{")):
             row[name] = limits.parse_json(row[name], name)
-    id = _first(row, [field_name(options.id_field)] if options.id_field else _IDS)
+    id = _first(row, [field_name(options.id_field)] if options.id_field else ID_FIELDS)
     common = {
         "id": number if id is None else valid_text(str(id).strip(), "id"),
+        "columns": columns,
         "prefill": _first(row, ["prefill"], blank=True) or "",
         "follow_ups": row.get("follow_ups") or [],
         "tools": _first(row, ["tools", "functions"]) or [],
@@ -81,17 +83,22 @@ def cases_of(raw: object, number: str, options: ReadOptions, limits: Limits) -> 
     except ValidationError as error:
         raise RequestError.from_validation(error) from None
     for case in cases:
-        valid_text(json.dumps(case.as_json(), ensure_ascii=False), "the row")
-        if options.mode == "raw" and case.follow_ups:
-            raise RequestError("has several turns, which raw mode cannot replay")
-    return [case.as_raw() for case in cases] if options.mode == "raw" else cases
+        valid_text(json.dumps(case.as_json(with_columns=True), ensure_ascii=False), "the row")
+    return cases
 
 
-def _fields(raw: object) -> Row:
+def _columns(raw: object) -> Row:
     if isinstance(raw, str | list):
         return {"prompt": raw}
     if not isinstance(raw, dict):
         raise RequestError("should be an object, a conversation or a string")
+    is_stored_case = "references" in raw and isinstance(raw.get("columns"), dict)
+    return raw["columns"] if is_stored_case else raw
+
+
+def _fields(raw: object) -> Row:
+    if not isinstance(raw, dict):
+        return _columns(raw)
     row = {field_name(name): value for name, value in raw.items()}
     if isinstance(body := row.get("body"), dict):  # OpenAI's batch format
         given = {name: value for name, value in body.items() if is_parameter(name) and name != "logprobs"}
@@ -101,8 +108,15 @@ def _fields(raw: object) -> Row:
 
 
 def _prompts(row: Row, options: ReadOptions, limits: Limits) -> list[Row]:
-    if options.template:
-        return [_text(_PLACEHOLDER.sub(lambda match: _column(row, match[1]), options.template), row)]
+    try:
+        return _own_prompts(row, options, limits)
+    except RequestError:
+        if None in options.templates:
+            raise
+        return [{"prompt": ""} if _is_raw(row) else {"messages": []}]
+
+
+def _own_prompts(row: Row, options: ReadOptions, limits: Limits) -> list[Row]:
     if options.prompt_field:
         return [_text_or_conversation(row[field_name(options.prompt_field)], row)]
     if _first(row, ["inputs"]) is not None:
@@ -112,7 +126,9 @@ def _prompts(row: Row, options: ReadOptions, limits: Limits) -> list[Row]:
             return read(value, row)
     if blank := [name for name in options.prompt_fields if name in row]:
         raise RequestError("is empty", blank[0])
-    raise RequestError(f"has no field such as prompt, messages or question; it has {_names(row)} (see --prompt-field)")
+    raise RequestError(
+        f"has no field such as prompt, messages or question; it has {list_names(row)} (see --prompt-field)"
+    )
 
 
 def _logged_request(row: Row, profile: Profile, limits: Limits) -> list[Row]:
@@ -162,8 +178,11 @@ def _text_or_conversation(value: object, row: Row) -> Row:
 def _text(value: object, row: Row) -> Row:
     if not valid_text(value, "the prompt").strip():
         raise RequestError("is empty", "the prompt")
-    raw = row.get("mode") == "raw" or any(name in row for name in _MARKS_OF_RAW_TEXT)
-    return {"prompt": value} if raw else {"messages": [_user(str(value))]}
+    return {"prompt": value} if _is_raw(row) else {"messages": [_user(str(value))]}
+
+
+def _is_raw(row: Row) -> bool:
+    return row.get("mode") == "raw" or any(name in row for name in _MARKS_OF_RAW_TEXT)
 
 
 def _conversation(raw: object) -> Row:
@@ -200,13 +219,11 @@ def _completed(parts: Row, row: Row, options: ReadOptions) -> Row:
         name: value for name, value in parts["parameters"].items() if ALIASES.get(name, name) not in ("n", "logprobs")
     }
     parts["parameters"] = clean(kept)
-    if options.mode == "chat" and "prompt" in parts:
-        parts["messages"] = [_user(parts.pop("prompt"))]
-    if system := options.system or _first(row, ["system", "system_prompt"]):
+    if system := _first(row, ["system", "system_prompt"]):
         if "messages" in parts:
             parts["messages"] = with_system(parts["messages"], valid_text(system, "system"))
         else:
-            parts["prompt"] = _joined(system, parts["prompt"])
+            parts["system"] = system
     return parts
 
 
@@ -229,14 +246,8 @@ def _reference_texts(value: object) -> list[str]:
         return _reference_texts(value.get("content"))
     if isinstance(value, dict) and "answer_start" in value:  # SQuAD
         return _reference_texts(value.get("text"))
-    text = _as_text(value)
+    text = as_text(value)
     return [text] if text.strip() else []
-
-
-def _column(row: Row, name: str) -> str:
-    if field_name(name) not in row:
-        raise RequestError(f"has no field {name!r} for the template; it has {_names(row)}")
-    return _as_text(row[field_name(name)])
 
 
 def _first(row: Row, names: Any, *, blank: bool = False) -> Any:
@@ -244,17 +255,9 @@ def _first(row: Row, names: Any, *, blank: bool = False) -> Any:
     return next((value for value in with_result if blank or not isinstance(value, str) or value.strip()), None)
 
 
-def _as_text(value: object) -> str:
-    return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
-
-
 def _joined(*parts: object) -> str:
-    return "\n\n".join(filter(None, map(_as_text, parts)))
+    return "\n\n".join(filter(None, map(as_text, parts)))
 
 
 def _user(text: str) -> Message:
     return {"role": "user", "content": text}
-
-
-def _names(row: Row) -> str:
-    return ", ".join(ascii(name)[1:-1][:40] for name in list(row)[:12]) or "none"

@@ -3,14 +3,17 @@
 import csv
 import io
 import json
+import math
+import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from handler_core.errors import RequestError
 from handler_core.settings import Limits
+from handler_core.templates import field_name
 
 Rows = Iterator[tuple[int, Any]]  # a row that cannot be read is its RequestError
 
@@ -21,8 +24,28 @@ _BETWEEN_VALUES = re.compile(r"[\s,]*")
 csv.field_size_limit(2**31 - 1)  # the limits on files and prompts are ours to state
 
 
-def field_name(written: object) -> str:
-    return re.sub(r"[\s_-]+", "_", str(written).strip()).lower()
+def display_name(path: Path) -> str:
+    """A file's name need not be valid Unicode, but what is stored and shown must be."""
+    return os.fsencode(path.name).decode(errors="replace")
+
+
+def given_rows(rows: Iterable[Any], limits: Limits) -> Rows:
+    """Python's values as the JSON that a file would hold. A missing value, which pandas calls NaN, is left out."""
+    for number, row in enumerate(rows, 1):
+        if isinstance(row, dict):
+            row = {name: value for name, value in row.items() if not (isinstance(value, float) and math.isnan(value))}
+        try:
+            yield number, limits.parse_json(json.dumps(row, default=_as_json), "the row")
+        except RequestError as error:
+            yield number, RequestError(error.message)
+        except (TypeError, ValueError, RecursionError) as error:
+            yield number, RequestError(f"cannot be stored as JSON: {error}")
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, bytes):
+        raise TypeError("it holds bytes, such as an image, and only text can be evaluated")
+    return value.tolist() if hasattr(value, "tolist") else str(value)  # arrays, dates and decimals
 
 
 def read_text(path: Path) -> str:
@@ -113,8 +136,8 @@ def _table_rows(text: str, separator: str, above: int) -> Rows:
     try:
         for number, cells in enumerate(reader):
             if number == above:
-                header = [field_name(cell) for cell in cells]
-            elif header and "".join(cells).strip() and [field_name(cell) for cell in cells] != header:
+                header = [cell.strip() for cell in cells]
+            elif header and "".join(cells).strip() and [*map(field_name, cells)] != [*map(field_name, header)]:
                 yield line, _named_cells(header, cells, separator)
             line = reader.line_num + 1
     except csv.Error as error:
@@ -124,8 +147,8 @@ def _table_rows(text: str, separator: str, above: int) -> Rows:
 def _named_cells(header: list[str], cells: list[str], separator: str) -> dict[str, str] | RequestError:
     if "".join(cells[len(header) :]).strip():
         return RequestError(f"{len(cells)} cells under {len(header)} columns; quote text that holds {separator!r}")
-    row: dict[str, str] = {}
+    row: dict[str, tuple[str, str]] = {}
     for name, cell in zip(header, cells, strict=False):
-        if name and row.setdefault(name, cell) != cell:
+        if name and row.setdefault(field_name(name), (name, cell))[1] != cell:
             return RequestError(f"two columns are named {name}")
-    return row
+    return dict(row.values())

@@ -1,4 +1,4 @@
-"""Turns chosen parameters into something to deploy."""
+"""Turns a set into something to deploy."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 from evals.export.folders import write_endpoint, write_space
 from evals.export.generation_config import write_generation_config
 from evals.export.spec import ExportSpec
+from evals.export.weights import check_unchanged
 from evals.runs.folder import StorageError
 
 __all__ = ["TARGETS", "ExportSpec", "export"]
@@ -21,9 +22,10 @@ TARGETS: dict[str, Callable[[ExportSpec, Path], list[str]]] = {
 def export(spec: ExportSpec, target: str, folder: Path) -> list[str]:
     if folder.is_dir() and any(folder.iterdir()):
         raise StorageError(f"{folder} is not empty. Export into a new folder, so that nothing is overwritten.")
+    notes = check_unchanged(spec)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        return TARGETS[target](spec, folder)
+        return notes + TARGETS[target](spec, folder)
     except OSError as error:
         raise StorageError(
             f"Cannot export to {folder.name}: {error.strerror}: {Path(error.filename or '').name}"

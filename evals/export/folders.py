@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -9,21 +10,32 @@ from typing import Any
 import jinja2
 
 from evals.export.spec import ExportSpec
+from evals.export.weights import folder_of, full_model
+from handler_core.fingerprints import LOCAL
+from handler_core.templates import fields_in
 
 _ROOT = Path(__file__).parents[2]  # a checkout, a Space, or site-packages
 _TEMPLATES = Path(__file__).with_name("templates")
-_ADAPTER_FILES = ("adapter_*", "chat_template*", "tokenizer*", "special_tokens_map.json", "vocab.*", "merges.txt")
+_ADAPTER_FILES = (
+    "adapter_*",
+    "chat_template*",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "vocab.*",
+    "merges.txt",
+    "added_tokens.json",
+)
 
 
 def write_endpoint(spec: ExportSpec, folder: Path) -> list[str]:
     _copy_code(folder, "handler_core")
     shutil.copy(_TEMPLATES / "endpoint-requirements.txt", folder / "requirements.txt")
-    notes = _write_settings(spec, folder, {"handler.py": "handler.py.jinja"})
+    notes = _write_settings(spec, folder, {"handler.py": "handler.py.jinja", "README.md": "endpoint.md.jinja"})
     if spec.model.dtype.endswith("+int8"):
         notes.append("The container's transformers is too old for our 8-bit weights, so they stay in 16 or 32 bits.")
-    if Path(spec.model.model).is_dir():
-        return [*notes, "The model is a local folder. Upload its files and these into one model repository."]
-    return [*notes, "Upload it with `hf upload USER/REPO FOLDER .`, then deploy that repository as an endpoint."]
+    if spec.model.revision.startswith(LOCAL):
+        notes.append(f"{full_model(spec)} is a local folder. Upload its files and these into one model repository.")
+    return [*notes, "Its README.md shows how to upload it, and a request."]
 
 
 def write_space(spec: ExportSpec, folder: Path) -> list[str]:
@@ -31,9 +43,12 @@ def write_space(spec: ExportSpec, folder: Path) -> list[str]:
     shutil.copy(_ROOT / "app.py", folder)
     extras = ["torchao"] if spec.model.dtype.endswith("+int8") else []
     (folder / "requirements.txt").write_text("\n".join([*_own_requirements(), *extras]) + "\n", encoding="utf-8")
-    notes = _write_settings(spec, folder, {"space.py": "space.py.jinja", "README.md": "README.md.jinja"})
-    if Path(spec.model.model).is_dir():
-        notes.append("The model is a local folder. Upload it to the Hub, and set the Space's HF_MODEL_ID to its id.")
+    notes = _write_settings(spec, folder, {"space.py": "space.py.jinja", "README.md": "space.md.jinja"})
+    if spec.model.revision.startswith(LOCAL):
+        variable = "HANDLER_BASE" if spec.model.default_adapter else "HF_MODEL_ID"
+        notes.append(
+            f"{full_model(spec)} is a local folder. Upload it to the Hub, and set the Space's {variable} to its id."
+        )
     return [*notes, "Create a Gradio Space, then upload it with `hf upload USER/SPACE FOLDER . --repo-type space`."]
 
 
@@ -49,29 +64,24 @@ def _own_requirements() -> list[str]:
 
 
 def _write_settings(spec: ExportSpec, folder: Path, files: dict[str, str]) -> list[str]:
-    model, notes = spec.model, []
+    model, notes = spec.model, _request_notes(spec)
     (folder / "profile.json").write_text(json.dumps(spec.profile, indent=2) + "\n", encoding="utf-8")
-    adapter: dict[str, Any] | None = None
-    if spec.adapter:
-        name, source = spec.adapter
-        adapter = {"name": name, "source": source, "copied": Path(source).is_dir()}
-        if adapter["copied"] and spec.with_weights:
-            (folder / "adapter").mkdir()
-            for file in {file for pattern in _ADAPTER_FILES for file in Path(source).glob(pattern)}:
-                shutil.copy(file, folder / "adapter")
-        elif adapter["copied"]:
-            notes.append(f"Put the files of the adapter {name} into the folder `adapter`.")
-    if spec.chosen.system:
-        notes.append("The system prompt goes before a string input. A conversation brings its own.")
-    is_local = Path(model.model).is_dir()
+    full = full_model(spec)
+    local = folder_of(spec, full)
     values = {
-        "model": str(Path(model.model).resolve()) if is_local and spec.with_weights else model.model,
-        # An adapter's recorded revision is its base's.
-        "revision": "" if is_local or model.default_adapter else model.revision,
+        "model": str(local) if local and spec.with_weights else full,
+        "revision": "" if model.revision.startswith(LOCAL) else model.revision,
         "dtype": model.dtype.removesuffix("+int8"),
         "int8": model.dtype.endswith("+int8"),
-        "trust_remote_code": spec.origin.trust_remote_code,
-        "adapter": adapter,
+        "trust_remote_code": spec.chosen.origin.trust_remote_code,
+        # Python expressions: the adapter that is the model, and the one that the set picks by name.
+        "tuned": _shipped(spec, model.model, folder / "tuned", notes) if model.default_adapter else None,
+        "adapter": spec.adapter
+        and {"name": spec.adapter[0], "source": _shipped(spec, spec.adapter[1], folder / "adapter", notes)},
+        "request": json.dumps({"inputs": _example_input(spec)}, ensure_ascii=False),
+        "parts": spec.prompt_parts,
+        "fields": fields_in(spec.recipe.template or ""),
+        "mode": spec.mode,
         "gradio": metadata.version("gradio"),
     }
     templates = jinja2.Environment(
@@ -81,3 +91,56 @@ def _write_settings(spec: ExportSpec, folder: Path, files: dict[str, str]) -> li
     for written, template in files.items():
         (folder / written).write_text(templates.get_template(template).render(values), encoding="utf-8")
     return notes
+
+
+def _shipped(spec: ExportSpec, source: str, target: Path, notes: list[str]) -> str:
+    """Copy an adapter that is a folder. Returns the Python expression by which the export finds it."""
+    local = folder_of(spec, source)
+    if local is None:
+        return repr(source)
+    if spec.with_weights:
+        target.mkdir()
+        for file in {file for pattern in _ADAPTER_FILES for file in local.glob(pattern)}:
+            shutil.copy(file, target)
+    else:
+        notes.append(f"Put the files of the adapter into the folder `{target.name}`.")
+    return f"str(HERE / {target.name!r})"
+
+
+def _request_notes(spec: ExportSpec) -> list[str]:
+    notes, profile, carried = [], spec.chosen.origin.profile, ", ".join(spec.prompt_parts)
+    sent = "a user's message" if spec.mode == "chat" else "raw text"
+    notes.append(f"A string is sent as {sent}, as it was evaluated" + (f", with the {carried}." if carried else "."))
+    if profile and profile.get("string_input", "raw") != spec.profile["string_input"]:
+        mode = "raw" if spec.mode == "chat" else "chat"
+        notes.append(f"The run's profile would have sent it otherwise. To keep that, evaluate with --mode {mode}.")
+    if profile.get("system_prompt") not in (None, spec.system):
+        notes.append("The profile's system prompt was not evaluated, so it is not shipped. Give it as --system.")
+    if own := {name for case in spec.cases for name in spec.parameters_of(case)} - {"seed"}:
+        notes.append(f"The rows differ in {', '.join(sorted(own))}, so a request must give its own.")
+    if any(
+        isinstance(inputs, list) or "messages" in inputs
+        for inputs in map(spec.inputs_of, spec.cases)
+        if not isinstance(inputs, str)
+    ):
+        notes.append(
+            "Some rows have a system prompt, earlier turns or a prefill of their own: send those as a conversation."
+        )
+    return notes
+
+
+def _example_input(spec: ExportSpec) -> Any:
+    """In the shape of the first row's, without its text."""
+    if not spec.recipe.template:
+        return "Your text"
+    inputs = spec.inputs_of(spec.cases[0]) if spec.cases else dict.fromkeys(fields_in(spec.recipe.template), "")
+    return _placeholders(inputs, fields_in(spec.recipe.template)[0])
+
+
+def _placeholders(value: Any, name: str) -> Any:
+    if isinstance(value, str) and value.startswith(("[", "{")):  # a spreadsheet's cell, which a template may index
+        with suppress(ValueError):
+            value = json.loads(value)
+    if isinstance(value, dict):
+        return {key: own if key == "role" else _placeholders(own, key) for key, own in value.items()}
+    return [_placeholders(each, name) for each in value] if isinstance(value, list) else f"Your {name}"

@@ -26,7 +26,7 @@ def write_generation_config(spec: ExportSpec, folder: Path) -> list[str]:
             *values.get("sequence_bias", ()),
             *([[int(id)], bias] for id, bias in biases.items()),
         ]
-    lost = ["the system prompt"] if spec.chosen.system else []
+    lost = [f"the {name}" for name in spec.prompt_parts]
     for name, value in values.items():
         if name in _SAME_NAME or group_of(name) == "generate":
             if not (params.greedy and name in _SAMPLING) and value != []:

@@ -1,45 +1,151 @@
 """All that an export must carry to write what was evaluated."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from evals.runs.records import Origin
-from evals.sets import ParameterSet
+from evals.cases import Case
+from evals.runs.records import RunSet
+from evals.runs.tasks import parameters_of
 from handler_core.errors import RequestError
 from handler_core.model_info import ModelInfo
 from handler_core.params import BASE, FILTERS, resolve
+from handler_core.recipe import Mode, Recipe
+from handler_core.templates import field_name, fields_in
 
 
 @dataclass(frozen=True)
 class ExportSpec:
-    model: ModelInfo
-    origin: Origin
-    chosen: ParameterSet
+    chosen: RunSet
+    cases: list[Case] = field(default_factory=list)  # what all of them share is shipped too
     with_weights: bool = True  # whether an adapter in a folder may be copied; a visitor gets no weights
 
     def __post_init__(self) -> None:
-        if self.origin.endpoint:
-            raise RequestError("This run was made on an endpoint, so its model and its defaults are not known.")
+        if self.chosen.origin.endpoint:
+            raise RequestError("This set ran on an endpoint, so its model and its defaults are not known.")
+        if not self.chosen.info:
+            raise RequestError(f"The set {self.chosen.name} has not been evaluated yet.")
+
+    @property
+    def model(self) -> ModelInfo:
+        assert self.chosen.info
+        return self.chosen.info
+
+    @cached_property
+    def shared_parameters(self) -> dict[str, Any]:
+        first = self.cases[0].parameters if self.cases else {}
+        return {
+            name: value
+            for name, value in first.items()
+            if all(each.parameters.get(name) == value for each in self.cases)
+        }
 
     @cached_property
     def parameters(self) -> dict[str, Any]:
         """Neutral values are stated too, so that no default of the model or of transformers can take their place."""
-        params = resolve(self.model.defaults, self.chosen.parameters)
+        params = resolve(self.model.defaults, self.shared_parameters, self.chosen.parameters)
         stated = {"max_new_tokens", "temperature", *FILTERS[:2], *self.model.defaults, *params.changed()}
         return params.model_dump(mode="json", include=stated - {"seed"})
 
     @property
     def adapter(self) -> tuple[str, str] | None:
         """The name and the source of the adapter that is used, unless the model is that adapter itself."""
-        name = self.parameters.get("adapter", BASE)
-        return (name, self.origin.adapters[name]) if name in self.origin.adapters else None
+        name, adapters = self.parameters.get("adapter", BASE), self.chosen.origin.adapters
+        return (name, adapters[name]) if name in adapters else None
+
+    @cached_property
+    def mode(self) -> Mode:
+        """How a string is sent. Where rows differ it is raw text, since the others can come as conversations."""
+        if not self.cases and not self.chosen.recipe.mode:
+            is_chat = self.chosen.system or self.chosen.origin.profile.get("string_input") == "user"
+            return "chat" if is_chat else "raw"
+        return self.chosen.recipe.mode or _shared(case.input.mode for case in self.cases) or "raw"
+
+    @cached_property
+    def system(self) -> str | None:
+        """The system prompt that a string gets."""
+        if self.chosen.system is not None:
+            return self.chosen.system or None
+        if not self.cases:
+            return self.chosen.origin.profile.get("system_prompt") if self.mode == "chat" else None
+        return _shared(_own_system(case) for case in self.cases)
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        own = self.chosen.recipe
+        shared = {"prefill": _shared(case.prefill for case in self.cases) or None}
+        if self.mode == "raw":  # in a chat it is only the default, which a conversation's own replaces
+            shared["system"] = self.system
+        return own.model_copy(update={name: value for name, value in shared.items() if getattr(own, name) is None})
+
+    @property
+    def prompt_parts(self) -> list[str]:
+        """The names of what the export puts around an input."""
+        recipe = self.recipe
+        parts = {
+            "system prompt": self.system,
+            "template": recipe.template,
+            "examples": recipe.examples,
+            "prefill": recipe.prefill,
+        }
+        return [name for name, part in parts.items() if part]
 
     @property
     def profile(self) -> dict[str, Any]:
-        system = {"string_input": "user", "system_prompt": self.chosen.system} if self.chosen.system else {}
         parameters = dict(self.parameters)
         if not parameters["temperature"]:  # said this way, a request can still ask to sample
             del parameters["temperature"]
             parameters["do_sample"] = False
-        return self.origin.profile | system | {"parameters": parameters}
+        profile = self.chosen.origin.profile | {
+            "string_input": "user" if self.mode == "chat" else "raw",
+            "system_prompt": self.system if self.mode == "chat" else None,
+            "recipe": self.recipe.model_dump(exclude_defaults=True),
+            "parameters": parameters,
+        }
+        if not all(isinstance(self.inputs_of(case), str) for case in self.cases):
+            profile.pop("one_string_only", None)
+        return profile
+
+    def inputs_of(self, case: Case) -> Any:
+        """What a client sends for this row: only what the export cannot know."""
+        chat, recipe = case.input.chat, self.recipe
+        turns = [message for message in chat.messages if message["role"] != "system"]
+        is_lone = (
+            len(turns) <= 1
+            and (bool(recipe.template) or [message["role"] for message in turns] == ["user"])
+            and (recipe.mode or case.input.mode) == self.mode
+            and (recipe.system is not None or _own_system(case) == self.system)
+            and (recipe.prefill is not None or not chat.prefill)
+            and not chat.tools
+        )
+        conversation = chat.with_prefill_as_message() if recipe.prefill is None else chat.messages
+        own = {"messages": conversation} | ({"tools": chat.tools} if chat.tools else {})
+        if recipe.template:
+            names = fields_in(recipe.template)
+            fields = {name: value for name, value in case.columns.items() if field_name(name) in names}
+            only = next(iter(fields.values()))
+            if not is_lone:
+                return fields | own
+            return only if len(fields) == 1 and isinstance(only, str) and only else fields
+        if is_lone:
+            return case.question
+        if case.messages is None and not recipe.mode:
+            return case.to_send(Recipe(system="" if recipe.system is not None else None, prefill=recipe.prefill and ""))
+        return own if chat.tools else conversation
+
+    def parameters_of(self, case: Case) -> dict[str, Any]:
+        """The row's own parameters that the export does not hold."""
+        own = case.parameters.keys() - self.shared_parameters.keys() - self.chosen.parameters.keys()
+        return {name: value for name, value in parameters_of(case, self.chosen).items() if name in own}
+
+
+def _own_system(case: Case) -> str | None:
+    messages = case.input.chat.messages
+    return messages[0]["content"] if messages and messages[0]["role"] == "system" else None
+
+
+def _shared(values: Iterable[Any]) -> Any:
+    """The value that all have, or None."""
+    different = set(values)
+    return different.pop() if len(different) == 1 else None

@@ -11,11 +11,9 @@ from typing import Any
 
 from evals.analysis.results import Results
 from evals.backends.endpoint import HandlerApi
+from evals.cases import Case
 from evals.export.spec import ExportSpec
-from evals.runs.plan import parameters_of
-from evals.runs.records import Output
 from handler_core.errors import HandlerError, RequestError
-from handler_core.prompts import Chat
 
 _CASES = 8
 # The handler is loaded by path, as the container does it. A Space's launcher runs up to the start of its app.
@@ -44,31 +42,26 @@ class Replay:
 
 
 def verify(results: Results, spec: ExportSpec, folder: Path) -> list[Replay]:
-    replayable = [
-        output
-        for output in results.outputs
-        if output.set == spec.chosen.name
-        and not (output.error or output.repeat or output.earlier_texts or results.cases[output.case_id].tools)
-    ]
+    """Of several turns, the first is replayed."""
+    replayable = [each for each in results.outputs if each.set == spec.chosen.name and not (each.error or each.repeat)]
     if not (outputs := replayable[:_CASES]):
-        raise RequestError("This set has no finished output of a single turn to replay.")
-    replies = _replay(folder.resolve(), [_request(results, spec, output) for output in outputs])
-    strips = spec.profile.get("strip")
+        raise RequestError("This set has no finished output to replay.")
+    replies = _replay(folder.resolve(), [_request(spec, results.cases[each.case_id], each.seed) for each in outputs])
+    texts = [[*each.earlier_texts, each.text][0] for each in outputs]
+    strips = spec.chosen.origin.profile.get("strip")
     return [
-        Replay(output.case_id, output.text.strip() if strips else output.text, HandlerApi().read(reply).text)
-        for output, reply in zip(outputs, replies, strict=True)
+        Replay(output.case_id, text.strip() if strips else text, HandlerApi().read(reply).text)
+        for output, text, reply in zip(outputs, texts, replies, strict=True)
     ]
 
 
-def _request(results: Results, spec: ExportSpec, output: Output) -> dict[str, Any]:
-    """Only the seed and the row's own parameters are sent. All others must come from the export."""
-    case = results.cases[output.case_id]
-    merged = parameters_of(case, spec.chosen)
-    own = {name: merged[name] for name in case.parameters.keys() - spec.chosen.parameters.keys()}
-    shape = {"return_full_text": False, "skip_special_tokens": merged.get("skip_special_tokens", True)}
-    prompt = case.to_send(spec.chosen.system)
-    inputs = prompt.with_prefill_as_message() if isinstance(prompt, Chat) else prompt
-    return {"inputs": inputs, "parameters": own | shape | {"seed": output.seed}}
+def _request(spec: ExportSpec, case: Case, seed: int) -> dict[str, Any]:
+    """The row's own input and parameters, and the seed. All else must come from the export."""
+    profile, parameters = spec.chosen.origin.profile, spec.parameters_of(case) | {"seed": seed}
+    if profile.get("echo") or profile.get("keep_special_tokens"):  # they shape the reply, and not its tokens
+        skips = spec.parameters.get("skip_special_tokens", True)
+        parameters = {"return_full_text": False, "skip_special_tokens": skips} | parameters
+    return {"inputs": spec.inputs_of(case), "parameters": parameters}
 
 
 def _replay(folder: Path, requests: list[dict[str, Any]]) -> list[Any]:

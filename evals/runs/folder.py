@@ -1,4 +1,8 @@
-"""A run on disk. Outputs are appended as they finish, and every other write replaces a file in one step."""
+"""A run on disk. Outputs are appended as they finish, and every other change replaces all its files together.
+
+Such a change writes each file as NAME.next, the manifest last. Once that one exists the change counts: readers prefer
+the .next files, and the next writer finishes renaming them.
+"""
 
 import json
 import os
@@ -11,6 +15,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from evals.cases import Case
+from evals.runs.migration import upgraded
 from evals.runs.records import FORMAT_VERSION, Manifest, Output, Vote
 from handler_core.errors import HandlerError, RequestError
 
@@ -33,27 +38,27 @@ class RunFolder:
 
     @property
     def exists(self) -> bool:
-        return self.manifest_file.is_file()
+        return self._current(self.manifest_file).is_file()
 
     def manifest(self) -> Manifest:
         if not self.exists:
             raise StorageError(f"{self.path.name} is not a run folder: it has no manifest.json.")
         try:
-            fields = json.loads(self.manifest_file.read_bytes())
+            fields = json.loads(self._current(self.manifest_file).read_bytes())
             if fields["format_version"] > FORMAT_VERSION:
                 raise StorageError(f"{self.path.name} was written by a newer Handler Lab. Upgrade to open it.")
-            return Manifest.model_validate(fields)
+            return Manifest.model_validate(upgraded(fields))
         except (ValueError, KeyError, TypeError):
             raise StorageError(f"{self.path.name}/manifest.json is damaged, or is not ours.") from None
 
     def cases(self) -> list[Case]:
-        return list(_read(self.cases_file, Case))
+        return list(_read(self._current(self.cases_file), Case))
 
     def outputs(self) -> list[Output]:
-        return list(_read(self.results_file, Output))
+        return list(_read(self._current(self.results_file), Output))
 
     def spare_outputs(self) -> list[Output]:
-        return list(_read(self.spare_file, Output))
+        return list(_read(self._current(self.spare_file), Output))
 
     def votes(self) -> list[Vote]:
         return list(_read(self.votes_file, Vote))
@@ -75,17 +80,22 @@ class RunFolder:
                     f"Another run is writing to {self.path.name}. Wait, or choose another folder."
                 ) from None
         try:
+            self._finish_commit()
             yield
         finally:
             lock.release()
 
-    def start(self, manifest: Manifest, cases: list[Case], kept: list[Output], spare: Iterable[Output]) -> None:
-        # The spares go first: a kill between two of these steps must not lose an output.
-        if (lines := list(map(as_line, spare))) or self.spare_file.exists():
-            self.replace(self.spare_file, lines)
-        self.replace(self.manifest_file, [manifest.model_dump_json(indent=2), "\n"])
-        self.replace(self.cases_file, (json.dumps(case.as_json()) + "\n" for case in cases))
-        self.replace(self.results_file, map(as_line, kept))
+    def commit(self, manifest: Manifest, cases: list[Case], outputs: Iterable[Output], spare: Iterable[Output]) -> None:
+        """Afterwards the folder holds all of these, or else all that it held before."""
+        fields = manifest.model_dump() | {"format_version": FORMAT_VERSION}
+        try:
+            if (lines := list(map(as_line, spare))) or self.spare_file.exists():
+                self.replace(_next(self.spare_file), lines)
+            self.replace(_next(self.cases_file), (json.dumps(case.as_json(with_columns=True)) + "\n" for case in cases))
+            self.replace(_next(self.results_file), map(as_line, outputs))
+            self.replace(_next(self.manifest_file), [json.dumps(fields, indent=2, default=str), "\n"])
+        finally:
+            self._finish_commit()
 
     def replace(self, file: Path, lines: Iterable[str]) -> None:
         draft = file.with_suffix(".draft")
@@ -103,10 +113,40 @@ class RunFolder:
         with explained(self.path), file.open("a+b") as opened:
             if size := opened.tell():
                 opened.seek(size - 1)
-                if opened.read(1) != b"\n":  # the half line that a kill or a full disk left
+                if opened.read(1) != b"\n":
                     opened.seek(0)
-                    opened.truncate(opened.read().rfind(b"\n") + 1)
+                    whole, newline, last = opened.read().rpartition(b"\n")
+                    if _is_json(last):
+                        opened.write(b"\n")
+                    else:  # half a line, which a kill or a full disk left
+                        opened.truncate(len(whole + newline))
             opened.write(as_line(record).encode())
+
+
+    def _current(self, file: Path) -> Path:
+        is_pending = _next(self.manifest_file).exists() and _next(file).exists()
+        return _next(file) if is_pending else file
+
+    def _finish_commit(self) -> None:
+        """Complete a change that counts, or remove what is left of one that does not."""
+        counts = _next(self.manifest_file).exists()
+        with explained(self.path):
+            for file in (self.spare_file, self.cases_file, self.results_file, self.manifest_file):
+                if counts and _next(file).exists():
+                    _next(file).replace(file)
+                _next(file).unlink(missing_ok=True)
+
+
+def _next(file: Path) -> Path:
+    return file.with_name(f"{file.name}.next")
+
+
+def _is_json(line: bytes) -> bool:
+    try:
+        json.loads(line)
+    except ValueError:
+        return False
+    return True
 
 
 @contextmanager

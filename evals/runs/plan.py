@@ -1,110 +1,94 @@
-"""Which outputs a run consists of, the key of each, and the order in which to make them."""
+"""From a spec to a plan: its data is read, its sets are complete and its scorers are chosen. No model is loaded yet."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
-from evals.backends import Task
-from evals.cases import Case, digest
-from evals.runs.records import Generated, Output
-from evals.sets import ParameterSet
+from evals.cases import Case
+from evals.datasets import EXAMPLE, PromptSet, ReadOptions, read_cases
+from evals.datasets.shots import Shots, own_rows_needed
+from evals.runs.records import RunSet
+from evals.scorers import Scoring
+from evals.sets import RECIPE_KEYS, EvalSet
+from evals.spec import Spec
 from handler_core.errors import RequestError
-from handler_core.model_info import ModelInfo
-from handler_core.params import BASE, FILTERS, MAX_SEED, merge, resolve
-from handler_core.prompts import NO_TEMPLATE
-
-_CASES_PER_BLOCK = 32
-_PREFIX_CHARACTERS = 300
+from handler_core.profiles import Profile, load_profile
+from handler_core.recipe import Example, Recipe
+from handler_core.settings import Settings
 
 
 @dataclass(frozen=True)
 class Plan:
+    spec: Spec
     source: str
     cases: list[Case]
-    sets: list[ParameterSet]
-    repeats: int = 1
-    seed: int = 0
+    sets: list[RunSet]
+    scoring: Scoring
+    shots: Shots | None = None
     notes: list[str] = field(default_factory=list)
 
     @property
     def size(self) -> int:
-        return len(self.cases) * len(self.sets) * self.repeats
+        return len(self.cases) * len(self.sets) * self.spec.repeats
+
+    def completed(self, eval_set: EvalSet) -> RunSet:
+        cases = self.shots.cases_for(eval_set) if self.shots else []
+        recipe = Recipe(template=eval_set.template)
+        examples = [Example(input=case.under(recipe).question, output=case.references[0]) for case in cases]
+        return RunSet(**dict(eval_set), examples=examples, example_rows=[case.as_json(with_columns=True) for case in cases])
 
 
-@dataclass(frozen=True)
-class PlannedOutput:
-    """One output that the run should have. Slots whose tasks have one key share the work."""
-
-    case: Case
-    set: ParameterSet
-    repeat: int
-    task: Task
-
-    def with_result(self, generated: Generated) -> Output:
-        place = {"case_id": self.case.id, "set": self.set.name, "repeat": self.repeat}
-        return Output.model_validate(
-            dict(generated) | place | {"key": self.task.key, "seed": self.task.parameters["seed"]}
-        )
-
-
-def adapt_to_model(model: ModelInfo, cases: list[Case]) -> tuple[list[Case], list[str]]:
-    """A model without a chat template takes a lone question as raw text."""
-    chats = [case for case in cases if case.messages is not None]
-    if model.template or not chats:
-        return cases, []
-    for case in chats:
-        if case.follow_ups or sum(message["role"] != "system" for message in case.messages or ()) > 1:
-            raise RequestError(f"is a conversation. {NO_TEMPLATE}", f"case {case.id}")
-    return [case.as_raw() for case in cases], ["The model has no chat template, so the prompts were sent as raw text."]
-
-
-def planned_outputs(plan: Plan, model: ModelInfo) -> Iterator[PlannedOutput]:
-    """In the order of work. A case's outputs lie together, and a batch holds few adapters, since each is a pass."""
-    groups: dict[object, list[ParameterSet]] = {}
-    for each in plan.sets:
-        weights = each.parameters.get("adapter"), each.parameters.get("adapter_scale")
-        groups.setdefault(weights, []).append(each)
-    neighbours: dict[str, list[Case]] = {}
-    for case in plan.cases:
-        neighbours.setdefault(case.transcript[:_PREFIX_CHARACTERS], []).append(case)
-    cases = [case for alike in neighbours.values() for case in alike]
-    for start in range(0, len(cases), _CASES_PER_BLOCK):
-        for sets in groups.values():
-            for case in cases[start : start + _CASES_PER_BLOCK]:
-                for each in sets:
-                    yield from _plan_repeats(case, each, range(plan.repeats), plan.seed, model)
+def make_plan(
+    spec: Spec, settings: Settings, *, from_web: bool = False, added: Sequence[Case] = (), source: str | None = None
+) -> Plan:
+    """From the web, a plan is held to the web's limits, and can name no file or code. `added` follow the data."""
+    sets = spec.all_sets
+    variants = sets + _tuning_variants(spec, sets[0])
+    limit = spec.limit
+    if from_web:  # one row too many is enough to refuse the run, however long the file is
+        too_many = settings.max_web_outputs // (len(sets) * spec.repeats) + 1
+        limit = min(limit or too_many, too_many)
+    options = ReadOptions(
+        prompt_field=spec.prompt_field,
+        reference_field=spec.reference_field,
+        id_field=spec.id_field,
+        templates=tuple(dict.fromkeys(each.template or None for each in variants)),
+        limit=limit and limit + own_rows_needed(variants),
+        skip_bad_rows=spec.skip_bad_rows,
+        profile=load_profile(settings.profile),
+    )
+    found = PromptSet("added") if added and not spec.data else read_cases(_data(spec), options, settings)
+    shots = Shots(options, settings, may_read_files=not from_web)
+    cases, notes = shots.set_aside(variants, found.cases)  if found.cases else ([], [])
+    cases = cases[:limit] + _with_free_ids(added, found.cases)
+    if found.faults:
+        notes.insert(0, f"{len(found.faults):,} rows were skipped:\n{found.describe_faults()}")
+    if from_web:
+        settings.enforce("max_web_outputs", len(cases) * len(sets) * spec.repeats, "prompts times sets times repeats")
+    if any(each.mode == "raw" for each in variants) and (case := next((each for each in cases if each.follow_ups), None)):
+        raise RequestError("has several turns, which raw mode cannot replay", f"case {case.id}")
+    scoring = Scoring.choose(spec.scorers, cases, run_tests=spec.run_tests, own_code=not from_web)
+    plan = Plan(spec, source or found.name, cases, [], scoring, shots, notes)
+    return replace(plan, sets=[plan.completed(each) for each in sets])
 
 
-def parameters_of(case: Case, parameter_set: ParameterSet) -> dict[str, Any]:
-    return merge(case.parameters, parameter_set.parameters)
+def _data(spec: Spec) -> Path | list[object]:
+    if isinstance(spec.data, list):
+        return spec.data
+    return EXAMPLE if spec.data == "example" and not Path(spec.data).exists() else Path(spec.data)
 
 
-def _plan_repeats(
-    case: Case, parameter_set: ParameterSet, repeats: Sequence[int], seed: int, model: ModelInfo
-) -> Iterator[PlannedOutput]:
-    parameters = parameters_of(case, parameter_set) | {"n": 1}
-    params = resolve(model.defaults, parameters)
-    adapter = params.adapter or model.default_adapter or BASE
-    without_effect = {"seed", "adapter", "logprobs"}
-    if params.greedy:
-        without_effect.update(FILTERS)
-    if adapter == BASE:
-        without_effect.add("adapter_scale")
-    # Where the model's defaults are unknown, as on a server, a stated neutral value differs from none.
-    stated = {*params.changed(), *([] if model.defaults else parameters)}
-    decisive = params.model_dump(mode="json", include=stated - without_effect)
-    prompt = case.to_send(parameter_set.system)
-    follow_ups = tuple(turn.content for turn in case.follow_ups)
-    weights = (model.model, model.revision, model.dtype, model.template, model.adapters.get(adapter, adapter))
-    work = digest(weights, prompt if isinstance(prompt, str) else vars(prompt), follow_ups, decisive)
-    for repeat in repeats:
-        own = _seed(case, parameter_set, repeat, seed)
-        key = work if params.greedy else digest(work, own)
-        yield PlannedOutput(case, parameter_set, repeat, Task(key, case.id, prompt, parameters | {"seed": own}, follow_ups))
+def _tuning_variants(spec: Spec, baseline: EvalSet) -> list[EvalSet]:
+    """One set for each part of a recipe that a tuning may try, since the data must fit them all."""
+    space = spec.tune.space if spec.tune else {}
+    return [
+        EvalSet.of("space", baseline.values | {name: value})
+        for name in RECIPE_KEYS
+        for value in space.get(name, ())
+    ]
 
 
-def _seed(case: Case, parameter_set: ParameterSet, repeat: int, run_seed: int) -> int:
-    """The same in all sets, so that they differ by their parameters and not by luck, unless a set names its own."""
-    if "seed" in case.parameters and "seed" not in parameter_set.parameters:
-        return int(case.parameters["seed"] + repeat) & MAX_SEED
-    return int(digest(parameter_set.parameters.get("seed", run_seed), case.id, repeat), 16) % 2**31
+def _with_free_ids(added: Sequence[Case], others: list[Case]) -> list[Case]:
+    taken = {case.id for case in others}
+    ids = (id for number in range(1, len(others) + len(added) + 1) if (id := f"added-{number}") not in taken)
+    return [case.model_copy(update={"id": id}) for case, id in zip(added, ids, strict=False)]

@@ -5,10 +5,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from evals.sets import ParameterSet
+from evals.sets import EvalSet
 from handler_core.model_info import ModelInfo
+from handler_core.recipe import Example, Recipe
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Origin(BaseModel):
@@ -16,20 +17,43 @@ class Origin(BaseModel):
 
     endpoint: str | None = None
     adapters: dict[str, str] = {}  # name to Hub id or folder
+    folders: dict[str, str] = {}  # each model, base and adapter that is a folder, to its absolute path
     profile: dict[str, Any] = {}
     trust_remote_code: bool = False
+
+
+class RunSet(EvalSet):
+    """A set with all that it came to mean in a run."""
+
+    examples: list[Example] = []
+    example_rows: list[Any] = []  # what they were made of
+    info: ModelInfo | None = None  # until its model has been loaded
+    origin: Origin = Origin()
+
+    def values_on(self, loaded_model: str) -> dict[str, Any]:
+        """The values that make this set again from the run's own cases, which lack the rows that became examples."""
+        values = {name: value for name, value in self.values.items() if name != "shots"}
+        if self.example_rows:
+            values["shots"] = self.example_rows
+        if self.info and self.info.model != loaded_model:
+            values["model"] = self.info.model
+        return values
+
+    @property
+    def recipe(self) -> Recipe:
+        mode = "raw" if self.info and not self.info.template else self.mode
+        return Recipe(system=self.system, template=self.template, examples=self.examples, prefill=self.prefill, mode=mode)
 
 
 class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
     updated: str = Field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     source: str
-    model: ModelInfo
-    origin: Origin = Origin()
-    sets: list[ParameterSet]
+    spec: dict[str, Any]  # what was last asked for; `sets` may also hold those of earlier commands
+    sets: list[RunSet]
     repeats: int = 1
     seed: int = 0
-    scorers: list[str] = []
+    scorers: list[str] = []  # the names of the scores, the deciding one first
     notes: list[str] = []
     versions: dict[str, str] = {}
 
@@ -52,6 +76,7 @@ class Output(Generated):
     """A line of results.jsonl."""
 
     case_id: str
+    case_key: str = ""  # joins it to its case; empty in format 1
     set: str
     repeat: int
     seed: int
@@ -60,6 +85,10 @@ class Output(Generated):
     faults: list[str] = []
     score_error: str | None = None
     score_key: str = ""  # covers all that decides the scores
+
+    def belongs_to(self, case_key: str | None) -> bool:
+        """`case_key` is that of the case with this output's id, if there is one."""
+        return case_key is not None and self.case_key in ("", case_key)
 
 
 class Vote(BaseModel):

@@ -1,165 +1,154 @@
-"""Runs a plan into a folder, generating only what the folder does not hold yet."""
+"""Runs a plan into a folder, one model after another, generating only what the folder does not hold yet."""
 
-import threading
-import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, suppress
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import replace
 from importlib import metadata
-from typing import Any
+from itertools import chain
 
-from evals.backends import Backend
+from evals.runs.context import EvalContext, OutputCache
 from evals.runs.folder import RunFolder
-from evals.runs.plan import Plan, PlannedOutput, planned_outputs, adapt_to_model
-from evals.runs.records import Manifest, Output
+from evals.runs.plan import Plan
+from evals.runs.progress import Progress
+from evals.runs.records import Manifest, Output, RunSet
+from evals.runs.tasks import check_template, planned_outputs
 from evals.scorers import Scoring
-from evals.sets import ParameterSet
 from handler_core.errors import RequestError
 
 
-@dataclass
-class Progress:
-    total: int = 0
-    reused: int = 0
-    made: int = 0
-    failed: int = 0
-    tokens: int = 0
-    unit: str = "outputs"
-    started: float = field(default_factory=time.monotonic)
-
-    @property
-    def done(self) -> int:
-        return self.reused + self.made
-
-    def __str__(self) -> str:
-        seconds = max(time.monotonic() - self.started, 1e-9)
-        parts = [f"{self.done:,} of {self.total:,} {self.unit}"]
-        if self.reused:
-            parts.append(f"{self.reused:,} reused")
-        if self.failed:
-            parts.append(f"{self.failed:,} failed")
-        if self.tokens:
-            parts.append(f"{self.tokens / seconds:,.0f} tokens/s")
-        if self.made and self.done < self.total:
-            minutes, rest = divmod(round(seconds / self.made * (self.total - self.done)), 60)
-            parts.append(f"{minutes}:{rest:02} left")
-        return " · ".join(parts)
-
-
-@dataclass
-class EvalContext:
-    """What running and tuning work with."""
-
-    backend: Backend
-    folder: RunFolder
-    scoring: Scoring
-    stop: threading.Event = field(default_factory=threading.Event)
-    on_progress: Callable[[Progress], object] = lambda progress: None
-
-    def checked(self, plan: Plan) -> Plan:
-        """The plan as this model can take it. Fails before anything is written or generated."""
-        for each in plan.sets:
-            try:
-                self.backend.check(each.parameters)
-            except RequestError as error:
-                raise type(error)(str(error), f"set {each.name!r}") from None
-        cases, notes = adapt_to_model(self.backend.info, plan.cases)
-        return replace(plan, cases=cases, notes=plan.notes + notes)
-
-    def stored(self) -> dict[str, Output]:
-        """Every output in the folder that is good for reuse, by its key."""
-        return {each.key: each for each in self.folder.spare_outputs() + self.folder.outputs() if not each.error}
-
-    def reuse(self, planned_list: Iterable[PlannedOutput], stored: dict[str, Output]) -> list[Output]:
-        return [self._scored(planned, stored[planned.task.key]) for planned in planned_list if planned.task.key in stored]
-
-    def make(self, planned_list: Iterable[PlannedOutput], stored: dict[str, Output]) -> Iterator[list[Output]]:
-        """Generate what is not stored. Each list is the outputs that share one piece of work."""
-        sharing: dict[str, list[PlannedOutput]] = {}
-        for planned in planned_list:
-            if planned.task.key not in stored:
-                sharing.setdefault(planned.task.key, []).append(planned)
-        results: Any = self.backend.generate([alike[0].task for alike in sharing.values()], self.stop)
-        with closing(results):
-            for task, generated in results:
-                outputs = []
-                for planned in sharing[task.key]:
-                    outputs.append(generated := self._scored(planned, generated))  # an identical output is not scored again
-                yield outputs
-
-    def _scored(self, planned: PlannedOutput, generated: Any) -> Output:
-        return self.scoring.apply(planned.with_result(generated), planned.case)
-
-
 def run(plan: Plan, context: EvalContext, *, keep_other_sets: bool = False) -> Progress:
-    plan = context.checked(plan)
+    check(plan, context)
     with context.folder.locked():
         return run_locked(plan, context, keep_other_sets=keep_other_sets)
 
 
+def check(plan: Plan, context: EvalContext) -> None:
+    """Fail before anything is written. Of the later models, only the names can be checked."""
+    first, *later = context.by_model(plan.sets)
+    for sets in later:
+        context.backends.check_exists(sets[0])
+    for each in context.bind(first):
+        check_template(each, plan.cases)
+
+
 def run_locked(plan: Plan, context: EvalContext, *, keep_other_sets: bool = False) -> Progress:
-    folder, stored = context.folder, context.stored()
-    if keep_other_sets and folder.exists:
-        plan = replace(plan, sets=_with_finished_sets(plan, context, stored))
-    planned_list = list(planned_outputs(plan, context.backend.info))
-    kept = context.reuse(planned_list, stored)
-    in_use = {output.key for output in kept}
-    # One that comes back from the spares stays among them too, until it is safely in the results.
-    safe = in_use & {output.key for output in folder.outputs()}
-    folder.start(_manifest(plan, context), plan.cases, kept, (each for key, each in stored.items() if key not in safe))
-
-    progress = Progress(total=len(planned_list), reused=len(kept))
-    context.on_progress(progress)
-    for outputs in context.make(planned_list, stored):
-        for output in outputs:
-            folder.append(folder.results_file, output)
-        progress.made += len(outputs)
-        if outputs[0].error:
-            progress.failed += len(outputs)
-        progress.tokens += outputs[0].new_tokens
-        context.on_progress(progress)
-    return progress
+    state = _RunState(plan, context, keep_other_sets)
+    for sets in context.by_model(plan.sets):
+        if not context.stop.is_set():
+            state.generate(context.bind(sets))
+    return state.progress
 
 
-def rescore(folder: RunFolder, scoring: Scoring) -> None:
+def rescore(folder: RunFolder, scorers: list[str], *, run_tests: bool = False) -> None:
     with folder.locked():
-        cases = folder.cases()
-        by_id = {case.id: case for case in cases}
-        outputs = [scoring.apply(output, by_id[output.case_id]) for output in folder.outputs()]
-        manifest = folder.manifest()
-        notes = [note for note in manifest.notes if not note.startswith("Scored by")] + scoring.notes
-        rescored = manifest.model_copy(update={"scorers": scoring.names, "notes": notes})
-        folder.start(rescored, cases, outputs, folder.spare_outputs())
+        manifest, cases = folder.manifest(), folder.cases()
+        scoring = Scoring.choose(scorers, cases, run_tests=run_tests, own_code=True)
+        by_id, sets = {case.id: case for case in cases}, {each.name: each for each in manifest.sets}
+        keys = {case.id: case.key for case in cases}
+        outputs, spare = [], folder.spare_outputs()
+        for output in folder.outputs():
+            if output.set in sets and output.belongs_to(keys.get(output.case_id)):
+                output = output.model_copy(update={"case_key": keys[output.case_id]})
+                outputs.append(scoring.apply(output, by_id[output.case_id], sets[output.set]))
+            else:
+                spare.append(output)
+        notes = scoring.notes + [note for note in manifest.notes if not note.startswith("Scored by")]
+        spec = manifest.spec | {"scorers": scorers, "run_tests": run_tests}
+        changed = {"scorers": scoring.names, "notes": notes, "spec": spec}
+        folder.commit(manifest.model_copy(update=changed), cases, outputs, spare)
 
 
-def _with_finished_sets(plan: Plan, context: EvalContext, stored: dict[str, Output]) -> list[ParameterSet]:
-    """The folder's other sets stay in the run, and in their place, as long as they need no more work."""
-    named = {each.name: each for each in plan.sets}
-    earlier = context.folder.manifest().sets
-    if named.keys() >= {each.name for each in earlier}:
-        return plan.sets
-    kept = {
-        each.name: each
-        for each in earlier
-        if each.name in named
-        or all(planned.task.key in stored for planned in planned_outputs(replace(plan, sets=[each]), context.backend.info))
-    }
-    return list((kept | named).values())
+class _RunState:
+    def __init__(self, plan: Plan, context: EvalContext, keep_other_sets: bool) -> None:
+        self._plan, self._context = plan, context
+        self._cache = OutputCache(context, plan.scoring)
+        self._notes = plan.scoring.notes + plan.notes
+        self._sets: dict[str, RunSet] = {}
+        self._outputs: dict[str, list[Output]] = {}
+        self._earlier = {each.name: each for each in context.folder.manifest().sets} if context.folder.exists else {}
+        named = {each.name: each for each in plan.sets}
+        if keep_other_sets and self._earlier.keys() - named.keys():
+            for name, each in self._earlier.items():
+                if name in named or self._is_finished(each):
+                    self._sets[name] = each
+        self._sets |= named
+        reused = sum(map(len, self._outputs.values()))
+        self.progress = Progress(total=plan.size + reused, reused=reused)
+        for each in chain(*context.by_model(plan.sets)[1:]):
+            self._keep_until_loaded(each)
+
+    def generate(self, sets: list[RunSet]) -> None:
+        """`sets` are those of the model that is loaded."""
+        plan, folder, progress = self._plan, self._context.folder, self.progress
+        for each in sets:
+            self._notes += check_template(each, plan.cases) + self._note_on_new_model(each)
+            self._sets[each.name], self._outputs[each.name] = each, []
+        planned = list(planned_outputs(plan.cases, sets, plan.spec))
+        for output in self._cache.reuse(planned):
+            self._outputs[output.set].append(output)
+            progress.reused += 1
+        self._commit()
+        self._context.on_progress(progress)
+        for outputs in self._cache.generate(planned):
+            for output in outputs:
+                folder.append(folder.results_file, output)
+                self._outputs[output.set].append(output)
+            progress.made += len(outputs)
+            progress.tokens += outputs[0].new_tokens
+            if outputs[0].error:
+                progress.failed += len(outputs)
+            self._context.on_progress(progress)
+
+    def _is_finished(self, earlier: RunSet) -> bool:
+        """A set of an earlier command stays in the run, under its own model, as long as it needs no more work."""
+        outputs = self._stored_outputs(earlier)
+        if len(outputs) < len(self._plan.cases) * self._plan.spec.repeats:
+            self._notes.append(
+                f"The earlier set {earlier.name} lacks outputs for these prompts, so it is no longer shown. "
+                "Name it again to complete it; its outputs are kept."
+            )
+            return False
+        self._outputs[earlier.name] = outputs
+        return True
+
+    def _keep_until_loaded(self, later: RunSet) -> None:
+        """While other models run, a set shows the outputs that its model gave last time."""
+        earlier = self._earlier.get(later.name)
+        if earlier and earlier.values == later.values:
+            self._sets[later.name] = later.model_copy(update={"info": earlier.info, "origin": earlier.origin})
+            self._outputs[later.name] = self._stored_outputs(self._sets[later.name])
+
+    def _stored_outputs(self, eval_set: RunSet) -> list[Output]:
+        if eval_set.info:
+            with suppress(RequestError):  # its template does not fit these rows
+                return self._cache.reuse(planned_outputs(self._plan.cases, [eval_set], self._plan.spec))
+        return []
+
+    def _note_on_new_model(self, now: RunSet) -> list[str]:
+        earlier = self._earlier.get(now.name)
+        if not (earlier and earlier.info and now.info and earlier.info.model != now.info.model):
+            return []
+        return [f"The set {now.name} was on {earlier.info.model} before. To see both models, give it another name."]
+
+    def _commit(self) -> None:
+        plan, outputs = self._plan, list(chain(*self._outputs.values()))
+        manifest = Manifest(
+            source=plan.source,
+            spec=plan.spec.stored(),
+            sets=list(self._sets.values()),
+            repeats=plan.spec.repeats,
+            seed=plan.spec.seed,
+            scorers=plan.scoring.names,
+            notes=list(dict.fromkeys(self._notes)),
+            versions=_versions(),
+        )
+        in_use = {output.key for output in outputs}
+        spare = (each for key, each in self._cache.by_key.items() if key not in in_use)
+        self._context.folder.commit(manifest, plan.cases, outputs, spare)
 
 
-def _manifest(plan: Plan, context: EvalContext) -> Manifest:
+def _versions() -> dict[str, str]:
     versions = {}
     for package in ("handler-lab", "torch", "transformers", "peft"):
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    return Manifest(
-        source=plan.source,
-        model=context.backend.info,
-        origin=context.backend.origin,
-        sets=plan.sets,
-        repeats=plan.repeats,
-        seed=plan.seed,
-        scorers=context.scoring.names,
-        notes=context.scoring.notes + plan.notes,
-        versions=versions,
-    )
+    return versions

@@ -5,7 +5,7 @@ The search is seeded and every output is stored by its key. So a tuning that was
 
 import json
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
@@ -17,9 +17,13 @@ from optuna.trial import TrialState
 from evals.analysis.results import Results
 from evals.analysis.verdicts import Verdict, within
 from evals.cases import Case
-from evals.runs.plan import Plan, planned_outputs
-from evals.runs.runner import Progress, EvalContext, run_locked
-from evals.sets import ParameterSet, format_values, parse_axis
+from evals.runs.context import EvalContext, OutputCache
+from evals.runs.plan import Plan
+from evals.runs.progress import Progress
+from evals.runs.records import Output, RunSet
+from evals.runs.runner import check, run_locked
+from evals.runs.tasks import planned_outputs
+from evals.sets import EvalSet, format_values, parse_grid
 from handler_core.errors import RequestError
 from handler_core.params import Params
 
@@ -38,7 +42,7 @@ class _StoppedError(Exception):
 
 @dataclass(frozen=True)
 class Tuning:
-    winner: ParameterSet
+    winner: RunSet
     verdict: Verdict
     trials: int
     tokens: int
@@ -51,32 +55,36 @@ class Tuning:
         return f"Nothing beat the baseline on prompts that the search never saw. Its best try was {values} ({spent})."
 
 
-def parse_space(specs: Sequence[str]) -> dict[str, BaseDistribution]:
-    """`name=low:high` is a range, and `name=a,b,c` a choice."""
+def distributions(axes: Mapping[str, list[Any]]) -> dict[str, BaseDistribution]:
+    """One value `low:high` is a range, and several values are a choice."""
     space: dict[str, BaseDistribution] = {}
-    for name, values in map(parse_axis, specs or DEFAULT_SPACE):
+    for name, values in (axes or parse_grid(DEFAULT_SPACE)).items():
         kind = Params.model_fields[name].annotation if name in Params.model_fields else None
         if kind in (int, float) and len(values) == 1 and ":" in str(values[0]):
-            low, high = (ParameterSet.of("space", {name: end}).parameters[name] for end in values[0].split(":", 1))
+            low, high = (EvalSet.of("space", {name: end}).parameters[name] for end in values[0].split(":", 1))
             if low >= high:
                 raise RequestError("write a range as low:high", name)
             space[name] = IntDistribution(low, high) if kind is int else FloatDistribution(low, high)
         else:
             for value in values:
-                ParameterSet.of("space", {name: value})
+                EvalSet.of("space", {name: value})
             space[name] = CategoricalDistribution([json.dumps(value) for value in values])
     return space
 
 
-def tune(plan: Plan, context: EvalContext, budget: int, space: dict[str, BaseDistribution]) -> Tuning | None:
+def tune(plan: Plan, context: EvalContext) -> Tuning | None:
     """The plan's first set is the baseline, which candidates start from. None if it was stopped."""
-    plan = context.checked(replace(plan, sets=plan.sets[:1], repeats=1))
+    assert plan.spec.tune
+    budget, space = plan.spec.tune.budget, distributions(plan.spec.tune.space)
+    notes = [f"Tuning starts from {plan.sets[0].name} alone; the other sets were not run."] if plan.sets[1:] else []
+    plan = replace(plan, sets=plan.sets[:1], spec=plan.spec.model_copy(update={"repeats": 1}), notes=plan.notes + notes)
     if len(plan.cases) < _MIN_CASES:
         raise RequestError(f"Tuning needs at least {_MIN_CASES} prompts, half of which it holds back.")
     if plan.sets[0].name == WINNER:
         raise RequestError(f"The winner will be named {WINNER!r}; give the baseline another name.")
-    cases = random.Random(plan.seed).sample(plan.cases, len(plan.cases))
+    cases = random.Random(plan.spec.seed).sample(plan.cases, len(plan.cases))
     searched, held_back = cases[: len(cases) // 2], cases[len(cases) // 2 :]
+    check(plan, context)
     with context.folder.locked():
         search = _Search(plan, context, budget, space)
         try:
@@ -99,16 +107,16 @@ def tune(plan: Plan, context: EvalContext, budget: int, space: dict[str, BaseDis
 class _Search:
     def __init__(self, plan: Plan, context: EvalContext, budget: int, space: dict[str, BaseDistribution]) -> None:
         self._plan, self._context, self._budget, self._space = plan, context, budget, space
-        self._stored = context.stored()
+        self._cache = OutputCache(context, plan.scoring)
         self._tokens_by_key: dict[str, int] = {}  # reused ones too, so that a resumed search repeats itself
         self._progress = Progress(total=budget, unit="tokens")
         self.trials: list[dict[str, Any]] = []
         self.spent = 0
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        sampler = optuna.samplers.TPESampler(seed=plan.seed % 2**32, n_startup_trials=_SURVIVORS[0])
+        sampler = optuna.samplers.TPESampler(seed=plan.spec.seed % 2**32, n_startup_trials=_SURVIVORS[0])
         self._study = optuna.create_study(direction="maximize", sampler=sampler)
 
-    def find(self, cases: list[Case], held_back: int) -> tuple[ParameterSet, int]:
+    def find(self, cases: list[Case], held_back: int) -> tuple[RunSet, int]:
         """The best candidate, and on how many prompts the rest of the budget can confirm it."""
         self._scores(self._plan.sets, cases[: _MIN_CASES // 2])  # shows what an output costs
         outputs = self._budget / self._cost
@@ -116,7 +124,7 @@ class _Search:
         sizes = self._stage_sizes(outputs - 2 * confirming, len(cases))
         steps = [size - before for before, size in zip([0, *sizes], sizes, strict=False)]
         a_round = sum(count * step for count, step in zip(_SURVIVORS, steps, strict=True))
-        finalists: list[tuple[float, ParameterSet]] = []
+        finalists: list[tuple[float, RunSet]] = []
         while len(finalists) < _MAX_ROUNDS and self.spent + (a_round + 2 * confirming) * self._cost <= self._budget:
             finalists.append(self._round(cases, sizes))
         if not finalists:
@@ -141,15 +149,16 @@ class _Search:
         first = max(2, min(int(outputs / _ROUNDS / 21), -(-cases // 9)))  # a round makes 9 + 3 * 2 + 6 times that
         return [min(cases, first * 3**stage) for stage in range(len(_SURVIVORS))]
 
-    def _round(self, cases: list[Case], sizes: list[int]) -> tuple[float, ParameterSet]:
+    def _round(self, cases: list[Case], sizes: list[int]) -> tuple[float, RunSet]:
         """Successive halving. A stage's candidates run as one batch, where they share each prompt."""
         trials = [self._study.ask(self._space) for _ in range(_SURVIVORS[0])]
         alive = [(trial, self._candidate(trial)) for trial in trials]
-        for size, survivors in zip(sizes, (*_SURVIVORS[1:], 0), strict=True):
+        for stage, (size, survivors) in enumerate(zip(sizes, (*_SURVIVORS[1:], 0), strict=True)):
             scores = self._scores([candidate for _, candidate in alive], cases[:size])
             ranked = sorted(zip(scores, alive, strict=True), key=lambda each: -each[0])
             for place, (score, (trial, candidate)) in enumerate(ranked):
-                trial.report(score, size)
+                if size not in sizes[:stage]:  # with few prompts, two stages have the same
+                    trial.report(score, size)
                 if place >= survivors:
                     ending: dict[str, Any] = {"state": TrialState.PRUNED} if survivors else {"values": score}
                     self._study.tell(trial, **ending)
@@ -157,35 +166,39 @@ class _Search:
             alive = [entry for _, entry in ranked[:survivors]]
         return ranked[0][0], ranked[0][1][1]
 
-    def _candidate(self, trial: optuna.Trial) -> ParameterSet:
+    def _candidate(self, trial: optuna.Trial) -> RunSet:
         values = {
             name: json.loads(value) if isinstance(value, str) else round(value, 2)
             for name, value in trial.params.items()
         }
         baseline = {name: value for name, value in self._plan.sets[0].values.items() if name != "do_sample"}
-        return ParameterSet.of(f"trial {trial.number}", baseline | values)
+        return self._plan.completed(EvalSet.of(f"trial {trial.number}", baseline | values))
 
-    def _scores(self, sets: list[ParameterSet], cases: list[Case]) -> list[float]:
-        context, score = self._context, self._context.scoring.names[0]
-        planned_list = list(planned_outputs(replace(self._plan, cases=cases, sets=sets), context.backend.info))
-        outputs = context.reuse(planned_list, self._stored)
-        for output in outputs:
-            self._progress.reused += self._count_tokens(output.key, output.new_tokens)
-        for made in context.make(planned_list, self._stored):
-            outputs += made
-            if not made[0].error:
-                self._stored[made[0].key] = made[0]
-                context.folder.append(context.folder.spare_file, made[0])
-                self._count_tokens(made[0].key, made[0].new_tokens)
-            self.report()
-        if context.stop.is_set():
-            raise _StoppedError
+    def _scores(self, sets: list[RunSet], cases: list[Case]) -> list[float]:
+        score = self._plan.scoring.names[0]
+        outputs = [output for group in self._context.by_model(sets) for output in self._outputs(group, cases)]
         if all(output.error for output in outputs):
             raise RequestError(f"No output could be made: {outputs[0].error}")
         given = [
             [each.scores[score] for each in outputs if each.set == one.name and score in each.scores] for one in sets
         ]
         return [fmean(own) if own else float("-inf") for own in given]
+
+    def _outputs(self, sets: list[RunSet], cases: list[Case]) -> list[Output]:
+        context = self._context
+        planned = list(planned_outputs(cases, context.bind(sets), self._plan.spec))
+        outputs = self._cache.reuse(planned)
+        for output in outputs:
+            self._progress.reused += self._count_tokens(output.key, output.new_tokens)
+        for made in self._cache.generate(planned):
+            outputs += made
+            if not made[0].error:
+                context.folder.append(context.folder.spare_file, made[0])
+                self._count_tokens(made[0].key, made[0].new_tokens)
+            self.report()
+        if context.stop.is_set():
+            raise _StoppedError
+        return outputs
 
     def _count_tokens(self, key: str, tokens: int) -> int:
         due = 0 if key in self._tokens_by_key else tokens

@@ -4,23 +4,28 @@ import hashlib
 import math
 import re
 import runpy
+import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, median
+from typing import Any
 
 from evals.cases import Case, digest
-from evals.runs.records import Output
+from evals.runs.records import Output, RunSet
 from evals.scorers import matching, structure
 from evals.scorers.faults import faults_of
 from evals.scorers.sandbox import passes_tests
+from evals.spec import function_name
 from handler_core.errors import RequestError
 
-__all__ = ["BUILT_IN", "CLEAN", "Scoring"]
+__all__ = ["BUILT_IN", "CLEAN", "Scoring", "runs_code"]
 
 Score = Callable[[str, list[str], Case], float | None]  # None where a case has nothing to score against
 
 CLEAN = "clean"  # 1 for an output without a fault; every run has it
+AUTO = "auto"
+_OWN_FUNCTION = re.compile(r"(.+\.py):(\w+)")
 _TESTS = "tests"
 
 
@@ -48,11 +53,16 @@ class Scoring:
 
     @classmethod
     def choose(
-        cls, specs: Sequence[str], cases: list[Case], *, run_tests: bool = False, own_code: bool = False
+        cls,
+        specs: Sequence[str | Callable[..., Any]],
+        cases: list[Case],
+        *,
+        run_tests: bool = False,
+        own_code: bool = False,
     ) -> "Scoring":
         """Only the command line may pass `run_tests` or `own_code`: both run code."""
         notes = []
-        if not specs:
+        if not specs or list(specs) == [AUTO]:
             specs, reason = _automatic_choice(cases, run_tests)
             notes.append(f"Scored by {specs[0]}, since {reason}.")
         elif run_tests and _TESTS not in specs:
@@ -61,7 +71,9 @@ class Scoring:
         versions = []
         for spec in dict.fromkeys(specs):
             name, scorer, version = _load(spec, cases, run_tests=run_tests, own_code=own_code)
-            scorers[name if name not in scorers else spec] = scorer
+            scorers[name if name not in scorers else spec if isinstance(spec, str) else f"{name} {len(scorers)}"] = (
+                scorer
+            )
             versions.append(version)
         return cls(scorers, digest(versions), notes)
 
@@ -69,10 +81,11 @@ class Scoring:
     def names(self) -> list[str]:
         return list(dict.fromkeys([*self.scorers, CLEAN]))
 
-    def apply(self, output: Output, case: Case) -> Output:
-        key = digest(self.version, case.content_digest)
+    def apply(self, output: Output, case: Case, eval_set: RunSet) -> Output:
+        key = digest(self.version, output.case_key)
         if output.error or (output.score_key == key and not output.score_error):
             return output
+        case = case.under(eval_set.recipe)
         texts = [*output.earlier_texts, output.text]
         references = [case.references, *(turn.references for turn in case.follow_ups)]
         # A reference that does not repeat the prefill holds only what should follow it.
@@ -93,16 +106,26 @@ class Scoring:
         return output.model_copy(update=scored | {"score_key": key})
 
 
+def runs_code(spec: str) -> bool:
+    return bool(_OWN_FUNCTION.fullmatch(spec)) and not spec.startswith("regex:")
+
+
 def _finite(score: float) -> float:
     if not math.isfinite(score):
         raise RequestError(f"returned {score}")
     return score
 
 
-def _load(spec: str, cases: list[Case], *, run_tests: bool, own_code: bool) -> tuple[str, Score, str]:
+def _load(
+    spec: str | Callable[..., Any], cases: list[Case], *, run_tests: bool, own_code: bool
+) -> tuple[str, Score, str]:
+    if not isinstance(spec, str):  # it may have been redefined, so its scores are never reused
+        return function_name(spec), _with_row(spec), secrets.token_hex(8)
     name, _, argument = spec.partition(":")
     if spec == CLEAN:
         return spec, lambda text, references, case: None, spec
+    if spec == "regex:":
+        raise RequestError("give its pattern as regex:PATTERN, or write regex to use the references", "scorer")
     if name == "regex" and argument:
         structure.matches("", argument)
         return name, lambda text, references, case: structure.matches(text, argument), spec
@@ -117,7 +140,7 @@ def _load(spec: str, cases: list[Case], *, run_tests: bool, own_code: bool) -> t
         if not run_tests:
             raise RequestError("tests runs what the model wrote, so it needs --run-tests on the command line", "scorer")
         return spec, lambda text, references, case: passes_tests(text, case) if case.test else None, spec
-    if own_code and (own := re.fullmatch(r"(.+\.py):(\w+)", spec)):
+    if own_code and (own := _OWN_FUNCTION.fullmatch(spec)):
         file, function = Path(own[1]), own[2]
         return function, _own_function(file, function), hashlib.sha256(file.read_bytes() + spec.encode()).hexdigest()
     known = ", ".join([*BUILT_IN, CLEAN, "regex:PATTERN"])
@@ -131,7 +154,14 @@ def _own_function(file: Path, name: str) -> Score:
         function = runpy.run_path(str(file))[name]
     except Exception as error:
         raise RequestError(f"cannot load {name} from {file}: {error!r}", "scorer") from None
-    return lambda text, references, case: function(text, case.as_json() | {"references": references})
+    return _with_row(function)
+
+
+def _with_row(function: Callable[..., Any]) -> Score:
+    """The function gets the row's columns, under what was understood of them."""
+    return lambda text, references, case: function(
+        text, case.columns | case.as_json(with_columns=True) | {"references": references}
+    )
 
 
 def _references(case: Case) -> list[str]:

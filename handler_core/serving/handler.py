@@ -88,6 +88,8 @@ class HandlerCall(Call):
         if self.profile.reply == "choices":
             message = {"role": "assistant", "content": item["generated_text"]}
             item = {"message": message, "finish_reason": reply.finish_reason}
+        if given.warning:
+            item["warning"] = given.warning
         if reply.request.dropped_tokens and not reply.request.params.truncate:
             item["warning"] = f"The prompt was too long: its first {reply.request.dropped_tokens} tokens were dropped."
         if given.options.details or given.options.decoder_input_details:

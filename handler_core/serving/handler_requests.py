@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -10,9 +10,11 @@ from pydantic import BaseModel, ValidationError
 from handler_core.errors import RequestError
 from handler_core.params import is_parameter
 from handler_core.profiles import Profile
-from handler_core.prompts import Chat, Prompt
+from handler_core.prompts import Chat, Message, Prompt
+from handler_core.recipe import Input, render
 from handler_core.serving.tgi_format import constraint_of_grammar
 from handler_core.settings import Limits
+from handler_core.templates import fields_in
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +38,7 @@ class HandlerInput:
     parameters: dict[str, Any]
     options: Options
     echo: str  # what `return_full_text` puts before the new text
+    warning: str = ""
 
 
 def read_inputs(body: object, profile: Profile, limits: Limits) -> list[HandlerInput]:
@@ -48,9 +51,13 @@ def read_inputs(body: object, profile: Profile, limits: Limits) -> list[HandlerI
             raise RequestError("A request is an object with `inputs`, or a list of such objects.")
         parameters, options = _parameters(request, profile)
         for item in _items(request, profile, limits):
-            prompt = _prompt(item, profile)
-            echo = item if isinstance(item, str) else prompt.prefill if isinstance(prompt, Chat) else ""
-            inputs.append(HandlerInput(prompt, parameters, options, echo))
+            given = _input(item, profile)
+            echo = item if isinstance(item, str) else given.chat.prefill
+            try:
+                prompt = render(given, profile.recipe)
+            except RequestError as error:
+                raise type(error)(error.message, "inputs") from None
+            inputs.append(HandlerInput(prompt, parameters, options, echo, _replaced(given.chat, profile)))
     return inputs
 
 
@@ -73,17 +80,47 @@ def _items(request: Mapping[str, Any], profile: Profile, limits: Limits) -> list
     return items
 
 
-def _prompt(item: object, profile: Profile) -> Prompt:
-    if isinstance(item, Mapping):
-        item = item.get("messages")
-    elif isinstance(item, str):
-        if profile.string_input == "raw":
-            return item
-        system = [{"role": "system", "content": profile.system_prompt}] if profile.system_prompt else []
-        item = [*system, {"role": "user", "content": item}]
-    if not isinstance(item, list):
+def _input(item: object, profile: Profile) -> Input:
+    """A string fills a template of one field, and an object fills any."""
+    recipe = profile.recipe
+    names = fields_in(recipe.template or "")
+    if isinstance(item, str):
+        if recipe.template and len(names) != 1:
+            raise RequestError(f"should be an object with the template's fields: {', '.join(names)}", "inputs")
+        return _text_input([{"role": "user", "content": item}], dict.fromkeys(names, item), profile)
+    fields = item if isinstance(item, Mapping) else {"messages": item}
+    if recipe.template and "messages" not in fields:
+        return _text_input([], fields, profile)
+    if not isinstance(fields.get("messages"), list):
         raise RequestError("should be a string, a conversation, or a list of those", "inputs")
-    return Chat.parse(item).continued()
+    chat = replace(Chat.parse(fields["messages"]).continued(), tools=_tools(fields.get("tools")))
+    if len(names) == 1 and fields.keys() == {"messages"} and names != ["messages"] and chat.messages:
+        fields = {names[0]: chat.messages[-1]["content"]}
+    return Input(chat, "chat", fields)
+
+
+def _tools(tools: object) -> list[Any]:
+    if not isinstance(tools or [], list):
+        raise RequestError("should be a list of tool definitions", "tools")
+    return tools or []  # type: ignore[return-value]
+
+
+def _text_input(messages: list[Message], fields: Mapping[str, Any], profile: Profile) -> Input:
+    if profile.string_input == "raw":
+        return Input(Chat(messages), "raw", fields)
+    system = [{"role": "system", "content": profile.system_prompt}] if profile.system_prompt else []
+    return Input(Chat([*system, *messages]), "chat", fields)
+
+
+def _replaced(chat: Chat, profile: Profile) -> str:
+    """A warning, where the recipe takes the place of something that the client sent."""
+    recipe = profile.recipe
+    systems = {message["content"] for message in chat.messages if message["role"] == "system"}
+    if recipe.system is not None and systems - {recipe.system, profile.system_prompt}:
+        return "The request's system prompt was replaced by the one that was evaluated."
+    if recipe.prefill is not None and chat.prefill not in ("", recipe.prefill):
+        return "The request's start of the reply was replaced by the one that was evaluated."
+    return ""
 
 
 def _parameters(request: Mapping[str, Any], profile: Profile) -> tuple[dict[str, Any], Options]:

@@ -11,7 +11,7 @@ from evals.analysis.downloads import DOWNLOADS
 from evals.backends import Backend
 from evals.export import TARGETS, ExportSpec, export
 from evals.runs.folder import explained
-from evals.sets import ParameterSet
+from evals.runs.records import RunSet
 from playground.panel.panel import Panel
 from playground.widgets import Values, new_download, notice, on_download, view
 
@@ -42,13 +42,14 @@ class ExportPanel:
     def _export(self, values: Values) -> tuple[Path, str]:
         if values[self.chosen] == PANEL:
             parameters = {name: value for name, value in self._panel.parameters(values).items() if name != "n"}
-            source = self._backend.info, self._backend.origin, ParameterSet.of("panel", parameters)
+            model = {"info": self._backend.info, "origin": self._backend.origin}
+            chosen, cases = RunSet.of("panel", parameters).model_copy(update=model), []
         else:
             results = values[self._state].shown_results()
-            source = results.manifest.model, results.manifest.origin, results.set_named(values[self.chosen])
+            chosen, cases = results.set_named(values[self.chosen]), list(results.cases.values())
         target = values[self._target]
         with tempfile.TemporaryDirectory() as scratch, explained(Path("the downloads")):
-            notes = export(ExportSpec(*source, with_weights=not self._is_public), target, Path(scratch))
+            notes = export(ExportSpec(chosen, cases, with_weights=not self._is_public), target, Path(scratch))
             files = list(Path(scratch).iterdir())
             if len(files) == 1:
                 file = shutil.copy(files[0], new_download(files[0].name))

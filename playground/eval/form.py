@@ -1,7 +1,6 @@
 """The form of the Eval tab: which prompts to run, under which sets."""
 
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +8,11 @@ import gradio as gr
 
 from evals.analysis.results import Results
 from evals.cases import digest
-from evals.datasets import EXAMPLE, PromptSet, ReadOptions, read_cases
-from evals.runs.plan import Plan
-from evals.scorers import BUILT_IN, CLEAN, Scoring
-from evals.sets import ParameterSet, combine, format_values, parse_values
+from evals.datasets import EXAMPLE
+from evals.runs.plan import Plan, make_plan
+from evals.scorers import BUILT_IN, CLEAN
+from evals.sets import by_name, format_values, parse_values
+from evals.spec import Spec
 from handler_core.core import Core
 from handler_core.errors import RequestError
 from playground.eval.state import EvalState, show_errors_in
@@ -21,6 +21,10 @@ from playground.widgets import Values, on, render, view
 
 _STARTING_SETS = [["greedy", "temperature=0"], ["warm", "temperature=0.7, top_p=0.9"]]
 _PREVIEWED = 4
+
+
+def lines_of(text: str | None) -> list[str]:
+    return [line for line in (text or "").split("\n") if line.strip()]
 
 
 class Form:
@@ -37,7 +41,7 @@ class Form:
         self._sets = gr.Dataframe(
             _STARTING_SETS,
             headers=["name", "parameters"],
-            label="Parameter sets. The first is the baseline; system=… sets a system prompt.",
+            label="Sets. The first is the baseline. Beside parameters: system, template, shots, prefill, mode.",
             datatype="str",
             type="array",
             column_count=2,
@@ -68,64 +72,65 @@ class Form:
                 allow_custom_value=True,
                 max_choices=10,
             )
-        self.prompt_inputs = [state, self._file, *self._reading.values()]
-        self.outputs = [
-            self._file,
-            self.preview,
-            self._sets,
-            self._grid,
-            self._repeats,
-            self._seed,
-            self._name,
-            self._scorers,
-        ]
-        self.inputs = [*self.prompt_inputs, *(each for each in self.outputs if each is not self.preview)]
+        fields = [self._file, self._sets, self._grid, self._repeats, self._seed, self._name, self._scorers]
+        self.inputs = [state, *fields, *self._reading.values()]
+        self.outputs = [self.preview, *fields, *self._reading.values()]
 
         edits = [each.blur if isinstance(each, gr.Textbox) else each.input for each in self._reading.values()]
         on(
-            [self._file.upload, self._file.clear, *edits],
+            [self._file.upload, self._file.clear, self._scorers.input, *edits],
             show_errors_in(self.preview, self.previewed),
-            self.prompt_inputs,
+            self.inputs,
             [self.preview],
         )
-        on(example.click, show_errors_in(self.preview, self._use_example), self.prompt_inputs, self.outputs)
+        on(example.click, show_errors_in(self.preview, self._use_example), self.inputs, self.outputs)
         on(clear_prompts.click, self._clear_prompts, [state], self.outputs)
         on(take_panel.click, show_errors_in(self.preview, self._add_panel), [self._sets, *panel.inputs], self.outputs)
 
-    def plan(self, values: Values) -> tuple[Plan, Scoring, str]:
-        """With the run's name. The same prompts get the same name, so that running again resumes."""
-        prompts, settings = self._prompts(values), self._core.settings
-        if not prompts.cases:
+    def plan(self, values: Values, **others: Any) -> Plan:
+        state: EvalState = values[self._state]
+        file = values[self._file] or state.data
+        if not (file or state.added):
             raise RequestError("Upload a prompt file, use the example set, or add an exchange from another tab.")
-        named = [ParameterSet.of(name or spec, parse_values(spec)) for name, spec in self._rows(values)]
-        sets = combine(named, [line for line in (values[self._grid] or "").split("\n") if line.strip()])
-        plan = Plan(prompts.name, prompts.cases, sets, max(values[self._repeats] or 1, 1), values[self._seed] or 0)
-        settings.enforce("max_web_outputs", plan.size, "prompts times sets times repeats")
-        stem = re.sub(r"[^\w.-]+", "-", Path(prompts.name).stem)[:40].strip(".-") or "run"
-        content = digest([case.content_digest for case in plan.cases])[:6]
-        name = (values[self._name] or "").strip() or f"{stem}-{content}"
-        return plan, Scoring.choose(values[self._scorers] or [], plan.cases), name
+        options = {name: values[each] for name, each in self._reading.items() if values[each]} | {
+            "sets": by_name([(name or text, parse_values(text)) for name, text in self._rows(values)]),
+            "grid": lines_of(values[self._grid]),
+            "repeats": values[self._repeats],
+            "seed": values[self._seed],
+            "scorers": values[self._scorers],
+        }
+        spec = Spec.from_web(str(file) if file else [], options | others)
+        source = None if values[self._file] else state.source
+        return make_plan(spec, self._core.settings, from_web=True, added=state.added, source=source)
+
+    def run_name(self, plan: Plan, values: Values) -> str:
+        """The same prompts get the same name, so that running again resumes."""
+        stem = re.sub(r"[^\w.-]+", "-", Path(plan.source).stem)[:40].strip(".-") or "run"
+        return (values[self._name] or "").strip() or f"{stem}-{digest([case.key for case in plan.cases])[:6]}"
 
     def previewed(self, values: Values) -> Values:
-        prompts = self._prompts(values)
-        note = Scoring.choose([], prompts.cases).notes[0] if prompts.cases else ""
-        return {self.preview: render("preview.html", prompts=prompts, shown=prompts.cases[:_PREVIEWED], note=note)}
+        state: EvalState = values[self._state]
+        if not (values[self._file] or state.data or state.added):
+            return {self.preview: ""}
+        plan = self.plan(values)
+        shown = [case.under(plan.sets[0].recipe) for case in plan.cases[:_PREVIEWED]]
+        return {self.preview: render("preview.html", plan=plan, shown=shown)}
 
     def filled_from(self, results: Results, values: Values) -> Values:
         """The form that would resume this run."""
         state: EvalState = values[self._state]
         manifest = results.manifest
-        state.given, state.added = PromptSet(manifest.source, list(results.cases.values())), []
-        scorers = [name for name in manifest.scorers if name in BUILT_IN]
-        return {
+        state.data, state.source, state.added = results.folder.cases_file, manifest.source, []
+        filled = {each: each.value for each in self._reading.values()} | {
             self._file: None,
-            self._sets: [[each.name, format_values(each.values)] for each in manifest.sets],
+            self._sets: [[each.name, format_values(each.values_on(self._core.info.model))] for each in manifest.sets],
             self._grid: "",
             self._repeats: manifest.repeats,
             self._seed: manifest.seed,
             self._name: results.name,
-            self._scorers: scorers,
-        } | self.previewed(values | {self._file: None})
+            self._scorers: manifest.spec["scorers"],
+        }
+        return filled | show_errors_in(self.preview, self.previewed)(values | filled)
 
     def _reading_options(self) -> dict[str, Any]:
         options: dict[str, Any] = {}
@@ -137,45 +142,31 @@ class Form:
             options["reference_field"] = gr.Textbox(
                 label="Reference field", info="Empty: found by its name.", min_width=150
             )
+            options["id_field"] = gr.Textbox(label="Id field", info="Empty: found by its name.", min_width=150)
         with gr.Row():
             options["template"] = gr.Textbox(
                 label="Template over fields", placeholder="Question: {question}\nAnswer:", lines=2
             )
             options["system"] = gr.Textbox(label="System prompt for every row", lines=2)
         with gr.Row():
+            options["shots"] = gr.Number(0, label="Few-shot examples", info="The first rows, left out.", precision=0)
+            options["prefill"] = gr.Textbox(label="Start of every reply")
+            options["common"] = gr.Textbox(label="Values for every set", placeholder="max_new_tokens=64")
+        with gr.Row():
             options["mode"] = gr.Radio(["auto", "chat", "raw"], value="auto", label="Send prompts as")
             options["skip_bad_rows"] = gr.Checkbox(label="Skip rows that cannot be read")
         return options
-
-    def _prompts(self, values: Values) -> PromptSet:
-        state: EvalState = values[self._state]
-        chosen = {name: values[each] for name, each in self._reading.items() if values[each]}
-        # One past the limit is enough to refuse the run, however long the file is.
-        most = self._core.settings.max_web_outputs + 1
-        chosen["limit"] = min(max(chosen.get("limit", most), 1), most)
-        found = state.given or PromptSet("added")
-        if values[self._file]:
-            found = read_cases(
-                Path(values[self._file]), ReadOptions(profile=self._core.profile, **chosen), self._core.settings
-            )
-        cases = found.cases[: chosen["limit"]]
-        taken = {case.id for case in cases}
-        ids = (id for number in range(1, len(cases) + len(state.added) + 1) if (id := f"added-{number}") not in taken)
-        return replace(
-            found,
-            cases=cases + [case.model_copy(update={"id": id}) for case, id in zip(state.added, ids, strict=False)],
-        )
 
     def _rows(self, values: Values) -> list[list[str]]:
         rows = [[str(cell or "").strip() for cell in [*row, "", ""][:2]] for row in values[self._sets]]
         return [row for row in rows if any(row)]
 
     def _use_example(self, values: Values) -> Values:
-        values[self._state].given = read_cases(EXAMPLE, ReadOptions(), self._core.settings)
+        values[self._state].data, values[self._state].source = EXAMPLE, None
         return {self._file: None, self._name: ""} | self.previewed(values | {self._file: None})
 
     def _clear_prompts(self, values: Values) -> Values:
-        values[self._state].given, values[self._state].added = None, []
+        values[self._state].data, values[self._state].added = None, []
         return {self._file: None, self._name: "", self.preview: ""}
 
     def _add_panel(self, values: Values) -> Values:

@@ -7,30 +7,30 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
 
+from evals.backends import LoadedBackend
 from evals.backends.local import LocalBackend
+from evals.runs.context import EvalContext
+from evals.runs.execute import execute
 from evals.runs.folder import RunFolder
-from evals.runs.runner import EvalContext, Progress
-from evals.scorers import Scoring
+from evals.runs.plan import Plan
+from evals.runs.progress import Progress
+from evals.runs.tuning import Tuning
 from handler_core.core import Core
 from handler_core.errors import BusyError, unexpected
 from playground.transcript.generation import HEARTBEAT_SECONDS
-
-T = TypeVar("T")
 
 _QUOTA_SECONDS = 2
 
 
 @dataclass
-class EvalJob(Generic[T]):
+class EvalJob:
+    plan: Plan
     folder: RunFolder
-    scoring: Scoring
-    work: Callable[[EvalContext], T]
     check_quota: Callable[[], None] = lambda: None
     stop: threading.Event = field(default_factory=threading.Event)
     progress: Progress = field(default_factory=Progress)
-    outcome: Future[T] = field(default_factory=Future)
+    outcome: Future[Progress | Tuning | None] = field(default_factory=Future)
 
 
 class EvalJobs:
@@ -39,7 +39,7 @@ class EvalJobs:
         self._capacity = threading.Semaphore(core.settings.max_web_evals)
         self.backend = LocalBackend(core)
 
-    async def follow(self, job: EvalJob[T]) -> AsyncGenerator[Progress]:
+    async def follow(self, job: EvalJob) -> AsyncGenerator[Progress]:
         """Start the job, and yield its progress until it ends. Closing this stops it."""
         if not self._capacity.acquire(blocking=False):
             raise BusyError(
@@ -56,7 +56,7 @@ class EvalJobs:
         finally:
             job.stop.set()
 
-    def _work(self, job: EvalJob[T]) -> None:
+    def _work(self, job: EvalJob) -> None:
         reports, checked = 0, time.monotonic()
 
         def watch(progress: Progress) -> None:
@@ -70,7 +70,7 @@ class EvalJobs:
 
         try:
             try:
-                outcome = job.work(EvalContext(self.backend, job.folder, job.scoring, job.stop, watch))
+                outcome = execute(job.plan, EvalContext(LoadedBackend(self.backend), job.folder, job.stop, watch))
             finally:
                 self._capacity.release()
             job.outcome.set_result(outcome)

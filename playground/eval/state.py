@@ -3,11 +3,11 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from evals.analysis.results import Results, Show
 from evals.cases import Case
-from evals.datasets import PromptSet
 from evals.runs.records import Vote
 from handler_core.errors import HandlerError, RequestError
 from playground.eval.jobs import EvalJob
@@ -16,9 +16,10 @@ from playground.widgets import Values, notice
 
 @dataclass
 class EvalState:
-    given: PromptSet | None = None  # the example, or a reopened run's; an uploaded file comes first
+    data: Path | None = None  # the example, or a reopened run's cases; an uploaded file comes first
+    source: str | None = None  # the name of that data
     added: list[Case] = field(default_factory=list)  # from the other tabs
-    job: EvalJob[Any] | None = None
+    job: EvalJob | None = None
     results: Results | None = None
     score: str | None = None
     baseline: str | None = None

@@ -2,23 +2,21 @@
 
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import aclosing
 from functools import partial
-from typing import Any
 
 import gradio as gr
 from starlette.concurrency import run_in_threadpool
 
 from evals.analysis.results import Results
 from evals.runs.folder import RunFolder
-from evals.runs.plan import Plan, parameters_of
-from evals.runs.runner import EvalContext, run
-from evals.runs.tuning import DEFAULT_SPACE, Tuning, parse_space, tune
+from evals.runs.tasks import parameters_of
+from evals.runs.tuning import DEFAULT_SPACE, Tuning
 from handler_core.core import Core
 from handler_core.errors import HandlerError, RequestError
 from playground.eval.export_panel import PANEL, ExportPanel
-from playground.eval.form import Form
+from playground.eval.form import Form, lines_of
 from playground.eval.jobs import EvalJob, EvalJobs
 from playground.eval.results_view import ResultsView
 from playground.eval.run_store import RunStore
@@ -67,8 +65,8 @@ class EvalTab:
             self._export_panel.chosen,
             *self._results_view.outputs,
         ]
-        on(start.click, partial(self._follow, self._running), inputs, outputs)
-        on(search.click, partial(self._follow, self._tuning), [*inputs, self._space, self._budget], outputs)
+        on(start.click, partial(self._follow, False), inputs, outputs)
+        on(search.click, partial(self._follow, True), [*inputs, self._space, self._budget], outputs)
         on(stop.click, self._stop, [state], [])
         on(
             self._runs.input,
@@ -82,7 +80,7 @@ class EvalTab:
         """Exchanges come here from the other tabs, and outputs go there."""
         tabs_with_prompts = (chat, completion, continuation)
         for tab in tabs_with_prompts:
-            inputs = [tab.state, *tab.fields, *self._form.prompt_inputs]
+            inputs = [tab.state, *tab.fields, *self._form.inputs]
             on(tab.to_eval.click, partial(self._add_exchange, tab), inputs, [self._form.preview, *tab.outputs])
 
         def reopen(values: Values, click: gr.EventData) -> Values:
@@ -91,15 +89,12 @@ class EvalTab:
             if not (output := places.get((str(wanted.get("set")), str(wanted.get("repeat"))))):
                 raise RequestError("That output is no longer part of the run.")
             case, chosen = results.cases[output.case_id], results.set_named(output.set)
-            tab = completion if case.messages is None else continuation if case.prefill else chat
+            prompt = case.to_send(chosen.recipe)
+            tab = completion if isinstance(prompt, str) else continuation if prompt.prefill else chat
             parameters = self._panel.show(
-                results.manifest.model.defaults, parameters_of(case, chosen), {"seed": output.seed}
+                chosen.info.defaults if chosen.info else {}, parameters_of(case, chosen), {"seed": output.seed}
             )
-            return (
-                tab.load(values[tab.state], case.to_send(chosen.system))
-                | parameters
-                | {tabs: gr.Tabs(selected=tab.title)}
-            )
+            return tab.load(values[tab.state], prompt) | parameters | {tabs: gr.Tabs(selected=tab.title)}
 
         outputs = [
             tabs,
@@ -124,33 +119,26 @@ class EvalTab:
             self._runs: gr.update(choices=RunStore(self._core.settings, visitor).names(), value=None),
         }
 
-    def _running(self, plan: Plan, name: str, values: Values) -> tuple[Callable[[EvalContext], Any], str]:
-        return partial(run, plan), name
+    def _job(self, is_tuning: bool, values: Values) -> EvalJob:
+        tune = {"budget": values[self._budget], "space": lines_of(values[self._space])} if is_tuning else None
+        plan = self._form.plan(values, tune=tune)
+        name, store = self._form.run_name(plan, values), self._run_store(values)
+        return EvalJob(plan, store.new_folder(f"{name}-tuned" if is_tuning else name), store.check_quota)
 
-    def _tuning(self, plan: Plan, name: str, values: Values) -> tuple[Callable[[EvalContext], Any], str]:
-        space = parse_space([line for line in (values[self._space] or "").split("\n") if line.strip()])
-        return lambda context: tune(plan, context, max(values[self._budget] or 0, 1), space), f"{name}-tuned"
-
-    def _job(self, kind: Callable[..., Any], values: Values) -> EvalJob[Any]:
-        plan, scoring, name = self._form.plan(values)
-        work, name = kind(plan, name, values)
-        store = self._run_store(values)
-        return EvalJob(store.new_folder(name), scoring, work, store.check_quota)
-
-    async def _follow(self, kind: Callable[..., Any], values: Values) -> AsyncIterator[Values]:
+    async def _follow(self, is_tuning: bool, values: Values) -> AsyncIterator[Values]:
         state: EvalState = values[self._state]
         if state.job:
             yield {self._status: notice("An eval is running already. Wait, or press Stop.")}
             return
         job = None
         try:
-            state.job = job = await run_in_threadpool(self._job, kind, values)
+            state.job = job = await run_in_threadpool(self._job, is_tuning, values)
             state.clear_view()
             due = time.monotonic()
             async with aclosing(self._jobs.follow(job)) as updates:
                 async for progress in updates:
                     yield {self._status: render("progress.html", progress=progress)}
-                    if (started := time.monotonic()) > due and progress.done and kind == self._running:
+                    if (started := time.monotonic()) > due and progress.done and not is_tuning:
                         yield await run_in_threadpool(self._load, job.folder, values)
                         due = time.monotonic() + max(_REDRAW_SECONDS, (time.monotonic() - started) / _REDRAW_SHARE)
             status = notice(_ending(job), "info")
@@ -199,7 +187,7 @@ class EvalTab:
         return show_errors_in(self._form.preview, self._form.previewed)(values)
 
 
-def _ending(job: EvalJob[Any]) -> str:
+def _ending(job: EvalJob) -> str:
     outcome = job.outcome.result()
     if isinstance(outcome, Tuning):
         return str(outcome)

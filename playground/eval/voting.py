@@ -40,7 +40,7 @@ class Voting:
         state.pair = next_pair(
             results, results.set_named(state.baseline).name, results.set_named(values[self.variant]).name
         )
-        case = state.pair and results.cases[state.pair.case_id]
+        case = state.pair and results.as_sent(state.pair.case_id, state.baseline)
         return {self._pair_view: render("vote.html", pair=state.pair, case=case, tallies=tallies(results))}
 
     def _vote(self, side: int | None, values: Values) -> Values:

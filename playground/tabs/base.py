@@ -102,7 +102,8 @@ class GenerationTab:
         elif last.role == "assistant" and not last.steps:  # an edited reply is the answer, not the start of one
             turns = (*turns[:-1], Turn("assistant"))
         prompt, references = prompt_of(self.core, turns, self.system(values)), [last.text[len(turns[-1].typed) :]]
-        return Case(id="", references=[each for each in references if each.strip()], **fields_of(prompt))
+        case = Case(id="", references=[each for each in references if each.strip()], **fields_of(prompt))
+        return case.model_copy(update={"columns": {"prompt": case.question}})
 
     def redraw(self, transcript: Transcript, url: str | None = None) -> Values:
         """With the page's `url`, the details too."""

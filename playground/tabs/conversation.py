@@ -69,10 +69,12 @@ class ConversationTab(GenerationTab):
 
     def _open(self, values: Values) -> Values:
         transcript: Transcript = values[self.state]
-        file, first_only = Path(values[self._upload]), ReadOptions(mode="chat", limit=1)
+        file, first_only = Path(values[self._upload]), ReadOptions(limit=1)
         try:
             (case,) = read_cases(file, first_only, self.core.settings).cases
-            messages = (case.messages or []) + [{"role": "assistant", "content": text} for text in case.references[:1]]
+            messages = case.input.chat.messages + [
+                {"role": "assistant", "content": text} for text in case.references[:1]
+            ]
             self.core.settings.enforce("max_messages", len(messages), "messages")
         except HandlerError as error:
             transcript.error = str(error)

@@ -15,7 +15,7 @@ def test_a_reader_is_cancelled_even_as_a_chunk_arrives(paused, loop_turns):
     stream.add([Request([1], Params(), seed=0)] * 2)
 
     async def read():
-        async for _ in stream.batches(pause=60, patience=60):
+        async for _ in stream.batches(pause=60, heartbeat=60):
             pass
 
     async def cancel_after_a_chunk():

@@ -13,6 +13,8 @@ torch.version.cuda = "12.8"
 torch._C._cuda_init = lambda: None
 torch.cuda._is_in_bad_fork = bool  # False, and unlike a lambda it can be pickled
 
+sys.modules["bitsandbytes"] = None  # peft would import it, and it would take the pretence for a CUDA build
+
 from spaces import zero  # noqa: E402
 
 weights = {}

@@ -14,6 +14,7 @@ from evals.backends.local import LocalBackend
 from evals.cases import Case
 from evals.export import ExportSpec, export
 from evals.runs.folder import StorageError
+from evals.runs.records import RunSet
 from evals.sets import parse_set
 from handler_core.core import Core
 from handler_core.settings import Settings
@@ -31,7 +32,8 @@ def backend(tiny_dir, adapter_dirs):
 
 
 def exported(backend, spec, target, folder):
-    return export(ExportSpec(backend.info, backend.origin, parse_set(spec)), target, folder)
+    chosen = RunSet.of(*parse_set(spec)).model_copy(update={"info": backend.info, "origin": backend.origin})
+    return export(ExportSpec(chosen), target, folder)
 
 
 @pytest.mark.parametrize(("target", "tampered"), [("endpoint", False), ("space", False), ("endpoint", True)])
@@ -71,7 +73,7 @@ def test_transformers_writes_the_same_under_the_generation_config(backend, tiny_
     )
     ids = random_ids(9, 0)
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "model").generate(torch.tensor([ids]))[0, 9:].tolist()
-    assert theirs == reply(backend._core, ids, **parse_set(spec).parameters).ids
+    assert theirs == reply(backend._core, ids, **parse_set(spec)[1]).ids
     (note,) = exported(
         backend, "a:top_p=0.9,stop=x,presence_penalty=1,system=Hi", "generation-config", tmp_path / "lossy"
     )

@@ -4,17 +4,15 @@ from itertools import count
 
 import pytest
 
+from evals import evaluate
 from evals.backends.cluster import RayBackend
 from evals.backends.local import LocalBackend
-from evals.runs.folder import RunFolder
-from evals.runs.plan import Plan
-from evals.runs.runner import EvalContext, run
-from evals.scorers import Scoring
-from evals.sets import combine
+from evals.runs.runner import run
 from handler_core.core import Core
 from handler_core.errors import RequestError
 from handler_core.settings import Settings
-from tests.evals.fakes import questions, texts
+from tests.evals.fakes import context_of, plan_of, questions, texts
+from tests.models import save_tiny
 
 ray = pytest.importorskip("ray")
 
@@ -22,10 +20,10 @@ ray = pytest.importorskip("ray")
 def test_two_workers_equal_one_process_also_when_one_is_killed(tiny_dir, tmp_path, request):
     request.addfinalizer(ray.shutdown)
     settings, cases = Settings(model=tiny_dir, dtype="float32", batch_size=4), questions(40)
-    plan = Plan("test", cases, combine([], ["temperature=0,1"], {"max_new_tokens": 24}), repeats=2)
+    plan = plan_of(cases, grid=["temperature=0,1"], common={"max_new_tokens": 24}, repeats=2)
 
     def run_on(backend, name, **options):
-        run(plan, EvalContext(backend, RunFolder(tmp_path / name), Scoring.choose([], cases), **options))
+        run(plan, context_of(tmp_path / name, backend, **options))
         return texts(tmp_path / name)
 
     def pids():
@@ -44,3 +42,13 @@ def test_two_workers_equal_one_process_also_when_one_is_killed(tiny_dir, tmp_pat
     assert pids()[0] != before[0] and pids()[1] == before[1]
     with pytest.raises(RequestError, match="adapter"):
         cluster.check({"adapter": "none"})
+
+
+def test_a_cluster_takes_the_models_in_turn(tiny_dir, tmp_path, request):
+    request.addfinalizer(ray.shutdown)
+    sets = {"one": {"model": tiny_dir}, "two": {"model": save_tiny(tmp_path, seed=1)}}
+    local, spread = (
+        evaluate(["a", "b"], sets, dtype="float32", common={"max_tokens": 8}, **options).outputs["text"].tolist()
+        for options in ({}, {"ray": "local", "workers": 1})
+    )
+    assert spread == local and len(set(local)) == 4

@@ -1,12 +1,14 @@
 import json
 
+from evals.backends import LoadedBackend
 from evals.cases import Case
+from evals.runs.context import EvalContext
 from evals.runs.folder import RunFolder
 from evals.runs.plan import Plan
-from evals.runs.records import Generated, Origin
-from evals.runs.runner import EvalContext, run
+from evals.runs.records import Generated, Origin, RunSet
+from evals.runs.runner import run
 from evals.scorers import Scoring
-from evals.sets import parse_set
+from evals.spec import Spec
 from handler_core.model_info import ModelInfo
 
 
@@ -37,11 +39,19 @@ def questions(count, reference="yes"):
     ]
 
 
-def run_into(path, backend, cases, *specs, scorers=(), keep_other_sets=False, **options):
-    plan = Plan("test", cases, [parse_set(spec) for spec in specs], **options)
-    context = EvalContext(backend, RunFolder(path), Scoring.choose(scorers, cases, own_code=True))
-    run(plan, context, keep_other_sets=keep_other_sets)
-    return context.folder
+def plan_of(cases, *sets, scorers=(), **options):
+    spec = Spec.of({"data": [], "sets": list(sets), "scorers": list(scorers)} | options)
+    scoring = Scoring.choose(scorers, cases, own_code=True)
+    return Plan(spec, "test", cases, [RunSet(**dict(each)) for each in spec.all_sets], scoring)
+
+
+def context_of(path, backend, **options):
+    return EvalContext(LoadedBackend(backend), RunFolder(path), **options)
+
+
+def run_into(path, backend, cases, *sets, keep_other_sets=False, **options):
+    run(plan_of(cases, *sets, **options), context_of(path, backend), keep_other_sets=keep_other_sets)
+    return RunFolder(path)
 
 
 def write_rows(path, rows):

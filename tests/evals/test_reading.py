@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evals.datasets import EXAMPLE, ReadOptions, read_cases
+from evals.runs.plan import make_plan
+from evals.spec import Spec
 from handler_core.errors import RequestError
-from handler_core.profiles import PROFILES
-from handler_core.settings import Limits
+from handler_core.settings import Limits, Settings
 from tests.helpers import JSON_VALUES, PROMPTSETS, needs_promptsets, user
 
 CLEAN = [
@@ -25,7 +26,9 @@ def read(tmp_path):
     def read(content, name="prompts.jsonl", **options):
         content = content if isinstance(content, str | bytes) else json.dumps(content)
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return [case.as_json() for case in read_cases(tmp_path / name, ReadOptions(**options), Limits()).cases]
+        spec = Spec.of({"data": tmp_path / name} | options)
+        plan = make_plan(spec, spec.settings())
+        return [case.under(plan.sets[0].recipe).as_json() for case in plan.cases]
 
     return read
 
@@ -165,7 +168,7 @@ def test_a_logged_request_is_read_as_the_handler_reads_it(read):
     first, second, third = read(rows)
     assert (first["prompt"], first["parameters"], second["id"]) == ("a ", {"max_new_tokens": 5}, "1#2")
     assert (third["messages"], third["prefill"]) == (user("List"), "1.")
-    assert read(rows, profile=PROFILES["instruct"])[0]["messages"] == user("a ")
+    assert read(rows, profile="instruct")[0]["messages"] == user("a ")
 
 
 def test_options(read):
@@ -197,6 +200,7 @@ def test_the_example_set_has_references():
 NAMES = """prompt messages inputs turns instruction instances input question answer reference parameters body prefill
 conversations tools schema system id context correct_answers follow_ups entry_point temperature"""
 FIELDS = st.sampled_from(NAMES.split())
+SETTINGS = Settings()
 TABLES = st.text('",;\t\n\r[]{}:a \0', max_size=40).map(lambda text: "prompt,answer\n" + text)
 
 
@@ -214,5 +218,6 @@ def test_any_file_gives_cases_or_our_error(tmp_path_factory, content, name, mode
     file = tmp_path_factory.getbasetemp() / name
     file.write_bytes(content)
     with suppress(RequestError):
-        cases = read_cases(file, ReadOptions(mode=mode), Limits()).cases
+        plan = make_plan(Spec.of({"data": file, "mode": mode}), SETTINGS)
+        cases = [case.under(plan.sets[0].recipe) for case in plan.cases]
         assert cases and all(case.messages or case.prompt for case in cases)

@@ -9,7 +9,7 @@ from evals.analysis.report import marked, report
 from evals.analysis.results import Results
 from evals.analysis.verdicts import within
 from evals.analysis.voting import next_pair, preference_pairs, tallies
-from evals.cases import Case
+from evals.cases import Case, Turn
 from tests.evals.fakes import Scripted, questions, run_into
 from tests.helpers import user
 
@@ -84,3 +84,23 @@ def test_memory_grows_in_proportion_to_the_outputs(tmp_path):
         return used
 
     assert peak(1000) < 12 * peak(100)
+
+
+def test_the_csv_has_every_turn_and_a_negative_number_as_it_is(tmp_path):
+    case = Case(
+        id="1", messages=user("First?"), references=["-5"], follow_ups=[Turn(content="Second?", references=["-1+2"])]
+    )
+    results = Results(run_into(tmp_path, Scripted(lambda task: "-0.5"), [case], "a"))
+    results.outputs[0].earlier_texts = ["one"]
+    DOWNLOADS["results.csv"](results, tmp_path / "out.csv")
+    (row,) = csv.DictReader((tmp_path / "out.csv").read_text(encoding="utf-8-sig").splitlines())
+    names = ("prompt", "reference", "text", "prompt_2", "reference_2", "text_2")
+    assert [row[name] for name in names] == ["First?", "-5", "one", "Second?", "'-1+2", "-0.5"]
+
+
+def test_a_last_vote_without_its_newline_is_kept(results):
+    folder = results.folder
+    for _ in range(3):
+        folder.append(folder.votes_file, next_pair(results, "a", "b"))
+        folder.votes_file.write_text(folder.votes_file.read_text().rstrip("\n"))
+    assert len(folder.votes()) == 3

@@ -1,6 +1,6 @@
 import errno
 import json
-import shutil
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -10,9 +10,9 @@ from evals.backends.local import LocalBackend
 from evals.cases import Case, Turn
 from evals.runs.folder import RunFolder, StorageError
 from evals.runs.runner import rescore
-from evals.scorers import Scoring
 from handler_core.core import Core
 from handler_core.errors import RequestError
+from handler_core.recipe import Recipe
 from handler_core.settings import Settings
 from tests.evals.fakes import Scripted, questions, run_into, texts
 from tests.helpers import assert_drained, reply, user
@@ -39,7 +39,7 @@ def test_a_run_is_one_batched_job_whose_seeds_reproduce_each_output(core, tmp_pa
     assert core.engine.counters.largest_batch > 32 and len(folder.outputs()) == 120
     output = next(each for each in folder.outputs() if each.set == "a")
     assert (
-        reply(core, questions(30)[int(output.case_id)].to_send(), top_k=9, max_tokens=8, seed=output.seed).text
+        reply(core, questions(30)[int(output.case_id)].to_send(Recipe()), top_k=9, max_tokens=8, seed=output.seed).text
         == output.text
     )
     assert_drained(core)
@@ -123,7 +123,7 @@ def test_a_prompt_past_the_context_fails_its_row_and_a_long_reply_is_clamped(gpt
 
 def test_rescoring_needs_no_model_and_a_changed_reference_is_scored_again(tmp_path):
     folder = run_into(tmp_path, Scripted(lambda task: "yes indeed"), CASES, "a", scorers=["exact"])
-    rescore(folder, Scoring.choose(["contains"], CASES))
+    rescore(folder, ["contains"])
     assert [each.scores for each in folder.outputs()] == [{"contains": 1, "clean": 1}] * 4
     run_into(tmp_path, backend := Scripted(), questions(4, "no"), "a", scorers=["contains"])
     assert not backend.asked and {each.scores["contains"] for each in folder.outputs()} == {0}
@@ -170,18 +170,43 @@ def test_a_folder_that_is_not_ours_is_left_alone(tmp_path):
     assert (tmp_path / "results.jsonl").read_text() == "mine"
 
 
-def test_a_folder_of_format_1_opens_whole_and_resumes_without_work(tmp_path):
-    """The stored folder must never be rewritten: it stands for those that users have."""
-    shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "run")
-    results = Results(RunFolder(tmp_path / "run"))
-    assert results.per_case("contains").to_dict("list") == {"greedy": [1, 1], "warm": [0, 0]}
-    assert results.folder.votes()[0].winner == 0 and len(results.folder.spare_outputs()) == 2
-    run_into(
-        tmp_path / "run",
-        backend := Scripted(),
-        questions(2),
-        "greedy:temperature=0",
-        "warm:top_k=5,system=Hi",
-        "old:top_k=9",
-    )
-    assert not backend.asked
+@pytest.mark.parametrize("fails_at", range(1, 9))
+def test_a_change_that_is_cut_short_leaves_the_old_run_or_the_new_whole(tmp_path, monkeypatch, fails_at):
+    """Each of the four files is renamed twice, and the disk fails from one of those steps on."""
+    echo = Scripted(lambda task: task.prompt.messages[0]["content"])
+    folder = run_into(tmp_path, echo, CASES, "a")
+    edited = [CASES[0].model_copy(update={"messages": user("edited")}), *CASES[1:3]]
+    real_replace, steps = Path.replace, count(1)
+
+    def failing(path, target):
+        if next(steps) >= fails_at:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real_replace(path, target)
+
+    with monkeypatch.context() as patch, pytest.raises(StorageError):
+        patch.setattr(Path, "replace", failing)
+        run_into(tmp_path, echo, edited, "a")
+    for _ in range(2):
+        results = Results(folder)
+        assert (len(results.cases), len(results.outputs)) == ((4, 4) if fails_at <= 4 else (3, 2))
+        assert all(each.text == results.cases[each.case_id].question for each in results.outputs)
+        rescore(folder, ["exact"])
+    run_into(tmp_path, unused := Scripted(), CASES, "a")
+    assert not unused.asked and not list(tmp_path.glob("*.next"))
+
+
+def test_an_output_is_never_shown_beside_a_case_that_was_edited(tmp_path):
+    folder = run_into(tmp_path, Scripted(), CASES, "a")
+    folder.cases_file.write_text(folder.cases_file.read_text().replace("q0", "edited").replace('"3"', '"9"'))
+    rescore(folder, ["exact"])
+    assert [each.case_id for each in Results(folder).outputs] == ["1", "2"] and len(folder.spare_outputs()) == 2
+
+
+def test_a_set_stays_under_its_own_model_and_one_that_cannot_is_named(tmp_path):
+    run_into(tmp_path, Scripted(lambda task: "no", model="checkpoint-10"), CASES, "c10")
+    later = Scripted(lambda task: "yes", model="checkpoint-30")
+    results = Results(run_into(tmp_path, later, CASES, "c30", keep_other_sets=True))
+    assert results.per_case("contains").mean().to_dict() == {"c10": 0, "c30": 1}
+    assert [each.info.model for each in results.manifest.sets] == ["checkpoint-10", "checkpoint-30"]
+    results = Results(run_into(tmp_path, later, questions(5), "c30", keep_other_sets=True))
+    assert results.set_names == ["c30"] and "The earlier set c10 lacks outputs" in " ".join(results.notes)

@@ -6,7 +6,7 @@ import sacrebleu
 
 from evals.cases import Case, Turn
 from evals.datasets import ReadOptions, read_cases
-from evals.runs.records import Output
+from evals.runs.records import Output, RunSet
 from evals.scorers import Scoring, sandbox
 from evals.scorers.faults import faults_of
 from handler_core.errors import RequestError
@@ -19,7 +19,9 @@ def scored(spec, text, reference="x", earlier=(), **fields):
     output = Output(
         case_id="1", set="a", repeat=0, seed=0, key="k", text=text, earlier_texts=earlier, finish_reason="stop"
     )
-    return Scoring.choose([spec], [case], run_tests=spec == "tests", own_code=True).apply(output, case)
+    return Scoring.choose([spec], [case], run_tests=spec == "tests", own_code=True).apply(
+        output, case, RunSet(name="a")
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,12 @@
 import pytest
 
-from evals.sets import combine, format_values, parse_set, parse_values, read_sets
+from evals.sets import format_values, parse_values
+from evals.spec import Spec, read_mapping
 from handler_core.errors import RequestError
+
+
+def sets_of(sets, grid=(), common=None):
+    return Spec.of({"data": [], "sets": sets, "grid": list(grid), "common": common}).all_sets
 
 
 @pytest.mark.parametrize(
@@ -13,17 +18,19 @@ from handler_core.errors import RequestError
         ("max_tokens=5", "max_tokens=5", {"max_new_tokens": 5}),
         ("a:system=Be brief, and kind: always,top_p=1", "a", {"top_p": 1, "system": "Be brief, and kind: always"}),
         (r'a:stop=["x,y=1", "\n"], regex=\d{1,3}\n', "a", {"stop": ["x,y=1", "\n"], "regex": r"\d{1,3}\n"}),
+        ('a:prefill={"city":,top_k=2,shots=3', "a", {"top_k": 2, "shots": 3, "prefill": '{"city":'}),
+        (r"template=Q: {a}, {b[0]}\nA:", r"template=Q: {a}, {b[0]}\nA:", {"template": "Q: {a}, {b[0]}\nA:"}),
         (r"a:stop=\n,adapter=7", "a", {"stop": ["\n"], "adapter": "7"}),
     ],
 )
 def test_a_set_as_it_is_typed(spec, name, values):
-    parsed = parse_set(spec)
+    (parsed,) = sets_of([spec])
     assert (parsed.name, parsed.values) == (name, values)
     assert parse_values(format_values(values)) == values
 
 
 def test_a_grid_follows_the_named_sets():
-    sets = combine([parse_set("base:top_k=1")], ["temperature=0,1", "adapter=a,base"], {"top_k": 5})
+    sets = sets_of(["base:top_k=1"], ["temperature=0,1", "adapter=a,base"], {"top_k": 5})
     assert [each.name for each in sets[:3]] == ["base", "temperature=0,adapter=a", "temperature=0,adapter=base"]
     assert [each.parameters["top_k"] for each in sets] == [1, 5, 5, 5, 5]
 
@@ -33,6 +40,7 @@ def test_a_grid_follows_the_named_sets():
     [
         (["a:temprature=1"], [], "did you mean temperature"),
         (["a:temperature=0,7"], [], "temperature"),
+        (["a:template=No field"], [], "names no field"),
         (["a:n=2"], [], "repeats"),
         (["a", "a"], [], "two sets"),
         ([], ["top_k"], "name=value"),
@@ -41,14 +49,14 @@ def test_a_grid_follows_the_named_sets():
 )
 def test_a_bad_set_names_the_cause(sets, grid, cause):
     with pytest.raises(RequestError, match=cause):
-        combine([parse_set(spec) for spec in sets], grid)
+        sets_of(sets, grid)
 
 
 def test_a_sets_file(tmp_path):
     (tmp_path / "a.toml").write_text('\ufeff[terse]\r\nsystem = "Few words."\r\ntop_k = 3\r\n')
     (tmp_path / "a.json").write_text('{"terse": {"top_k": 3, "system": "Few words."}}')
     assert (
-        read_sets(tmp_path / "a.toml")
-        == read_sets(tmp_path / "a.json")
-        == [parse_set("terse:top_k=3,system=Few words.")]
+        sets_of(read_mapping(tmp_path / "a.toml"))
+        == sets_of(read_mapping(tmp_path / "a.json"))
+        == sets_of(["terse:top_k=3,system=Few words."])
     )

@@ -6,13 +6,10 @@ import pytest
 
 from evals.analysis.results import Results
 from evals.runs.folder import RunFolder
-from evals.runs.plan import Plan
-from evals.runs.runner import EvalContext
-from evals.runs.tuning import parse_space, tune
-from evals.scorers import Scoring
-from evals.sets import parse_set
+from evals.runs.tuning import distributions, tune
+from evals.sets import parse_grid
 from handler_core.errors import RequestError
-from tests.evals.fakes import Scripted, questions
+from tests.evals.fakes import Scripted, context_of, plan_of, questions
 
 SPACE = ["temperature=0.1:1.5", "top_p=0.5:1"]
 CASES = questions(200)
@@ -26,13 +23,9 @@ def peaked(task):
 
 
 def tuned(path, backend, budget, cases=CASES, seed=0, **options):
-    plan = Plan("test", cases, [parse_set("baseline:temperature=1.2,top_p=0.7")], seed=seed)
-    return tune(
-        plan,
-        EvalContext(backend, RunFolder(path), Scoring.choose(["exact"], cases), **options),
-        budget,
-        parse_space(SPACE),
-    )
+    search = {"budget": budget, "space": SPACE}
+    plan = plan_of(cases, "baseline:temperature=1.2,top_p=0.7", scorers=["exact"], seed=seed, tune=search)
+    return tune(plan, context_of(path, backend, **options))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -73,4 +66,4 @@ def test_a_budget_that_is_too_small_says_what_would_do(tmp_path):
 @pytest.mark.parametrize("spec", ["top_p=0:2", "top_k=9:1", "nonsense=1,2", "temperature"])
 def test_a_bad_space_is_refused(spec):
     with pytest.raises(RequestError):
-        parse_space([spec])
+        distributions(parse_grid([spec]))

@@ -1,0 +1,112 @@
+"""A run's results for other programs: JSON, Markdown and JUnit XML."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+from xml.etree import ElementTree
+
+from evals.analysis.gates import completeness_check, verdict_check
+from evals.analysis.recommendation import recommend
+from evals.analysis.results import Results, readable
+from evals.analysis.verdicts import Verdict, within
+
+
+def as_dict(
+    results: Results, score: str | None = None, baseline: str | None = None, by: str | None = None
+) -> dict[str, Any]:
+    score = results.score_named(score)
+    recommendation = recommend(results, score)
+    found = {
+        "recommended": recommendation.set,
+        "recommendation": recommendation.sentence,
+        "findings": [],
+        "score": score,
+        **_comparison(results, score, baseline),
+        "notes": results.notes,
+    }
+    if by:
+        found["slices"] = {label: _comparison(part, score, baseline) for label, part in results.slices(by).items()}
+    return found
+
+
+def as_json(results: Results, score: str | None, baseline: str | None, by: str | None) -> str:
+    return json.dumps(as_dict(results, score, baseline, by), indent=2, allow_nan=False)
+
+
+def as_markdown(results: Results, score: str | None, baseline: str | None, by: str | None) -> str:
+    score = results.score_named(score)
+    parts = [f"# {_escaped(results.name)}", f"**{_escaped(recommend(results, score).sentence)}**"]
+    parts += _markdown_comparison(results, score, baseline)
+    parts += map(_escaped, results.notes)
+    for label, part in (results.slices(by) if by else {}).items():
+        parts += [f"## {_escaped(f'{by}: {label}')}", *_markdown_comparison(part, score, baseline)]
+    return "\n\n".join(parts)
+
+
+def as_junit(results: Results, score: str | None, baseline: str | None, by: str | None) -> str:
+    """A set fails where it is worse than the baseline, or lacks outputs."""
+    score = results.score_named(score)
+    parts = {results.name: results} | {
+        f"{by}: {label}": part for label, part in (results.slices(by) if by else {}).items()
+    }
+    root = ElementTree.Element("testsuites")
+    for title, part in parts.items():
+        checks = [completeness_check(part, name) for name in part.set_names]
+        checks += [verdict_check(verdict, "worse") for verdict in within(part, score, baseline)]
+        counts = {"tests": str(len(checks)), "failures": str(sum(not check.passed for check in checks))}
+        suite = ElementTree.SubElement(root, "testsuite", counts, name=title)
+        properties = ElementTree.SubElement(suite, "properties")
+        for name, mean in part.per_case(score).mean().items():
+            ElementTree.SubElement(properties, "property", name=f"{name}: {score}", value=f"{mean:.4f}")
+        for check in checks:
+            case = ElementTree.SubElement(suite, "testcase", classname=title, name=f"{check.set}: {check.name}")
+            if not check.passed:
+                ElementTree.SubElement(case, "failure", message=check.message)
+            ElementTree.SubElement(case, "system-out").text = check.message
+    ElementTree.indent(root)
+    text = re.sub(r"[\x00-\x08\x0b-\x1f]", " ", ElementTree.tostring(root, encoding="unicode"))  # XML forbids these
+    return '<?xml version="1.0" encoding="utf-8"?>\n' + text.encode("ascii", "xmlcharrefreplace").decode()
+
+
+FORMATS: dict[str, Callable[[Results, str | None, str | None, str | None], str]] = {
+    "json": as_json,
+    "md": as_markdown,
+    "junit": as_junit,
+}
+
+
+def _comparison(results: Results, score: str, baseline: str | None) -> dict[str, Any]:
+    return {
+        "summary": json.loads(results.summary(score).to_json(orient="index")),
+        "verdicts": [_verdict_fields(each) for each in within(results, score, baseline)],
+    }
+
+
+def _verdict_fields(verdict: Verdict) -> dict[str, Any]:
+    difference = verdict.difference
+    figures = {"difference": difference.mean, "low": difference.low, "high": difference.high}
+    return {
+        "set": verdict.candidate,
+        "baseline": verdict.baseline,
+        "outcome": verdict.outcome,
+        "p": verdict.p,
+        "sentence": verdict.sentence,
+        "prompts": difference.count,
+        **{name: value if difference.count > 1 else None for name, value in figures.items()},
+    }
+
+
+def _markdown_comparison(results: Results, score: str, baseline: str | None) -> list[str]:
+    table = readable(results.summary(score), score)
+    rows = [["set", *table.columns], *([name, *cells] for name, cells in table.iterrows())]
+    lines = ["| " + " | ".join(map(_escaped, row)) + " |" for row in rows]
+    lines.insert(1, "|---" * len(rows[0]) + "|")
+    verdicts = [f"- {_escaped(f'{each.sentence} {each.figures}')}" for each in within(results, score, baseline)]
+    return ["\n".join(lines), "\n".join(verdicts)] if verdicts else ["\n".join(lines)]
+
+
+def _escaped(text: str) -> str:
+    """Names and notes are users' text, so none may become markup."""
+    text = re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)
+    return re.sub(r"[\\`*\[\]<>|&~]|(?<!\w)_|_(?!\w)|^[#+-](?!\d)", lambda found: f"\\{found[0]}", text)

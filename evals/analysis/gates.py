@@ -1,0 +1,49 @@
+"""The checks by which a run passes or fails in CI."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from evals.analysis.results import Results
+from evals.analysis.statistics import worst_plausible
+from evals.analysis.verdicts import Verdict
+
+FailOn = Literal["worse", "not-better", "never"]
+
+
+@dataclass(frozen=True)
+class Check:
+    set: str
+    name: str
+    passed: bool
+    message: str
+
+
+def verdict_check(verdict: Verdict, fail_on: FailOn) -> Check:
+    failing = {"worse": ("worse",), "not-better": ("worse", "unclear"), "never": ()}[fail_on]
+    message = f"{verdict.sentence} {verdict.figures}".strip()
+    return Check(verdict.set, f"against {verdict.baseline}", verdict.outcome not in failing, message)
+
+
+def margin_check(verdict: Verdict, margin: float) -> Check:
+    """Passes only when the set is shown to be no more than `margin` worse. "Cannot tell" fails."""
+    worst = max(0.0, -worst_plausible(verdict.difference))
+    shown = "is shown" if worst <= margin else "is not shown"
+    message = (
+        f"{verdict.candidate} {shown} to be within {margin:g} of {verdict.baseline}: "
+        f"on {verdict.difference.count:,} prompts, it may be up to {worst:.3f} worse."
+    )
+    return Check(verdict.set, f"within {margin:g} of {verdict.baseline}", worst <= margin, message)
+
+
+def min_score_check(results: Results, name: str, score: str, least: float) -> Check:
+    mean = results.per_case(score)[name].mean()
+    passed = bool(mean >= least - 1e-9)
+    message = f"{name} {'reaches' if passed else 'misses'} {least:g}: its {score} is {mean:.3f}."
+    return Check(name, f"{score} reaches {least:g}", passed, message)
+
+
+def completeness_check(results: Results, name: str) -> Check:
+    """A score of only the outputs that worked proves nothing about the others."""
+    planned = len(results.cases) * results.manifest.repeats
+    done = sum(output.set == name and not (output.error or output.score_error) for output in results.outputs)
+    return Check(name, "complete", done == planned, f"{name} has {done:,} of its {planned:,} outputs scored.")

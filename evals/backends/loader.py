@@ -1,0 +1,89 @@
+"""Loads the models and reaches the servers that a spec names, one at a time."""
+
+import gc
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+from evals.backends import Backend
+from evals.backends.cluster import RayBackend
+from evals.backends.endpoint import EndpointBackend, host_of
+from evals.sets import EvalSet
+from evals.spec import Spec
+from handler_core.errors import RequestError
+from handler_core.params import BASE
+from handler_core.settings import Settings
+
+
+class Target(NamedTuple):
+    model: str | None
+    endpoint: str | None = None
+    with_adapters: bool = False
+
+
+class BackendLoader:
+    """Use it in a `with` block, which frees the last model."""
+
+    def __init__(self, spec: Spec, say: Callable[[str], None] = lambda text: None) -> None:
+        self._spec, self._say = spec, say
+        self._settings = spec.settings()
+        self._open: tuple[Target, Backend] | None = None
+        targets = [self.target(each) for each in spec.all_sets]
+        self._hosts = {host_of(each.endpoint) for each in targets if each.endpoint}
+        unused = [name for name in ("ray", "adapters", "dtype", "revision", "base") if getattr(spec, name)]
+        if unused and all(each.endpoint for each in targets):
+            raise RequestError(f"the server has loaded its model; leave out {', '.join(unused)}", "endpoint")
+
+    def target(self, eval_set: EvalSet) -> Target:
+        spec, default = self._spec, self._settings.model
+        if endpoint := spec.endpoint if eval_set.endpoint is None else eval_set.endpoint:
+            return Target(eval_set.model or (spec.model if endpoint == spec.endpoint else None), endpoint)
+        # The named adapters belong to the run's own model, and another gets them only where a set asks for one.
+        model = eval_set.model or default
+        return Target(model, None, model == default or eval_set.parameters.get("adapter", BASE) != BASE)
+
+    def check_exists(self, eval_set: EvalSet) -> None:
+        target = self.target(eval_set)
+        if target.endpoint:
+            self._load(target).close()
+        elif not self._spec.ray:  # there the model may be on the nodes alone
+            from handler_core.loading import check_exists
+
+            settings = self._settings_of(target)
+            check_exists(settings.model, settings.revision)
+
+    def open(self, eval_set: EvalSet) -> Backend:
+        target = self.target(eval_set)
+        if not self._open or self._open[0] != target:
+            self.close()
+            self._open = target, self._load(target)
+        return self._open[1]
+
+    def close(self) -> None:
+        if self._open:
+            self._open[1].close()
+            self._open = None
+            gc.collect()  # a model's modules refer to each other
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _load(self, target: Target) -> Backend:
+        spec = self._spec
+        if target.endpoint:
+            return EndpointBackend(target.endpoint, target.model, spec.concurrency, only_host=len(self._hosts) < 2)
+        self._say(f"Loading {target.model}")
+        if spec.ray:
+            return RayBackend(spec.ray, self._settings_of(target), spec.workers)
+        from evals.backends.local import LocalBackend  # these import torch, which takes seconds
+        from handler_core.core import Core
+
+        return LocalBackend(Core(self._settings_of(target)))
+
+    def _settings_of(self, target: Target) -> Settings:
+        changed: dict[str, Any] = {} if target.with_adapters else {"adapters": {}}
+        if target.model != self._settings.model:
+            changed |= {"model": target.model, "revision": None, "base": None, "base_revision": None}
+        return self._settings.model_copy(update=changed)

@@ -1,0 +1,83 @@
+"""Few-shot examples: from another file, from rows that are given, or from the data's own first rows."""
+
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from evals.cases import Case
+from evals.datasets import ReadOptions, read_cases
+from evals.sets import EvalSet
+from handler_core.errors import RequestError
+from handler_core.settings import Limits
+
+MAX_SHOTS = 200
+
+
+@dataclass
+class Shots:
+    options: ReadOptions
+    limits: Limits
+    may_read_files: bool
+    own_rows: list[Case] = field(default_factory=list)
+    _read: dict[str, list[Case]] = field(default_factory=dict)
+
+    def set_aside(self, sets: list[EvalSet], cases: list[Case]) -> tuple[list[Case], list[str]]:
+        """The cases that are no set's example, and notes on the others. All sets lose the same, so they pair."""
+        count, notes = own_rows_needed(sets), []
+        self.own_rows = [case for case in cases if case.references][:count]
+        if count:
+            if len(self.own_rows) < count:
+                raise RequestError(f"takes {count} rows with a reference; the data has {len(self.own_rows)}", "shots")
+            ids = ", ".join(case.id for case in self.own_rows[:10])
+            notes.append(f"The first {count} rows with a reference are few-shot examples, and are left out: {ids}.")
+        shown = {_question(case) for each in sets for case in self.cases_for(each)}
+        left = [case for case in cases if _question(case) not in shown] if shown else cases
+        if (repeated := len(cases) - len(left) - count) > 0:
+            notes.append(f"{repeated:,} rows are left out, since the few-shot examples hold their answers.")
+        if not left:
+            raise RequestError("leave no row to evaluate", "shots")
+        return left, notes
+
+    def cases_for(self, eval_set: EvalSet) -> list[Case]:
+        shots = eval_set.shots
+        if not shots:
+            return []
+        if isinstance(shots, int):
+            return self.own_rows[:shots]
+        if (key := repr(shots)) not in self._read:
+            try:
+                self._read[key] = self._from_source(shots)
+            except RequestError as error:
+                raise RequestError(str(error), "shots") from None
+        return self._read[key]
+
+    def _from_source(self, shots: str | list[object]) -> list[Case]:
+        source: Path | list[object]
+        if isinstance(shots, list):
+            source, count = shots, None
+        elif not self.may_read_files:
+            raise RequestError("from the web, give a number of the data's own rows, or the examples as rows")
+        elif counted := re.fullmatch(r"(.+):([1-9]\d{0,5})", shots):
+            source, count = Path(counted[1]), int(counted[2])
+        else:
+            source, count = Path(shots), None
+        options = replace(self.options, limit=count or MAX_SHOTS + 1, id_field=None)
+        cases = read_cases(source, options, self.limits).cases
+        if len(cases) > MAX_SHOTS:
+            raise RequestError(f"a prompt takes at most {MAX_SHOTS} examples; write FILE:5 for a file's first five")
+        if count and len(cases) < count:
+            raise RequestError(f"{count} examples were asked for, and the file has {len(cases)}")
+        if unanswered := next((case for case in cases if not case.references), None):
+            raise RequestError(f"row {unanswered.id} has no reference to show as its answer")
+        return cases
+
+
+def own_rows_needed(sets: list[EvalSet]) -> int:
+    count = max((each.shots for each in sets if isinstance(each.shots, int)), default=0)
+    if count > MAX_SHOTS:
+        raise RequestError(f"a prompt takes at most {MAX_SHOTS} examples", "shots")
+    return count
+
+
+def _question(case: Case) -> str | None:
+    return case.content_digest or case.row_digest

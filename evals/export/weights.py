@@ -1,0 +1,57 @@
+"""Where an export's weights come from, and whether they are still those that were evaluated."""
+
+from pathlib import Path
+
+from evals.export.spec import ExportSpec
+from handler_core.errors import RequestError
+from handler_core.fingerprints import LOCAL, adapter_fingerprint, model_fingerprint
+
+
+def folder_of(spec: ExportSpec, source: str) -> Path | None:
+    """None for a Hub id. Format 1 kept a folder's name only as it was typed."""
+    recorded = spec.chosen.origin.folders.get(source)
+    return Path(recorded) if recorded else Path(source).resolve() if Path(source).is_dir() else None
+
+
+def full_model(spec: ExportSpec) -> str:
+    """The model itself, or the base of one that is an adapter."""
+    model = spec.model
+    if model.base or not model.default_adapter:
+        return model.base or model.model
+    from handler_core.adapters import base_model_of  # format 1 did not record it
+
+    return base_model_of(_adapter_folder(spec, model.model))[0]
+
+
+def check_unchanged(spec: ExportSpec) -> list[str]:
+    """Refuse weights that have changed since the run. Returns notes on those that cannot be checked."""
+    model = spec.model
+    adapters = [spec.adapter] if spec.adapter else []
+    if model.default_adapter:
+        adapters.append((model.default_adapter, model.model))
+    for name, source in adapters:
+        if adapter_fingerprint(_adapter_folder(spec, source)) != model.adapters[name]:
+            raise _changed(source)
+    if not model.revision.startswith(LOCAL):  # the export pins a Hub model's commit
+        return []
+    name = full_model(spec)
+    folder = folder_of(spec, name)
+    if not (folder and folder.is_dir()):
+        return [f"{name} is not on this machine, so it could not be checked against the weights that were evaluated."]
+    if model_fingerprint(folder) != model.revision:
+        raise _changed(name)
+    return []
+
+
+def _adapter_folder(spec: ExportSpec, source: str) -> Path:
+    if folder := folder_of(spec, source):
+        return folder
+    from handler_core.loading import adapter_folder  # it imports torch, which takes seconds
+
+    return adapter_folder(source)
+
+
+def _changed(source: str) -> RequestError:
+    return RequestError(
+        f"These weights were not evaluated: {source} has changed or gone since the run. Evaluate it again first."
+    )

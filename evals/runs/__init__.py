@@ -1,0 +1,1 @@
+"""Planning, generating and storing a run."""

@@ -1,0 +1,38 @@
+"""Carries out a plan: as a run, or as a tuning."""
+
+from dataclasses import replace
+
+from evals.runs.context import EvalContext
+from evals.runs.folder import RunFolder
+from evals.runs.plan import Plan, make_plan
+from evals.runs.progress import Progress
+from evals.runs.runner import run
+from evals.runs.tuning import Tuning, tune
+from evals.scorers import runs_code
+from evals.spec import Spec
+from handler_core.errors import RequestError
+
+
+def execute(plan: Plan, context: EvalContext, *, keep_other_sets: bool = False) -> Progress | Tuning | None:
+    """None for a tuning that was stopped."""
+    return tune(plan, context) if plan.spec.tune else run(plan, context, keep_other_sets=keep_other_sets)
+
+
+def plan_for_folder(spec: Spec, folder: RunFolder) -> Plan:
+    """Where the spec names no scorer, the folder's own stay."""
+    if spec.scorers or not (kept := stored_scorers(folder)):
+        return make_plan(spec, spec.settings())
+    try:
+        plan = make_plan(spec.model_copy(update={"scorers": kept}), spec.settings())
+    except RequestError as error:
+        if error.field != "scorer":
+            raise
+        plan, note = make_plan(spec, spec.settings()), f"The run was scored by {', '.join(kept)} before"
+        return replace(plan, notes=[*plan.notes, f"{note}. To keep that, name the scorers again."])
+    return plan
+
+
+def stored_scorers(folder: RunFolder) -> list[str]:
+    """A folder may come from anyone, so it never makes us run code: such a scorer is left incomplete."""
+    scorers = folder.manifest().spec.get("scorers", []) if folder.exists else []
+    return [f"{each}:" if runs_code(each) else each for each in scorers]

@@ -1,0 +1,104 @@
+"""Which outputs a run consists of, the key of each, and the order in which to make them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from evals.backends import Task
+from evals.cases import Case, digest
+from evals.runs.records import Generated, Output, RunSet
+from evals.sets import EvalSet
+from evals.spec import Spec
+from handler_core.errors import RequestError
+from handler_core.params import BASE, FILTERS, MAX_SEED, merge, resolve
+from handler_core.prompts import NO_TEMPLATE
+from handler_core.recipe import Recipe
+
+_CASES_PER_BLOCK = 32
+_PREFIX_CHARACTERS = 300
+
+
+@dataclass(frozen=True)
+class PlannedOutput:
+    """One output that the run should have. Those whose tasks have one key share the work."""
+
+    case: Case
+    case_key: str
+    set: RunSet
+    repeat: int
+    task: Task
+
+    def with_result(self, generated: Generated) -> Output:
+        place = {"case_id": self.case.id, "case_key": self.case_key, "set": self.set.name, "repeat": self.repeat}
+        return Output.model_validate(
+            dict(generated) | place | {"key": self.task.key, "seed": self.task.parameters["seed"]}
+        )
+
+
+def check_template(eval_set: RunSet, cases: list[Case]) -> list[str]:
+    """Notes on a model without a chat template, which takes only a lone question, as raw text."""
+    assert eval_set.info
+    chats = [case for case in cases if (eval_set.mode or case.input.mode) == "chat"]
+    if eval_set.info.template or not chats:
+        return []
+    for case in chats:
+        if case.follow_ups or sum(message["role"] != "system" for message in case.messages or ()) > 1:
+            raise RequestError(f"is a conversation. {NO_TEMPLATE}", f"case {case.id}")
+    return [f"{eval_set.info.model} has no chat template, so the prompts were sent as raw text."]
+
+
+def planned_outputs(cases: list[Case], sets: list[RunSet], spec: Spec) -> Iterator[PlannedOutput]:
+    """In the order of work. A case's outputs lie together, and a batch holds few adapters, since each is a pass."""
+    groups: dict[object, list[tuple[RunSet, Recipe]]] = {}
+    for each in sets:
+        weights = each.parameters.get("adapter"), each.parameters.get("adapter_scale")
+        groups.setdefault(weights, []).append((each, each.recipe))
+    neighbours: dict[str, list[Case]] = {}
+    for case in cases:
+        neighbours.setdefault(case.transcript[:_PREFIX_CHARACTERS], []).append(case)
+    keyed = [(case, case.key) for alike in neighbours.values() for case in alike]
+    for start in range(0, len(keyed), _CASES_PER_BLOCK):
+        for group in groups.values():
+            for case, case_key in keyed[start : start + _CASES_PER_BLOCK]:
+                for each, recipe in group:
+                    for repeat, task in enumerate(_tasks(case, each, recipe, spec)):
+                        yield PlannedOutput(case, case_key, each, repeat, task)
+
+
+def parameters_of(case: Case, eval_set: EvalSet) -> dict[str, Any]:
+    return merge(case.parameters, eval_set.parameters)
+
+
+def _tasks(case: Case, eval_set: RunSet, recipe: Recipe, spec: Spec) -> Iterator[Task]:
+    """One for each repeat. Keys are the same in every format, so that a stored output is always found again."""
+    model = eval_set.info
+    assert model
+    parameters = parameters_of(case, eval_set) | {"n": 1}
+    params = resolve(model.defaults, parameters)
+    adapter = params.adapter or model.default_adapter or BASE
+    without_effect = {"seed", "adapter", "logprobs"}
+    if params.greedy:
+        without_effect.update(FILTERS)
+    if adapter == BASE:
+        without_effect.add("adapter_scale")
+    # Where the model's defaults are unknown, as on a server, a stated neutral value differs from none.
+    stated = {*params.changed(), *([] if model.defaults else parameters)}
+    decisive = params.model_dump(mode="json", include=stated - without_effect)
+    try:
+        prompt = case.to_send(recipe)
+    except RequestError as error:
+        raise RequestError(str(error), f"case {case.id}") from None
+    follow_ups = tuple(turn.content for turn in case.follow_ups)
+    weights = (model.model, model.revision, model.dtype, model.template, model.adapters.get(adapter, adapter))
+    work = digest(weights, prompt if isinstance(prompt, str) else vars(prompt), follow_ups, decisive)
+    for repeat in range(spec.repeats):
+        seed = _seed(case, eval_set, repeat, spec.seed)
+        key = work if params.greedy else digest(work, seed)
+        yield Task(key, case.id, prompt, parameters | {"seed": seed}, follow_ups)
+
+
+def _seed(case: Case, eval_set: EvalSet, repeat: int, run_seed: int) -> int:
+    """The same in all sets, so that they differ by their recipes and not by luck, unless a set names its own."""
+    if "seed" in case.parameters and "seed" not in eval_set.parameters:
+        return int(case.parameters["seed"] + repeat) & MAX_SEED
+    return int(digest(eval_set.parameters.get("seed", run_seed), case.id, repeat), 16) % 2**31

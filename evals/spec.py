@@ -1,0 +1,193 @@
+"""The spec of an eval. The command line, a config file, Python, `/evaluate` and the Eval tab each only build one."""
+
+import difflib
+import json
+import os
+import re
+import tomllib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from evals.datasets.rows import read_text
+from evals.sets import EvalSet, by_name, combine, parse_grid, parse_set, parse_values
+from handler_core.errors import RequestError
+from handler_core.settings import Settings
+
+# Each stands for the same key under `common`.
+SHORTHANDS = ("system", "template", "shots", "prefill", "mode")
+# What a visitor may give. The others name a path, a URL, a model to load or code to run.
+_WEB_KEYS = {
+    *("sets", "grid", "common", "repeats", "seed", "scorers", "tune", *SHORTHANDS),
+    *("limit", "prompt_field", "reference_field", "id_field", "skip_bad_rows"),
+}
+
+
+class Tune(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    budget: int = Field(100_000, ge=1)  # generated tokens
+    space: dict[str, list[Any]] = {}  # each name to its choices, or to one "low:high"
+
+    @field_validator("space", mode="before")
+    @classmethod
+    def _as_typed(cls, space: Any) -> Any:
+        return _axes(space)
+
+
+class Spec(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    data: str | list[Any]  # a path, `example`, or rows
+    limit: int | None = Field(None, ge=1)
+    prompt_field: str | None = None
+    reference_field: str | None = None
+    id_field: str | None = None
+    skip_bad_rows: bool = False
+
+    sets: dict[str, Any] = {}
+    grid: dict[str, list[Any]] = {}
+    common: dict[str, Any] = {}
+    repeats: int = Field(1, ge=1)
+    seed: int = Field(0, ge=0)
+    tune: Tune | None = None
+
+    scorers: list[str | Callable[..., Any]] = Field([], max_length=20)
+    run_tests: bool = False
+
+    model: str | None = None
+    revision: str | None = None
+    base: str | None = None
+    adapters: dict[str, str] | list[str] = {}
+    dtype: str | None = None
+    profile: str | None = None
+    endpoint: str | None = None
+    concurrency: int = Field(8, ge=1)
+    ray: str | None = None
+    workers: int | None = Field(None, ge=1)
+
+    @classmethod
+    def of(cls, *sources: Mapping[str, Any]) -> "Spec":
+        """A later source wins, key by key, and within `common` name by name. None is not given."""
+        merged: dict[str, Any] = {}
+        for source in sources:
+            given = {name: _with_text_paths(name, value) for name, value in source.items() if value is not None}
+            shorthands = {name: given.pop(name) for name in SHORTHANDS if name in given}
+            common = merged.get("common", {}) | shorthands | _values(given.pop("common", {}))
+            merged |= given | {"common": common}
+        _refuse_unknown(merged, {*cls.model_fields, *SHORTHANDS})
+        try:
+            return cls.model_validate(merged)
+        except ValidationError as error:
+            raise RequestError.from_validation(error) from None
+
+    @classmethod
+    def from_web(cls, data: str | list[Any], options: Mapping[str, Any]) -> "Spec":
+        """`data` must be the server's own path, or rows."""
+        if unsafe := sorted(cls.model_fields.keys() & options.keys() - _WEB_KEYS):
+            raise RequestError("cannot be set from the web, which uses what the owner has loaded", unsafe[0])
+        return cls.of(options, {"data": data})
+
+    @property
+    def all_sets(self) -> list[EvalSet]:
+        return combine(self.sets, self.grid, self.common)
+
+    def settings(self) -> Settings:
+        return Settings.read(**self.model_dump(include={"model", "revision", "base", "adapters", "dtype", "profile"}))
+
+    def stored(self) -> dict[str, Any]:
+        """As JSON. Rows are in the run's cases.jsonl, and a function is known only by its name."""
+        scorers = [each if isinstance(each, str) else f"python:{function_name(each)}" for each in self.scorers]
+        data = self.data if isinstance(self.data, str) else None
+        return {"data": data} | self.model_dump(exclude={"data", "scorers"}) | {"scorers": scorers}
+
+    @field_validator("sets", mode="before")
+    @classmethod
+    def _named(cls, sets: Any) -> Any:
+        if isinstance(sets, list) and all(isinstance(each, str) for each in sets):
+            return by_name([parse_set(each) for each in sets])
+        if not isinstance(sets, Mapping):
+            raise ValueError("should map each set's name to its values")
+        return {str(name): parse_values(own) if isinstance(own, str) else own for name, own in sets.items()}
+
+    @field_validator("grid", mode="before")
+    @classmethod
+    def _grid_as_typed(cls, grid: Any) -> Any:
+        return _axes(grid)
+
+    @field_validator("scorers", mode="before")
+    @classmethod
+    def _one_or_several(cls, scorers: Any) -> Any:
+        return [scorers] if isinstance(scorers, str) or callable(scorers) else scorers
+
+
+def function_name(function: Callable[..., Any]) -> str:
+    return getattr(function, "__name__", type(function).__name__).strip("<>")
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    """A YAML, TOML or JSON file, by its suffix."""
+    parsers: dict[str, Any] = {".toml": tomllib.loads, ".yaml": yaml.safe_load, ".yml": yaml.safe_load}
+    text = read_text(path)
+    try:
+        found = parsers.get(path.suffix.lower(), json.loads)(text)
+    except (ValueError, yaml.YAMLError) as error:
+        raise RequestError(" ".join(str(error).split()), path.name) from None
+    if not isinstance(found, dict) or not found:
+        raise RequestError("should map names to values", path.name)
+    return found
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """The keys of `evaluate`, with paths that are relative to the file."""
+    return {name: _resolved(name, value, path.parent) for name, value in read_mapping(path).items()}
+
+
+def _resolved(name: str, value: Any, folder: Path) -> Any:
+    if isinstance(value, dict) and name in ("sets", "adapters"):
+        return {key: _resolved("common" if name == "sets" else "model", own, folder) for key, own in value.items()}
+    if isinstance(value, dict) and name in ("common", "grid", "tune", "space"):
+        return {key: _resolved(key, own, folder) for key, own in value.items()}
+    if isinstance(value, list) and name != "data":
+        return [_resolved(name, each, folder) for each in value]
+    if isinstance(value, str) and name in ("data", "out", "model", "base", "profile", "shots", "scorers"):
+        # A name that is no file there is a Hub id, or a built-in set, profile or scorer.
+        file = re.sub(r":\w+$", "", value) if name in ("shots", "scorers") else value
+        is_path = name == "out" or Path(file).suffix in (".py", ".jsonl", ".csv") or os.path.exists(folder / file)  # noqa: PTH110
+        return os.path.normpath(folder / value) if is_path else value
+    return value
+
+
+def _with_text_paths(name: str, value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if name == "data":
+        return value
+    if isinstance(value, Mapping):
+        return {key: _with_text_paths(key, own) for key, own in value.items()}
+    return [_with_text_paths(name, each) for each in value] if isinstance(value, list | tuple) else value
+
+
+def _values(common: object) -> dict[str, Any]:
+    if not isinstance(common, str | dict):
+        raise RequestError("should be an object of names and values", "common")
+    return parse_values(common) if isinstance(common, str) else common
+
+
+def _axes(axes: Any) -> Any:
+    """As a mapping, or typed as on the command line."""
+    if isinstance(axes, list) and all(isinstance(axis, str) for axis in axes):
+        return parse_grid(axes)
+    if isinstance(axes, dict) and all(values != [] for values in axes.values()):
+        return {name: values if isinstance(values, list) else [values] for name, values in axes.items()}
+    raise ValueError("should map each name to a list of its values")
+
+
+def _refuse_unknown(given: Mapping[str, Any], known: set[str]) -> None:
+    for name in given.keys() - known:
+        close = difflib.get_close_matches(str(name)[:60], known, n=1)
+        advice = f"did you mean {close[0]}?" if close else "a parameter goes under `common` or in a set"
+        raise RequestError(f"unknown option; {advice}", str(name)[:60])
