@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+from string import ascii_uppercase
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
-from handler_core.prompts import Chat, Message, Prompt
+from handler_core.messages import Message
+from handler_core.prompts import Chat, Prompt
 from handler_core.recipe import Input, Recipe, render
 from handler_core.templates import as_text, field_name
 
@@ -34,6 +36,7 @@ class Case(BaseModel):
     prompt: str | None = None  # raw text, where there are no messages
     system: str = ""  # goes before raw text; messages hold their own
     prefill: str = ""
+    options: list[str] = []  # of a multiple-choice question, whose references are then letters
     references: list[str] = []
     follow_ups: list[Turn] = []
     parameters: dict[str, Any] = {}
@@ -41,7 +44,14 @@ class Case(BaseModel):
     test: str = ""  # Python that defines `check(candidate)` or asserts by itself
     entry_point: str = ""
     answer_schema: dict[str, Any] | None = None
+    assertions: list[dict[str, Any]] = []
     columns: dict[str, Any] = {}  # the row as it was written; empty in a run of format 1
+
+    @model_validator(mode="after")
+    def _references_are_letters(self) -> "Case":
+        if self.options and not {*self.references} <= {*ascii_uppercase[: len(self.options)]}:
+            raise ValueError("with options, each reference should be the letter of one")
+        return self
 
     def as_json(self, *, with_columns: bool = False) -> dict[str, Any]:
         """As a row of a prompt file, which reads back as this case."""
@@ -54,7 +64,7 @@ class Case(BaseModel):
         if self.messages is not None:
             return Input(Chat(self.messages, self.prefill, self.tools), "chat", self.columns)
         parts = {"system": self.system, "user": self.prompt}
-        messages = [{"role": role, "content": text} for role, text in parts.items() if text]
+        messages = [Message(role=role, content=text) for role, text in parts.items() if text]
         return Input(Chat(messages, self.prefill), "raw", self.columns)
 
     def to_send(self, recipe: Recipe) -> str | Chat:

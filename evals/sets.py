@@ -11,8 +11,8 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, NonNegativeInt, ValidationError
 
 from handler_core.errors import RequestError
+from handler_core.messages import valid_text
 from handler_core.params import ALIASES, clean, is_parameter
-from handler_core.prompts import valid_text
 from handler_core.recipe import Mode
 from handler_core.templates import fields_in
 

@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from evals.datasets.rows import read_text
+from evals.datasets.options import AnswerAs
+from evals.datasets.text import parse_yaml, read_text
 from evals.sets import EvalSet, by_name, combine, parse_grid, parse_set, parse_values
 from handler_core.errors import RequestError
 from handler_core.settings import Settings
@@ -22,7 +22,7 @@ SHORTHANDS = ("system", "template", "shots", "prefill", "mode")
 # What a visitor may give. The others name a path, a URL, a model to load or code to run.
 _WEB_KEYS = {
     *("sets", "grid", "common", "repeats", "seed", "scorers", "tune", *SHORTHANDS),
-    *("limit", "prompt_field", "reference_field", "id_field", "skip_bad_rows"),
+    *("limit", "prompt_field", "reference_field", "id_field", "answer_as", "split", "skip_bad_rows"),
 }
 
 
@@ -41,11 +41,14 @@ class Tune(BaseModel):
 class Spec(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    data: str | list[Any]  # a path, `example`, or rows
+    data: str | list[Any]  # a path, a dataset's id, `example`, or rows
     limit: int | None = Field(None, ge=1)
     prompt_field: str | None = None
     reference_field: str | None = None
     id_field: str | None = None
+    answer_as: AnswerAs | None = None
+    split: str | None = None
+    subset: str | None = None
     skip_bad_rows: bool = False
 
     sets: dict[str, Any] = {}
@@ -130,11 +133,11 @@ def function_name(function: Callable[..., Any]) -> str:
 
 def read_mapping(path: Path) -> dict[str, Any]:
     """A YAML, TOML or JSON file, by its suffix."""
-    parsers: dict[str, Any] = {".toml": tomllib.loads, ".yaml": yaml.safe_load, ".yml": yaml.safe_load}
+    parsers: dict[str, Any] = {".toml": tomllib.loads, ".yaml": parse_yaml, ".yml": parse_yaml}
     text = read_text(path)
     try:
         found = parsers.get(path.suffix.lower(), json.loads)(text)
-    except (ValueError, yaml.YAMLError) as error:
+    except ValueError as error:
         raise RequestError(" ".join(str(error).split()), path.name) from None
     if not isinstance(found, dict) or not found:
         raise RequestError("should map names to values", path.name)

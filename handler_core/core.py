@@ -14,7 +14,7 @@ from handler_core.engine.engine import Engine
 from handler_core.engine.runners.batched import BatchedRunner
 from handler_core.engine.types import Request
 from handler_core.engine.zerogpu import ZeroGpuDriver
-from handler_core.errors import BusyError, LimitError
+from handler_core.errors import BusyError, LimitError, RequestError
 from handler_core.loading import Loaded, load, model_defaults
 from handler_core.model_info import ModelInfo
 from handler_core.params import Params, clean, merge, resolve
@@ -85,6 +85,24 @@ class Core:
         self.settings.enforce("max_batch_items", sum(params.n for params in resolved), "inputs times n")
         return [self._request(prompt, params, **options) for (prompt, _), params in zip(items, resolved, strict=True)]
 
+    def prepare_scoring(self, prompt: str | Chat, text: str, parameters: object, *, ends_turn: bool) -> Request:
+        """A background request for the logprobs of `text` after the prompt. Only its adapter's parameters count."""
+        check_prompts([prompt], self.settings)
+        given = self._resolve(parameters)
+        ids, start, warnings = self.prompter(given.adapter).encode_continuation(prompt, text, ends_turn=ends_turn)
+        self.settings.enforce("max_prompt_tokens", len(ids), "prompt tokens")
+        self.settings.enforce("max_scored_tokens", len(ids) - start, "scored tokens")
+        if len(ids) > self.engine.context:
+            raise LimitError(
+                f"with its answer, {len(ids):,} tokens exceed the context of {self.engine.context:,}", "prompt"
+            )
+        if start >= len(ids):
+            raise RequestError("has no token to score", "the reference")
+        adapter = self.adapters.choose(given.adapter, given.adapter_scale)
+        return Request(
+            ids, Params(), 0, adapter, score_from=start, generates=False, background=True, warnings=tuple(warnings)
+        )
+
     def stream(self, requests: list[Request], *, raises: bool = True) -> Stream:
         """Start the requests. Unless `raises` is off, reading the stream raises the first error of any reply."""
         stream = Stream(self._admit, self._report, raises=raises)
@@ -117,7 +135,8 @@ class Core:
         score_prompt: bool = False,
         keep_end: bool = False,
     ) -> Request:
-        ids, warnings = self.prompter(params.adapter).encode(prompt)
+        prompter = self.prompter(params.adapter)
+        ids, warnings = prompter.encode(prompt)
         context = min(self.engine.context, params.max_length or self.engine.context)
         keep = params.truncate or len(ids)
         if keep_end:
@@ -144,7 +163,8 @@ class Core:
             grammar=self.engine.grammars.compile(params),
             healed=ids[-1] if heals else None,
             starts_reply=starts_reply,
-            score_prompt=score_prompt,
+            starts_in_reasoning=prompter.starts_in_reasoning(prompt, ids),
+            score_from=0 if score_prompt else None,
             background=background,
             dropped_tokens=dropped,
             warnings=tuple(warnings),

@@ -1,16 +1,16 @@
 """From what the caller wrote to the token ids that the model sees."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+import json
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 import jinja2
 
+from handler_core import reasoning, tool_calls
 from handler_core.errors import RequestError
+from handler_core.messages import Message, parse_message, valid_text
 from handler_core.vocabulary import Vocabulary
 
-Message = dict[str, str]
-ROLES = ("system", "user", "assistant", "tool")
 NO_TEMPLATE = "This model has no chat template, so it cannot take a conversation. Raw completion works."
 _INFILL_TOKENS = (
     ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),  # StarCoder
@@ -31,13 +31,14 @@ class Chat:
     def parse(cls, raw: object, prefill: object = "") -> "Chat":
         if not isinstance(raw, list | tuple) or not raw:
             raise RequestError("should be a list of at least one {role, content} object", "messages")
-        messages = [_message(item, f"messages[{index}]") for index, item in enumerate(raw)]
+        messages = [parse_message(item, f"messages[{index}]") for index, item in enumerate(raw)]
         return cls(messages, valid_text(prefill, "prefill"))
 
     def continued(self) -> "Chat":
         """This conversation with a last assistant message turned into the start of the answer."""
         *history, last = self.messages
-        return Chat(history, last["content"] + self.prefill, self.tools) if last["role"] == "assistant" else self
+        is_start = last["role"] == "assistant" and "tool_calls" not in last
+        return Chat(history, last["content"] + self.prefill, self.tools) if is_start else self
 
     def with_prefill_as_message(self) -> list[Message]:
         """What `continued` undoes."""
@@ -49,41 +50,12 @@ Prompt = str | Chat | list[int]
 
 def characters_in(prompt: Prompt) -> int:
     if isinstance(prompt, Chat):
-        return sum(len(message["content"]) for message in prompt.messages) + len(prompt.prefill)
+        structured = [message for message in prompt.messages if len(message) > 2] + prompt.tools
+        texts = [message["content"] for message in prompt.messages if len(message) == 2]
+        return (
+            sum(map(len, texts)) + len(prompt.prefill) + sum(len(json.dumps(each, default=str)) for each in structured)
+        )
     return len(prompt)
-
-
-def valid_text(value: object, where: str) -> str:
-    if not isinstance(value, str):
-        raise RequestError("should be a string", where)
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise RequestError(f"holds half of a surrogate pair at character {error.start}", where) from None
-    return value
-
-
-def _message(raw: object, where: str) -> Message:
-    if not isinstance(raw, Mapping):
-        raise RequestError("should be a {role, content} object", where)
-    for name in ("tool_calls", "function_call", "audio"):
-        if raw.get(name):
-            raise RequestError("is not supported", f"{where}.{name}")
-    role = "system" if raw.get("role") == "developer" else raw.get("role")
-    if role not in ROLES:
-        raise RequestError(f"should be one of {', '.join(ROLES)}", f"{where}.role")
-    content = raw.get("content")
-    if isinstance(content, list):
-        content = "".join(_text_part(part, f"{where}.content") for part in content)
-    return {"role": str(role), "content": valid_text(content, f"{where}.content")}
-
-
-def _text_part(part: object, where: str) -> str:
-    if not isinstance(part, Mapping):
-        raise RequestError("should be a string or a list of text parts", where)
-    if part.get("type") != "text":
-        raise RequestError(f"parts of type {ascii(part.get('type'))[:40]} are not supported, only text", where)
-    return valid_text(part.get("text"), where)
 
 
 class Prompter:
@@ -105,6 +77,26 @@ class Prompter:
             raise RequestError("is empty", "prompt")
         self.vocabulary.check_ids(prompt, "prompt")
         return list(prompt), []
+
+    def encode_continuation(
+        self, prompt: str | Chat, text: str, *, ends_turn: bool
+    ) -> tuple[list[int], int, list[str]]:
+        """The ids of both as one text, as in training, and where those of `text` start."""
+        alone, warnings = self.encode(prompt)
+        ids, _ = self.encode(
+            prompt + text if isinstance(prompt, str) else replace(prompt, prefill=prompt.prefill + text)
+        )
+        if ends_turn and isinstance(prompt, Chat):
+            end = self.vocabulary.end_of_turn
+            ids += [id for id in [self._tokenizer.eos_token_id if end is None else end] if id is not None]
+        start = next((at for at, (one, other) in enumerate(zip(alone, ids, strict=False)) if one != other), len(alone))
+        return ids, max(start, 1), warnings
+
+    def starts_in_reasoning(self, prompt: Prompt, ids: list[int]) -> bool:
+        """Whether the template, a prefill or the raw text has opened the model's reasoning."""
+        prefill = prompt.prefill if isinstance(prompt, Chat) else ""
+        before = self.vocabulary.decode(ids[-len(self.vocabulary.encode(prefill)) - 8 :]).removesuffix(prefill)
+        return reasoning.is_open((reasoning.OPEN if before.rstrip().endswith(reasoning.OPEN) else "") + prefill)
 
     def infill(self, prefix: str, suffix: str) -> str:
         """The raw prompt that asks for the text between `prefix` and `suffix`."""
@@ -128,7 +120,9 @@ class Prompter:
             raise RequestError(NO_TEMPLATE, "messages")
         for message in chat.messages:
             valid_text(message["content"], "messages")
-        text, warnings = self._render_keeping_system(chat)
+        chat, warnings = self._with_calls_shown(chat)
+        text, folded = self._render_keeping_system(chat)
+        warnings += folded
         # Appended here, not by the template, which may trim it; and encoded as one text, as it was in training.
         ids = self.vocabulary.encode(text + chat.prefill)
         if not ids:
@@ -142,6 +136,20 @@ class Prompter:
             warnings.append("A message spells out a special token, which the model sees as the real one.")
         return ids, warnings
 
+    def _with_calls_shown(self, chat: Chat) -> tuple[Chat, list[str]]:
+        """Where the template drops the assistant's tool calls, they go into its text."""
+        if not any("tool_calls" in message for message in chat.messages):
+            return chat, []
+        without = [
+            cast(Message, {key: value for key, value in each.items() if key != "tool_calls"}) for each in chat.messages
+        ]
+        if self._render_keeping_system(chat)[0] != self._render_keeping_system(replace(chat, messages=without))[0]:
+            return chat, []
+        for plain, message in zip(without, chat.messages, strict=True):
+            plain["content"] += "\n".join(map(tool_calls.as_tagged, message.get("tool_calls", ())))
+        warning = f"The chat template ignores tool calls, so they were written as {tool_calls.OPEN} text."
+        return replace(chat, messages=without), [warning]
+
     def _render_keeping_system(self, chat: Chat) -> tuple[str, list[str]]:
         if not chat.messages or chat.messages[0]["role"] != "system":
             return self._render(chat.messages, chat.tools), []
@@ -154,8 +162,8 @@ class Prompter:
             fault = "drops"
         except RequestError:
             fault = "refuses"
-        first, *later = rest if rest and rest[0]["role"] == "user" else [{"role": "user", "content": ""}, *rest]
-        folded = {"role": "user", "content": "\n\n".join(filter(None, [system["content"], first["content"]]))}
+        first, *later = rest if rest and rest[0]["role"] == "user" else [Message(role="user", content=""), *rest]
+        folded: Message = {"role": "user", "content": "\n\n".join(filter(None, [system["content"], first["content"]]))}
         warning = f"The chat template {fault} a system turn, so its text was put before the first user turn."
         return self._render([folded, *later], chat.tools), [warning]
 

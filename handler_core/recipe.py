@@ -7,7 +7,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from handler_core.errors import RequestError
-from handler_core.prompts import Chat, Message
+from handler_core.messages import Message
+from handler_core.prompts import Chat
 from handler_core.templates import fill, list_names
 
 Mode = Literal["chat", "raw"]

@@ -43,6 +43,9 @@ class Limits(BaseSettings):
 
     max_body_bytes: int = _setting(4_000_000, "Bytes in the body of a request.", ge=1)
     max_upload_bytes: int = _setting(20_000_000, "Bytes in an uploaded file.", ge=1)
+    max_unpacked_bytes: int = _setting(
+        500_000_000, "Bytes that a gzip, Parquet or xlsx file unpacks to. An upload's limit holds for that too.", ge=1
+    )
     max_json_depth: int = _setting(64, "Levels of nesting in a request or a row of a prompt file.", ge=1)
     max_messages: int = _setting(1000, "Messages in a conversation.", ge=1)
     max_prompt_chars: int = _setting(

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from handler_core.errors import LimitError, RequestError
@@ -13,7 +14,8 @@ _STEP = re.compile(r"\[['\"]?([\w -]+)['\"]?\]|\.(\w+)")
 _MAX_FILLED_CHARS = 20_000_000  # a short template can repeat a long field many times
 
 
-def field_name(written: object) -> str:
+@lru_cache(maxsize=4096)
+def field_name(written: str) -> str:
     """Names match in any letter case, and with spaces, dashes or underscores."""
     return re.sub(r"[\s_-]+", "_", str(written).strip()).lower()
 
@@ -51,7 +53,9 @@ def as_text(value: object) -> str:
 
 def list_names(names: Iterable[object]) -> str:
     """For a message. Control characters are escaped, and other scripts are not."""
-    return ", ".join(repr(str(name)[:40])[1:-1] for name in list(names)[:12]) or "none"
+    listed = list(names)
+    shown = ", ".join(repr(str(name)[:40])[1:-1] for name in listed[:20]) or "none"
+    return f"{shown} and {len(listed) - 20} more" if len(listed) > 20 else shown
 
 
 def _item(container: object, key: str) -> Any:

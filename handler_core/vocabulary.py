@@ -8,7 +8,10 @@ from typing import Any
 
 import jinja2
 
+from handler_core import reasoning, tool_calls
 from handler_core.errors import RequestError
+
+_TAGS = (reasoning.OPEN, reasoning.CLOSE, tool_calls.OPEN, tool_calls.CLOSE)
 
 
 class Vocabulary:
@@ -16,7 +19,10 @@ class Vocabulary:
         self.tokenizer = tokenizer
         self.size: int = model.get_input_embeddings().weight.shape[0]
         added = {id: token for id, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self.special_ids = frozenset([*added, *tokenizer.all_special_ids])
+        # These tags stay in the text even where they are special, or reasoning and calls could not be told apart.
+        tags = {id for id, token in added.items() if token.content in _TAGS}
+        added = {id: token for id, token in added.items() if id not in tags}
+        self.special_ids = frozenset([*added, *tokenizer.all_special_ids]) - tags
         self._special_text = re.compile("|".join(re.escape(token.content) for token in added.values()) or "(?!)")
 
         plain, marked = self.encode("a"), tokenizer.encode("a")

@@ -19,7 +19,8 @@ from evals.spec import Spec
 from handler_core.core import Core
 from handler_core.engine.types import Token
 from handler_core.errors import HandlerError, RequestError
-from handler_core.prompts import Chat, Prompt, valid_text
+from handler_core.messages import valid_text
+from handler_core.prompts import Chat, Prompt
 from handler_core.serving.handler import HandlerCall, returned_or_raised
 from handler_core.stream import Reply
 from playground.eval.jobs import EvalJob, EvalJobs

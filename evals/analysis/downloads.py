@@ -40,7 +40,7 @@ def output_rows(results: Results) -> Iterator[dict[str, Any]]:
         others = {"faults": " ".join(output.faults)} | {name: getattr(output, name) for name in _PLAIN_FIELDS}
         for name in results.manifest.scorers:
             row[f"{name} score" if name in row or name in others else name] = output.scores.get(name)
-        yield row | others
+        yield row | {"reason": output.reasons.get(results.manifest.scorers[0], "")} | others
 
 
 def write_csv(results: Results, path: Path) -> None:

@@ -6,6 +6,9 @@ from collections.abc import Callable
 from typing import Any
 from xml.etree import ElementTree
 
+import pandas as pd
+
+from evals.analysis.breakdowns import breakdowns
 from evals.analysis.gates import completeness_check, verdict_check
 from evals.analysis.recommendation import recommend
 from evals.analysis.results import Results, readable
@@ -23,6 +26,9 @@ def as_dict(
         "findings": [],
         "score": score,
         **_comparison(results, score, baseline),
+        "breakdowns": {
+            each.title: json.loads(each.table.to_json(orient="index")) for each in breakdowns(results.by_set)
+        },
         "notes": results.notes,
     }
     if by:
@@ -38,6 +44,8 @@ def as_markdown(results: Results, score: str | None, baseline: str | None, by: s
     score = results.score_named(score)
     parts = [f"# {_escaped(results.name)}", f"**{_escaped(recommend(results, score).sentence)}**"]
     parts += _markdown_comparison(results, score, baseline)
+    for each in breakdowns(results.by_set):
+        parts += [_escaped(each.title), _markdown_table("", each.cells)]
     parts += map(_escaped, results.notes)
     for label, part in (results.slices(by) if by else {}).items():
         parts += [f"## {_escaped(f'{by}: {label}')}", *_markdown_comparison(part, score, baseline)]
@@ -98,12 +106,15 @@ def _verdict_fields(verdict: Verdict) -> dict[str, Any]:
 
 
 def _markdown_comparison(results: Results, score: str, baseline: str | None) -> list[str]:
-    table = readable(results.summary(score), score)
-    rows = [["set", *table.columns], *([name, *cells] for name, cells in table.iterrows())]
-    lines = ["| " + " | ".join(map(_escaped, row)) + " |" for row in rows]
-    lines.insert(1, "|---" * len(rows[0]) + "|")
+    table = _markdown_table("set", readable(results.summary(score), score))
     verdicts = [f"- {_escaped(f'{each.sentence} {each.figures}')}" for each in within(results, score, baseline)]
-    return ["\n".join(lines), "\n".join(verdicts)] if verdicts else ["\n".join(lines)]
+    return [table, "\n".join(verdicts)] if verdicts else [table]
+
+
+def _markdown_table(corner: str, table: pd.DataFrame) -> str:
+    rows = [[corner, *table.columns], *([name, *cells] for name, cells in table.iterrows())]
+    lines = ["| " + " | ".join(map(_escaped, row)) + " |" for row in rows]
+    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
 
 
 def _escaped(text: str) -> str:

@@ -26,18 +26,19 @@ def verdict_check(verdict: Verdict, fail_on: FailOn) -> Check:
 
 def margin_check(verdict: Verdict, margin: float) -> Check:
     """Passes only when the set is shown to be no more than `margin` worse. "Cannot tell" fails."""
-    worst = max(0.0, -worst_plausible(verdict.difference))
+    worst = max(0.0, -worst_plausible(verdict.difference, verdict.sign))
     shown = "is shown" if worst <= margin else "is not shown"
+    bound = f"may be up to {worst:.3f} worse" if worst else "is no worse"
     message = (
         f"{verdict.candidate} {shown} to be within {margin:g} of {verdict.baseline}: "
-        f"on {verdict.difference.count:,} prompts, it may be up to {worst:.3f} worse."
+        f"on {verdict.difference.count:,} prompts, it {bound}."
     )
     return Check(verdict.set, f"within {margin:g} of {verdict.baseline}", worst <= margin, message)
 
 
 def min_score_check(results: Results, name: str, score: str, least: float) -> Check:
     mean = results.per_case(score)[name].mean()
-    passed = bool(mean >= least - 1e-9)
+    passed = bool(results.sign(score) * (mean - least) >= -1e-9)
     message = f"{name} {'reaches' if passed else 'misses'} {least:g}: its {score} is {mean:.3f}."
     return Check(name, f"{score} reaches {least:g}", passed, message)
 

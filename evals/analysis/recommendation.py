@@ -18,14 +18,14 @@ def recommend(results: Results, score: str | None = None) -> Recommendation:
     table = results.per_case(score).dropna(axis=1, how="all").dropna()
     if table.empty:
         return Recommendation(None, "Nothing to recommend yet: no prompt is scored in every set.")
-    best = str(table.mean().idxmax())
+    best = str((results.sign(score) * table.mean()).idxmax())
     others = [name for name in table if name != best]
     if not others:
         return Recommendation(best, f"{best} is the only set: its {score} is {table[best].mean():.3f}.")
     pairs = len(others) * (len(others) + 1) / 2
     beaten = [name for name in others if paired(table[best], table[name]).p * pairs < ALPHA]
     if not beaten:
-        return Recommendation(None, f"No set is shown to be better than another; {best} has the highest {score}.")
+        return Recommendation(None, f"No set is shown to be better than another; {best} has the best {score}.")
     close = [name for name in others if name not in beaten]
     sentence = f"Ship {best}: it is better than {', '.join(beaten)}, with 95% confidence."
     return Recommendation(best, f"{sentence} {', '.join(close)} may be as good." if close else sentence)

@@ -8,6 +8,7 @@ import jinja2
 from rapidfuzz.distance import Indel
 
 from evals.analysis import plot
+from evals.analysis.breakdowns import breakdowns
 from evals.analysis.recommendation import recommend
 from evals.analysis.results import Results, readable
 from evals.analysis.verdicts import within
@@ -49,6 +50,7 @@ def overview(results: Results, score: str | None = None, baseline: str | None = 
         summary=readable(summary, score),
         plot=plot.lay_out(summary, results.manifest.sets, score),
         tallies=tallies(results),
+        breakdowns=breakdowns(results.by_set),
     )
 
 

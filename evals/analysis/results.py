@@ -7,14 +7,16 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
 import pandas as pd
 from rapidfuzz.distance import Indel
 
+from evals.analysis.breakdowns import label_measures
 from evals.analysis.statistics import estimate, pass_at
 from evals.cases import Case
-from evals.datasets.rows import display_name
+from evals.datasets.text import display_name
 from evals.runs.folder import RunFolder
 from evals.runs.records import Output, RunSet
 from evals.scorers import CLEAN
@@ -79,7 +81,7 @@ class Results:
 
     def _only(self, case_ids: list[str]) -> "Results":
         part = copy.copy(self)
-        for name in ("by_case", "problems", "warnings", "_health"):
+        for name in ("by_case", "by_set", "problems", "warnings", "_health"):
             vars(part).pop(name, None)
         part.cases = {id: self.cases[id] for id in case_ids}
         part.outputs = [output for id in case_ids for output in self.by_case.get(id, ())]
@@ -92,6 +94,17 @@ class Results:
         for output in self.outputs:
             grouped[output.case_id].append(output)
         return dict(grouped)
+
+    @cached_property
+    def by_set(self) -> dict[str, list[Output]]:
+        grouped: dict[str, list[Output]] = {name: [] for name in self.set_names}
+        for output in self.outputs:
+            grouped[output.set].append(output)
+        return grouped
+
+    def sign(self, score: str) -> int:
+        """Times this, a higher score is better."""
+        return -1 if score in self.manifest.lower_is_better else 1
 
     @property
     def notes(self) -> list[str]:
@@ -114,6 +127,8 @@ class Results:
                 notes.append(
                     f"{len(failed):,} outputs {wording}. Case {failed[0].case_id}: {getattr(failed[0], field)}"
                 )
+        if thinking := sum("still_thinking" in each.faults for each in self.outputs):
+            notes.append(f"{thinking:,} replies were cut off while thinking, and score 0. Raise max_new_tokens.")
         return notes
 
     def per_case(self, score: str) -> pd.DataFrame:
@@ -124,7 +139,8 @@ class Results:
         return self._tables[score]
 
     def best_set(self) -> RunSet:
-        means = self.per_case(self.score_named(None)).mean().dropna()
+        score = self.score_named(None)
+        means = self.sign(score) * self.per_case(score).mean().dropna()
         return self.set_named(means.idxmax() if len(means) else None)
 
     def matrix(self, score: str, show: Show = "all") -> pd.DataFrame:
@@ -132,18 +148,27 @@ class Results:
         if show == "disagreements":
             return table[table.max(axis=1) - table.min(axis=1) > 1e-9]
         if show == "failures":
-            failed = {each.case_id for each in self.outputs if each.error or each.faults or each.scores.get(score) == 0}
+            failed = {
+                each.case_id
+                for each in self.outputs
+                if each.error or each.faults or (self.sign(score) > 0 and each.scores.get(score) == 0)
+            }
             return table[table.index.isin(failed)]
         return table
 
     def summary(self, score: str) -> pd.DataFrame:
         """One row a set. `mean`, `low` and `high` are of `score`."""
-        intervals = {name: estimate(values.dropna()) for name, values in self.per_case(score).items()}
+        intervals = {
+            name: estimate(values.dropna(), is_share=self.sign(score) > 0)
+            for name, values in self.per_case(score).items()
+        }
         summary = pd.DataFrame([vars(each) for each in intervals.values()], index=self.set_names)
         summary = summary.rename(columns={"count": "prompts"}).join(self._pass_rates(score))
         for other in self.manifest.scorers:
             if other not in (score, CLEAN):
                 summary[other if other not in summary else f"{other} score"] = self.per_case(other).mean()
+        if "loss" in self.manifest.lower_is_better:
+            summary["perplexity"] = np.exp(self.per_case("loss").mean().clip(upper=80))
         return summary.join(self._health.rename(columns=lambda name: f"{name} (built in)" if name in summary else name))
 
     def _scores(self, score: str) -> pd.DataFrame:
@@ -162,13 +187,16 @@ class Results:
 
     @cached_property
     def _health(self) -> pd.DataFrame:
-        by_set: dict[str, list[Output]] = {name: [] for name in self.set_names}
-        for output in self.outputs:
-            by_set[output.set].append(output)
-        rows = []
-        for outputs in by_set.values():
+        rows: list[dict[str, Any]] = []
+        faults = [
+            name for name in FAULTS if name != "still_thinking" or any(name in each.faults for each in self.outputs)
+        ]
+        for outputs in self.by_set.values():
             done = [each for each in outputs if not each.error]
-            row = {fault: _mean([fault in each.faults for each in done]) for fault in FAULTS}
+            if CLEAN not in self.manifest.scorers:  # no reply was wanted
+                rows.append({"errors": len(outputs) - len(done)})
+                continue
+            row = label_measures(done) | {fault: _mean([fault in each.faults for each in done]) for fault in faults}
             if self.manifest.repeats > 1:
                 repeats = [(one, other) for one, other in pairwise(done) if one.case_id == other.case_id]
                 row["diversity"] = _mean([Indel.normalized_distance(words(a.text), words(b.text)) for a, b in repeats])
@@ -198,6 +226,9 @@ def readable(summary: pd.DataFrame, score: str) -> pd.DataFrame:
     titles = {
         "mean": score,
         "cut_off": "cut off",
+        "still_thinking": "cut off while thinking",
+        "macro_f1": "macro-F1",
+        "majority": "majority baseline",
         "mean_logprob": "logprob",
         "new_tokens": "tokens",
         "tokens_per_second": "tokens/s",

@@ -26,7 +26,7 @@ class Difference(Estimate):
     deviation: float
 
 
-def estimate(scores: ArrayLike) -> Estimate:
+def estimate(scores: ArrayLike, *, is_share: bool = True) -> Estimate:
     """Scores from 0 to 1 get Wilson's interval, since Student's has no width at 0 of 20 and is too narrow near it."""
     values = np.asarray(scores, dtype=float)
     count = len(values)
@@ -34,7 +34,7 @@ def estimate(scores: ArrayLike) -> Estimate:
     if count < 2:
         return Estimate(mean, math.nan, math.nan, count)
     variance = float(values.var(ddof=1))
-    if values.min() < 0 or values.max() > 1:
+    if not is_share or values.min() < 0 or values.max() > 1:
         margin = _quantile(count) * math.sqrt(variance / count)
         return Estimate(mean, mean - margin, mean + margin, count)
     # As many pass/fail trials as would give this variance.
@@ -67,9 +67,11 @@ def paired(candidate: ArrayLike, baseline: ArrayLike) -> Difference:
     return Difference(mean, mean - margin, mean + margin, count, p, deviation)
 
 
-def worst_plausible(difference: Difference, step: float = 1.0) -> float:
-    """The lower end of the difference. Even where no prompt lost, some unseen ones may lose by `step`."""
-    return min(difference.low, difference.mean - step * (1 - ALPHA ** (1 / difference.count)))
+def worst_plausible(difference: Difference, sign: int) -> float:
+    """The least that may have been gained. Even where no prompt lost, some unseen ones may lose by 1."""
+    return min(
+        sign * difference.low, sign * difference.high, sign * difference.mean - (1 - ALPHA ** (1 / difference.count))
+    )
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

@@ -23,10 +23,11 @@ class Verdict:
     p: float  # after Holm's correction
     comparisons: int
     set: str = ""  # the candidate's name in its own run
+    sign: int = 1  # -1 where a lower score is better
 
     @property
     def outcome(self) -> Literal["better", "worse", "unclear"]:
-        return "unclear" if self.p >= ALPHA else "better" if self.difference.mean > 0 else "worse"
+        return "unclear" if self.p >= ALPHA else "better" if self.sign * self.difference.mean > 0 else "worse"
 
     @property
     def sentence(self) -> str:
@@ -60,7 +61,11 @@ def within(
     score, baseline = results.score_named(score), results.set_named(baseline).name
     table = results.per_case(score)
     others = [results.set_named(only).name] if only else results.set_names
-    return _judge([(name, baseline, table[name], table[baseline]) for name in others if name != baseline], score)
+    return _judge(
+        [(name, baseline, table[name], table[baseline]) for name in others if name != baseline],
+        score,
+        results.sign(score),
+    )
 
 
 def between(
@@ -78,6 +83,7 @@ def between(
     return _judge(
         [(f"{labels[1]}/{name}", f"{labels[0]}/{base}", after[name], before[base]) for name, base in pairs.items()],
         score,
+        new.sign(score),
     )
 
 
@@ -101,11 +107,11 @@ def _pairing(old: Results, new: Results) -> list[dict[str, str]]:
     return best
 
 
-def _judge(pairs: list[tuple[str, str, pd.Series, pd.Series]], score: str) -> list[Verdict]:
+def _judge(pairs: list[tuple[str, str, pd.Series, pd.Series]], score: str, sign: int) -> list[Verdict]:
     both = [pd.concat([candidate, baseline], axis=1).dropna().to_numpy() for _, _, candidate, baseline in pairs]
     differences = [paired(values[:, 0], values[:, 1]) for values in both]
     adjusted = holm([each.p for each in differences])
     return [
-        Verdict(candidate, baseline, score, difference, p, len(pairs), str(values.name))
+        Verdict(candidate, baseline, score, difference, p, len(pairs), str(values.name), sign)
         for (candidate, baseline, values, _), difference, p in zip(pairs, differences, adjusted, strict=True)
     ]

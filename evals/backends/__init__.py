@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from evals.runs.records import Generated, Origin
+from evals.scorers.types import Continuation
 from evals.sets import EvalSet
 from handler_core.errors import RequestError
+from handler_core.messages import Message
 from handler_core.model_info import ModelInfo
 from handler_core.prompts import Chat
 
@@ -19,13 +21,15 @@ class Task:
     prompt: str | Chat
     parameters: dict[str, Any]
     follow_ups: tuple[str, ...] = ()
+    generates: bool = True
+    continuations: tuple[Continuation, ...] = ()  # whose likelihoods after the prompt are wanted
 
     def prompt_after(self, turns: Sequence[Generated]) -> str | Chat:
         """The prompt of the next turn, given the replies so far."""
         prompt = self.prompt
         for turn, question in zip(turns, self.follow_ups, strict=False):
             assert isinstance(prompt, Chat)
-            exchange = [
+            exchange: list[Message] = [
                 {"role": "assistant", "content": prompt.prefill + turn.text},
                 {"role": "user", "content": question},
             ]

@@ -62,6 +62,8 @@ class EndpointBackend:
         self._api.request("", parameters)
 
     def generate(self, tasks: Sequence[Task], stop: threading.Event) -> Iterator[tuple[Task, Generated]]:
+        if any(task.continuations for task in tasks):
+            raise RequestError("loss and choice_logprob need the model itself, and not an endpoint", "scorer")
         over = threading.Event()
         pool = ThreadPoolExecutor(self._concurrency)
         try:

@@ -3,14 +3,18 @@
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from evals.backends import Task
-from evals.runs.records import Generated, Origin
+from evals.cases import digest
+from evals.runs.records import NOT_GENERATED, Generated, Origin
+from evals.scorers.types import Continuation
 from handler_core.core import Core
-from handler_core.errors import BusyError, HandlerError, RequestError
+from handler_core.engine.types import Request
+from handler_core.errors import BusyError, RequestError
 from handler_core.stream import Reply, Stream
 
 
@@ -30,19 +34,19 @@ class LocalBackend:
         self._core.prepare([0], parameters)
 
     def generate(self, tasks: Sequence[Task], stop: threading.Event) -> Iterator[tuple[Task, Generated]]:
-        waiting: deque[tuple[Task, list[Generated]]] = deque((task, []) for task in tasks)
-        running: dict[int, tuple[Task, list[Generated]]] = {}
+        waiting = deque(map(_Work, tasks))
+        running: dict[int, tuple[_Work, Continuation | None]] = {}
         with self._core.stream([], raises=False) as stream:
             while (waiting or running) and not stop.is_set():
                 yield from self._refill(stream, waiting, running)
                 for chunk in stream:
                     if chunk.finish:
-                        task, turns = running.pop(chunk.index)
-                        turns.append(self._generated(stream.replies.pop(chunk.index)))
-                        if result := task.result(turns):
-                            yield task, result
-                        else:
-                            waiting.appendleft((task, turns))
+                        work, continuation = running.pop(chunk.index)
+                        work.take(stream.replies.pop(chunk.index), continuation)
+                        if not work.unfinished and (result := work.result()):
+                            yield work.task, result
+                        elif not work.unfinished:
+                            waiting.appendleft(work)
                     if chunk.finish or stop.is_set():
                         break
 
@@ -50,42 +54,76 @@ class LocalBackend:
         self._core.driver.close()
 
     def _refill(
-        self, stream: Stream, waiting: deque[tuple[Task, list[Generated]]], running: dict[int, Any]
+        self, stream: Stream, waiting: deque["_Work"], running: dict[int, Any]
     ) -> Iterator[tuple[Task, Generated]]:
         """Keep a little more than a batch under way, so that the engine never idles and the queue stays short."""
-        max_num_seqs = self._core.settings.batch_size
+        size = self._core.settings.batch_size
         # On ZeroGPU each refill is one short GPU call, which nothing can join.
-        low, high = (
-            (max_num_seqs, max_num_seqs + max(1, max_num_seqs // 4))
-            if self._core.driver.continuous
-            else (0, max_num_seqs)
-        )
+        low, high = (size, size + max(1, size // 4)) if self._core.driver.continuous else (0, size)
         if len(running) > low:
             return
-        started: list[tuple[Task, list[Generated]]] = []
-        requests = []
+        started: list[tuple[_Work, Continuation | None]] = []
+        requests: list[Request] = []
         while waiting and len(running) + len(started) < high:
-            task, turns = waiting.popleft()
+            work = waiting.popleft()
             try:
-                parameters = task.parameters | {"logprobs": 0}
-                requests.append(self._core.prepare(task.prompt_after(turns), parameters, background=True))
-                started.append((task, turns))
+                own = self._next_requests(work)
             except RequestError as error:
-                yield task, Generated(error=str(error))
+                yield work.task, Generated(error=str(error))
+                continue
+            work.unfinished = len(own)
+            started += [(work, continuation) for continuation in own]
+            requests += own.values()
         if requests:
             running.update(enumerate(started, stream.add(requests)))
 
-    def _generated(self, reply: Reply) -> Generated:
-        error: HandlerError | None = reply.finish.error if reply.finish else None
+    def _next_requests(self, work: "_Work") -> dict[Continuation | None, Request]:
+        """The next turn; with the first, all that is scored after the same prompt, so that they share its KV."""
+        task, requests = work.task, dict[Continuation | None, Request]()
+        if task.generates:
+            parameters = task.parameters | {"logprobs": 0}
+            requests[None] = self._core.prepare(task.prompt_after(work.turns), parameters, background=True)
+        for each in () if work.turns else task.continuations:
+            requests[each] = self._core.prepare_scoring(
+                task.prompt, each.text, task.parameters, ends_turn=each.ends_turn
+            )
+        return requests
+
+
+@dataclass
+class _Work:
+    task: Task
+    turns: list[Generated] = field(default_factory=list)
+    scored: Generated = field(default_factory=lambda: Generated(finish_reason=NOT_GENERATED))
+    unfinished: int = 0
+
+    def take(self, reply: Reply, continuation: Continuation | None) -> None:
+        error = reply.finish.error if reply.finish else None
         if isinstance(error, BusyError):  # a shutdown, or a spent GPU quota: every other task would fail too
             raise error
+        self.unfinished -= 1
         if error:
-            return Generated(error=str(error))
-        logprobs = [token.logprob for token in reply.tokens if token.logprob is not None]
-        return Generated.model_validate(
-            reply.summary()
-            | {
-                "tokens_per_second": reply.tokens_per_second,
-                "mean_logprob": round(fmean(logprobs), 4) if logprobs else None,
-            }
-        )
+            self.scored = Generated(error=str(error))
+        elif continuation is None:
+            self.turns.append(_generated(reply))
+        else:
+            logprob = max(sum(token.logprob or 0 for token in reply.scored_prompt), -1e30)  # JSON has no infinity
+            self.scored.likelihoods[digest(continuation)] = logprob, len(reply.scored_prompt)
+            self.scored.prompt_tokens, self.scored.warnings = reply.request.score_from or 0, [*reply.request.warnings]
+
+    def result(self) -> Generated | None:
+        if self.scored.error or not self.task.generates:
+            return self.scored
+        whole = self.task.result(self.turns)
+        return whole and whole.model_copy(update={"likelihoods": self.scored.likelihoods})
+
+
+def _generated(reply: Reply) -> Generated:
+    logprobs = [token.logprob for token in reply.tokens if token.logprob is not None]
+    measures = {
+        "tokens_per_second": reply.tokens_per_second,
+        "mean_logprob": round(fmean(logprobs), 4) if logprobs else None,
+    }
+    return Generated.model_validate(
+        reply.summary() | measures | {"starts_in_reasoning": reply.request.starts_in_reasoning}
+    )

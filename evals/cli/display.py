@@ -5,12 +5,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import pandas as pd
 from rich.console import Console
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from evals.analysis.breakdowns import breakdowns
 from evals.analysis.recommendation import recommend
 from evals.analysis.results import Results, readable
 from evals.analysis.verdicts import Verdict, within
@@ -18,7 +20,8 @@ from evals.analysis.voting import tallies
 from evals.runs.progress import Progress
 
 _LOG_SECONDS = 15  # between progress lines, where there is no terminal to redraw
-_SETS_PER_TABLE = 4
+_COLUMNS_PER_TABLE = 5
+_MAX_BREAKDOWN_COLUMNS = 15
 _COLOURS = {"better": "green", "worse": "red", "unclear": ""}
 
 _out = Console(highlight=False, soft_wrap=True)
@@ -62,6 +65,10 @@ def show_results(
     slices = results.slices(by) if by else {}
     say(recommend(results, score).sentence, "bold")
     _show_summary(results, score)
+    for each in breakdowns(results.by_set)[:_COLUMNS_PER_TABLE]:
+        if len(each.table.columns) <= _MAX_BREAKDOWN_COLUMNS:  # the report has the others
+            say(each.title)
+            _show_table(each.cells)
     for line in [*results.notes, *map(str, tallies(results))]:
         say(line)
     show_verdicts(within(results, score, baseline))
@@ -71,14 +78,17 @@ def show_results(
 
 
 def _show_summary(results: Results, score: str) -> None:
-    summary = readable(results.summary(score), score)
-    for start in range(0, len(summary), _SETS_PER_TABLE):  # sets as columns, since the measures do not fit across
-        part = summary.iloc[start : start + _SETS_PER_TABLE]
+    _show_table(readable(results.summary(score), score).T)  # sets as columns, since the measures do not fit across
+
+
+def _show_table(cells: pd.DataFrame) -> None:
+    for start in range(0, len(cells.columns), _COLUMNS_PER_TABLE):
+        part = cells.iloc[:, start : start + _COLUMNS_PER_TABLE]
         table = Table("")
-        for name in part.index:
+        for name in part.columns:
             table.add_column(_plain(name), justify="right", overflow="fold")
-        for measure, cells in part.items():
-            table.add_row(_plain(measure), *cells)
+        for name, row in part.iterrows():
+            table.add_row(_plain(name), *row)
         _out.print(table, soft_wrap=False)
 
 

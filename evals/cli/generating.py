@@ -27,6 +27,9 @@ def cases(
     prompt_field: options.PromptField = None,
     reference_field: options.ReferenceField = None,
     id_field: options.IdField = None,
+    answer_as: options.AnswerAs = None,
+    split: options.Split = None,
+    subset: options.Subset = None,
     skip_bad_rows: options.SkipBadRows = None,
     template: options.Template = None,
     system: options.System = None,
@@ -38,7 +41,7 @@ def cases(
     """Print what is understood of a prompt file, one JSON line a case, as the first set would send it."""
     spec, _ = _spec(locals() | {"scorers": ["auto"]})
     plan = make_plan(spec, spec.settings())
-    for line in plan.notes:
+    for line in plan.notes + plan.scoring.notes:
         note(line)
     for case in plan.cases:
         print(json.dumps(case.under(plan.sets[0].recipe).as_json()))
@@ -60,6 +63,9 @@ def run(
     prompt_field: options.PromptField = None,
     reference_field: options.ReferenceField = None,
     id_field: options.IdField = None,
+    answer_as: options.AnswerAs = None,
+    split: options.Split = None,
+    subset: options.Subset = None,
     skip_bad_rows: options.SkipBadRows = None,
     template: options.Template = None,
     system: options.System = None,
@@ -105,6 +111,9 @@ def tune(
     prompt_field: options.PromptField = None,
     reference_field: options.ReferenceField = None,
     id_field: options.IdField = None,
+    answer_as: options.AnswerAs = None,
+    split: options.Split = None,
+    subset: options.Subset = None,
     skip_bad_rows: options.SkipBadRows = None,
     template: options.Template = None,
     system: options.System = None,
@@ -155,6 +164,8 @@ def _evaluate(spec: Spec, out: Path | None) -> None:
         raise RequestError("Name the run folder with --out, or give `out` in --config.")
     folder = RunFolder(out)
     plan = plan_for_folder(spec, folder)
+    for line in plan.notes:
+        note(line)
     with BackendLoader(spec, note) as backends, progress_line() as show:
         outcome = execute(plan, EvalContext(backends, folder, on_progress=show), keep_other_sets=True)
     if not isinstance(outcome, Tuning):

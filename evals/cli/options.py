@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from evals.backends.endpoint import KEY_VARIABLE
+from evals.datasets.options import AnswerAs as AnswerForm
 from evals.scorers import BUILT_IN
 
 
@@ -19,9 +20,7 @@ Folder = Annotated[Path, Argument(help="A run folder.", show_default=False)]
 Score = Annotated[str | None, Option(help="The score to judge by. Default: the run's first.")]
 Baseline = Annotated[str | None, Option(help="The set to compare against. Default: the first.")]
 
-Data = Annotated[
-    str | None, Argument(metavar="FILE", help="JSONL, JSON, CSV, TSV or text; `example` for the built-in set.")
-]
+Data = Annotated[str | None, Argument(metavar="FILE", help="A data file, a dataset's Hub id or folder, or `example`.")]
 Config = Annotated[Path | None, Option(help="A YAML or TOML file with the keys of `evaluate`. Flags win.")]
 Out = Annotated[Path | None, Option(help="The run folder. What it already holds is not generated again.")]
 Seed = Annotated[int | None, Option(min=0, help="The seeds of all outputs derive from this one. Default: 0.")]
@@ -29,7 +28,7 @@ Scorers = Annotated[
     list[str] | None,
     Option(
         "--scorer",
-        help=f"{', '.join(BUILT_IN)}, regex:PATTERN, tests or FILE.py:FUNCTION. Repeatable; the first decides. "
+        help=f"{', '.join(BUILT_IN)}, regex:PATTERN or FILE.py:FUNCTION. Repeatable; the first decides. "
         "Default: the run's own, or else `auto`, which chooses from the file.",
     ),
 ]
@@ -41,6 +40,9 @@ Limit = Annotated[int | None, _reading("Only the first N prompts.", min=1)]
 PromptField = Annotated[str | None, _reading("The field that holds the prompt.")]
 ReferenceField = Annotated[str | None, _reading("The field that holds the right answer.")]
 IdField = Annotated[str | None, _reading("The field that names a row.")]
+AnswerAs = Annotated[AnswerForm | None, _reading("What a multiple-choice answer is, where the file leaves it open.")]
+Split = Annotated[str | None, _reading("A dataset's split, a workbook's sheet, or a list in a JSON object.")]
+Subset = Annotated[str | None, _reading("A dataset's subset, such as `main`.")]
 SkipBadRows = Annotated[bool | None, _reading("Go on without rows that cannot be read.", "--skip-bad-rows")]
 
 Common = Annotated[str | None, _recipe("k=v,k=v that every set starts from.")]

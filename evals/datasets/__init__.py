@@ -1,15 +1,20 @@
-"""From a prompt file, as its owner has it, to cases."""
+"""From a file, as its owner has it, to cases."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from evals.cases import Case
-from evals.datasets.formats import ReadOptions, cases_of
-from evals.datasets.rows import display_name, given_rows, read_rows
+from evals.datasets.choices import AnswerReader, Readings, letters_of
+from evals.datasets.formats import Understood, understand
+from evals.datasets.options import ReadOptions
+from evals.datasets.row import is_filled
+from evals.datasets.rows import read_rows
+from evals.datasets.text import display_name
 from handler_core.errors import RequestError
 from handler_core.settings import Limits
+from handler_core.templates import field_name, list_names
 
 __all__ = ["EXAMPLE", "PromptSet", "ReadOptions", "read_cases"]
 
@@ -23,41 +28,87 @@ class PromptSet:
     name: str
     cases: list[Case] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # the rows that were skipped, and why
+    notes: list[str] = field(default_factory=list)  # what was chosen, guessed or left out
+    roles: dict[str, str] = field(default_factory=dict)  # each column to what it became; empty where it was not used
 
     def describe_faults(self) -> str:
         shown, more = "\n".join(self.faults[:_SHOWN_FAULTS]), len(self.faults) - _SHOWN_FAULTS
         return f"{shown}\nand {more:,} more" if more > 0 else shown
 
+    def describe_columns(self) -> str:
+        by_role = defaultdict(list)
+        for name, role in self.roles.items():
+            by_role[role].append(name)
+        unused = by_role.pop("", None)
+        used = "; ".join(f"{list_names(names)} → {role}" for role, names in by_role.items())
+        return f"Columns: {used}." + (f" Not used: {list_names(unused)}." if unused else "")
+
 
 def read_cases(data: Path | list[Any], options: ReadOptions, limits: Limits) -> PromptSet:
-    """`data` is a file, or rows as a JSON file would hold them."""
-    if isinstance(data, Path):
-        found, rows = PromptSet(display_name(data)), read_rows(data, options.prompt_fields, limits)
-    else:
-        found, rows = PromptSet("the data"), given_rows(data, limits)
-    uses: Counter[str] = Counter()
-    for number, (line, row) in enumerate(rows, 1):
+    """`data` is a file, a dataset's id or folder, or rows as a JSON file would hold them."""
+    found = PromptSet(display_name(data) if isinstance(data, Path) else "the data")
+    reader = _Reader(found, options)
+    for number, (line, row) in enumerate(read_rows(data, options, limits, found.notes), 1):
         try:
             if isinstance(row, RequestError):
                 raise row
-            found.cases += [_with_unique_id(case, uses) for case in cases_of(row, str(number), options, limits)]
+            reader.add(understand(row, str(number), options, limits))
         except RequestError as error:
-            found.faults.append(f"line {line}: {error}")
-        if (options.limit and len(found.cases) >= options.limit) or len(found.faults) >= _MAX_FAULTS:
+            if not reader.is_full:
+                found.faults.append(f"line {line}: {error}")
+        if (reader.is_full and reader.answers.is_settled) or len(found.faults) >= _MAX_FAULTS:
             break
-    found.cases = found.cases[: options.limit]
     if found.faults and not (options.skip_bad_rows and found.cases and len(found.faults) < _MAX_FAULTS):
         advice = "\nMend them, or skip bad rows (--skip-bad-rows)." if found.cases else ""
         raise RequestError(f"{found.name} has rows that cannot be used:\n{found.describe_faults()}{advice}")
     if not found.cases:
         raise RequestError(f"{found.name} holds no prompts.")
+    reader.finish()
     return found
 
 
-def _with_unique_id(case: Case, uses: Counter[str]) -> Case:
-    id = case.id
-    while uses[id]:
-        uses[case.id] += 1
-        id = f"{case.id}#{uses[case.id]}"
-    uses[id] = 1
-    return case if id == case.id else case.model_copy(update={"id": id})
+class _Reader:
+    def __init__(self, found: PromptSet, options: ReadOptions) -> None:
+        self.answers = AnswerReader(options.answer_as)
+        self._found, self._limit = found, options.limit
+        self._uses: Counter[str] = Counter()
+        self._notes: Counter[str] = Counter()
+        self._roles: dict[str, str] = {}
+        self._readings: dict[int, Readings] = {}  # by the case's position
+
+    @property
+    def is_full(self) -> bool:
+        return bool(self._limit and len(self._found.cases) >= self._limit)
+
+    def add(self, understood: Understood) -> None:
+        """Past the limit, a row still helps to settle what the answers mean."""
+        if understood.readings:
+            self.answers.add(understood.readings)
+        if self.is_full:
+            return
+        if understood.readings:
+            self._readings[len(self._found.cases)] = understood.readings
+        self._found.cases += [self._with_unique_id(case) for case in understood.cases]
+        row = understood.row
+        self._notes.update(set(row.notes))
+        for name, value in row.fields.items():
+            if is_filled(value) and not self._roles.get(name):
+                self._roles[name] = row.roles.get(name, "")
+
+    def finish(self) -> None:
+        found = self._found
+        ways, notes = self.answers.resolve()
+        for at, readings in self._readings.items():
+            found.cases[at] = found.cases[at].model_copy(update={"references": letters_of(readings, ways)})
+        found.cases = found.cases[: self._limit]
+        written = {field_name(name): name for case in found.cases[:100] for name in case.columns}
+        found.roles = {written.get(name, name): role for name, role in self._roles.items()}
+        found.notes += notes + [f"{count:,} rows: {note}" for note, count in self._notes.items()]
+
+    def _with_unique_id(self, case: Case) -> Case:
+        id = case.id
+        while self._uses[id]:
+            self._uses[case.id] += 1
+            id = f"{case.id}#{self._uses[case.id]}"
+        self._uses[id] = 1
+        return case if id == case.id else case.model_copy(update={"id": id})

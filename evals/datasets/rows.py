@@ -1,35 +1,107 @@
-"""From a file to rows, each with its line number: JSON in any layout, a spreadsheet's export, or plain lines."""
+"""From a file, a dataset or Python values to rows."""
 
-import csv
-import io
+import gzip
 import json
 import math
-import os
 import re
-from collections.abc import Collection, Iterable, Iterator
-from itertools import islice
+import zlib
+from collections.abc import Iterable
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from evals.datasets import arrow, tables
+from evals.datasets.options import ReadOptions
+from evals.datasets.text import Rows, decoded, display_name, json_rows, parse_yaml, read_text
 from handler_core.errors import RequestError
 from handler_core.settings import Limits
-from handler_core.templates import field_name
+from handler_core.templates import field_name, list_names
 
-Rows = Iterator[tuple[int, Any]]  # a row that cannot be read is its RequestError
-
-_SEPARATORS = ",;\t|"
-_ROWS_ABOVE_HEADER = 20
-_BETWEEN_VALUES = re.compile(r"[\s,]*")
-
-csv.field_size_limit(2**31 - 1)  # the limits on files and prompts are ours to state
+_HUB_ID = re.compile(r"([\w-]+/[\w-]+(?:\.\d[\w-]*)*)(?::(\w+))?")
+_OTHER_FORMATS = (".xls", ".ods", ".numbers", ".zip", ".tar", ".bz2", ".xz", ".zst", ".arrow", ".xml", ".html", ".toml")
 
 
-def display_name(path: Path) -> str:
-    """A file's name need not be valid Unicode, but what is stored and shown must be."""
-    return os.fsencode(path.name).decode(errors="replace")
+def read_rows(source: Path | list[Any], options: ReadOptions, limits: Limits, notes: list[str]) -> Rows:
+    """`notes` gets what was chosen or left out on the way."""
+    if isinstance(source, list):
+        return _given_rows(source, limits)
+    suffix = source.suffix.lower()
+    if source.is_dir():
+        return _given_rows(arrow.dataset_rows(str(source), options.subset, options.split, limits, notes), limits)
+    if not source.exists() and (hub := _HUB_ID.fullmatch(source.as_posix())):
+        return _given_rows(arrow.dataset_rows(hub[1], options.subset, options.split or hub[2], limits, notes), limits)
+    if suffix == ".parquet":
+        return _given_rows(arrow.parquet_rows(source, limits), limits)
+    if suffix in (".xlsx", ".xlsm"):
+        return tables.xlsx_rows(source, options.header_names, options.split, limits, notes)
+    if suffix in _OTHER_FORMATS:
+        raise RequestError(f"A {suffix} file cannot be read. Save it as JSONL, CSV, xlsx or Parquet.")
+    name = display_name(source)
+    if suffix == ".gz":
+        return _text_rows(
+            decoded(_unzipped(source, limits), name), Path(source.stem).suffix.lower(), name, options, limits, notes
+        )
+    return _text_rows(read_text(source), suffix, name, options, limits, notes)
 
 
-def given_rows(rows: Iterable[Any], limits: Limits) -> Rows:
+def _unzipped(path: Path, limits: Limits) -> bytes:
+    try:
+        with gzip.open(path) as file:
+            data = file.read(limits.max_unpacked_bytes + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise RequestError(f"Cannot unpack {display_name(path)}: {error}") from None
+    limits.enforce("max_unpacked_bytes", len(data), "the unpacked file, at least")
+    return data
+
+
+def _text_rows(text: str, suffix: str, name: str, options: ReadOptions, limits: Limits, notes: list[str]) -> Rows:
+    names = options.header_names
+    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):
+        return _unwrapped(json_rows(text, limits), options, notes)
+    starts = re.match(r"(?:\s*(?:---|#.*)\n)*\s*(?:- +(\w+):\s|\w+:\s*\n\s*- )", text[:10_000])
+    if suffix in (".yaml", ".yml") or (starts and (starts[1] or "vars") in (*names, "vars", "id", "description")):
+        found = parse_yaml(text)
+        rows = found if isinstance(found, list) else [found] if found else []
+        return _unwrapped(_given_rows(rows, limits), options, notes)
+    is_table = suffix in (".csv", ".tsv")
+    header = tables.find_header(text, names, "\t" if suffix == ".tsv" else ",")
+    if header and (is_table or (header[1] == 0 and header[0] in text.partition("\n")[0])):
+        return tables.csv_rows(text, *header)
+    lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if lines and (is_table or tables.looks_like_a_quiz([line for _, line in lines[:20]])):
+        raise tables.no_header(name, lines[0][1], names)
+    return iter(lines)
+
+
+def _unwrapped(rows: Rows, options: ReadOptions, notes: list[str]) -> Rows:
+    """A file that is one object, and no row itself, may hold its rows in a list."""
+    first = list(islice(rows, 2))
+    whole = first[0][1] if len(first) == 1 else None
+    if not isinstance(whole, dict):
+        return chain(first, rows)
+    lists = [name for name, value in whole.items() if isinstance(value, list) and value and _are_rows(value, options)]
+    if not lists or any(field_name(name) in options.header_names for name in whole if name not in lists):
+        return iter(first)
+    if len(lists) > 1 and options.split not in lists:
+        raise RequestError(f"The file holds several lists of rows: {list_names(lists)}. Choose one with --split.")
+    chosen = options.split if options.split in lists else lists[0]
+    if field_name(chosen) in ("inputs", "instances"):
+        return iter(first)
+    if others := [name for name in whole if name != chosen]:
+        notes.append(f"Read the rows under {chosen}. Not used: {list_names(others)}.")
+    return enumerate(whole[chosen], 1)
+
+
+def _are_rows(values: list[Any], options: ReadOptions) -> bool:
+    names = {*options.header_names, "vars"}
+    return (
+        all(isinstance(each, dict) for each in values)
+        and "role" not in values[0]
+        and any(field_name(name) in names for name in values[0])
+    )
+
+
+def _given_rows(rows: Iterable[Any], limits: Limits) -> Rows:
     """Python's values as the JSON that a file would hold. A missing value, which pandas calls NaN, is left out."""
     for number, row in enumerate(rows, 1):
         if isinstance(row, dict):
@@ -43,112 +115,6 @@ def given_rows(rows: Iterable[Any], limits: Limits) -> Rows:
 
 
 def _as_json(value: Any) -> Any:
-    if isinstance(value, bytes):
-        raise TypeError("it holds bytes, such as an image, and only text can be evaluated")
+    if isinstance(value, bytes) or hasattr(value, "getpixel"):
+        raise TypeError("it holds an image or other bytes, and only text can be evaluated")
     return value.tolist() if hasattr(value, "tolist") else str(value)  # arrays, dates and decimals
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise RequestError(f"{path.name} is not UTF-8 text (line {line}). Save it as UTF-8 CSV or JSONL.") from None
-    except OSError as error:
-        raise RequestError(f"Cannot read {path.name}: {error.strerror}.") from None
-
-
-def read_rows(path: Path, header_names: Collection[str], limits: Limits) -> Rows:
-    """A table's header is the row that holds one of `header_names`."""
-    text, suffix = read_text(path), path.suffix.lower()
-    if "\0" in text:
-        raise RequestError(f"{path.name} is not UTF-8 text: it holds NUL bytes. Save it as UTF-8 CSV or JSONL.")
-    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):
-        return _json_rows(text, limits)
-    is_table = suffix in (".csv", ".tsv")
-    header = _find_header(text, header_names, "\t" if suffix == ".tsv" else ",")
-    if header and (is_table or (header[1] == 0 and header[0] in text.partition("\n")[0])):
-        return _table_rows(text, *header)
-    if is_table and text.strip():
-        first = text.strip().partition("\n")[0][:100]
-        raise RequestError(
-            f"{path.name} has no header with a column such as {', '.join(list(header_names)[:3])}. It starts with "
-            f"{first!r}. Name the column (--prompt-field), or save one prompt a line as .txt."
-        )
-    return ((line, row.strip()) for line, row in enumerate(text.split("\n"), 1) if row.strip())
-
-
-def _json_rows(text: str, limits: Limits) -> Rows:
-    first, _, rest = text.strip().partition("\n")
-    first = first.strip()
-    if first == "{" or (first.startswith("[") and not (first.endswith("]") and rest.lstrip().startswith("["))):
-        sources = _values_across_lines(text)
-    else:
-        sources = ((line, row.strip().removesuffix(",")) for line, row in enumerate(text.split("\n"), 1))
-    for line, source in sources:
-        try:
-            if source:
-                yield line, limits.parse_json(source, "the row")
-        except RequestError as error:
-            yield line, RequestError(error.message)
-
-
-def _values_across_lines(text: str) -> Iterator[tuple[int, str]]:
-    """The items of one array, or indented objects one after another."""
-    start = len(text) - len(text.lstrip())
-    is_array = text[start] == "["
-    end, line, counted = start + 1 if is_array else start, 1, 0
-    while (start := _BETWEEN_VALUES.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        if is_array and text[start] == "]" and not text[start + 1 :].strip():
-            return
-        line, counted = line + text.count("\n", counted, start), start
-        try:
-            end = json.JSONDecoder().raw_decode(text, start)[1]
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "it is nested too deeply, or holds a huge number")
-            raise RequestError(f"line {getattr(error, 'lineno', line)}: not valid JSON: {cause}") from None
-        yield line, text[start:end]
-    if is_array:
-        raise RequestError(f"line {line}: the JSON array is never closed; the file may be cut short")
-
-
-def _find_header(text: str, names: Collection[str], usual: str) -> tuple[str, int] | None:
-    """The separator, and how many rows stand above the header. A title may hold such a name too, but fewer cells."""
-    candidates = []
-    for separator in _SEPARATORS:
-        rows = islice(csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True), _ROWS_ABOVE_HEADER)
-        for above, cells in enumerate(rows):
-            if any(field_name(cell) in names for cell in cells):
-                with_result = sum(bool(cell.strip()) for cell in cells)
-                candidates.append(((with_result, len(cells), -above, separator == usual), (separator, above)))
-                if with_result > 1:
-                    break
-    return max(candidates)[1] if candidates else None
-
-
-def _table_rows(text: str, separator: str, above: int) -> Rows:
-    lines = text.split("\n", above + 1)
-    # A header typed as `a, b` says that the space belongs to the separator. Otherwise it belongs to the prompt.
-    spaced = f"{separator} " in lines[min(above, len(lines) - 1)]
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=spaced, strict=True)
-    header: list[str] = []
-    line = 1
-    try:
-        for number, cells in enumerate(reader):
-            if number == above:
-                header = [cell.strip() for cell in cells]
-            elif header and "".join(cells).strip() and [*map(field_name, cells)] != [*map(field_name, header)]:
-                yield line, _named_cells(header, cells, separator)
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise RequestError(f'line {line}: a quote is out of place ({error}). Inside quotes, write " as "".') from None
-
-
-def _named_cells(header: list[str], cells: list[str], separator: str) -> dict[str, str] | RequestError:
-    if "".join(cells[len(header) :]).strip():
-        return RequestError(f"{len(cells)} cells under {len(header)} columns; quote text that holds {separator!r}")
-    row: dict[str, tuple[str, str]] = {}
-    for name, cell in zip(header, cells, strict=False):
-        if name and row.setdefault(field_name(name), (name, cell))[1] != cell:
-            return RequestError(f"two columns are named {name}")
-    return dict(row.values())

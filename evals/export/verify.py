@@ -13,6 +13,7 @@ from evals.analysis.results import Results
 from evals.backends.endpoint import HandlerApi
 from evals.cases import Case
 from evals.export.spec import ExportSpec
+from evals.runs.records import NOT_GENERATED
 from handler_core.errors import HandlerError, RequestError
 
 _CASES = 8
@@ -43,9 +44,13 @@ class Replay:
 
 def verify(results: Results, spec: ExportSpec, folder: Path) -> list[Replay]:
     """Of several turns, the first is replayed."""
-    replayable = [each for each in results.outputs if each.set == spec.chosen.name and not (each.error or each.repeat)]
+    replayable = [
+        each
+        for each in results.outputs
+        if each.set == spec.chosen.name and not (each.error or each.repeat or each.finish_reason == NOT_GENERATED)
+    ]
     if not (outputs := replayable[:_CASES]):
-        raise RequestError("This set has no finished output to replay.")
+        raise RequestError("This set has no generated reply to replay.")
     replies = _replay(folder.resolve(), [_request(spec, results.cases[each.case_id], each.seed) for each in outputs])
     texts = [[*each.earlier_texts, each.text][0] for each in outputs]
     strips = spec.chosen.origin.profile.get("strip")

@@ -3,13 +3,14 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from evals.backends import Backends
+from evals.backends import Backends, Task
+from evals.cases import digest
 from evals.runs.folder import RunFolder
 from evals.runs.progress import Progress
-from evals.runs.records import Generated, Output, RunSet
+from evals.runs.records import NOT_GENERATED, Generated, Output, RunSet
 from evals.runs.tasks import PlannedOutput
 from evals.scorers import Scoring
 from handler_core.errors import RequestError
@@ -49,26 +50,51 @@ class OutputCache:
         self.by_key = {each.key: each for each in stored if not each.error}
 
     def reuse(self, planned: Iterable[PlannedOutput]) -> list[Output]:
-        return [self._scored(each, self.by_key[each.task.key]) for each in planned if each.task.key in self.by_key]
+        return [self._scored(each, self.by_key[each.task.key]) for each in planned if self._is_stored(each)]
 
     def generate(self, planned: list[PlannedOutput]) -> Iterator[list[Output]]:
         """All are of one model. Each list is the outputs that share one task."""
         sharing: dict[str, list[PlannedOutput]] = {}
         for each in planned:
-            if each.task.key not in self.by_key:
+            if not self._is_stored(each):
                 sharing.setdefault(each.task.key, []).append(each)
-        if not sharing:
-            return
-        backend = self._context.backends.open(planned[0].set)
-        results: Any = backend.generate([alike[0].task for alike in sharing.values()], self._context.stop)
-        with closing(results):
-            for task, generated in results:
-                outputs = []
-                for each in sharing[task.key]:
-                    outputs.append(generated := self._scored(each, generated))  # so an identical one is not scored again
-                if not generated.error:
-                    self.by_key[task.key] = outputs[0]
-                yield outputs
+        tasks = [self._missing(alike) for alike in sharing.values()]
+        for task in tasks:
+            if not (task.generates or task.continuations):  # a row without a reference has no likelihood to ask for
+                yield self._finished(sharing[task.key], Generated(finish_reason=NOT_GENERATED))
+        if tasks := [task for task in tasks if task.generates or task.continuations]:
+            results: Any = self._context.backends.open(planned[0].set).generate(tasks, self._context.stop)
+            with closing(results):
+                for task, generated in results:
+                    yield self._finished(sharing[task.key], generated)
+
+    def _is_stored(self, planned: PlannedOutput) -> bool:
+        stored = self.by_key.get(planned.task.key)
+        return stored is not None and self._scoring.can_score(
+            stored, self._scoring.continuations(planned.case, planned.set)
+        )
+
+    def _missing(self, alike: list[PlannedOutput]) -> Task:
+        """The task for what these outputs need and the stored one lacks."""
+        stored = self.by_key.get(alike[0].task.key) or Generated(finish_reason=NOT_GENERATED)
+        wanted = dict.fromkeys(one for each in alike for one in self._scoring.continuations(each.case, each.set))
+        return replace(
+            alike[0].task,
+            generates=self._scoring.needs_text and stored.finish_reason == NOT_GENERATED,
+            continuations=tuple(each for each in wanted if digest(each) not in stored.likelihoods),
+        )
+
+    def _finished(self, alike: list[PlannedOutput], generated: Generated) -> list[Output]:
+        key = alike[0].task.key
+        if (stored := self.by_key.get(key)) and not generated.error:
+            with_text = stored if generated.finish_reason == NOT_GENERATED else generated
+            generated = with_text.model_copy(update={"likelihoods": stored.likelihoods | generated.likelihoods})
+        outputs = []
+        for each in alike:
+            outputs.append(generated := self._scored(each, generated))  # so an identical one is not scored again
+        if not generated.error:
+            self.by_key[key] = outputs[0]
+        return outputs
 
     def _scored(self, planned: PlannedOutput, generated: Generated) -> Output:
         return self._scoring.apply(planned.with_result(generated), planned.case, planned.set)

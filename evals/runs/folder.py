@@ -122,7 +122,6 @@ class RunFolder:
                         opened.truncate(len(whole + newline))
             opened.write(as_line(record).encode())
 
-
     def _current(self, file: Path) -> Path:
         is_pending = _next(self.manifest_file).exists() and _next(file).exists()
         return _next(file) if is_pending else file

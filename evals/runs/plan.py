@@ -6,13 +6,14 @@ from pathlib import Path
 
 from evals.cases import Case
 from evals.datasets import EXAMPLE, PromptSet, ReadOptions, read_cases
+from evals.datasets.choices import reference_under
 from evals.datasets.shots import Shots, own_rows_needed
 from evals.runs.records import RunSet
 from evals.scorers import Scoring
 from evals.sets import RECIPE_KEYS, EvalSet
 from evals.spec import Spec
 from handler_core.errors import RequestError
-from handler_core.profiles import Profile, load_profile
+from handler_core.profiles import load_profile
 from handler_core.recipe import Example, Recipe
 from handler_core.settings import Settings
 
@@ -34,8 +35,10 @@ class Plan:
     def completed(self, eval_set: EvalSet) -> RunSet:
         cases = self.shots.cases_for(eval_set) if self.shots else []
         recipe = Recipe(template=eval_set.template)
-        examples = [Example(input=case.under(recipe).question, output=case.references[0]) for case in cases]
-        return RunSet(**dict(eval_set), examples=examples, example_rows=[case.as_json(with_columns=True) for case in cases])
+        examples = [Example(input=case.under(recipe).question, output=reference_under(case, recipe)) for case in cases]
+        return RunSet(
+            **dict(eval_set), examples=examples, example_rows=[case.as_json(with_columns=True) for case in cases]
+        )
 
 
 def make_plan(
@@ -52,20 +55,31 @@ def make_plan(
         prompt_field=spec.prompt_field,
         reference_field=spec.reference_field,
         id_field=spec.id_field,
+        answer_as=spec.answer_as,
+        split=spec.split,
+        subset=spec.subset,
         templates=tuple(dict.fromkeys(each.template or None for each in variants)),
         limit=limit and limit + own_rows_needed(variants),
         skip_bad_rows=spec.skip_bad_rows,
         profile=load_profile(settings.profile),
     )
-    found = PromptSet("added") if added and not spec.data else read_cases(_data(spec), options, settings)
-    shots = Shots(options, settings, may_read_files=not from_web)
-    cases, notes = shots.set_aside(variants, found.cases)  if found.cases else ([], [])
+    limits = settings
+    if from_web:
+        limits = settings.model_copy(
+            update={"max_unpacked_bytes": min(settings.max_unpacked_bytes, settings.max_upload_bytes)}
+        )
+    found = PromptSet("added") if added and not spec.data else read_cases(_data(spec), options, limits)
+    shots = Shots(options, limits, may_read_files=not from_web)
+    cases, notes = shots.set_aside(variants, found.cases) if found.cases else ([], [])
     cases = cases[:limit] + _with_free_ids(added, found.cases)
+    notes = [found.describe_columns(), *found.notes, *notes] if found.roles else found.notes + notes
     if found.faults:
-        notes.insert(0, f"{len(found.faults):,} rows were skipped:\n{found.describe_faults()}")
+        notes.append(f"{len(found.faults):,} rows were skipped:\n{found.describe_faults()}")
     if from_web:
         settings.enforce("max_web_outputs", len(cases) * len(sets) * spec.repeats, "prompts times sets times repeats")
-    if any(each.mode == "raw" for each in variants) and (case := next((each for each in cases if each.follow_ups), None)):
+    if any(each.mode == "raw" for each in variants) and (
+        case := next((each for each in cases if each.follow_ups), None)
+    ):
         raise RequestError("has several turns, which raw mode cannot replay", f"case {case.id}")
     scoring = Scoring.choose(spec.scorers, cases, run_tests=spec.run_tests, own_code=not from_web)
     plan = Plan(spec, source or found.name, cases, [], scoring, shots, notes)
@@ -82,9 +96,7 @@ def _tuning_variants(spec: Spec, baseline: EvalSet) -> list[EvalSet]:
     """One set for each part of a recipe that a tuning may try, since the data must fit them all."""
     space = spec.tune.space if spec.tune else {}
     return [
-        EvalSet.of("space", baseline.values | {name: value})
-        for name in RECIPE_KEYS
-        for value in space.get(name, ())
+        EvalSet.of("space", baseline.values | {name: value}) for name in RECIPE_KEYS for value in space.get(name, ())
     ]
 
 

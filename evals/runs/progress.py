@@ -31,5 +31,3 @@ class Progress:
             minutes, rest = divmod(round(seconds / self.made * (self.total - self.done)), 60)
             parts.append(f"{minutes}:{rest:02} left")
         return " · ".join(parts)
-
-

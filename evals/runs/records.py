@@ -10,6 +10,7 @@ from handler_core.model_info import ModelInfo
 from handler_core.recipe import Example, Recipe
 
 FORMAT_VERSION = 2
+NOT_GENERATED = "not_generated"  # the finish reason where only likelihoods were wanted
 
 
 class Origin(BaseModel):
@@ -25,8 +26,8 @@ class Origin(BaseModel):
 class RunSet(EvalSet):
     """A set with all that it came to mean in a run."""
 
-    examples: list[Example] = []
-    example_rows: list[Any] = []  # what they were made of
+    examples: list[Example] = Field([])
+    example_rows: list[Any] = Field([])  # what they were made of
     info: ModelInfo | None = None  # until its model has been loaded
     origin: Origin = Origin()
 
@@ -42,7 +43,9 @@ class RunSet(EvalSet):
     @property
     def recipe(self) -> Recipe:
         mode = "raw" if self.info and not self.info.template else self.mode
-        return Recipe(system=self.system, template=self.template, examples=self.examples, prefill=self.prefill, mode=mode)
+        return Recipe(
+            system=self.system, template=self.template, examples=self.examples, prefill=self.prefill, mode=mode
+        )
 
 
 class Manifest(BaseModel):
@@ -54,6 +57,7 @@ class Manifest(BaseModel):
     repeats: int = 1
     seed: int = 0
     scorers: list[str] = []  # the names of the scores, the deciding one first
+    lower_is_better: list[str] = []
     notes: list[str] = []
     versions: dict[str, str] = {}
 
@@ -64,6 +68,8 @@ class Generated(BaseModel):
     text: str = ""
     finish_reason: str = "error"
     earlier_texts: list[str] = []  # its replies to the turns before the last
+    starts_in_reasoning: bool = False  # the prompt had opened it
+    likelihoods: dict[str, tuple[float, int]] = {}  # by the digest of a continuation: its logprob and its tokens
     prompt_tokens: int = 0
     new_tokens: int = 0
     tokens_per_second: float | None = None
@@ -82,6 +88,8 @@ class Output(Generated):
     seed: int
     key: str  # covers all that decides the text
     scores: dict[str, float] = {}
+    reasons: dict[str, str] = {}
+    details: dict[str, Any] = {}  # what a score's own table is made of
     faults: list[str] = []
     score_error: str | None = None
     score_key: str = ""  # covers all that decides the scores

@@ -1,7 +1,6 @@
 """Runs a plan into a folder, one model after another, generating only what the folder does not hold yet."""
 
 from contextlib import suppress
-from dataclasses import replace
 from importlib import metadata
 from itertools import chain
 
@@ -48,12 +47,17 @@ def rescore(folder: RunFolder, scorers: list[str], *, run_tests: bool = False) -
         for output in folder.outputs():
             if output.set in sets and output.belongs_to(keys.get(output.case_id)):
                 output = output.model_copy(update={"case_key": keys[output.case_id]})
-                outputs.append(scoring.apply(output, by_id[output.case_id], sets[output.set]))
+                case, eval_set = by_id[output.case_id], sets[output.set]
+                if not (output.error or scoring.can_score(output, scoring.continuations(case, eval_set))):
+                    raise RequestError(
+                        "these scores need the model: give them to `run`, which repeats no work", "scorer"
+                    )
+                outputs.append(scoring.apply(output, case, eval_set))
             else:
                 spare.append(output)
         notes = scoring.notes + [note for note in manifest.notes if not note.startswith("Scored by")]
         spec = manifest.spec | {"scorers": scorers, "run_tests": run_tests}
-        changed = {"scorers": scoring.names, "notes": notes, "spec": spec}
+        changed = {"scorers": scoring.names, "lower_is_better": scoring.lower_is_better, "notes": notes, "spec": spec}
         folder.commit(manifest.model_copy(update=changed), cases, outputs, spare)
 
 
@@ -138,6 +142,7 @@ class _RunState:
             repeats=plan.spec.repeats,
             seed=plan.spec.seed,
             scorers=plan.scoring.names,
+            lower_is_better=plan.scoring.lower_is_better,
             notes=list(dict.fromkeys(self._notes)),
             versions=_versions(),
         )

@@ -78,6 +78,8 @@ def tune(plan: Plan, context: EvalContext) -> Tuning | None:
     budget, space = plan.spec.tune.budget, distributions(plan.spec.tune.space)
     notes = [f"Tuning starts from {plan.sets[0].name} alone; the other sets were not run."] if plan.sets[1:] else []
     plan = replace(plan, sets=plan.sets[:1], spec=plan.spec.model_copy(update={"repeats": 1}), notes=plan.notes + notes)
+    if not plan.scoring.needs_text:
+        raise RequestError("a tuning's budget is in generated tokens, so add a scorer that reads the replies", "scorer")
     if len(plan.cases) < _MIN_CASES:
         raise RequestError(f"Tuning needs at least {_MIN_CASES} prompts, half of which it holds back.")
     if plan.sets[0].name == WINNER:
@@ -182,7 +184,8 @@ class _Search:
         given = [
             [each.scores[score] for each in outputs if each.set == one.name and score in each.scores] for one in sets
         ]
-        return [fmean(own) if own else float("-inf") for own in given]
+        sign = -1 if score in self._plan.scoring.lower_is_better else 1
+        return [sign * fmean(own) if own else float("-inf") for own in given]
 
     def _outputs(self, sets: list[RunSet], cases: list[Case]) -> list[Output]:
         context = self._context

@@ -1,53 +1,30 @@
-"""Gives an output its scores and its faults. Needs no model."""
+"""Gives an output its scores and its faults."""
 
-import hashlib
 import math
-import re
-import runpy
-import secrets
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from statistics import fmean, median
+from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
 from evals.cases import Case, digest
-from evals.runs.records import Output, RunSet
-from evals.scorers import matching, structure
+from evals.runs.records import NOT_GENERATED, Generated, Output, RunSet
+from evals.scorers import automatic
 from evals.scorers.faults import faults_of
-from evals.scorers.sandbox import passes_tests
-from evals.spec import function_name
+from evals.scorers.registry import BUILT_IN, CLEAN, TESTS, load, runs_code, without_reasoning
+from evals.scorers.types import Answer, Continuation, Score, Scorer
 from handler_core.errors import RequestError
+from handler_core.reasoning import Split, split_reasoning
 
 __all__ = ["BUILT_IN", "CLEAN", "Scoring", "runs_code"]
 
-Score = Callable[[str, list[str], Case], float | None]  # None where a case has nothing to score against
-
-CLEAN = "clean"  # 1 for an output without a fault; every run has it
 AUTO = "auto"
-_OWN_FUNCTION = re.compile(r"(.+\.py):(\w+)")
-_TESTS = "tests"
-
-
-def _best_of(compare: Callable[[str, str], float]) -> Score:
-    return lambda text, references, case: max((compare(text, each) for each in references), default=None)
-
-
-BUILT_IN: dict[str, Score] = {
-    "exact": _best_of(matching.exact),
-    "contains": _best_of(matching.contains),
-    "regex": _best_of(structure.matches),
-    "number": _best_of(matching.same_number),
-    "f1": _best_of(matching.token_f1),
-    "chrf": _best_of(matching.chrf),
-    "json": lambda text, references, case: structure.is_json(text),
-    "json_schema": structure.fits_schema,
-}
+_VERSION = 2  # raise it when a built-in scorer changes, so that stored outputs are scored again
+_STILL_THINKING = "it was cut off while thinking"
 
 
 @dataclass(frozen=True)
 class Scoring:
-    scorers: dict[str, Score]  # the first is the one that verdicts use
+    scorers: dict[str, Scorer]  # the first is the one that verdicts use
     version: str
     notes: list[str]
 
@@ -60,128 +37,110 @@ class Scoring:
         run_tests: bool = False,
         own_code: bool = False,
     ) -> "Scoring":
-        """Only the command line may pass `run_tests` or `own_code`: both run code."""
+        """The web may pass neither `run_tests` nor `own_code`: both run code."""
         notes = []
-        if not specs or list(specs) == [AUTO]:
-            specs, reason = _automatic_choice(cases, run_tests)
-            notes.append(f"Scored by {specs[0]}, since {reason}.")
-        elif run_tests and _TESTS not in specs:
-            specs = [*specs, _TESTS]
-        scorers: dict[str, Score] = {}
-        versions = []
+        if not specs or AUTO in specs:
+            chosen, reason = automatic.choose(cases, run_tests)
+            specs = [each for spec in specs or [AUTO] for each in (chosen if spec == AUTO else [spec])]
+            notes.append(f"Scored by {chosen[0]}, since {reason}.")
+        elif run_tests and TESTS not in specs:
+            specs = [*specs, TESTS]
+        scorers: dict[str, Scorer] = {}
         for spec in dict.fromkeys(specs):
-            name, scorer, version = _load(spec, cases, run_tests=run_tests, own_code=own_code)
-            scorers[name if name not in scorers else spec if isinstance(spec, str) else f"{name} {len(scorers)}"] = (
-                scorer
-            )
-            versions.append(version)
-        return cls(scorers, digest(versions), notes)
+            scorer = load(spec, cases, run_tests=run_tests, own_code=own_code)
+            longer_name = spec if isinstance(spec, str) else f"{scorer.name} {len(scorers) + 1}"
+            scorers[longer_name if scorer.name in scorers else scorer.name] = scorer
+        return cls(scorers, digest(_VERSION, [(name, each.version) for name, each in scorers.items()]), notes)
+
+    @property
+    def needs_text(self) -> bool:
+        return any(each.continuations is None for each in self.scorers.values())
+
+    @property
+    def needs_likelihoods(self) -> bool:
+        return any(each.continuations for each in self.scorers.values())
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys([*self.scorers, CLEAN]))
+        return list(dict.fromkeys([*self.scorers, CLEAN] if self.needs_text else self.scorers))
+
+    @property
+    def lower_is_better(self) -> list[str]:
+        return [name for name, each in self.scorers.items() if each.lower_is_better]
+
+    def continuations(self, case: Case, eval_set: RunSet) -> list[Continuation]:
+        if not self.needs_likelihoods:
+            return []
+        sent = case.under(eval_set.recipe)
+        return [
+            each
+            for scorer in self.scorers.values()
+            if scorer.continuations
+            for each in scorer.continuations(case, sent)
+        ]
+
+    def can_score(self, generated: Generated, continuations: Sequence[Continuation]) -> bool:
+        has_text = generated.finish_reason != NOT_GENERATED
+        return (has_text or not self.needs_text) and all(
+            digest(each) in generated.likelihoods for each in continuations
+        )
 
     def apply(self, output: Output, case: Case, eval_set: RunSet) -> Output:
         key = digest(self.version, output.case_key)
         if output.error or (output.score_key == key and not output.score_error):
             return output
-        case = case.under(eval_set.recipe)
-        texts = [*output.earlier_texts, output.text]
-        references = [case.references, *(turn.references for turn in case.follow_ups)]
-        # A reference that does not repeat the prefill holds only what should follow it.
-        if not case.references or any(each.startswith(case.prefill) for each in case.references):
-            texts[0] = case.prefill + texts[0]
-        scores, error = {}, None
+        sent = case.under(eval_set.recipe)
+        turns = _turns(output, case, sent)
+        given: dict[str, Score] = {}
+        error = None
         for name, scorer in self.scorers.items():
             try:
-                values = [scorer(text, own, case) for text, own in zip(texts, references, strict=True)]
-                if given := [float(value) for value in values if value is not None]:
-                    scores[name] = _finite(fmean(given))
+                if score := _score(scorer, turns, output):
+                    given[name] = score
             except RequestError as failure:
                 error = f"{name}: {failure}"
             except (Exception, SystemExit) as failure:
                 error = f"{name}: {failure!a}"[:300]
-        faults = faults_of(output.text, output.finish_reason)
-        scored = {"scores": scores | {CLEAN: float(not faults)}, "faults": faults, "score_error": error}
-        return output.model_copy(update=scored | {"score_key": key})
+        faults = faults_of(output.text, output.finish_reason, turns[-1][1]) if self.needs_text else []
+        if self.needs_text:
+            given[CLEAN] = Score(float(not faults))
+        scored = {
+            "scores": {name: score.value for name, score in given.items()},
+            "reasons": {name: score.reason for name, score in given.items() if score.reason},
+            "details": {name: score.detail for name, score in given.items() if score.detail is not None},
+        }
+        return output.model_copy(update=scored | {"faults": faults, "score_error": error, "score_key": key})
 
 
-def runs_code(spec: str) -> bool:
-    return bool(_OWN_FUNCTION.fullmatch(spec)) and not spec.startswith("regex:")
+def _turns(output: Output, case: Case, sent: Case) -> list[tuple[Answer, Split]]:
+    texts = [*output.earlier_texts, output.text]
+    references = [
+        [*map(without_reasoning, own)] for own in (case.references, *(turn.references for turn in case.follow_ups))
+    ]
+    splits = [split_reasoning(text, opened=output.starts_in_reasoning) for text in texts]
+    answers = [split.answer for split in splits]
+    # A reference that does not repeat the prefill holds only what should follow it.
+    start = split_reasoning(sent.prefill).answer
+    if not references[0] or any(each.startswith(start) for each in references[0]):
+        answers[0] = start + answers[0]
+    return [
+        (Answer(text, own, case, sent), split) for text, own, split in zip(answers, references, splits, strict=False)
+    ]
 
 
-def _finite(score: float) -> float:
-    if not math.isfinite(score):
-        raise RequestError(f"returned {score}")
-    return score
-
-
-def _load(
-    spec: str | Callable[..., Any], cases: list[Case], *, run_tests: bool, own_code: bool
-) -> tuple[str, Score, str]:
-    if not isinstance(spec, str):  # it may have been redefined, so its scores are never reused
-        return function_name(spec), _with_row(spec), secrets.token_hex(8)
-    name, _, argument = spec.partition(":")
-    if spec == CLEAN:
-        return spec, lambda text, references, case: None, spec
-    if spec == "regex:":
-        raise RequestError("give its pattern as regex:PATTERN, or write regex to use the references", "scorer")
-    if name == "regex" and argument:
-        structure.matches("", argument)
-        return name, lambda text, references, case: structure.matches(text, argument), spec
-    if spec in BUILT_IN:
-        scorable = (_references(case) or (case.answer_schema and spec == "json_schema") for case in cases)
-        if spec != "json" and not any(scorable):
-            raise RequestError(
-                f"{spec} needs references, and these prompts have none (see --reference-field)", "scorer"
-            )
-        return spec, BUILT_IN[spec], spec
-    if spec == _TESTS:
-        if not run_tests:
-            raise RequestError("tests runs what the model wrote, so it needs --run-tests on the command line", "scorer")
-        return spec, lambda text, references, case: passes_tests(text, case) if case.test else None, spec
-    if own_code and (own := _OWN_FUNCTION.fullmatch(spec)):
-        file, function = Path(own[1]), own[2]
-        return function, _own_function(file, function), hashlib.sha256(file.read_bytes() + spec.encode()).hexdigest()
-    known = ", ".join([*BUILT_IN, CLEAN, "regex:PATTERN"])
-    if own_code:
-        known += f", {_TESTS}, FILE.py:FUNCTION"
-    raise RequestError(f"there is no {ascii(spec)[:60]}; choose from {known}", "scorer")
-
-
-def _own_function(file: Path, name: str) -> Score:
-    try:
-        function = runpy.run_path(str(file))[name]
-    except Exception as error:
-        raise RequestError(f"cannot load {name} from {file}: {error!r}", "scorer") from None
-    return _with_row(function)
-
-
-def _with_row(function: Callable[..., Any]) -> Score:
-    """The function gets the row's columns, under what was understood of them."""
-    return lambda text, references, case: function(
-        text, case.columns | case.as_json(with_columns=True) | {"references": references}
-    )
-
-
-def _references(case: Case) -> list[str]:
-    return case.references + [each for turn in case.follow_ups for each in turn.references]
-
-
-def _automatic_choice(cases: list[Case], run_tests: bool) -> tuple[list[str], str]:
-    references = [each for case in cases for each in _references(case)[:1]]
-    if any(case.test and case.entry_point for case in cases) and not run_tests:
-        return ["chrf" if references else CLEAN], "the file's tests run only with --run-tests"
-    if run_tests and any(case.test for case in cases):
-        return [_TESTS], "the file has tests"
-    if any(case.answer_schema for case in cases):
-        return ["json_schema", "json"], "the file has schemas"
-    if not references:
-        return [CLEAN], "the file has no references: it counts replies that end by themselves, without a fault"
-    if all(map(matching.states_number, references)):
-        return ["number"], "every reference gives a number"
-    if all(each.lstrip().startswith(("{", "[")) and structure.is_json(each) for each in references):
-        return ["f1", "json"], "the references are JSON"
-    if median(len(each.split()) for each in references) <= 3:
-        return ["contains", "exact"], "the references are a few words long"
-    return ["f1", "chrf"], "the references are free text"
+def _score(scorer: Scorer, turns: list[tuple[Answer, Split]], output: Output) -> Score | None:
+    """The mean of the turns that have a score."""
+    scores = []
+    for answer, split in turns[:1] if scorer.continuations else turns:
+        if scorer.continuations:
+            wanted = scorer.continuations(answer.case, answer.sent)
+            answer = replace(answer, likelihoods=[output.likelihoods[digest(each)] for each in wanted])
+        if (given := scorer.score(answer)) is not None:
+            score = given if isinstance(given, Score) else Score(given)
+            has_no_answer = split.unfinished and not scorer.continuations
+            scores.append(score._replace(value=0, reason=_STILL_THINKING) if has_no_answer else score)
+    if not scores:
+        return None
+    if not math.isfinite(value := fmean(float(each.value) for each in scores)):
+        raise RequestError(f"returned {value}")
+    return Score(value, "; ".join(filter(None, (each.reason for each in scores)))[:500], scores[0].detail)

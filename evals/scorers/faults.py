@@ -3,7 +3,9 @@
 import re
 import zlib
 
-FAULTS = ("cut_off", "empty", "looping", "leaking")
+from handler_core.reasoning import Split, split_reasoning
+
+FAULTS = ("cut_off", "empty", "looping", "leaking", "still_thinking")
 
 _ROLE_MARKER = re.compile(
     r"<\|[\w:]{2,30}\|>|\[/?INST\]|<</?SYS>>|</?s>(?!\w)|<(?:start|end)_of_turn>"
@@ -15,8 +17,10 @@ _TAIL_BYTES = 600
 _LOOP_RATIO = 3.2
 
 
-def faults_of(text: str, finish_reason: str) -> list[str]:
-    found = (finish_reason == "length", not text.strip(), _loops(text), bool(_ROLE_MARKER.search(text)))
+def faults_of(text: str, finish_reason: str, split: Split | None = None) -> list[str]:
+    split = split or split_reasoning(text)
+    is_empty = not text.strip() or not (split.answer.strip() or split.unfinished)
+    found = (finish_reason == "length", is_empty, _loops(text), bool(_ROLE_MARKER.search(text)), split.unfinished)
     return [name for name, present in zip(FAULTS, found, strict=True) if present]
 
 

@@ -25,6 +25,7 @@ exec(compile(open("program.py", encoding="utf-8").read(), "program.py", "exec"),
 
 
 def passes_tests(text: str, case: Case) -> float:
+    """`case` has a raw `prompt` where the text goes on from that code."""
     proof = secrets.token_hex(8)  # an exit code proves nothing: the program may call exit(0)
     check = f"check({case.entry_point})" if case.entry_point else ""
     with tempfile.TemporaryDirectory() as folder:
@@ -45,7 +46,9 @@ def passes_tests(text: str, case: Case) -> float:
 
 
 def _solution(text: str, case: Case) -> str:
-    if case.prompt is not None:  # the text goes on with a function's body, and often far past it
+    if (
+        case.prompt is not None and "test_list" not in case.columns
+    ):  # the text goes on with a function's body, and often far past it
         return case.prompt + re.split(r"\n(?=[^\s#])", text, maxsplit=1)[0] if case.entry_point else case.prompt + text
     fenced = re.search(r"```\w*\n(.*?)(?:```|\Z)", text, re.DOTALL)
     imports = re.findall(r"^(?:from \S+ )?import [\w, .]+$", case.headline, re.MULTILINE)

@@ -5,14 +5,23 @@ import re
 import time
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import chain
+from statistics import fmean
 from typing import Any
 
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
-from evals.cases import Case
+from evals.scorers.types import Answer, Score, quoted
 from handler_core.errors import RequestError
+from handler_core.templates import list_names
+from handler_core.tool_calls import calls_in_json, split_tool_calls
 
 _SCHEMA_SECONDS = 0.5
+_DECODER = json.JSONDecoder(parse_constant=int)  # `int` refuses NaN and Infinity
+_OPENING = re.compile(r'\{\s*["}]|\[\s*[\[{"\]]')
+_ANNOTATION = re.compile(
+    r"[$].*|x-.*|title|description|default|examples|definitions|format|deprecated|then|else|nullable"
+)
 _FENCED = re.compile(r"```\w*\n(.*)```", re.DOTALL)
 
 
@@ -30,27 +39,119 @@ def _compiled(pattern: str) -> SchemaValidator:
 
 
 def is_json(text: str) -> float:
-    return float(bool(_parsed(text)))
+    return float(bool(whole_json(text)))
 
 
-def fits_schema(text: str, references: list[str], case: Case) -> float | None:
+def fits_schema(answer: Answer) -> Score | None:
     """The schema is the row's `schema`, or else its reference."""
-    sources = [json.dumps(case.answer_schema)] if case.answer_schema is not None else references
+    own = answer.case.answer_schema
+    sources = [json.dumps(own)] if own is not None else answer.references
     if not sources:
         return None
-    return float(any(_is_valid(value, source) for value in _parsed(text) for source in sources))
+    for reference in answer.references if own is None else ():
+        require_schema(reference)
+    if not (values := whole_json(answer.text)):
+        return Score(0, "it is not JSON")
+    faults = [schema_fault(values[0], source) for source in sources]
+    return Score(0, faults[0]) if all(faults) else Score(1)
 
 
-def _parsed(text: str) -> list[Any]:
+@lru_cache(maxsize=64)
+def require_schema(reference: str) -> None:
+    """Any JSON object is a valid schema, since unknown keywords are ignored. But such a one would pass everything."""
+    from jsonschema import Draft202012Validator
+
+    schema = next(iter(whole_json(reference)), None)
+    rules = Draft202012Validator.VALIDATORS.keys() - {"format"}
+    names = schema.keys() if isinstance(schema, dict) else set()
+    is_known = names & rules and all(name in rules or _ANNOTATION.fullmatch(name) for name in names)
+    if not (is_known and Draft202012Validator(Draft202012Validator.META_SCHEMA).is_valid(schema)):
+        raise RequestError(
+            f"the reference {quoted(reference)} is no JSON schema. To compare values, use json_fields.", "scorer"
+        )
+
+
+def json_fields(answer: Answer) -> Score | None:
+    """The share of the reference's fields that the reply has with the same value. Nested fields count one by one."""
+    given = dict(_leaves(next(chain(whole_json(answer.text), json_values(answer.text)), None)))
+    scores = []
+    for reference in answer.references:
+        wanted = next(iter(whole_json(reference)), None)
+        if not isinstance(wanted, dict | list):
+            raise RequestError(f"the reference {quoted(reference)} is no JSON object")
+        right = {path: path in given and same_json(given[path], value) for path, value in _leaves(wanted)}
+        wrong = [path or "the whole" for path, is_right in right.items() if not is_right]
+        reason = (
+            "" if not wrong else f"wrong or missing: {list_names(wrong)}" if given != {"": None} else "it holds no JSON"
+        )
+        scores.append(Score(fmean(right.values()), reason, right))
+    return max(scores, key=lambda score: score.value, default=None)
+
+
+def calls_in(text: str) -> list[Any]:
+    """Tagged, or as JSON anywhere in the text."""
+    calls = split_tool_calls(text)[1] or [
+        call for value in json_values(text) for call in calls_in_json(json.dumps(value))
+    ]
+    return [call["function"] for call in calls]
+
+
+def tool_calls(answer: Answer) -> Score | None:
+    """The same names and arguments, in any order. A reference without a call is met by a reply without one."""
+    given, scores = calls_in(answer.text), []
+    for wanted in map(calls_in, answer.references):
+        left = list(given)
+        for call in wanted:
+            left = next(([*left[:at], *left[at + 1 :]] for at, own in enumerate(left) if same_json(own, call)), left)
+        is_right = len(given) == len(wanted) and not left and bool(answer.text.strip())
+        shown = "; ".join(f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})" for call in given)
+        scores.append(Score(float(is_right), f"it calls {shown[:200] or 'no tool'}"))
+    return max(scores, key=lambda score: score.value, default=None)
+
+
+def same_json(one: Any, other: Any) -> bool:
+    """1 is 1.0, and is not true."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(same_json(one[key], other[key]) for key in one)
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(same_json, one, other))
+    return bool(one == other) and isinstance(one, bool) == isinstance(other, bool)
+
+
+def whole_json(text: str) -> list[Any]:
     """The one value that the text is, bare or in a code fence; nothing if it is not JSON."""
     fenced = _FENCED.fullmatch(text.strip())
     try:
-        return [json.loads(fenced[1] if fenced else text, parse_constant=int)]  # `int` refuses NaN and Infinity
+        return [_DECODER.decode(fenced[1] if fenced else text)]
     except (ValueError, RecursionError):
         return []
 
 
-def _is_valid(value: Any, source: str) -> bool:
+def json_values(text: str) -> Iterator[Any]:
+    """The objects and lists in a text, from its start. Of one that is broken, no inner part counts."""
+    position = 0
+    while opening := _OPENING.search(text, position):
+        try:
+            value, position = _DECODER.raw_decode(text, opening.start())
+            yield value
+        except (ValueError, RecursionError) as error:
+            position = max(getattr(error, "pos", len(text)), opening.end())
+
+
+def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """A list of plain values is one field."""
+    if isinstance(value, dict) and value:
+        for key, own in value.items():
+            yield from _leaves(own, f"{path}.{key}" if path else key)
+    elif isinstance(value, list) and any(isinstance(each, dict) for each in value):
+        for at, own in enumerate(value):
+            yield from _leaves(own, f"{path}[{at}]")
+    else:
+        yield path, value
+
+
+def schema_fault(value: Any, source: str) -> str:
+    """Empty where the value fits."""
     from jsonschema import Draft202012Validator, ValidationError, validators
     from referencing import Registry
 
@@ -70,7 +171,8 @@ def _is_valid(value: Any, source: str) -> bool:
 
     keywords = {name: timed(check) for name, check in (Draft202012Validator.VALIDATORS | {"pattern": pattern}).items()}
     schema = json.loads(source, object_hook=_guarded)
-    return bool(validators.extend(Draft202012Validator, keywords)(schema, registry=Registry()).is_valid(value))
+    validator = validators.extend(Draft202012Validator, keywords)(schema, registry=Registry())
+    return next((str(error.message)[:200] for error in validator.iter_errors(value)), "")
 
 
 def _guarded(part: dict[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from handler_core.engine.runners import hf_generate
 from handler_core.engine.runners.batched import BatchedRunner
 from handler_core.engine.runners.probe import choose_runner
 from handler_core.engine.sampling.grammar import Grammars
+from handler_core.engine.sampling.logprobs import scored_tokens
 from handler_core.engine.sampling.sampler import BrokenLogitsError, sample
 from handler_core.engine.scheduler import Scheduler, Span
 from handler_core.engine.sequence import Sequence
@@ -70,7 +71,7 @@ class Engine:
             Sequence(request, sample, first_index + sample, self.vocabulary, emit, cancelled)
             for sample in range(request.params.n)
         ]
-        if request.score_prompt or request.params.generate_options():
+        if request.generates and request.params.generate_options():
             self._unbatched.append(samples)
         else:
             self.scheduler.add(samples)
@@ -120,7 +121,9 @@ class Engine:
         kv_is_valid, row = True, 0
         pending: list[tuple[Sequence, int, list[int]]] = []
         for span in spans:
-            pending += [(sequence, row, span.draft) for sequence in span.sequences]
+            if span.owner and span.owner.score_position is not None:
+                kv_is_valid &= self._score(span.owner, logits[row : row + span.scoring_rows])
+            pending += [(each, row + span.scoring_rows, span.draft) for each in span.sequences if not each.finished]
             row += span.logit_rows
         while pending:
             sequences = [sequence for sequence, _, _ in pending]
@@ -141,6 +144,16 @@ class Engine:
             pending = accepted
         return kv_is_valid
 
+    def _score(self, sequence: Sequence, logits: torch.Tensor) -> bool:
+        """Score the next tokens of its prompt. False when the logits hold NaN."""
+        assert sequence.score_position is not None
+        ids = sequence.request.prompt_ids[sequence.score_position + 1 :][: len(logits)]
+        try:
+            sequence.add_scored(scored_tokens(logits, ids, sequence))
+        except BrokenLogitsError as error:
+            sequence.fail(unexpected(error))
+        return not sequence.aborted
+
     def _run_unbatched(self, samples: list[Sequence], admit: Callable[[], object]) -> None:
         first = samples[0]
         if first.cancelled.is_set():
@@ -153,14 +166,11 @@ class Engine:
 
         try:
             self.adapters.activate(first.request.adapter)
-            if first.request.score_prompt:
-                prompt = hf_generate.score(self.model, first, first.request.prompt_ids, 0)
+            if first.score_position is not None:
+                prompt = hf_generate.score(self.model, first, first.request.prompt_ids, first.score_position + 1)
                 for sequence in samples:
-                    sequence.send_prompt(prompt)
-            if first.params.generate_options():
-                hf_generate.run_generate(self.model, samples, between_tokens)
-            else:
-                self.scheduler.add(samples)
+                    sequence.add_scored(prompt)
+            hf_generate.run_generate(self.model, samples, between_tokens)
         except Exception as error:
             for sequence in samples:
                 sequence.fail(unexpected(error))

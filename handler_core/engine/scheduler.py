@@ -19,17 +19,16 @@ class Span:
     tokens: list[int]
     slots: "array[int]"  # of every token up to the last of these
     slot_mapping: list[int]  # the slots that their KV is written to
-    logit_rows: int  # for how many of its last tokens: none in mid-prefill, and one more for each draft token
+    logit_rows: int  # for how many of its last tokens: those that score a prompt, then those that are sampled from
     sequences: list[Sequence] = field(default_factory=list)  # that sample from it; several if they are identical
     adapter: Adapter | None = None
+    draft: list[int] = field(default_factory=list)  # the last of its tokens
+    owner: Sequence | None = None
+    scoring_rows: int = 0
 
     @property
     def start(self) -> int:
         return len(self.slots) - len(self.tokens)
-
-    @property
-    def draft(self) -> list[int]:
-        return self.tokens[len(self.tokens) - self.logit_rows + 1 :]
 
 
 class Scheduler:
@@ -67,7 +66,8 @@ class Scheduler:
         prefill_budget = self.max_prefill_tokens
         for place, sequence in enumerate(running):
             self._reuse_prefix(sequence)
-            if identical := ending_in.get(self._next_slot(sequence) or -1):
+            identical = ending_in.get(self._next_slot(sequence) or -1)
+            if identical and sequence.score_position is None:
                 self._allocate(sequence, sequence.ids[-1:])
                 identical.sequences.append(sequence)
                 continue
@@ -111,13 +111,19 @@ class Scheduler:
     def _span(self, sequence: Sequence, count: int, *, speculate: bool) -> Span:
         start = len(sequence.slots)
         tokens = sequence.ids[start : start + count]
-        complete = start + count == len(sequence.ids)
+        samples = start + count == len(sequence.ids) and sequence.request.generates
         draft = (
-            propose_draft(sequence)[: self.pool.available - count] if complete and speculate and self._speculate else []
+            propose_draft(sequence)[: self.pool.available - count] if samples and speculate and self._speculate else []
         )
         slot_mapping = self._allocate(sequence, tokens + draft)
-        rows, sequences = (1 + len(draft), [sequence]) if complete else (0, [])
-        return Span(tokens + draft, sequence.slots[:], slot_mapping, rows, sequences, sequence.request.adapter)
+        span = Span(tokens + draft, sequence.slots[:], slot_mapping, 0, [], sequence.request.adapter, draft, sequence)
+        if sequence.score_position is not None:
+            end = min(start + count, len(sequence.request.prompt_ids) - 1)
+            span.logit_rows = span.scoring_rows = max(0, end - sequence.score_position)
+        if samples:
+            span.sequences.append(sequence)
+            span.logit_rows += 1 + len(draft)
+        return span
 
     def _parent(self, sequence: Sequence) -> Hashable:
         if sequence.slots:
@@ -129,7 +135,8 @@ class Scheduler:
 
     def _reuse_prefix(self, sequence: Sequence) -> None:
         """Also takes blocks that this very step will fill: each layer writes all its KV before it attends."""
-        while len(sequence.slots) < len(sequence.ids) - 1 and (slot := self._next_slot(sequence)):
+        first_with_logits = len(sequence.ids) - 1 if sequence.score_position is None else sequence.score_position
+        while len(sequence.slots) < first_with_logits and (slot := self._next_slot(sequence)):
             self.pool.share(slot)
             sequence.slots.append(slot)
 

@@ -39,6 +39,9 @@ class Sequence:
         )
         self.slots = array("q")  # where the KV of the first tokens lies; the scheduler's to change
         self.cached_tokens: int | None = None
+        # The position whose logits score the next prompt token; None once there is none left to score.
+        self.score_position = None if request.score_from is None else max(request.score_from, 1) - 1
+        self._scored = [Token(*vocabulary.label(request.prompt_ids[0]))] if request.score_from == 0 else []
         self.finished = False
         self.aborted = False
         self.cancelled = cancelled
@@ -48,7 +51,8 @@ class Sequence:
 
     def _begin(self) -> None:
         request = self.request
-        self.ids = list(request.prompt_ids)
+        # A prompt's last token is run only to generate from it.
+        self.ids = list(request.prompt_ids) if request.generates else request.prompt_ids[:-1]
         self.constraint: Constraint | None = None
         self._detokenizer = Detokenizer(self.vocabulary, [] if request.starts_reply else request.prompt_ids)
         self._scanner = StopScanner(self.params.stop, self.params.stop_strings)
@@ -93,8 +97,16 @@ class Sequence:
         self.aborted = True
         self.finish(Finish("error", error=error))
 
-    def send_prompt(self, tokens: list[Token]) -> None:
-        self._emit(Chunk(self._index, prompt=tokens))
+    def add_scored(self, tokens: list[Token]) -> None:
+        """Take the next tokens of the prompt, with their logprobs. All are sent together."""
+        assert self.score_position is not None
+        self._scored += tokens
+        self.score_position += len(tokens)
+        if self.score_position == len(self.request.prompt_ids) - 1:
+            self.score_position = None
+            self._emit(Chunk(self._index, prompt=self._scored))
+            if not self.request.generates:
+                self.finish(Finish("length"))
 
     def _decode(self, id: int) -> str:
         text = self._detokenizer.add(id).removeprefix(self._already_typed)

@@ -19,7 +19,9 @@ class Request:
     grammar: str | None = None
     healed: int | None = None  # taken off the prompt's end; the first new token must start with it
     starts_reply: bool = False  # the new text opens a message, and does not continue the prompt's text
-    score_prompt: bool = False
+    starts_in_reasoning: bool = False
+    score_from: int | None = None  # the first prompt token whose logprob is wanted
+    generates: bool = True  # otherwise it only scores its prompt
     background: bool = False  # gives way to requests that someone is waiting for
     dropped_tokens: int = 0
     warnings: tuple[str, ...] = ()

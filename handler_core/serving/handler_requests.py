@@ -8,9 +8,10 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from handler_core.errors import RequestError
+from handler_core.messages import Message
 from handler_core.params import is_parameter
 from handler_core.profiles import Profile
-from handler_core.prompts import Chat, Message, Prompt
+from handler_core.prompts import Chat, Prompt
 from handler_core.recipe import Input, render
 from handler_core.serving.tgi_format import constraint_of_grammar
 from handler_core.settings import Limits
@@ -108,7 +109,7 @@ def _tools(tools: object) -> list[Any]:
 def _text_input(messages: list[Message], fields: Mapping[str, Any], profile: Profile) -> Input:
     if profile.string_input == "raw":
         return Input(Chat(messages), "raw", fields)
-    system = [{"role": "system", "content": profile.system_prompt}] if profile.system_prompt else []
+    system: list[Message] = [{"role": "system", "content": profile.system_prompt}] if profile.system_prompt else []
     return Input(Chat([*system, *messages]), "chat", fields)
 
 

@@ -9,7 +9,8 @@ from typing import Any
 from handler_core.core import Core
 from handler_core.engine.types import Alternative, Chunk, Token
 from handler_core.errors import RequestError
-from handler_core.prompts import Chat, valid_text
+from handler_core.messages import valid_text
+from handler_core.prompts import Chat
 from handler_core.serving.call import Call
 from handler_core.serving.http import EVENT_SECONDS
 from handler_core.serving.openai_requests import (

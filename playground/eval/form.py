@@ -2,15 +2,16 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import gradio as gr
 
 from evals.analysis.results import Results
 from evals.cases import digest
 from evals.datasets import EXAMPLE
+from evals.datasets.options import AnswerAs
 from evals.runs.plan import Plan, make_plan
-from evals.scorers import BUILT_IN, CLEAN
+from evals.scorers import BUILT_IN
 from evals.sets import by_name, format_values, parse_values
 from evals.spec import Spec
 from handler_core.core import Core
@@ -31,7 +32,9 @@ class Form:
     def __init__(self, core: Core, panel: Panel, state: gr.State) -> None:
         self._core, self._panel, self._state = core, panel, state
         with gr.Row():
-            self._file = gr.File(label="Prompts: JSONL, JSON, CSV, TSV or text", height=132, scale=3, min_width=240)
+            self._file = gr.File(
+                label="Data: JSONL, JSON, YAML, CSV, xlsx, Parquet or text", height=132, scale=3, min_width=240
+            )
             with gr.Column(scale=1, min_width=180):
                 example = gr.Button("Use the example set", size="md")
                 clear_prompts = gr.Button("Clear the prompts", size="md")
@@ -65,7 +68,7 @@ class Form:
                 self._seed = gr.Number(0, label="Run seed", precision=0, min_width=100)
                 self._name = gr.Textbox(label="Run name", placeholder="from the prompts", min_width=160)
             self._scorers = gr.Dropdown(
-                [*BUILT_IN, CLEAN],
+                list(BUILT_IN),
                 label="Scorers",
                 info="The first decides. Empty: chosen from the file. You can type regex:PATTERN.",
                 multiselect=True,
@@ -154,6 +157,10 @@ class Form:
             options["common"] = gr.Textbox(label="Values for every set", placeholder="max_new_tokens=64")
         with gr.Row():
             options["mode"] = gr.Radio(["auto", "chat", "raw"], value="auto", label="Send prompts as")
+            options["answer_as"] = gr.Dropdown(
+                [("from the file", ""), *get_args(AnswerAs)], label="A multiple-choice answer is"
+            )
+            options["split"] = gr.Textbox(label="Sheet or list", info="Empty: the first.", min_width=150)
             options["skip_bad_rows"] = gr.Checkbox(label="Skip rows that cannot be read")
         return options
 

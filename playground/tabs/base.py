@@ -10,7 +10,8 @@ import gradio as gr
 from evals.cases import Case, fields_of
 from handler_core.core import Core
 from handler_core.errors import HandlerError, RequestError
-from handler_core.prompts import Chat, valid_text
+from handler_core.messages import valid_text
+from handler_core.prompts import Chat
 from playground.panel.panel import Panel
 from playground.transcript.display import prompt_view_html, transcript_html
 from playground.transcript.generation import generate_turn, prompt_of

@@ -5,7 +5,8 @@ from typing import Any
 
 from handler_core.engine.detokenizer import Detokenizer
 from handler_core.engine.types import Token
-from handler_core.prompts import Chat, Message, Prompt
+from handler_core.messages import Message
+from handler_core.prompts import Chat, Prompt
 from handler_core.stream import Reply, Stream
 from handler_core.vocabulary import Vocabulary
 
@@ -97,8 +98,8 @@ class Transcript:
 
 
 def messages_of(turns: tuple[Turn, ...], system: str) -> list[Message]:
-    start = [{"role": "system", "content": system}] if system else []
-    return start + [{"role": turn.role, "content": turn.text} for turn in turns]
+    start: list[Message] = [{"role": "system", "content": system}] if system else []
+    return start + [Message(role=turn.role, content=turn.text) for turn in turns]
 
 
 def turns_of(messages: list[Message]) -> tuple[tuple[Turn, ...], str]:

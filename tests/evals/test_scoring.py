@@ -128,7 +128,7 @@ def test_humanevals_own_solutions_pass():
     ("name", "scorer"),
     [
         ("gsm8k_full.jsonl", "number"),
-        ("openai_evals.jsonl", "contains"),
+        ("openai_evals.jsonl", "label"),
         ("dolly.jsonl", "f1"),
         ("ifeval.jsonl", "clean"),
     ],

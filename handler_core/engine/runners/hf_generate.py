@@ -1,4 +1,4 @@
-"""Work outside the batch: transformers' `generate`, and scoring a prompt."""
+"""Requests with options that the engine lacks run outside the batch, through transformers' `generate`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
 
+from handler_core.engine.sampling.logprobs import scored_tokens
 from handler_core.engine.sequence import Sequence
-from handler_core.engine.types import Alternative, Finish, Token
+from handler_core.engine.types import Finish, Token
 from handler_core.errors import RequestError
 from handler_core.params import CONSTRAINTS, FILTERS, Params
 
 _ENGINE_ONLY = ("presence_penalty", "frequency_penalty", "token_healing", "avoid", *CONSTRAINTS)
-_SCORING_CHUNK = 128
 
 
 def check_generate_options(params: Params) -> None:
@@ -48,21 +48,9 @@ def run_generate(model: Any, sequences: list[Sequence], between_tokens: Callable
 
 
 def score(model: Any, sequence: Sequence, ids: list[int], start: int) -> list[Token]:
-    """The tokens from `start` on, with the logprobs of a plain forward pass. The very first token has none."""
-    vocabulary = sequence.vocabulary
-    targets = torch.tensor(ids, device=model.device)
-    logits = model(input_ids=targets[None], use_cache=False).logits[0]
-    tokens = [] if start else [Token(*vocabulary.label(ids[0]))]
-    for at in range(max(start, 1), len(ids), _SCORING_CHUNK):
-        wanted = ids[at : at + _SCORING_CHUNK]
-        rows = logits[at - 1 : at - 1 + len(wanted)].float().log_softmax(-1).cpu()
-        best = rows.topk(sequence.params.logprobs or 0)
-        for id, row, others, values in zip(wanted, rows, best.indices.tolist(), best.values.tolist(), strict=True):
-            alternatives = tuple(
-                Alternative(*vocabulary.label(other), value) for other, value in zip(others, values, strict=True)
-            )
-            tokens.append(Token(*vocabulary.label(id), float(row[id]), alternatives))
-    return tokens
+    """The tokens from `start` on, with the logprobs of a plain forward pass."""
+    logits = model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits[0]
+    return scored_tokens(logits[start - 1 :], ids[start:], sequence)
 
 
 def _replay(model: Any, sequence: Sequence, ids: list[int]) -> None:

@@ -27,17 +27,20 @@ class SoloRunner:
 
     def run(self, spans: list[Span], adapter: Adapter | None) -> Tensor:
         (span,) = spans
-        if not span.sequences:  # recurrent layers may not resume in mid-prompt, so a prompt goes in whole
+        sequence = span.owner
+        assert sequence
+        if len(span.slots) < len(
+            sequence.ids
+        ):  # recurrent layers may not resume in mid-prompt, so a prompt goes in whole
             return torch.empty(0)
         self._adapters.activate(adapter)
-        (sequence,) = span.sequences
         ids = sequence.ids
         resumes = self._cached == (sequence, len(ids) - 1)
         cache = self._cache if resumes and len(ids) - 1 != self._rope_switch else {}
         self._cache, self._cached = {}, None
         start = len(ids) - 1 if cache else 0
         positions = torch.arange(start, len(ids), device=self._model.device)
-        optional = {"position_ids": positions[None], "cache_position": positions, "logits_to_keep": 1}
+        optional = {"position_ids": positions[None], "cache_position": positions, "logits_to_keep": span.logit_rows}
         output = self._model(
             input_ids=positions.new_tensor([ids[start:]]),
             use_cache=True,
@@ -45,5 +48,5 @@ class SoloRunner:
             **{name: value for name, value in optional.items() if name in self._arguments},
         )
         self._cache, self._cached = compat.cache_of(output), (sequence, len(ids))
-        logits: Tensor = output.logits[:, -1]
+        logits: Tensor = output.logits[0, -span.logit_rows :]
         return logits

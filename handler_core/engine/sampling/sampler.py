@@ -18,6 +18,11 @@ from handler_core.errors import GenerationError, HandlerError, RequestError, une
 class BrokenLogitsError(GenerationError):
     """The model wrote NaN or infinity, perhaps into the KV pool too."""
 
+    def __init__(
+        self, message: str = "the model produced NaN or infinite logits; try another dtype", field: str | None = None
+    ) -> None:
+        super().__init__(message, field)
+
 
 @dataclass
 class SampledToken:
@@ -45,7 +50,7 @@ def sample(logits: torch.Tensor, sequences: list[Sequence], grammars: Grammars) 
     by_filters: dict[Filters, list[int]] = defaultdict(list)
     for row, (best, best_left) in enumerate(torch.stack([raw.amax(-1), adjusted.amax(-1)], -1).tolist()):
         if not math.isfinite(best):
-            sampled[row].error = BrokenLogitsError("the model produced NaN or infinite logits; try another dtype")
+            sampled[row].error = BrokenLogitsError()
         elif not sampled[row].error and not math.isfinite(best_left):
             sampled[row].error = RequestError("the parameters and constraints together rule out every token")
         elif not sampled[row].error:

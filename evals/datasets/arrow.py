@@ -1,0 +1,82 @@
+"""Parquet files and Hugging Face datasets. A class label is given by its name."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from handler_core.errors import RequestError
+from handler_core.settings import Limits
+from handler_core.templates import list_names
+
+_USUAL_SPLITS = ("test", "validation", "dev", "eval")
+_MAX_BATCH_ROWS = 1024
+
+
+def parquet_rows(path: Path, limits: Limits) -> Iterator[dict[str, Any]]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with path.open("rb") as opened:
+            file = pyarrow.parquet.ParquetFile(opened)
+            groups = [file.metadata.row_group(at) for at in range(file.num_row_groups)]
+            values = sum(group.column(at).num_values for group in groups for at in range(group.num_columns))
+            size = sum(group.total_byte_size for group in groups)
+            limits.enforce("max_unpacked_bytes", max(size, values), "the unpacked file")
+            # A value that many rows repeat is stored once, so only reading shows the true size.
+            batch_rows, size = max(1, min(_MAX_BATCH_ROWS, limits.max_unpacked_bytes // max(size, 1))), 0
+            info = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}")).get("info", {})
+            for batch in file.iter_batches(batch_rows):
+                size += batch.nbytes
+                limits.enforce("max_unpacked_bytes", size, "the unpacked file")
+                yield from _with_class_names(batch.to_pylist(), info.get("features", {}))
+    except RequestError:
+        raise
+    except (pyarrow.ArrowException, OSError, ValueError, AttributeError) as error:
+        raise RequestError(f"{path.name} cannot be read as Parquet: {str(error)[:120]}") from None
+
+
+def dataset_rows(name: str, subset: str | None, split: str | None, limits: Limits, notes: list[str]) -> Iterator[Any]:
+    """`name` is a Hub id, or a folder that `load_dataset` or `load_from_disk` reads."""
+    try:
+        import datasets
+    except ImportError:
+        raise RequestError(
+            f'{name} is no file. To read a dataset by its id or folder: pip install ".[datasets]"'
+        ) from None
+    try:
+        is_saved = any(Path(name, file).exists() for file in ("dataset_dict.json", "state.json"))
+        found = datasets.load_from_disk(name) if is_saved else datasets.load_dataset(name, subset, streaming=True)
+        if isinstance(found, dict):
+            found = found[_choose_split(list(map(str, found)), split, notes)]
+        size = 0
+        for row in _with_class_names(found, found.features.to_dict() if found.features else {}):
+            size += len(repr(row))
+            limits.enforce("max_unpacked_bytes", size, "the dataset")
+            yield row
+    except RequestError:
+        raise
+    except Exception as error:  # the Hub, the network and each file format have their own kinds
+        cause = " ".join(str(error).split())[:300]
+        raise RequestError(f"{name} is no file, and cannot be loaded as a dataset: {cause}") from None
+
+
+def _choose_split(splits: list[str], wanted: str | None, notes: list[str]) -> str:
+    chosen = wanted or next((each for each in _USUAL_SPLITS if each in splits), splits[0] if len(splits) == 1 else None)
+    if chosen not in splits:
+        raise RequestError(f"choose one of {list_names(splits)} with --split", "split")
+    if not wanted:
+        notes.append(f"Read the split {chosen}, of {list_names(splits)}.")
+    return str(chosen)
+
+
+def _with_class_names(rows: Iterable[dict[str, Any]], features: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """A hidden label, which is -1, becomes none."""
+    classes = {
+        column: dict(enumerate(feature["names"]))
+        for column, feature in features.items()
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and feature.get("names")
+    }
+    for row in rows:
+        yield row | {column: names.get(row[column]) for column, names in classes.items() if column in row}

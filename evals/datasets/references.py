@@ -1,0 +1,92 @@
+"""What counts as a right answer to a row: its references, its tests and its assertions."""
+
+import re
+from typing import Any
+
+from evals.datasets.conversations import answer_of, is_message
+from evals.datasets.row import REFERENCE, Row, is_filled
+from handler_core.errors import RequestError
+from handler_core.templates import as_text, field_name
+
+ANSWERS = (
+    *("references", "reference", "ideal", "target", "targets", "expected", "expected_output", "expected_answer"),
+    *("answer", "answers", "best_answer", "completion", "canonical_solution", "response", "output", "solution"),
+    *("chosen", "gold", "gold_answer", "correct_answer", "correct_option", "correct", "ground_truth", "final_answer"),
+    *("answerkey", "answer_key", "answer_idx", "answer_index", "cop", "summary", "highlights"),
+)
+LABELS = ("label_text", "label_name", "label", "gold_label", "class", "intent", "sentiment")
+_VERDICTS = {"true": True, "1": True, "false": False, "0": False}
+_REPLIES = ("completion", "response", "output")
+_ASSERTION = re.compile(r"([a-z]+(?:-[a-z]+)*)(?:\(([\d.]+)\))?(?::(?!//)\s*(.*))?", re.DOTALL)
+
+
+def read_references(row: Row, last_answer: str | None, field: str | None) -> list[str]:
+    if field:
+        return texts_of(row.take(REFERENCE, field_name(field)))
+    if (last_answer or row.find(_REPLIES)) and _is_rejected(row):
+        row.notes.append("A reply that is labelled false is no reference.")
+        return []
+    also = row.take(REFERENCE, "correct_answers")
+    others = [each.strip() for each in also.split("; ")] if isinstance(also, str) else also
+    references = texts_of(row.take(REFERENCE, *ANSWERS)) + texts_of(others)
+    if not references and not last_answer:
+        # A `category` beside a question is its topic, and beside a bare text it is what to predict.
+        names = (
+            (*LABELS, "category")
+            if row.roles.get("text") and not row.find(["question", "instruction", "prompt"])
+            else LABELS
+        )
+        references = texts_of(row.take(REFERENCE, *names))
+    return list(dict.fromkeys(references or texts_of(last_answer)))
+
+
+def texts_of(value: object) -> list[str]:
+    """A list gives several right answers, unless it is a conversation or a list of objects."""
+    if isinstance(value, list) and value and all(map(is_message, value)):
+        return texts_of(value[-1])
+    if isinstance(value, list) and not all(isinstance(each, dict) and "answer_start" not in each for each in value):
+        return [text for each in value for text in texts_of(each)]
+    if isinstance(value, dict) and is_message(value) and {"content", "value", "tool_calls"} & value.keys():
+        return texts_of(answer_of(value))
+    if isinstance(value, dict) and "answer_start" in value:  # SQuAD
+        return texts_of(value.get("text"))
+    if isinstance(value, dict) and {"aliases", "value"} <= value.keys():  # TriviaQA
+        return texts_of([value["value"], value["aliases"]])
+    return [as_text(value)] if is_filled(value) else []
+
+
+def read_tests(row: Row) -> tuple[str, list[str]]:
+    """The code that tests a reply, and those of its asserts that the prompt shows, as MBPP's does."""
+    asserts = row.take_structure("tests", "test_list")
+    if asserts is None:
+        return (row.take("tests", "test") or "") if isinstance(row.fields.get("test"), str) else "", []
+    if not isinstance(asserts, list) or not all(isinstance(each, str) for each in asserts):
+        raise RequestError("should be a list of assert statements", "test_list")
+    setup = texts_of(row.take("tests", "test_imports")) + texts_of(row.take("tests", "test_setup_code"))
+    return "\n".join(setup + asserts), asserts
+
+
+def read_assertions(row: Row) -> list[dict[str, Any]]:
+    """As promptfoo has them: an `assert` list, and `__expected` cells. The scorer checks their kinds."""
+    listed = row.take_structure("assertions", "assert", "assertions") or []
+    if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
+        raise RequestError("should be a list of {type, value} objects", "assert")
+    cells = [row.take("assertions", name) for name in row.fields if re.fullmatch(r"_expected\d*", name)]
+    return listed + [_assertion_of(as_text(cell)) for cell in cells if cell is not None]
+
+
+def _assertion_of(cell: str) -> dict[str, Any]:
+    """`type: value`, a type alone, or else the text that the reply must equal."""
+    found = _ASSERTION.fullmatch(cell.strip())
+    if not found or (found[3] is None and not found[1].removeprefix("not-").startswith(("is-", "contains-"))):
+        return {"type": "equals", "value": cell}
+    return {"type": found[1], "value": found[3]} | ({"threshold": found[2]} if found[2] else {})
+
+
+def _is_rejected(row: Row) -> bool:
+    """KTO's label, which says whether the row's reply is a good one."""
+    name = row.find(["label", "kto_tag"])
+    verdict = _VERDICTS.get(as_text(row.fields[name]).strip().lower()) if name else None
+    if name and verdict is not None:
+        row.take("whether the reply is right", name)
+    return verdict is False

@@ -1,0 +1,159 @@
+"""Tables with a header: CSV, TSV and xlsx."""
+
+import csv
+import datetime
+import io
+import re
+import zipfile
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from evals.datasets.text import Rows
+from handler_core.errors import RequestError
+from handler_core.settings import Limits
+from handler_core.templates import field_name, list_names
+
+SEPARATORS = ",;\t|"
+_ROWS_ABOVE_HEADER = 20
+
+csv.field_size_limit(2**31 - 1)  # the limits on files and prompts are ours to state
+
+
+def find_header(text: str, names: Collection[str], usual: str) -> tuple[str, int] | None:
+    """The separator, and how many rows stand above the header."""
+    candidates = []
+    for separator in SEPARATORS:
+        rows = list(
+            islice(csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True), _ROWS_ABOVE_HEADER)
+        )
+        if (above := _header_position(rows, names)) is not None:
+            rank = (_filled(rows[above]), len(rows[above]), -above, separator == usual)
+            candidates.append((rank, (separator, above)))
+    return max(candidates)[1] if candidates else None
+
+
+def no_header(name: str, first_row: str, names: Collection[str]) -> RequestError:
+    return RequestError(
+        f"{name} has no header with a column such as {', '.join(list(names)[:3])}. It starts with {first_row[:100]!r}. "
+        "Add a header such as question,A,B,answer, name the column (--prompt-field), or save one prompt a line as .txt."
+    )
+
+
+def looks_like_a_quiz(lines: list[str]) -> bool:
+    """Every line has the same several cells, of which the last is a letter or a digit."""
+    for separator in SEPARATORS:
+        rows = list(csv.reader(lines[:_ROWS_ABOVE_HEADER], delimiter=separator))
+        if len({len(row) for row in rows}) == 1 and all(
+            len(row) > 3 and re.fullmatch(r" ?[A-J\d]", row[-1]) for row in rows
+        ):
+            return True
+    return False
+
+
+def csv_rows(text: str, separator: str, above: int) -> Rows:
+    lines = io.StringIO(text).readlines()
+    # A header typed as `a, b` says that the space belongs to the separator. Otherwise it belongs to the prompt.
+    spaced = f"{separator} " in lines[min(above, len(lines) - 1)]
+    return _under_header(
+        islice(_records(lines, separator, spaced), above, None), f"; quote text that holds {separator!r}"
+    )
+
+
+def xlsx_rows(path: Path, names: Collection[str], sheet: str | None, limits: Limits, notes: list[str]) -> Rows:
+    import openpyxl
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            limits.enforce(
+                "max_unpacked_bytes", sum(each.file_size for each in archive.infolist()), "the unpacked file"
+            )
+        book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
+        if sheet and sheet not in book.sheetnames:
+            raise RequestError(f"the workbook has {list_names(book.sheetnames)}", "split")
+        tops = {
+            name: list(islice(_cells(book[name], limits), _ROWS_ABOVE_HEADER))
+            for name in ([sheet] if sheet else book.sheetnames)
+        }
+        found = {name: above for name, rows in tops.items() if (above := _header_position(rows, names)) is not None}
+        if not found:
+            raise no_header(path.name, ",".join(next(chain(*tops.values()), [])), names)
+        name, above = next(iter(found.items()))
+        if others := [each for each in book.sheetnames if each != name and not sheet]:
+            notes.append(f"Read the sheet {name}, and not {list_names(others)}. Choose another with --split.")
+        yield from _under_header(islice(enumerate(_cells(book[name], limits), 1), above, None), "")
+    except RequestError:
+        raise
+    except Exception as error:  # a damaged workbook raises many kinds
+        raise RequestError(f"{path.name} cannot be read as an xlsx workbook: {str(error)[:120]}") from None
+
+
+def _cells(sheet: Any, limits: Limits) -> Iterator[list[str]]:
+    sheet.reset_dimensions()  # the stated size is often wrong
+    size = 0
+    for values in sheet.iter_rows(values_only=True):
+        cells = [_cell_text(value) for value in values]
+        size += sum(map(len, cells)) + 8 * len(cells) + 8  # cells that share one text are stored once
+        limits.enforce("max_unpacked_bytes", size, "the unpacked file")
+        yield cells
+
+
+def _cell_text(value: object) -> str:
+    """As a CSV file would hold it."""
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return value.date().isoformat()
+    return "" if value is None else f"{value:.15g}" if isinstance(value, float) else str(value)
+
+
+def _header_position(rows: list[list[str]], names: Collection[str]) -> int | None:
+    """The row that holds one of the names. A title may hold one too, but has fewer cells; data above it has as many."""
+    named = [at for at, cells in enumerate(rows) if any(field_name(cell) in names for cell in cells)]
+    if not named:
+        return None
+    at = next((at for at in named if _filled(rows[at]) > 1), named[0])
+    is_data = _filled(rows[at]) > 2 and any(_filled(cells) >= _filled(rows[at]) for cells in rows[:at])
+    return None if is_data else at
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _records(lines: list[str], separator: str, spaced: bool) -> Iterator[tuple[int, list[str] | RequestError]]:
+    """After a stray quote, reading goes on at the next line."""
+    start = 0
+    while start < len(lines):
+        rest = (lines[at] for at in range(start, len(lines)))
+        reader, first = csv.reader(rest, delimiter=separator, skipinitialspace=spaced, strict=True), start
+        try:
+            for cells in reader:
+                yield start + 1, cells
+                start = first + reader.line_num
+        except csv.Error as error:
+            start += 1
+            yield start, RequestError(f'a quote is out of place ({error}). Inside quotes, write " as "".')
+
+
+def _under_header(records: Iterable[tuple[int, list[str] | RequestError]], advice: str) -> Rows:
+    header: list[str] | None = None
+    for line, cells in records:
+        if isinstance(cells, RequestError):
+            if header is None:
+                raise RequestError(f"line {line}: {cells}")
+            yield line, cells
+        elif header is None:
+            header = [cell.strip() for cell in cells]
+        elif _filled(cells) and [*map(field_name, cells)] != [*map(field_name, header)]:
+            yield line, _named_cells(header, cells, advice)
+
+
+def _named_cells(header: list[str], cells: list[str], advice: str) -> dict[str, str] | RequestError:
+    if _filled(cells[len(header) :]):
+        return RequestError(f"{len(cells)} cells under {len(header)} columns{advice}")
+    row: dict[str, tuple[str, str]] = {}
+    for number, (name, cell) in enumerate(zip(header, cells, strict=False), 1):
+        name = name or (f"column {number}" if cell.strip() else "")
+        if name and row.setdefault(field_name(name), (name, cell))[1] != cell:
+            return RequestError(f"two columns are named {name}")
+    return dict(row.values())

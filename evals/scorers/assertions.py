@@ -1,0 +1,132 @@
+"""A row's own checks, as promptfoo's users write them. Only kinds that read text are known, so no row runs code."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+from rapidfuzz.distance import Levenshtein
+
+from evals.cases import Case
+from evals.scorers.structure import json_values, matches, same_json, schema_fault, whole_json
+from evals.scorers.types import Answer, Score, quoted
+from handler_core.errors import RequestError
+from handler_core.templates import as_text
+
+
+class Assertion(BaseModel):
+    type: str
+    value: Any = None
+    threshold: float | None = None
+    weight: float = Field(1, ge=0)
+    transform: None = None  # it is code
+
+    @property
+    def kind(self) -> str:
+        return self.type.removeprefix("not-")
+
+    @property
+    def text(self) -> str:
+        return as_text(self.value)
+
+    @property
+    def texts(self) -> list[str]:
+        """A cell separates them with commas."""
+        return (
+            [*map(as_text, self.value)]
+            if isinstance(self.value, list)
+            else [each.strip() for each in self.text.split(",")]
+        )
+
+    def passes(self, text: str) -> bool:
+        return bool(_KINDS[self.kind](text, self)) != self.type.startswith("not-")
+
+
+def _equals(text: str, check: Assertion) -> bool:
+    if isinstance(check.value, dict | list):
+        return any(same_json(value, check.value) for value in whole_json(text))
+    return text.strip() == check.text.strip()
+
+
+def _fits(values: Any, check: Assertion) -> bool:
+    return any(not (check.value and schema_fault(value, check.text)) for value in values)
+
+
+def _is_json(text: str, check: Assertion) -> bool:
+    return not text.lstrip().startswith("```") and _fits(whole_json(text), check)
+
+
+def _word_count(text: str, check: Assertion) -> bool:
+    bounds = check.value if isinstance(check.value, dict) else dict.fromkeys(("min", "max"), check.value)
+    return float(bounds.get("min", 0)) <= len(text.split()) <= float(bounds.get("max", "inf"))
+
+
+_KINDS: dict[str, Callable[[str, Assertion], object]] = {
+    "equals": _equals,
+    "contains": lambda text, check: check.text in text,
+    "icontains": lambda text, check: check.text.lower() in text.lower(),
+    "contains-all": lambda text, check: all(each in text for each in check.texts),
+    "contains-any": lambda text, check: any(each in text for each in check.texts),
+    "icontains-all": lambda text, check: all(each.lower() in text.lower() for each in check.texts),
+    "icontains-any": lambda text, check: any(each.lower() in text.lower() for each in check.texts),
+    "starts-with": lambda text, check: text.lstrip().startswith(check.text),
+    "regex": lambda text, check: matches(text, check.text),
+    "is-json": _is_json,
+    "contains-json": lambda text, check: _fits(json_values(text), check),
+    "levenshtein": lambda text, check: (
+        Levenshtein.distance(text.strip(), check.text) <= (5 if check.threshold is None else check.threshold)
+    ),
+    "word-count": _word_count,
+}
+
+
+def assertions_of(case: Case) -> list[Assertion]:
+    try:
+        return [
+            _checked(Assertion.model_validate(each | {"value": _filled(each.get("value"), case)}))
+            for each in case.assertions
+        ]
+    except ValidationError as error:
+        raise RequestError(f"row {case.id}: {RequestError.from_validation(error)}", "assert") from None
+    except RequestError as error:
+        raise RequestError(f"row {case.id}: {error}", "assert") from None
+
+
+def passes_assertions(answer: Answer) -> Score | None:
+    """All must pass, or the share by weight that the row's `threshold` names."""
+    checks = [each for each in assertions_of(answer.case) if each.weight]
+    if not checks:
+        return None
+    failed = [each for each in checks if not each.passes(answer.text)]
+    share = 1 - sum(each.weight for each in failed) / sum(each.weight for each in checks)
+    reason = "; ".join(f"{each.type} {quoted(each.text) if each.text else ''}".strip() for each in failed)
+    return Score(float(share >= float(answer.case.column("threshold") or 1) - 1e-9), reason and f"fails {reason}")
+
+
+def _checked(check: Assertion) -> Assertion:
+    if check.kind not in _KINDS:
+        raise RequestError(
+            f"the kind {quoted(check.type)} is not supported; choose from {', '.join(_KINDS)}, each also with not-"
+        )
+    if check.text.startswith("file://"):
+        raise RequestError("a value cannot come from a file; write it into the row")
+    if not check.text and check.kind not in ("equals", "is-json", "contains-json"):
+        raise RequestError(f"{check.type} needs a value")
+    if check.kind == "regex":
+        matches("", check.text)
+    if check.kind.endswith("-json") and check.value and not isinstance(next(iter(whole_json(check.text)), None), dict):
+        raise RequestError(f"the value of {check.type} should be a JSON schema")
+    return check
+
+
+def _filled(value: Any, case: Case) -> Any:
+    """`{{name}}` stands for a column."""
+
+    def column(found: re.Match[str]) -> str:
+        if (cell := case.column(found[1].strip())) is None:
+            raise RequestError(f"{quoted(found[0])} is no column")
+        return as_text(cell)
+
+    if isinstance(value, list):
+        return [_filled(each, case) for each in value]
+    return re.sub(r"\{\{([^{}]{1,80})\}\}", column, value, count=20) if isinstance(value, str) else value

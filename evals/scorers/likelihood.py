@@ -1,0 +1,52 @@
+"""Scores from the model's own probabilities. They need no reply."""
+
+from string import ascii_uppercase
+
+from evals.cases import Case
+from evals.datasets.choices import is_shown
+from evals.scorers.types import Answer, Continuation, Score, Scorer
+from handler_core.errors import RequestError
+
+
+def loss() -> Scorer:
+    def continuations(case: Case, sent: Case) -> list[Continuation]:
+        if not case.references:
+            return []
+        if case.options:
+            return [_options(case, sent, "")[ascii_uppercase.index(case.references[0])]._replace(ends_turn=True)]
+        return [Continuation(case.references[0].removeprefix(sent.prefill), ends_turn=True)]
+
+    def score(answer: Answer) -> Score | None:
+        return next((Score(-logprob / count, f"over {count} tokens") for logprob, count in answer.likelihoods), None)
+
+    return Scorer("loss", score, lower_is_better=True, continuations=continuations)
+
+
+def choice_logprob(argument: str) -> Scorer:
+    """As lm-evaluation-harness's `acc`: the option whose tokens have the highest sum of logprobs."""
+    if argument not in ("", "letter", "text"):
+        raise RequestError("write choice_logprob, choice_logprob:letter or choice_logprob:text", "scorer")
+
+    def score(answer: Answer) -> Score | None:
+        if not answer.likelihoods:
+            return None
+        logprobs = [logprob for logprob, _ in answer.likelihoods]
+        letter = ascii_uppercase[logprobs.index(max(logprobs))]
+        return Score(
+            float(letter in answer.references), f"the likeliest is {letter}, at a logprob of {max(logprobs):.2f}"
+        )
+
+    def continuations(case: Case, sent: Case) -> list[Continuation]:
+        return _options(case, sent, argument) if case.references else []
+
+    return Scorer("choice_logprob", score, argument, continuations=continuations)
+
+
+def _options(case: Case, sent: Case, form: str) -> list[Continuation]:
+    """Their letters where the prompt shows them lettered, and else their texts."""
+    as_letters = form == "letter" or (not form and is_shown(case.options, sent.question))
+    before = (sent.prompt or "") + sent.prefill
+    space = " " if before[-1:].strip() else ""
+    return [
+        Continuation(space + each) for each in (ascii_uppercase[: len(case.options)] if as_letters else case.options)
+    ]

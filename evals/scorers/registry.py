@@ -1,0 +1,133 @@
+"""From a scorer's name, or a user's function, to a scorer that fits the cases."""
+
+import hashlib
+import re
+import runpy
+import secrets
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from evals.cases import Case, digest
+from evals.scorers import assertions, classes, likelihood, matching, numbers, structure, symbolic
+from evals.scorers.sandbox import passes_tests
+from evals.scorers.types import Answer, Score, ScoreFunction, Scorer
+from evals.spec import function_name
+from handler_core.errors import RequestError
+from handler_core.reasoning import split_reasoning
+
+CLEAN = "clean"  # 1 for a reply without a fault
+TESTS = "tests"
+_OWN_FUNCTION = re.compile(r"(?!regex:|judge:)(.+\.py):(\w+)")
+
+
+def _best_of(compare: Callable[[str, str], float]) -> ScoreFunction:
+    return lambda answer: max((compare(answer.text, each) for each in answer.references), default=None)
+
+
+_AGAINST_REFERENCES: dict[str, ScoreFunction] = {
+    "exact": _best_of(matching.exact),
+    "contains": _best_of(matching.contains),
+    "regex": _best_of(structure.matches),
+    "choice": classes.choice,
+    "number": numbers.same_number,
+    "math": symbolic.same_expression,
+    "f1": _best_of(matching.token_f1),
+    "chrf": _best_of(matching.chrf),
+    "rouge_l": _best_of(matching.rouge_l),
+    "json_fields": structure.json_fields,
+    "tool_calls": structure.tool_calls,
+}
+BUILT_IN = (*_AGAINST_REFERENCES, "label", "json", "json_schema", "assert", "loss", "choice_logprob", CLEAN)
+
+
+def load(spec: str | Callable[..., Any], cases: list[Case], *, run_tests: bool, own_code: bool) -> Scorer:
+    if not isinstance(spec, str):  # it may have been redefined, so its scores are never reused
+        return Scorer(function_name(spec), _with_row(spec), secrets.token_hex(8))
+    if own_code and (own := _OWN_FUNCTION.fullmatch(spec)):
+        return _from_file(Path(own[1]), own[2])
+    name, colon, argument = spec.partition(":")
+    match name:
+        case "regex" if colon:
+            _require([argument], "give its pattern as regex:PATTERN, or write regex to use the references")
+            structure.matches("", argument)
+            return Scorer(name, lambda answer: structure.matches(answer.text, argument), argument)
+        case "choice_logprob":
+            _require((case.options and case.references for case in cases), f"{name} needs options and their answers")
+            return likelihood.choice_logprob(argument)
+        case _ if colon:
+            pass
+        case "clean":
+            return Scorer(name, lambda answer: None)
+        case "json":
+            return Scorer(name, lambda answer: structure.is_json(answer.text))
+        case "assert":
+            _require(
+                [assertions.assertions_of(case) for case in cases], "assert needs an `assert` or `__expected` column"
+            )
+            return Scorer(name, assertions.passes_assertions)
+        case "tests":
+            _require([run_tests], "tests runs what the model wrote, so it needs --run-tests on the command line")
+            return Scorer(name, _run_tests)
+        case _ if name in BUILT_IN:
+            return _with_references(name, cases)
+    known = ", ".join([*BUILT_IN, "regex:PATTERN", *([TESTS, "FILE.py:FUNCTION"] if own_code else [])])
+    raise RequestError(f"there is no {repr(spec)[:60]}; choose from {known}", "scorer")
+
+
+def runs_code(spec: str) -> bool:
+    return bool(_OWN_FUNCTION.fullmatch(spec))
+
+
+def references_of(case: Case) -> list[str]:
+    """Of all its turns, without their reasoning."""
+    later = [each for turn in case.follow_ups for each in turn.references]
+    return [without_reasoning(each) for each in case.references + later]
+
+
+def without_reasoning(reference: str) -> str:
+    return split_reasoning(reference).answer or reference
+
+
+def _with_references(name: str, cases: list[Case]) -> Scorer:
+    has_schema = name == "json_schema" and any(case.answer_schema is not None for case in cases)
+    advice = f"{name} needs references, and these prompts have none (see --reference-field)"
+    _require([has_schema, *map(references_of, cases)], advice)
+    if name == "json_schema":
+        for reference in () if has_schema else {each for case in cases for each in references_of(case)}:
+            structure.require_schema(reference)
+        return Scorer(name, structure.fits_schema)
+    if name == "label":
+        names = sorted({each for case in cases for each in references_of(case)})
+        return Scorer(name, classes.label(names), digest(names))
+    return likelihood.loss() if name == "loss" else Scorer(name, _AGAINST_REFERENCES[name])
+
+
+def _require(conditions: Iterable[object], message: str) -> None:
+    if not any(conditions):
+        raise RequestError(message, "scorer")
+
+
+def _run_tests(answer: Answer) -> float | None:
+    """Raw text goes on from the row's own code, whatever else the recipe put before it."""
+    case = answer.case if answer.case.prompt and answer.sent.prompt else answer.sent
+    return passes_tests(answer.text, case) if case.test else None
+
+
+def _from_file(file: Path, name: str) -> Scorer:
+    try:
+        function = runpy.run_path(str(file))[name]
+    except Exception as error:
+        raise RequestError(f"cannot load {name} from {file}: {error!r}", "scorer") from None
+    return Scorer(name, _with_row(function), hashlib.sha256(file.read_bytes()).hexdigest())
+
+
+def _with_row(function: Callable[..., Any]) -> ScoreFunction:
+    """The function gets the row's columns, under what was understood of them. It may give a reason with its number."""
+
+    def score(answer: Answer) -> Score | float | None:
+        row = answer.case.columns | answer.sent.as_json(with_columns=True) | {"references": answer.references}
+        given = function(answer.text, row)
+        return Score(given[0], str(given[1]).encode(errors="replace").decode()) if isinstance(given, tuple) else given
+
+    return score

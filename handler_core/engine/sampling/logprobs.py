@@ -1,0 +1,26 @@
+"""The logprobs of tokens that are given, not sampled."""
+
+import torch
+
+from handler_core.engine.sampling.filters import top
+from handler_core.engine.sampling.sampler import BrokenLogitsError
+from handler_core.engine.sequence import Sequence
+from handler_core.engine.types import Alternative, Token
+
+_ROWS_PER_CHUNK = 128  # bounds the memory of the softmax
+
+
+def scored_tokens(logits: torch.Tensor, ids: list[int], sequence: Sequence) -> list[Token]:
+    """`logits` has the row that predicts each of the ids."""
+    label, count, tokens = sequence.vocabulary.label, sequence.params.logprobs or 0, []
+    for start in range(0, len(ids), _ROWS_PER_CHUNK):
+        wanted = ids[start : start + _ROWS_PER_CHUNK]
+        rows = logits[start : start + len(wanted)].float().log_softmax(-1)
+        own = rows.gather(-1, torch.tensor(wanted, device=rows.device)[:, None])[:, 0]
+        if own.isnan().any():
+            raise BrokenLogitsError()
+        best = [each.tolist() for each in top(rows, count)] if count else [[[]] * len(wanted)] * 2
+        for id, logprob, values, others in zip(wanted, own.tolist(), *best, strict=True):
+            alternatives = tuple(Alternative(*label(other), value) for other, value in zip(others, values, strict=True))
+            tokens.append(Token(*label(id), logprob, alternatives))
+    return tokens
