@@ -19,12 +19,20 @@ def serve(
     base: Annotated[str | None, Option(help="For an adapter: a base in the place of the one it names.")] = None,
     profile: Annotated[str | None, Option(help="A built-in profile's name, or a profile file.")] = None,
     dtype: Annotated[str | None, Option(help="auto, float32, bfloat16 or float16.")] = None,
+    quantization: Annotated[str | None, Option(help="int8, or 4bit as QLoRA trains.")] = None,
     host: Annotated[str | None, Option(help="The address to listen on. Default: loopback.")] = None,
     port: Annotated[int | None, Option(help="Default: 7860.")] = None,
 ) -> None:
     """Serve a model in the browser and over HTTP. Every setting is also a HANDLER_<NAME> variable."""
     settings = Settings.read(
-        model=model, base=base, adapters=adapter, profile=profile, dtype=dtype, host=host, port=port
+        model=model,
+        base=base,
+        adapters=adapter,
+        profile=profile,
+        dtype=dtype,
+        quantization=quantization,
+        host=host,
+        port=port,
     )
     print(f"Loading {settings.model}", flush=True)
     if on_zero_gpu():

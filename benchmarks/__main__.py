@@ -14,7 +14,7 @@ from typer import Option
 from benchmarks import peers
 from benchmarks.timing import PeerProcess, Timing, read_bytes_per_second
 from benchmarks.workloads import WORKLOADS, load_workload
-from handler_core.loading import choose_device, choose_dtype
+from handler_core.devices import choose_device, choose_dtype
 from handler_core.settings import Settings
 
 _OURS = "ours"

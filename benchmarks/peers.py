@@ -12,9 +12,10 @@ import torch
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
 from benchmarks.workloads import BenchmarkRequest, Workload
-from evals.backends.endpoint import OpenAiApi
+from evals.backends.endpoint import choose_api
+from evals.backends.http import Connection
 from handler_core.core import Core
-from handler_core.loading import choose_device, choose_dtype
+from handler_core.devices import choose_device, choose_dtype
 from handler_core.settings import Settings
 
 _PADDED_BATCH = 16
@@ -166,8 +167,7 @@ class Server:
     def __init__(self, url: str) -> None:
         fresh = httpx.Limits(max_connections=None, max_keepalive_connections=0)  # llama-server drops idle ones
         self._client = httpx.Client(base_url=url, timeout=None, limits=fresh)
-        model = self._client.get("/models").raise_for_status().json()["data"][0]
-        self._api = OpenAiApi(model["id"], model["owned_by"])
+        self._api = choose_api(Connection(url), None)
 
     def run(self, workload: Workload) -> list[Measurement]:
         return _by_clients(self._measure, workload)
@@ -178,7 +178,7 @@ class Server:
             "seed": request.seed,
             "ignore_eos": True,
         }
-        body = self._api.parameters(parameters) | {
+        body = self._api.parameters(parameters)[0] | {
             "prompt": request.ids,
             "stream": True,
             "stream_options": {"include_usage": True},

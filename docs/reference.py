@@ -19,6 +19,7 @@ _GROUPS = {
     "constraints": "Constraints\n\nA request takes one of `regex`, `json_schema` and `choices`. Patterns are in "
     "the syntax of Rust's regex crate, which has no look-around.",
     "adapter": "Adapters",
+    "template": "The chat template",
     "output": "Output",
     "generate": "Through transformers' `generate`\n\nRequests that set one of these take turns, outside the batch, "
     "and do not stream.",

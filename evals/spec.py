@@ -66,6 +66,7 @@ class Spec(BaseModel):
     base: str | None = None
     adapters: dict[str, str] | list[str] = {}
     dtype: str | None = None
+    quantization: str | None = None
     profile: str | None = None
     endpoint: str | None = None
     concurrency: int = Field(8, ge=1)
@@ -99,7 +100,9 @@ class Spec(BaseModel):
         return combine(self.sets, self.grid, self.common)
 
     def settings(self) -> Settings:
-        return Settings.read(**self.model_dump(include={"model", "revision", "base", "adapters", "dtype", "profile"}))
+        return Settings.read(
+            **self.model_dump(include={"model", "revision", "base", "adapters", "dtype", "quantization", "profile"})
+        )
 
     def stored(self) -> dict[str, Any]:
         """As JSON. Rows are in the run's cases.jsonl, and a function is known only by its name."""

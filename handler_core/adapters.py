@@ -1,17 +1,15 @@
 """LoRA adapters on one base model. peft injects and runs them; we check them and choose the one that is on."""
 
-import json
-from dataclasses import dataclass
-from pathlib import Path
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from handler_core.adapter_files import AdapterFiles
 from handler_core.errors import LoadError, RequestError
-from handler_core.fingerprints import adapter_fingerprint
 from handler_core.params import BASE
-
-_MERGE = "Merge it with peft's merge_and_unload() and serve the merged model."
 
 
 @dataclass(frozen=True)
@@ -24,27 +22,29 @@ class Adapter:
     scale: float = 1.0
 
 
-def base_model_of(folder: Path) -> tuple[str, str | None]:
-    config = _read_config(folder)
-    if not config.get("base_model_name_or_path"):
-        raise LoadError(f"{folder / 'adapter_config.json'} does not name its base: set base_model_name_or_path.")
-    return config["base_model_name_or_path"], config.get("revision")
-
-
 class Adapters:
-    def __init__(self, model: Any, folders: dict[str, Path], default: str | None = None) -> None:
+    """An adapter that changes its base model can be served only alone, as the model."""
+
+    def __init__(
+        self, model: Any, files: dict[str, AdapterFiles], default: str | None = None, new_tokens: Collection[str] = ()
+    ) -> None:
+        """`new_tokens` names those whose tokenizer has other tokens than the base's."""
         self.default = default
         self.loaded: dict[str, Adapter] = {}
         self.plain = True  # whether every adapter is no more than low-rank terms added to linear layers
+        self.base_is_changed = False
         self._peft: Any = None
-        for name, folder in folders.items():
+        self._is_alone = list(files) == [default]
+        for name, own in files.items():
             if name == BASE:
                 raise LoadError(f"'{BASE}' stands for the bare model; give the adapter another name.")
-            adapter = Adapter(name, f"adapter{len(self.loaded)}", adapter_fingerprint(folder))
+            adapter = Adapter(name, f"adapter{len(self.loaded)}", own.digest)
             try:
-                self._attach(model, adapter.peft_name, folder)
-            except (ValueError, RuntimeError, TypeError) as error:
-                raise LoadError(f"Adapter '{name}' cannot be loaded: {error}") from error
+                if name in new_tokens:
+                    self._change_base("it has added tokens")
+                self._attach(model, adapter.peft_name, own)
+            except (ValueError, RuntimeError, TypeError, KeyError) as error:
+                raise LoadError(f"Adapter '{name}' cannot be loaded: {' '.join(str(error).split())[:500]}") from error
             self.loaded[name] = adapter
         self._switchable = [module for module in model.modules() if hasattr(module, "_disable_adapters")]
         self._scalable = [module for module in self._switchable if hasattr(module, "lora_A")]
@@ -54,12 +54,15 @@ class Adapters:
 
     def choose(self, name: str | None, scale: float = 1.0) -> Adapter | None:
         name = name or self.default or BASE
+        if name == BASE and self.base_is_changed:
+            raise RequestError("this adapter has changed its base, so load the base as a model of its own", "adapter")
         if name == BASE:
             return None
         if name not in self.loaded:
             raise RequestError(f"not a loaded adapter; choose from {', '.join([BASE, *self.loaded])}", "adapter")
-        adapter = self.loaded[name]
-        return Adapter(adapter.name, adapter.peft_name, adapter.digest, scale)
+        if scale != 1 and not self._scalable:
+            raise RequestError("applies only to LoRA", "adapter_scale")
+        return replace(self.loaded[name], scale=scale)
 
     def activate(self, adapter: Adapter | None) -> None:
         """Only the thread that steps the engine may call this."""
@@ -77,57 +80,74 @@ class Adapters:
                 layer.scaling[adapter.peft_name] = scaling[adapter.peft_name] * adapter.scale
         self._active = adapter
 
-    def _attach(self, model: Any, peft_name: str, folder: Path) -> None:
-        import peft  # seconds of start-up that a model without adapters need not pay
+    def _change_base(self, how: str) -> None:
+        if not self._is_alone:
+            raise ValueError(f"{how}, so it cannot share its base. Give it as the model, without other adapters.")
+        self.base_is_changed = True
 
-        _refuse_unshareable(_read_config(folder))
-        config: Any = peft.PeftConfig.from_pretrained(str(folder))
+    def _attach(self, model: Any, peft_name: str, files: AdapterFiles) -> None:
+        import peft
+
+        if files.why_unservable:
+            raise ValueError(files.why_unservable)
+        if files.why_unshareable:
+            self._change_base(files.why_unshareable)
+        config: Any = peft.PeftConfig.from_pretrained(str(files.folder))
         config.inference_mode = True
-        weights = peft.load_peft_weights(str(folder), device="cpu")
+        weights = files.weights(getattr(model, "_checkpoint_conversion_mapping", None))
+        self._fit_embeddings(model, weights)
         if self._peft is None:
             self._peft = peft.PeftModel(model, config, adapter_name=peft_name)
         else:
             self._peft.add_adapter(peft_name, config)
         expected = peft.get_peft_model_state_dict(self._peft, adapter_name=peft_name, save_embedding_layers=False)
-        self._check(weights, expected)
-        peft.set_peft_model_state_dict(self._peft, {key: weights[key] for key in expected}, adapter_name=peft_name)
+        report = peft.set_peft_model_state_dict(
+            self._peft, self._own_weights(weights, expected), adapter_name=peft_name
+        )
+        # peft only warns of these, and would run with a part of the adapter.
+        missing = [key for key in report.missing_keys if peft_name in key.split(".")]
+        # Trained tokens of tied embeddings are saved under both names, and loaded under one.
+        unexpected = sorted(key for key in report.unexpected_keys if key not in expected)
+        if wrong := unexpected or missing:
+            kind = "match no layer of the model" if unexpected else "are missing from its file"
+            raise ValueError(f"{len(wrong)} keys {kind}, such as {', '.join(wrong[:3])}. Is --base the right model?")
         self._peft.eval().requires_grad_(False)
         self.plain &= all(key.endswith((".lora_A.weight", ".lora_B.weight")) for key in expected)
 
-    def _check(self, weights: dict[str, torch.Tensor], expected: dict[str, torch.Tensor]) -> None:
-        """peft only warns of keys that match nothing, and writes saved base layers over the shared ones."""
+    def _fit_embeddings(self, model: Any, weights: dict[str, torch.Tensor]) -> None:
+        """Resize them as the training did, which is right only where the file holds all their rows."""
+        layers = {model.get_input_embeddings(), model.get_output_embeddings()}
+        paths = [path for path, module in model.named_modules() if module in layers]
+        saved = {_unwrapped(key): value for key, value in weights.items()}
+        tables = [saved.get(f"base_model.model.{path}.weight") for path in paths]
+        size = model.get_input_embeddings().weight.shape[0]
+        if not (other := {len(table) for table in tables if table is not None} - {size}):
+            return
+        self._change_base("it has added tokens")
+        is_tied = len({id(layer.weight) for layer in layers}) == 1
+        if max(other) > size and not is_tied and any(table is None for table in tables):
+            raise ValueError(
+                "it has added tokens, but not all their embeddings. Save it with save_embedding_layers=True."
+            )
+        model.resize_token_embeddings(max(other), mean_resizing=False)
+        if is_tied:  # peft may have saved the shared table under only one of its names
+            model.get_input_embeddings().weight.data.copy_(next(table for table in tables if table is not None))
+
+    def _own_weights(
+        self, weights: dict[str, torch.Tensor], expected: dict[str, torch.Tensor]
+    ) -> dict[str, torch.Tensor]:
+        """Without the base's own layers, which peft often saves too, and would write over the shared ones."""
         base = {_unwrapped(key): value for key, value in self._peft.state_dict().items()}
-        unmatched = sorted(key for key in weights.keys() - expected.keys() if _unwrapped(key) not in base)
-        if wrong := unmatched or sorted(expected.keys() - weights.keys()):
-            kind = "match no layer of the model" if unmatched else "are missing from its file"
-            raise ValueError(f"{len(wrong)} keys {kind}, such as {', '.join(wrong[:3])}")
+        own = {}
         for key, saved in weights.items():
-            current = expected[key] if key in expected else base[_unwrapped(key)]
-            if saved.shape != current.shape:
-                raise ValueError(
-                    f"{key} has shape {tuple(saved.shape)} where the base has {tuple(current.shape)}. "
-                    f"It was made for another base or with added tokens. {_MERGE}"
-                )
-            if key not in expected and not torch.equal(saved.to(current), current):
-                raise ValueError(f"it would overwrite the base model's {key}. {_MERGE}")
+            if key not in expected and "lora_" not in key:
+                current = base.get(_unwrapped(key))
+                if current is not None and current.shape == saved.shape and torch.equal(saved.to(current), current):
+                    continue
+                self._change_base(f"it would overwrite the base model's {key}")
+            own[key] = saved
+        return own
 
 
 def _unwrapped(key: str) -> str:
-    return key.replace(".base_layer.", ".").replace(".original_module.", ".")
-
-
-def _refuse_unshareable(config: dict[str, Any]) -> None:
-    if config.get("peft_type") != "LORA":
-        raise ValueError(f"it is {config.get('peft_type')}, and only LoRA is served. {_MERGE}")
-    if config.get("alora_invocation_tokens"):
-        raise ValueError("it is an activated LoRA, which applies to only a part of the prompt.")
-    rewrites_base = str(config.get("init_lora_weights")).startswith(("pissa", "olora", "corda", "loftq", "lora_ga"))
-    if rewrites_base or config.get("bias", "none") != "none" or config.get("layer_replication"):
-        raise ValueError(f"its init_lora_weights, bias or layer_replication changes the base model. {_MERGE}")
-
-
-def _read_config(folder: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads((folder / "adapter_config.json").read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise LoadError(f"{folder / 'adapter_config.json'} is not a JSON object: {error}") from error
+    return re.sub(r"\.(?:base_layer|original_module|token_adapter)(?=\.)", "", key)

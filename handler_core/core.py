@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import operator
 import secrets
 import threading
@@ -15,14 +16,25 @@ from handler_core.engine.runners.batched import BatchedRunner
 from handler_core.engine.types import Request
 from handler_core.engine.zerogpu import ZeroGpuDriver
 from handler_core.errors import BusyError, LimitError, RequestError
-from handler_core.loading import Loaded, load, model_defaults
+from handler_core.generation_config import model_defaults
+from handler_core.loading import Loaded, load, quantization_of
 from handler_core.model_info import ModelInfo
 from handler_core.params import Params, clean, merge, resolve
 from handler_core.profiles import Profile, load_profile
-from handler_core.prompts import Chat, Prompt, Prompter
+from handler_core.prompter import Prompter
+from handler_core.prompts import Chat, Prompt
 from handler_core.settings import Settings, on_zero_gpu
 from handler_core.stream import Reply, Stream
 from handler_core.vocabulary import Vocabulary
+
+logger = logging.getLogger(__name__)
+
+_QUANTIZATION_LIBRARIES = {
+    **{name: ["bitsandbytes"] for name in ("4bit", "bitsandbytes")},
+    **{name: ["optimum", "gptqmodel"] for name in ("gptq", "awq")},
+    **{name: [name] for name in ("torchao", "compressed-tensors", "hqq")},
+    "int8": ["torchao"],
+}
 
 
 class Core:
@@ -33,21 +45,30 @@ class Core:
         run: Callable[[Callable[[], Any]], Any] = operator.call if on_zero_gpu() else run_on_temporary_thread
         loaded = loaded or run(lambda: load(settings))
         self.adapters = loaded.adapters
-        self._prompters = {name: Prompter(Vocabulary(each, loaded.model)) for name, each in loaded.tokenizers.items()}
+        by_tokenizer = {id(each): each for each in loaded.tokenizers.values()}
+        prompters = {key: Prompter(Vocabulary(each, loaded.model)) for key, each in by_tokenizer.items()}
+        self._prompters = {
+            name: prompters[id(each)]
+            for name, each in loaded.tokenizers.items()
+            if name or not self.adapters.base_is_changed
+        }
         self.vocabulary = self.prompter().vocabulary
         self.vocabulary.eos_ids = frozenset().union(*(each.vocabulary.eos_ids for each in self._prompters.values()))
-        self._model_defaults = model_defaults(loaded.model)
+        self._model_defaults, warnings = model_defaults(loaded.model, settings)
+        for warning in warnings:
+            logger.warning(warning)
         self.engine: Engine = run(lambda: Engine(loaded.model, self.vocabulary, loaded.adapters, settings))
         self.driver: Driver = ZeroGpuDriver(self.engine) if on_zero_gpu() else ThreadDriver(self.engine)
         self.on_finish: list[Callable[[Reply], None]] = []
         self._admitting = threading.Lock()
         template = json.dumps(self.vocabulary.tokenizer.chat_template).encode()
-        dtype = str(loaded.model.dtype).removeprefix("torch.")
+        quantization = settings.quantization or quantization_of(loaded.model.config)
         self.info = ModelInfo(
             model=settings.model,
             revision=loaded.revision,
             base=loaded.base,
-            dtype=f"{dtype}+int8" if settings.int8 else dtype,
+            dtype=str(loaded.model.dtype).removeprefix("torch."),
+            quantization=quantization,
             template=hashlib.sha256(template).hexdigest()[:16] if self.prompter().has_template else "",
             context=self.engine.context,
             adapters={name: adapter.digest for name, adapter in self.adapters.loaded.items()},
@@ -58,6 +79,10 @@ class Core:
                 "eos_token_id": sorted(self.vocabulary.eos_ids),
                 "pad_token_id": loaded.model.generation_config.pad_token_id,
             },
+            model_type=loaded.model.config.model_type,
+            libraries=_QUANTIZATION_LIBRARIES.get(quantization, [])
+            + ([] if self.vocabulary.tokenizer.is_fast else ["sentencepiece"]),
+            warnings=warnings,
         )
 
     @property
@@ -86,10 +111,12 @@ class Core:
         return [self._request(prompt, params, **options) for (prompt, _), params in zip(items, resolved, strict=True)]
 
     def prepare_scoring(self, prompt: str | Chat, text: str, parameters: object, *, ends_turn: bool) -> Request:
-        """A background request for the logprobs of `text` after the prompt. Only its adapter's parameters count."""
+        """A background request for the logprobs of `text` after the prompt. Sampling parameters do not count."""
         check_prompts([prompt], self.settings)
         given = self._resolve(parameters)
-        ids, start, warnings = self.prompter(given.adapter).encode_continuation(prompt, text, ends_turn=ends_turn)
+        ids, start, warnings = self.prompter(given.adapter).encode_continuation(
+            prompt, text, given.chat_template_kwargs, ends_turn=ends_turn
+        )
         self.settings.enforce("max_prompt_tokens", len(ids), "prompt tokens")
         self.settings.enforce("max_scored_tokens", len(ids) - start, "scored tokens")
         if len(ids) > self.engine.context:
@@ -136,7 +163,7 @@ class Core:
         keep_end: bool = False,
     ) -> Request:
         prompter = self.prompter(params.adapter)
-        ids, warnings = prompter.encode(prompt)
+        ids, warnings = prompter.encode(prompt, params.chat_template_kwargs)
         context = min(self.engine.context, params.max_length or self.engine.context)
         keep = params.truncate or len(ids)
         if keep_end:

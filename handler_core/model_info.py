@@ -12,9 +12,17 @@ class ModelInfo:
     revision: str = ""  # for an adapter, its base's
     base: str = ""  # the full model, where `model` is an adapter
     dtype: str = ""
+    quantization: str = ""  # `int8` or `4bit` where we did it at load, or else the checkpoint's own method
     template: str = ""  # a digest; empty without a chat template
     context: int = 0
     adapters: dict[str, str] = field(default_factory=dict)  # name to digest
     default_adapter: str | None = None
     defaults: dict[str, Any] = field(default_factory=dict)  # what a bare request gets, as a layer for `resolve`
     token_ids: dict[str, Any] = field(default_factory=dict)  # BOS, EOS and padding, as a generation config names them
+    model_type: str = ""
+    libraries: list[str] = field(default_factory=list)  # that it needs beside ours
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def precision(self) -> str:
+        return f"{self.dtype}+{self.quantization}" if self.quantization else self.dtype

@@ -72,6 +72,10 @@ class Params(BaseModel):
     adapter: str | None = _param(None, "adapter", f"A loaded adapter's name, or `{BASE}` for the bare model.")
     adapter_scale: float = _param(1.0, "adapter", "Multiplies the adapter's low-rank update.", ge=-10, le=10)
 
+    chat_template_kwargs: dict[str, Any] = _param(
+        {}, "template", 'Variables for the chat template, such as {"enable_thinking": false}.'
+    )
+
     n: int = _param(1, "output", "Samples from one prefill; sample i uses seed + i.", ge=1)
     logprobs: int | None = _param(None, "output", "Report logprobs, with this many alternatives a token.", ge=0, le=20)
     skip_special_tokens: bool = _param(True, "output", "Leave special tokens out of the text.")
@@ -104,8 +108,13 @@ class Params(BaseModel):
             raise ValueError("should be a number, not true or false")
         if name in ("stop", "stop_strings", "choices", "avoid", "eos_token_id") and isinstance(value, str | int):
             return (value,)
-        if name == "json_schema" and isinstance(value, str):
-            return json.loads(value)
+        if name in ("json_schema", "chat_template_kwargs") and isinstance(value, str):
+            try:
+                return json.loads(value)
+            except RecursionError:
+                raise ValueError("is nested too deeply") from None
+        if name == "seed" and value in (-1, "-1"):  # llama.cpp's way to ask for a random one
+            return None
         return 0 if name == "top_k" and value in (-1, "-1") else value
 
     @field_validator("stop", "stop_strings")
@@ -113,7 +122,9 @@ class Params(BaseModel):
     def _without_empty(cls, texts: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(filter(None, texts))
 
-    @field_validator("stop", "stop_strings", "regex", "json_schema", "choices", "avoid", "adapter")
+    @field_validator(
+        "stop", "stop_strings", "regex", "json_schema", "choices", "avoid", "adapter", "chat_template_kwargs"
+    )
     @classmethod
     def _storable(cls, value: Any) -> Any:
         try:
@@ -173,7 +184,7 @@ def clean(raw: object) -> dict[str, Any]:
             raise RequestError("unknown parameter" + (f"; did you mean {close[0]}?" if close else ""), shown)
     named = {ALIASES.get(name, name): value for name, value in raw.items() if value is not None}
     try:
-        return _Layer.model_validate(named).model_dump(mode="json", exclude_unset=True)
+        return _Layer.model_validate(named).model_dump(mode="json", exclude_unset=True, exclude_none=True)
     except ValidationError as error:
         raise RequestError.from_validation(error) from None
 

@@ -23,8 +23,10 @@ class Profile(BaseModel):
         Recipe(), description="`system`, `template`, `examples`, `prefill` and `mode`, applied to every input."
     )
     one_string_only: bool = Field(False, description="Refuse every input but one string that is not blank.")
-    reply: Literal["list", "object", "choices"] = Field(
-        "list", description="`[{generated_text}]`, `{generated_text}` or `{choices: [{message, finish_reason}]}`."
+    reply: Literal["list", "object", "choices", "pipeline"] = Field(
+        "list",
+        description="`[{generated_text}]`, `{generated_text}`, `{choices: [{message, finish_reason}]}`, "
+        "or as transformers' pipeline: a list for each of several inputs, and a conversation with its reply added.",
     )
     keep_special_tokens: bool = Field(False, description="Keep special tokens in the new text, the final EOS too.")
     strip: bool = Field(False, description="Strip white space from both ends of the text.")
@@ -41,6 +43,7 @@ class Profile(BaseModel):
 
 PROFILES = {
     "default": Profile(),
+    "stock": Profile(fallback_parameters={"max_new_tokens": 20, "top_k": 50}, reply="pipeline", echo=True),
     "continuation": Profile(
         parameters={"max_new_tokens": 10, "temperature": 0.6, "top_k": 20, "top_p": 1.0},
         string_input="user",

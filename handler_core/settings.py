@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, SecretStr, ValidationError, field_validator
+from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from handler_core.errors import LimitError, LoadError, RequestError
@@ -109,7 +109,10 @@ class Settings(Limits):
     profile: str = _setting("default", "A built-in profile's name, or the path of a profile file.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = _setting("auto", "`auto` is what is fast on the device.")
     device: str = _setting("auto", "`cpu`, `mps`, `cuda:N`, or `auto`: every GPU, else MPS, else the CPU.")
-    int8: bool = _setting(False, "Keep linear weights in 8 bits, through torchao (the `int8` extra).")
+    quantization: Literal["int8", "4bit"] | None = _setting(
+        None, "Keep linear weights in 8 bits (the `int8` extra), or in QLoRA's 4 (the `4bit` extra)."
+    )
+    int8: bool = _setting(False, "The same as the quantization `int8`.")
     trust_remote_code: bool = _setting(False, "Run the Python code in the model's repository.")
 
     host: str | None = _setting(None, "Address to listen on; loopback, or every address on a Space.")
@@ -138,6 +141,12 @@ class Settings(Limits):
     @property
     def is_public(self) -> bool:
         return self.address not in ("127.0.0.1", "localhost", "::1") if self.public is None else self.public
+
+    @model_validator(mode="after")
+    def _int8_is_a_quantization(self) -> "Settings":
+        if self.int8 and not self.quantization:
+            object.__setattr__(self, "quantization", "int8")
+        return self
 
     @field_validator("adapters", mode="before")
     @classmethod

@@ -52,6 +52,10 @@ class Reply:
         if self.first_token_seconds is None and chunk.tokens:
             self.first_token_seconds = self.seconds
 
+    def as_chunk(self, index: int = 0) -> Chunk:
+        """All of it, as if it had come at once."""
+        return Chunk(index, self.text, tuple(self.tokens), self.finish, self.scored_prompt)
+
     def summary(self) -> dict[str, Any]:
         return {
             "text": self.text,

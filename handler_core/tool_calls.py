@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from handler_core import reasoning
 from handler_core.errors import RequestError
 from handler_core.messages import ToolCall, parse_tool_call
 
@@ -36,3 +37,40 @@ def calls_in_json(text: str) -> list[ToolCall]:
 
 def as_tagged(call: ToolCall) -> str:
     return f"{OPEN}{json.dumps(call['function'], ensure_ascii=False)}{CLOSE}"
+
+
+def as_one_text(thought: str, content: str, calls: list[ToolCall], *, is_cut_off: bool) -> str:
+    """The parts of a reply in the tagged form, whatever form the model or a server gave them in."""
+    answer = content + "".join(map(as_tagged, calls))
+    if not thought:
+        return answer
+    return reasoning.OPEN + thought + ("" if is_cut_off and not answer else reasoning.CLOSE + answer)
+
+
+def call_schema(functions: list[dict[str, Any]]) -> dict[str, Any]:
+    """The JSON schema of one call to any of these."""
+    definitions, calls = {}, []
+    for number, function in enumerate(functions):
+        root = f"#/$defs/tool{number}"
+        arguments = {"type": "object", "properties": {}} | (function.get("parameters") or {})
+        if arguments["properties"] or not function.get("parameters"):  # or the model could invent arguments for ever
+            arguments = {"additionalProperties": False} | arguments
+        definitions[f"tool{number}"] = _rooted(arguments, root)
+        fields = {"name": {"const": function["name"]}, "arguments": {"$ref": root}}
+        calls.append({"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False})
+    return {"anyOf": calls, "$defs": definitions}
+
+
+def _rooted(schema: Any, root: str) -> Any:
+    """Its references lead to where it now stands."""
+    if isinstance(schema, list):
+        return [_rooted(each, root) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: root + value[1:]
+        if key == "$ref" and isinstance(value, str) and value.startswith("#")
+        else _rooted(value, root)
+        for key, value in schema.items()
+        if key != "$schema"
+    }

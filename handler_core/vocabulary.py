@@ -11,6 +11,11 @@ import jinja2
 from handler_core import reasoning, tool_calls
 from handler_core.errors import RequestError
 
+# Byte-level BPE spells a printable byte as itself, and the others as the characters from 256 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + at): byte for at, byte in enumerate(byte for byte in range(256) if byte not in _PRINTABLE)
+}
 _TAGS = (reasoning.OPEN, reasoning.CLOSE, tool_calls.OPEN, tool_calls.CLOSE)
 
 
@@ -50,6 +55,15 @@ class Vocabulary:
             self._pieces[id] = self.decode([*anchor, id])[len(self.decode(anchor)) :]
         return self._pieces[id]
 
+    def token_bytes(self, id: int) -> bytes:
+        """Also of a token that is only a part of a character."""
+        if "\ufffd" not in (piece := self.piece(id)):
+            return piece.encode()
+        spelling = self.tokenizer.convert_ids_to_tokens(id)
+        if fallback := re.fullmatch("<0x([0-9A-F]{2})>", spelling):
+            return bytes.fromhex(fallback[1])
+        return bytes(map(_BYTES.__getitem__, spelling)) if _BYTES.keys() >= set(spelling) else piece.encode()
+
     def label(self, id: int) -> tuple[int, str, bool]:
         """A token's id, its text and whether it is special: how `Token` and `Alternative` begin."""
         return id, self.piece(id), id in self.special_ids
@@ -82,11 +96,13 @@ class Vocabulary:
         return sorted((text, id) for text, id in tokens if id < self.size and id not in self.special_ids)
 
     def _find_end_of_turn(self) -> int | None:
-        """The special token that the chat template puts after an assistant's message."""
+        """The added token that the chat template puts after an assistant's message."""
         exchange = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Marker"}]
         try:
             text = self.tokenizer.apply_chat_template(exchange, tokenize=False)
         except (jinja2.TemplateError, ValueError, TypeError):
             return None
         after = self.encode(text.partition("Marker")[2].strip())
-        return next((id for id in after[:2] if id in self.special_ids), None)
+        return next(
+            (id for id in after[:2] if id in self.special_ids or id in self.tokenizer.added_tokens_decoder), None
+        )

@@ -88,4 +88,4 @@ def report(results: Results, score: str | None = None, baseline: str | None = No
 
 
 def _model_line(model: ModelInfo) -> str:
-    return " ".join(filter(None, [model.model, model.revision[:12], model.dtype]))
+    return " ".join(filter(None, [model.model, model.revision[:12], model.precision]))

@@ -78,7 +78,7 @@ class RayBackend:
         ]
         described = self._get([worker.describe.remote() for worker in self._workers])
         self.info, self.origin = described[0]
-        if any((info.revision, info.dtype) != (self.info.revision, self.info.dtype) for info, _ in described):
+        if any((info.revision, info.precision) != (self.info.revision, self.info.precision) for info, _ in described):
             raise LoadError("The workers loaded different revisions or dtypes. Name a Hub model, and give --dtype.")
 
     def check(self, parameters: dict[str, Any]) -> None:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Self
 
 from evals.backends import Backend
 from evals.backends.cluster import RayBackend
-from evals.backends.endpoint import EndpointBackend, host_of
+from evals.backends.endpoint import EndpointBackend
+from evals.backends.http import host_of
 from evals.sets import EvalSet
 from evals.spec import Spec
 from handler_core.errors import RequestError
@@ -29,7 +30,9 @@ class BackendLoader:
         self._open: tuple[Target, Backend] | None = None
         targets = [self.target(each) for each in spec.all_sets]
         self._hosts = {host_of(each.endpoint) for each in targets if each.endpoint}
-        unused = [name for name in ("ray", "adapters", "dtype", "revision", "base") if getattr(spec, name)]
+        unused = [
+            name for name in ("ray", "adapters", "dtype", "quantization", "revision", "base") if getattr(spec, name)
+        ]
         if unused and all(each.endpoint for each in targets):
             raise RequestError(f"the server has loaded its model; leave out {', '.join(unused)}", "endpoint")
 
@@ -46,7 +49,7 @@ class BackendLoader:
         if target.endpoint:
             self._load(target).close()
         elif not self._spec.ray:  # there the model may be on the nodes alone
-            from handler_core.loading import check_exists
+            from handler_core.sources import check_exists
 
             settings = self._settings_of(target)
             check_exists(settings.model, settings.revision)

@@ -15,7 +15,10 @@ from evals.scorers.types import Continuation
 from handler_core.core import Core
 from handler_core.engine.types import Request
 from handler_core.errors import BusyError, RequestError
+from handler_core.prompts import Chat
+from handler_core.reply_parser import has_response_template, parser_for
 from handler_core.stream import Reply, Stream
+from handler_core.tool_calls import as_one_text
 
 
 class LocalBackend:
@@ -42,7 +45,7 @@ class LocalBackend:
                 for chunk in stream:
                     if chunk.finish:
                         work, continuation = running.pop(chunk.index)
-                        work.take(stream.replies.pop(chunk.index), continuation)
+                        work.take(self._core, stream.replies.pop(chunk.index), continuation)
                         if not work.unfinished and (result := work.result()):
                             yield work.task, result
                         elif not work.unfinished:
@@ -97,7 +100,7 @@ class _Work:
     scored: Generated = field(default_factory=lambda: Generated(finish_reason=NOT_GENERATED))
     unfinished: int = 0
 
-    def take(self, reply: Reply, continuation: Continuation | None) -> None:
+    def take(self, core: Core, reply: Reply, continuation: Continuation | None) -> None:
         error = reply.finish.error if reply.finish else None
         if isinstance(error, BusyError):  # a shutdown, or a spent GPU quota: every other task would fail too
             raise error
@@ -105,7 +108,7 @@ class _Work:
         if error:
             self.scored = Generated(error=str(error))
         elif continuation is None:
-            self.turns.append(_generated(reply))
+            self.turns.append(_generated(core, reply, self.task))
         else:
             logprob = max(sum(token.logprob or 0 for token in reply.scored_prompt), -1e30)  # JSON has no infinity
             self.scored.likelihoods[digest(continuation)] = logprob, len(reply.scored_prompt)
@@ -118,12 +121,18 @@ class _Work:
         return whole and whole.model_copy(update={"likelihoods": self.scored.likelihoods})
 
 
-def _generated(reply: Reply) -> Generated:
+def _generated(core: Core, reply: Reply, task: Task) -> Generated:
     logprobs = [token.logprob for token in reply.tokens if token.logprob is not None]
     measures = {
         "tokens_per_second": reply.tokens_per_second,
         "mean_logprob": round(fmean(logprobs), 4) if logprobs else None,
     }
-    return Generated.model_validate(
-        reply.summary() | measures | {"starts_in_reasoning": reply.request.starts_in_reasoning}
-    )
+    generated = Generated.model_validate(reply.summary() | measures)
+    request, vocabulary = reply.request, core.prompter(reply.request.params.adapter).vocabulary
+    if isinstance(task.prompt, Chat) and has_response_template(vocabulary):
+        parts = parser_for(vocabulary, request, task.prompt.tools).feed(reply.as_chunk())
+        is_cut_off = reply.finish_reason == "length"
+        generated.tagged_text = as_one_text(parts.reasoning, parts.content, parts.calls, is_cut_off=is_cut_off)
+    else:  # under a grammar, the reply is all answer
+        generated.starts_in_reasoning = request.starts_in_reasoning and not request.grammar
+    return generated

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from evals.backends.endpoint import KEY_VARIABLE
+from evals.backends.http import KEY_VARIABLE
 from evals.datasets.options import AnswerAs as AnswerForm
 from evals.scorers import BUILT_IN
 
@@ -57,6 +57,7 @@ Revision = Annotated[str | None, _model("The model's branch, tag or commit.")]
 Base = Annotated[str | None, _model("For an adapter: a base model in the place of the one that it names.")]
 Adapters = Annotated[list[str] | None, _model("NAME=ID_OR_DIR, which a set picks as adapter=NAME.", "--adapter")]
 Dtype = Annotated[str | None, _model("auto, float32, bfloat16 or float16.")]
+Quantization = Annotated[str | None, _model("int8, or 4bit as QLoRA trains.")]
 Profile = Annotated[str | None, _model("The handler profile whose defaults apply: a name or a file.")]
 Endpoint = Annotated[str | None, _model(f"A server's URL (…/v1 for OpenAI's API). Key: {KEY_VARIABLE}.")]
 Concurrency = Annotated[int | None, _model("Requests at one time to an endpoint. Default: 8.", min=1)]

@@ -29,9 +29,16 @@ _ADAPTER_FILES = (
 
 def write_endpoint(spec: ExportSpec, folder: Path) -> list[str]:
     _copy_code(folder, "handler_core")
-    shutil.copy(_TEMPLATES / "endpoint-requirements.txt", folder / "requirements.txt")
+    requirements = (_TEMPLATES / "endpoint-requirements.txt").read_text(encoding="utf-8").splitlines()
+    _write_requirements(folder, requirements + [name for name in spec.model.libraries if name != "torchao"])
     notes = _write_settings(spec, folder, {"handler.py": "handler.py.jinja", "README.md": "endpoint.md.jinja"})
-    if spec.model.dtype.endswith("+int8"):
+    known_types = (_TEMPLATES / "container-model-types.txt").read_text(encoding="utf-8").partition("\n")[2].split()
+    if spec.model.model_type not in ("", *known_types) and not spec.chosen.origin.trust_remote_code:
+        notes.append(
+            f"The stock container's transformers 4.51.3 lacks the architecture {spec.model.model_type}, so this will "
+            "not start there. Export --to space, and run that folder's space.py as a Space or in a custom container."
+        )
+    if spec.model.quantization == "int8":
         notes.append("The container's transformers is too old for our 8-bit weights, so they stay in 16 or 32 bits.")
     if spec.model.revision.startswith(LOCAL):
         notes.append(f"{full_model(spec)} is a local folder. Upload its files and these into one model repository.")
@@ -41,8 +48,7 @@ def write_endpoint(spec: ExportSpec, folder: Path) -> list[str]:
 def write_space(spec: ExportSpec, folder: Path) -> list[str]:
     _copy_code(folder, "handler_core", "evals", "playground")
     shutil.copy(_ROOT / "app.py", folder)
-    extras = ["torchao"] if spec.model.dtype.endswith("+int8") else []
-    (folder / "requirements.txt").write_text("\n".join([*_own_requirements(), *extras]) + "\n", encoding="utf-8")
+    _write_requirements(folder, _own_requirements() + spec.model.libraries)
     notes = _write_settings(spec, folder, {"space.py": "space.py.jinja", "README.md": "space.md.jinja"})
     if spec.model.revision.startswith(LOCAL):
         variable = "HANDLER_BASE" if spec.model.default_adapter else "HF_MODEL_ID"
@@ -50,6 +56,10 @@ def write_space(spec: ExportSpec, folder: Path) -> list[str]:
             f"{full_model(spec)} is a local folder. Upload it to the Hub, and set the Space's {variable} to its id."
         )
     return [*notes, "Create a Gradio Space, then upload it with `hf upload USER/SPACE FOLDER . --repo-type space`."]
+
+
+def _write_requirements(folder: Path, lines: list[str]) -> None:
+    (folder / "requirements.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
 def _copy_code(folder: Path, *packages: str) -> None:
@@ -71,8 +81,8 @@ def _write_settings(spec: ExportSpec, folder: Path, files: dict[str, str]) -> li
     values = {
         "model": str(local) if local and spec.with_weights else full,
         "revision": "" if model.revision.startswith(LOCAL) else model.revision,
-        "dtype": model.dtype.removesuffix("+int8"),
-        "int8": model.dtype.endswith("+int8"),
+        "dtype": model.dtype,
+        "quantization": model.quantization if model.quantization in ("int8", "4bit") else None,
         "trust_remote_code": spec.chosen.origin.trust_remote_code,
         # Python expressions: the adapter that is the model, and the one that the set picks by name.
         "tuned": _shipped(spec, model.model, folder / "tuned", notes) if model.default_adapter else None,

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from evals.analysis.results import Results
-from evals.backends.endpoint import HandlerApi
+from evals.backends.apis import read_handler_reply
 from evals.cases import Case
 from evals.export.spec import ExportSpec
 from evals.runs.records import NOT_GENERATED
@@ -55,7 +55,7 @@ def verify(results: Results, spec: ExportSpec, folder: Path) -> list[Replay]:
     texts = [[*each.earlier_texts, each.text][0] for each in outputs]
     strips = spec.chosen.origin.profile.get("strip")
     return [
-        Replay(output.case_id, text.strip() if strips else text, HandlerApi().read(reply).text)
+        Replay(output.case_id, text.strip() if strips else text, read_handler_reply(reply).text)
         for output, text, reply in zip(outputs, texts, replies, strict=True)
     ]
 

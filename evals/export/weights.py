@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from evals.export.spec import ExportSpec
+from handler_core.adapter_files import base_model_of
 from handler_core.errors import RequestError
 from handler_core.fingerprints import LOCAL, adapter_fingerprint, model_fingerprint
 
@@ -18,9 +19,7 @@ def full_model(spec: ExportSpec) -> str:
     model = spec.model
     if model.base or not model.default_adapter:
         return model.base or model.model
-    from handler_core.adapters import base_model_of  # format 1 did not record it
-
-    return base_model_of(_adapter_folder(spec, model.model))[0]
+    return base_model_of(_adapter_folder(spec, model.model))[0]  # format 1 did not record it
 
 
 def check_unchanged(spec: ExportSpec) -> list[str]:
@@ -46,7 +45,7 @@ def check_unchanged(spec: ExportSpec) -> list[str]:
 def _adapter_folder(spec: ExportSpec, source: str) -> Path:
     if folder := folder_of(spec, source):
         return folder
-    from handler_core.loading import adapter_folder  # it imports torch, which takes seconds
+    from handler_core.sources import adapter_folder  # it imports torch, which takes seconds
 
     return adapter_folder(source)
 

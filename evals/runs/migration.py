@@ -12,6 +12,8 @@ def upgraded(manifest: dict[str, Any]) -> dict[str, Any]:
 def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
     """It had one model, and its cases hold the template and the system prompt already."""
     model, origin = old["model"], old.get("origin", {})
+    dtype, _, quantization = model.get("dtype", "").partition("+")
+    model = model | {"dtype": dtype, "quantization": quantization}
     was_automatic = any(note.startswith("Scored by") for note in old.get("notes", ()))
     # It kept only a scorer's name. Without its pattern `regex` means something else, so it is marked as incomplete.
     scorers = [f"{name}:" if name == "regex" else name for name in old.get("scorers", ())]

@@ -68,6 +68,7 @@ class Generated(BaseModel):
     text: str = ""
     finish_reason: str = "error"
     earlier_texts: list[str] = []  # its replies to the turns before the last
+    tagged_text: str | None = None  # the text with <think> and <tool_call> tags, where the model marks them otherwise
     starts_in_reasoning: bool = False  # the prompt had opened it
     likelihoods: dict[str, tuple[float, int]] = {}  # by the digest of a continuation: its logprob and its tokens
     prompt_tokens: int = 0

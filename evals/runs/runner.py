@@ -84,7 +84,11 @@ class _RunState:
         """`sets` are those of the model that is loaded."""
         plan, folder, progress = self._plan, self._context.folder, self.progress
         for each in sets:
-            self._notes += check_template(each, plan.cases) + self._note_on_new_model(each)
+            self._notes += (
+                check_template(each, plan.cases)
+                + (each.info.warnings if each.info else [])
+                + self._note_on_new_model(each)
+            )
             self._sets[each.name], self._outputs[each.name] = each, []
         planned = list(planned_outputs(plan.cases, sets, plan.spec))
         for output in self._cache.reuse(planned):

@@ -89,7 +89,7 @@ def _tasks(case: Case, eval_set: RunSet, recipe: Recipe, spec: Spec) -> Iterator
     except RequestError as error:
         raise RequestError(str(error), f"case {case.id}") from None
     follow_ups = tuple(turn.content for turn in case.follow_ups)
-    weights = (model.model, model.revision, model.dtype, model.template, model.adapters.get(adapter, adapter))
+    weights = (model.model, model.revision, model.precision, model.template, model.adapters.get(adapter, adapter))
     work = digest(weights, prompt if isinstance(prompt, str) else vars(prompt), follow_ups, decisive)
     for repeat in range(spec.repeats):
         seed = _seed(case, eval_set, repeat, spec.seed)

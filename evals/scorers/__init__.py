@@ -113,7 +113,7 @@ class Scoring:
 
 
 def _turns(output: Output, case: Case, sent: Case) -> list[tuple[Answer, Split]]:
-    texts = [*output.earlier_texts, output.text]
+    texts = [*output.earlier_texts, output.text if output.tagged_text is None else output.tagged_text]
     references = [
         [*map(without_reasoning, own)] for own in (case.references, *(turn.references for turn in case.follow_ups))
     ]

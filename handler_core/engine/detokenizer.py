@@ -54,6 +54,9 @@ class StopScanner:
             end, at, self.matched = min(found)
             self.text = self.text[: at if self.matched in self._cut else end]
 
+    def looks_for(self, piece: str) -> bool:
+        return any(piece in stop for stop in self._stops)
+
     def safe_length(self) -> int:
         for at in range(max(0, len(self.text) - self._longest + 1), len(self.text)):
             tail = self.text[at:]

@@ -75,7 +75,12 @@ class Sequence:
         self.ids.append(id)
         ends = id in self.eos_ids and not self.params.ignore_eos
         special = ends or id in self.vocabulary.special_ids
-        text = "" if special and self.params.skip_special_tokens else self._decode(id)
+        is_hidden = (
+            special
+            and self.params.skip_special_tokens
+            and (ends or not self._scanner.looks_for(self.vocabulary.piece(id)))
+        )
+        text = "" if is_hidden else self._decode(id)
         self._scanner.add(text)
         self._unsent.append(Token(id, self.vocabulary.piece(id) if special else text, special, logprob, alternatives))
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 from handler_core.core import Core
@@ -17,8 +18,9 @@ from handler_core.stream import Reply
 class EndpointHandler:
     """`EndpointHandler(path)(request)` answers in the shape of its profile.
 
-    `path` is a model or a LoRA adapter, as a folder or a Hub id; when empty, `HF_MODEL_ID` names it. Any other
-    setting, such as `adapters={"name": path}`, can be given by keyword, and otherwise comes from the environment.
+    `path` is a model or a LoRA adapter, as a folder or a Hub id; when empty, `HF_MODEL_ID` names it. `base`
+    replaces the base that an adapter names. Any other setting, such as `adapters={"name": path}`, can be given by
+    keyword, and otherwise comes from the environment.
     """
 
     def __init__(
@@ -27,11 +29,18 @@ class EndpointHandler:
         *,
         profile: str | os.PathLike[str] | None = None,
         dtype: object = None,
+        base: str | os.PathLike[str] | None = None,
         **settings: Any,
     ) -> None:
         dtype = dtype and str(dtype).removeprefix("torch.")
         self._core = Core(
-            Settings.read(model=os.fspath(path), profile=os.fspath(profile or ""), dtype=dtype, **settings)
+            Settings.read(
+                model=os.fspath(path),
+                profile=os.fspath(profile or ""),
+                dtype=dtype,
+                base=os.fspath(base or ""),
+                **settings,
+            )
         )
 
     def __call__(self, request: Any) -> Any:
@@ -77,6 +86,9 @@ class HandlerCall(Call):
         items = [self._item(each, reply) for each, reply in zip(inputs, replies, strict=True)]
         if self.profile.reply == "choices":
             return {"choices": items}
+        if self.profile.reply == "pipeline" and self.inputs[0].is_one_of_several:
+            rest = iter(items)
+            return [list(islice(rest, request.params.n)) for request in self.requests]
         return items[0] if self.profile.reply == "object" and len(items) == 1 else items
 
     def text(self, given: HandlerInput, reply: Reply) -> str:
@@ -88,6 +100,8 @@ class HandlerCall(Call):
         if self.profile.reply == "choices":
             message = {"role": "assistant", "content": item["generated_text"]}
             item = {"message": message, "finish_reason": reply.finish_reason}
+        if self.profile.reply == "pipeline" and given.conversation and given.options.return_full_text:
+            item["generated_text"] = [*given.conversation, {"role": "assistant", "content": item["generated_text"]}]
         if given.warning:
             item["warning"] = given.warning
         if reply.request.dropped_tokens and not reply.request.params.truncate:

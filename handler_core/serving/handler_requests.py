@@ -11,7 +11,7 @@ from handler_core.errors import RequestError
 from handler_core.messages import Message
 from handler_core.params import is_parameter
 from handler_core.profiles import Profile
-from handler_core.prompts import Chat, Prompt
+from handler_core.prompts import Chat, Prompt, characters_in
 from handler_core.recipe import Input, render
 from handler_core.serving.tgi_format import constraint_of_grammar
 from handler_core.settings import Limits
@@ -40,29 +40,37 @@ class HandlerInput:
     options: Options
     echo: str  # what `return_full_text` puts before the new text
     warning: str = ""
+    conversation: list[Message] | None = None  # where the client sent one, without the start of the reply
+    is_one_of_several: bool = False
 
 
 def read_inputs(body: object, profile: Profile, limits: Limits) -> list[HandlerInput]:
     requests = body if isinstance(body, list) and body else [body]
     limits.enforce("max_batch_items", len(requests), "requests")
     limits.enforce_depth(body, "the request")
-    inputs = []
+    inputs, size = [], 0
     for request in requests:
         if not isinstance(request, Mapping):
             raise RequestError("A request is an object with `inputs`, or a list of such objects.")
         parameters, options = _parameters(request, profile)
-        for item in _items(request, profile, limits):
+        items, is_list = _items(request, profile, limits)
+        for item in items:
             given = _input(item, profile)
             echo = item if isinstance(item, str) else given.chat.prefill
             try:
                 prompt = render(given, profile.recipe)
             except RequestError as error:
                 raise type(error)(error.message, "inputs") from None
-            inputs.append(HandlerInput(prompt, parameters, options, echo, _replaced(given.chat, profile)))
+            conversation = given.chat.messages if isinstance(item, list) else None
+            warning = _replaced(given.chat, profile)
+            inputs.append(HandlerInput(prompt, parameters, options, echo, warning, conversation, is_list))
+            limits.enforce("max_batch_items", len(inputs), "inputs")
+            size += characters_in(prompt)
+            limits.enforce("max_prompt_chars", size, "prompt characters")
     return inputs
 
 
-def _items(request: Mapping[str, Any], profile: Profile, limits: Limits) -> list[Any]:
+def _items(request: Mapping[str, Any], profile: Profile, limits: Limits) -> tuple[list[Any], bool]:
     key = next((key for key in ("inputs", "prompt", "messages") if request.get(key) is not None), None)
     if key is None:
         raise RequestError("is missing", "inputs")
@@ -78,7 +86,7 @@ def _items(request: Mapping[str, Any], profile: Profile, limits: Limits) -> list
     limits.enforce("max_batch_items", len(items), key)
     if not items or any(item == "" for item in items):
         raise RequestError("is empty, or holds an empty item", key)
-    return items
+    return items, not one
 
 
 def _input(item: object, profile: Profile) -> Input:
@@ -131,8 +139,9 @@ def _parameters(request: Mapping[str, Any], profile: Profile) -> tuple[dict[str,
     # The top level also holds fields that are none of our business, so only known names are taken from there.
     given = {name: value for name, value in request.items() if is_parameter(name) or name in Options.model_fields}
     given |= nested or {}
-    if isinstance(given.get("generate_kwargs"), Mapping):  # the stock endpoint's place for them
-        given |= given.pop("generate_kwargs")
+    for name in ("generation_parameters", "generate_kwargs"):  # the stock endpoint's places for them
+        if isinstance(given.get(name), Mapping):
+            given |= given.pop(name)
     given = {name: value for name, value in given.items() if value is not None and name not in _WITHOUT_EFFECT}
     for name, neutral in _UNSUPPORTED.items():
         if given.pop(name, neutral) != neutral:

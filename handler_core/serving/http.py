@@ -17,7 +17,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from handler_core.core import Core
-from handler_core.errors import HandlerError, LimitError, unexpected
+from handler_core.errors import HandlerError, LimitError, RequestError, unexpected
 from handler_core.serving.call import Call
 from handler_core.settings import Limits, Settings, variable_of
 from handler_core.stream import Stream
@@ -29,6 +29,10 @@ _HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": 
 
 class KeyRefusedError(HandlerError):
     status = 401
+
+
+class NotFoundError(RequestError):
+    status = 404
 
 
 class TooLargeError(LimitError):
@@ -107,7 +111,7 @@ class EventStream(StreamingResponse):
     async def _lines(events: AsyncIterator[list[Any]], shape: ErrorShape, last: str) -> AsyncIterator[str]:
         try:
             async for batch in events:
-                yield "".join(f"data: {_dumps(event)}\n\n" for event in batch)
+                yield "".join(map(_as_event, batch))
         except Exception as error:
             last = _dumps(shape(unexpected(error)))
         if last:
@@ -153,6 +157,11 @@ async def _cancelled_on_disconnect(stream: Stream, receive: Receive) -> AsyncIte
             yield
         finally:
             watcher.cancel()
+
+
+def _as_event(event: dict[str, Any]) -> str:
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {_dumps(event)}\n\n"
 
 
 def _dumps(content: object) -> str:

@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from itertools import accumulate
 from typing import Any
@@ -11,6 +12,7 @@ from handler_core.engine.types import Alternative, Chunk, Token
 from handler_core.errors import RequestError
 from handler_core.messages import valid_text
 from handler_core.prompts import Chat
+from handler_core.reply_parser import Parts, ReplyParser, TemplateParser, parser_for
 from handler_core.serving.call import Call
 from handler_core.serving.http import EVENT_SECONDS
 from handler_core.serving.openai_requests import (
@@ -22,6 +24,7 @@ from handler_core.serving.openai_requests import (
     read_prompts,
     split_options,
 )
+from handler_core.serving.openai_tools import Tools, call_fields, with_reasoning_effort
 from handler_core.stream import Reply, Stream
 
 _VERY_UNLIKELY = -9999.0
@@ -38,22 +41,33 @@ class _OpenAiCall(Call):
     def __init__(self, core: Core, options: Options) -> None:
         self.streams = options.stream
         self._include_usage = options.stream_options.include_usage
-        model = options.model if options.model in model_names(core) else core.info.model
-        self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+        self.model = options.model if options.model in model_names(core) else core.info.model
+        self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": self.model}
 
     def response(self, replies: list[Reply]) -> dict[str, Any]:
-        choices = [
-            self._choice(Chunk(index, reply.text, tuple(reply.tokens), reply.finish, reply.scored_prompt), reply)
-            for index, reply in enumerate(replies)
-        ]
-        return self._head | {"object": self.whole_object, "choices": choices, "usage": self._usage(replies)}
+        choices = [self._choice(reply.as_chunk(index), reply) for index, reply in enumerate(replies)]
+        return (
+            self._head | {"object": self.whole_object, "choices": choices, "usage": self.usage(replies)} | self.warnings
+        )
 
     async def events(self, stream: Stream) -> AsyncIterator[list[dict[str, Any]]]:
         head = self._head | {"object": self.chunk_object}
+        warnings = self.warnings
         async for chunks in stream.batches(EVENT_SECONDS):
-            yield [head | {"choices": [self._choice(chunk, stream.replies[chunk.index])]} for chunk in chunks]
+            yield [
+                head
+                | {"choices": [self._choice(chunk, stream.replies[chunk.index])]}
+                | (warnings if chunk.finish else {})
+                for chunk in chunks
+            ]
         if self._include_usage:
-            yield [head | {"choices": [], "usage": self._usage(list(stream.replies.values()))}]
+            yield [head | {"choices": [], "usage": self.usage(list(stream.replies.values()))}]
+
+    @property
+    def warnings(self) -> dict[str, list[str]]:
+        """A field of our own, for what was changed or ignored."""
+        found = list(dict.fromkeys(warning for request in self.requests for warning in request.warnings))
+        return {"warnings": found} if found else {}
 
     def content(self, chunk: Chunk, reply: Reply) -> dict[str, Any]:
         raise NotImplementedError
@@ -62,7 +76,7 @@ class _OpenAiCall(Call):
         ending = {"finish_reason": chunk.finish.reason, "seed": reply.seed} if chunk.finish else {"finish_reason": None}
         return {"index": chunk.index, "logprobs": None} | ending | self.content(chunk, reply)
 
-    def _usage(self, replies: list[Reply]) -> dict[str, Any]:
+    def usage(self, replies: list[Reply]) -> dict[str, Any]:
         prompt = sum(request.prompt_tokens for request in self.requests)
         new = 0 if self.prompt_only else sum(len(reply.tokens) for reply in replies)
         first_samples = [reply for reply in replies if reply.seed == reply.request.seed]
@@ -89,20 +103,50 @@ class ChatCall(_OpenAiCall):
         parameters = read_parameters(core, fields, options)
         if options.logprobs:
             parameters["logprobs"] = options.top_logprobs
-        self.requests = [core.prepare(chat, parameters)]
-        self._started: set[int] = set()
+        self._tools = Tools.read(options.tools, options.tool_choice)
+        self.requests = [self._tools.prepare(core, chat, with_reasoning_effort(parameters, options.reasoning_effort))]
+        self._vocabulary = core.prompter(self.requests[0].params.adapter).vocabulary
+        self._max_calls = None if options.parallel_tool_calls else 1
+        self._parsers: dict[int, ReplyParser | TemplateParser] = {}
+        self._calls: Counter[int] = Counter()
+
+    def parts(self, chunk: Chunk) -> Parts:
+        if chunk.index not in self._parsers:
+            is_call = bool(self._tools.required)
+            self._parsers[chunk.index] = parser_for(
+                self._vocabulary, self.requests[0], self._tools.offered, is_call=is_call
+            )
+        parts = self._parsers[chunk.index].feed(chunk)
+        parts.calls = parts.calls[: self._max_calls and self._max_calls - self._calls[chunk.index]]
+        self._calls[chunk.index] += len(parts.calls)
+        return parts
 
     def content(self, chunk: Chunk, reply: Reply) -> dict[str, Any]:
-        role = {} if chunk.index in self._started else {"role": "assistant"}
-        self._started.add(chunk.index)
-        content: dict[str, Any] = {"delta" if self.streams else "message": role | {"content": chunk.text}}
+        message: dict[str, Any] = {} if chunk.index in self._parsers else {"role": "assistant"}
+        parts = self.parts(chunk)
+        message["content"] = None if parts.calls and not parts.content else parts.content
+        if parts.reasoning:  # clients know it by either name
+            message |= dict.fromkeys(("reasoning_content", "reasoning"), parts.reasoning)
+        for number, (id, function) in enumerate(
+            map(call_fields, parts.calls), self._calls[chunk.index] - len(parts.calls)
+        ):
+            position = {"index": number} if self.streams else {}
+            message.setdefault("tool_calls", []).append({"id": id, "type": "function", "function": function} | position)
+        content: dict[str, Any] = {"delta" if self.streams else "message": message}
+        if chunk.finish and chunk.finish.reason == "stop" and self._calls[chunk.index]:
+            content["finish_reason"] = "tool_calls"
         if (top := reply.request.params.logprobs) is not None:
             entries = [
-                _entry(token) | {"top_logprobs": [*map(_entry, token.alternatives[:top])]}
+                self._entry(token) | {"top_logprobs": [*map(self._entry, token.alternatives[:top])]}
                 for token in _visible(chunk, reply)
             ]
             content["logprobs"] = {"content": entries}
         return content
+
+    def _entry(self, token: Token | Alternative) -> dict[str, Any]:
+        is_part = "\ufffd" in self._vocabulary.piece(token.id)
+        spelling = self._vocabulary.token_bytes(token.id) if is_part else token.text.encode()
+        return {"token": token.text, "logprob": _logprob(token), "bytes": list(spelling)}
 
 
 class CompletionCall(_OpenAiCall):
@@ -126,19 +170,33 @@ class CompletionCall(_OpenAiCall):
             for _ in range(request.params.n)
         )
         self._echoes = dict(enumerate(echoes)) if options.echo else {}
+        self._vocabulary = core.vocabulary
         self._offsets: dict[int, int] = {}
 
     def content(self, chunk: Chunk, reply: Reply) -> dict[str, Any]:
         text, tokens = ("", []) if self.prompt_only else (chunk.text, _visible(chunk, reply))
-        content: dict[str, Any] = {"text": self._echoes.pop(chunk.index, "") + text}
+        echo = self._echoes.pop(chunk.index, "")
+        content: dict[str, Any] = {"text": echo + text}
         if reply.request.params.logprobs is not None:
-            content["logprobs"] = self._logprobs(chunk.index, [*chunk.prompt, *tokens])
+            lengths = self._prompt_lengths(chunk.prompt, echo) + [len(token.text) for token in tokens]
+            content["logprobs"] = self._logprobs(chunk.index, [*chunk.prompt, *tokens], lengths)
         return content
 
-    def _logprobs(self, index: int, tokens: Sequence[Token]) -> dict[str, Any]:
-        *offsets, self._offsets[index] = accumulate(
-            (len(token.text) for token in tokens), initial=self._offsets.get(index, 0)
-        )
+    def _prompt_lengths(self, tokens: list[Token], echo: str) -> list[int]:
+        """In characters of the echo, which lacks a BOS or a first space that the tokenizer added."""
+        text, at, lengths = echo.encode(), 0, []
+        for token in tokens:
+            own = self._vocabulary.token_bytes(token.id)
+            own = next(
+                (each for each in (own, own.removeprefix(b" ")) if text.startswith(each, at)),
+                b"" if token.special else own,
+            )
+            at += len(own)
+            lengths.append(sum(byte & 0xC0 != 0x80 for byte in own))  # those that start a character
+        return lengths
+
+    def _logprobs(self, index: int, tokens: Sequence[Token], lengths: list[int]) -> dict[str, Any]:
+        *offsets, self._offsets[index] = accumulate(lengths, initial=self._offsets.get(index, 0))
         return {
             "tokens": [token.text for token in tokens],
             "token_logprobs": [_logprob(token) for token in tokens],
@@ -155,10 +213,6 @@ def _by_text(token: Token) -> dict[str, float | None]:
     """Of two tokens with one text, the likelier stands."""
     others: Sequence[Token | Alternative] = token.alternatives or (token,)
     return {other.text: _logprob(other) for other in reversed(others)}
-
-
-def _entry(token: Token | Alternative) -> dict[str, Any]:
-    return {"token": token.text, "logprob": _logprob(token), "bytes": list(token.text.encode())}
 
 
 def _logprob(token: Token | Alternative) -> float | None:

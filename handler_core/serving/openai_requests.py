@@ -11,7 +11,10 @@ from handler_core.prompts import Prompt
 from handler_core.serving.openai_format import constraint_of_format
 
 # Bookkeeping that cannot change a reply.
-_WITHOUT_EFFECT = ("user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "parallel_tool_calls")
+_WITHOUT_EFFECT = (
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"),
+    *("prompt_cache_options", "prediction", "parallel_tool_calls"),
+)
 # Each is accepted only with a value that asks for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
@@ -20,8 +23,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
     "best_of": (1,),
-    "store": (False,),
-    **dict.fromkeys(("audio", "prediction", "reasoning_effort", "web_search_options", "verbosity"), ()),
+    "verbosity": ("medium",),
+    **dict.fromkeys(("audio", "web_search_options"), ()),
 }
 _PLACEHOLDER_MODELS = ("", "dummy", "tgi")  # what Hugging Face's clients and examples send
 
@@ -41,6 +44,10 @@ class ChatOptions(Options):
     top_logprobs: int = Field(0, ge=0, le=20)
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
+    tools: Any = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = Field(None, max_length=20)
 
 
 class CompletionOptions(Options):
@@ -53,7 +60,7 @@ OptionsT = TypeVar("OptionsT", bound=Options)
 
 def model_names(core: Core) -> dict[str, str | None]:
     """What a client may give as `model`, and the adapter that each name picks."""
-    bare = {BASE: BASE} if core.info.adapters else {}
+    bare = {BASE: BASE} if core.info.adapters and not core.adapters.base_is_changed else {}
     return {core.info.model: None, **{name: name for name in core.info.adapters}, **bare}
 
 

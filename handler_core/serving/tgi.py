@@ -1,21 +1,68 @@
-"""`POST /`: the handler, with the streaming and the errors of Text Generation Inference."""
+"""The routes of Text Generation Inference. `POST /` is the handler, with its streaming and errors."""
 
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Any
 
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
 from starlette.routing import Route
 
 from handler_core.core import Core
 from handler_core.engine.types import Token
 from handler_core.errors import HandlerError, RequestError
+from handler_core.messages import valid_text
 from handler_core.serving import http, tgi_format
 from handler_core.serving.handler import HandlerCall, error_reply
 from handler_core.stream import Stream
 
 
 def tgi_routes(core: Core) -> list[Route]:
-    generate = http.generating(core, TgiCall, _error)
-    return [http.route("POST", "/", generate, core.settings, lambda error: error_reply(core.profile, _error(error)))]
+    async def info(_: HttpRequest) -> Response:
+        model, limits = core.info, core.settings
+        return http.json_response(
+            {
+                "router": "handler-lab",
+                "model_id": model.model,
+                "model_sha": model.revision,
+                "model_dtype": model.precision,
+                "model_pipeline_tag": "text-generation",
+                "max_concurrent_requests": limits.max_queue,
+                "max_best_of": 1,
+                "max_stop_sequences": limits.max_stop_strings,
+                "max_input_tokens": min(model.context - 1, limits.max_prompt_tokens),
+                "max_total_tokens": model.context,
+                "max_client_batch_size": limits.max_batch_items,
+            }
+        )
+
+    async def tokenize(request: HttpRequest) -> Response:
+        return http.json_response(await run_in_threadpool(_tokens, core, await http.read_json(request, core.settings)))
+
+    route = partial(http.route, settings=core.settings, shape=_error)
+    return [
+        route(
+            "POST",
+            "/",
+            http.generating(core, TgiCall, _error),
+            shape=lambda error: error_reply(core.profile, _error(error)),
+        ),
+        route("POST", "/generate", http.generating(core, partial(_GenerateCall, streams=False), _error)),
+        route("POST", "/generate_stream", http.generating(core, partial(_GenerateCall, streams=True), _error)),
+        route("GET", "/info", info),
+        route("POST", "/tokenize", tokenize),
+    ]
+
+
+def _tokens(core: Core, body: object) -> list[dict[str, Any]]:
+    text = valid_text(body.get("inputs") if isinstance(body, dict) else None, "inputs")
+    core.settings.enforce("max_prompt_chars", len(text), "inputs")
+    if not core.vocabulary.tokenizer.is_fast:
+        raise RequestError("needs a model with a tokenizer.json", "inputs")
+    encoded = core.vocabulary.tokenizer(text, return_offsets_mapping=True, verbose=False)
+    spans = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
+    return [{"id": id, "text": text[start:stop], "start": start, "stop": stop} for id, (start, stop) in spans]
 
 
 def _error(error: HandlerError) -> dict[str, str]:
@@ -51,3 +98,15 @@ class TgiCall(HandlerCall):
                     details = tgi_format.details(reply) if given.options.details else None
                     events[-1] |= {"generated_text": self.text(given, reply), "details": details}
             yield events
+
+
+class _GenerateCall(TgiCall):
+    """TGI's own routes take one string, and answer in one shape whatever the profile's is."""
+
+    def __init__(self, core: Core, body: object, *, streams: bool) -> None:
+        if not isinstance(body, dict) or not isinstance(body.get("inputs"), str):
+            raise RequestError("should be a string", "inputs")
+        super().__init__(core, body | {"stream": streams})
+        if self.requests[0].params.n > 1:
+            raise RequestError("is not supported on this route", "n")
+        self.profile = self.profile.model_copy(update={"reply": "object"})

@@ -16,6 +16,7 @@ _PLACEHOLDERS = {
     "logit_bias": '{"504": -100}',
     "regex": r"\d{4}-\d\d",
     "json_schema": '{"type": "object"}',
+    "chat_template_kwargs": '{"enable_thinking": false}',
     "bad_words_ids": "[[504, 3575]]",
     "sequence_bias": "[[[504, 3575], -5]]",
     "exponential_decay_length_penalty": "[100, 1.05]",

@@ -18,6 +18,7 @@ _SECTIONS = {
     "sampling": "More sampling",
     "stopping": "Stopping",
     "constraints": "Constraints",
+    "template": "Chat template",
     "output": "Output",
     "generate": "Beams and rare options",
 }

@@ -47,13 +47,14 @@ def prompt_view_html(core: Core, step: Step | None) -> str:
 def model_warnings(core: Core) -> list[str]:
     vocabulary = core.prompter().vocabulary
     if not core.prompter().has_template:
-        return [NO_TEMPLATE]
+        return [NO_TEMPLATE, *core.info.warnings]
     if vocabulary.end_of_turn is None or vocabulary.end_of_turn in vocabulary.configured_eos:
-        return []
+        return core.info.warnings
     token = vocabulary.piece(vocabulary.end_of_turn)
     return [
         f"The chat template ends a turn with {token}, which the generation config does not list as an EOS. "
-        "We stop there anyway, but `generate` and other servers will run on."
+        "We stop there anyway, but `generate` and other servers will run on.",
+        *core.info.warnings,
     ]
 
 

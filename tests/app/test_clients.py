@@ -110,7 +110,7 @@ def test_openai_completions_with_echo_have_the_models_logprobs(client):
 @pytest.mark.parametrize(
     ("options", "field"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"tools": [{"type": "web_search"}]}, "tools"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]},
             "messages[0].content",

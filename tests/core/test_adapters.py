@@ -89,12 +89,13 @@ def test_an_adapter_as_the_model_resolves_its_base(tiny_dir, adapter_dirs):
     assert ours(core, adapter="base") == pefts(tiny_dir)
 
 
-def test_a_missing_base_is_named(adapter_dirs, tmp_path):
+def test_a_missing_base_is_named(tiny_dir, adapter_dirs, tmp_path):
     shutil.copytree(adapter_dirs["a"], tmp_path, dirs_exist_ok=True)
     config = tmp_path / "adapter_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": "/gone/with/training"}))
-    with pytest.raises(LoadError, match="/gone/with/training"):
+    with pytest.raises(LoadError, match=r"/gone/with/training.*not a folder on this machine.*--base ID"):
         serve(tmp_path)
+    assert ours(serve(tmp_path, base=tiny_dir)) == pefts(tiny_dir, adapter_dirs["a"])
 
 
 def test_an_adapter_beside_merged_weights_is_applied_once(tiny_dir, adapter_dirs, tmp_path, caplog):
@@ -119,19 +120,6 @@ def test_keys_that_match_nothing_fail_at_load(tiny_dir, tmp_path):
         serve(tmp_path)
 
 
-def test_an_adapter_with_more_tokens_is_refused_with_the_reason(tiny_dir, tmp_path):
-    """Its saved embeddings have another size than the base's."""
-    save_adapter(
-        tmp_path,
-        tiny_dir,
-        1,
-        change=lambda model: model.resize_token_embeddings(322),
-        modules_to_save=["lm_head", "embed_tokens"],
-    )
-    with pytest.raises(LoadError, match=r"added tokens.*merge_and_unload"):
-        serve(tmp_path)
-
-
 def test_saved_embeddings_may_not_overwrite_the_base(tiny_dir, tmp_path):
     """Unchanged ones, which peft often saves too, are no reason to refuse."""
     save = {"save_embedding_layers": True}
@@ -139,7 +127,7 @@ def test_saved_embeddings_may_not_overwrite_the_base(tiny_dir, tmp_path):
     assert ours(serve(tmp_path / "same"), adapter="base") == pefts(tiny_dir)
     save_adapter(tmp_path / "changed", tiny_dir, 1, save=save, change=lambda model: model.lm_head.weight.data.mul_(2))
     with pytest.raises(LoadError, match="would overwrite the base"):
-        serve(tmp_path / "changed")
+        serve(tiny_dir, adapters={"a": str(tmp_path / "changed")})
 
 
 def test_an_adapter_brings_its_own_chat_template(tiny_dir, tmp_path):

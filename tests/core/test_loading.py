@@ -7,7 +7,7 @@ import pytest
 import torch
 from huggingface_hub.errors import GatedRepoError
 
-from handler_core import loading
+from handler_core import devices, sources
 from handler_core.core import Core
 from handler_core.errors import LoadError
 from handler_core.settings import Settings
@@ -18,8 +18,8 @@ from tests.models import random_ids, save_tiny, tiny_core, tiny_model
 @pytest.mark.parametrize(("native", "expected"), [(True, torch.bfloat16), (False, torch.float32)])
 @pytest.mark.parametrize("requested", ["auto", "float16"])
 def test_a_cpu_gets_the_type_that_is_fast_on_it(monkeypatch, requested, native, expected):
-    monkeypatch.setattr(loading, "_cpu_has_bfloat16", lambda: native)
-    assert loading.choose_dtype(requested, "cpu") == expected
+    monkeypatch.setattr(devices, "_cpu_has_bfloat16", lambda: native)
+    assert devices.choose_dtype(requested, "cpu") == expected
 
 
 def test_a_missing_model_gets_a_short_message(tmp_path):
@@ -33,7 +33,7 @@ def test_a_gated_model_says_what_to_do(monkeypatch):
         response = httpx2.Response(403, request=httpx2.Request("GET", "http://127.0.0.1/"))
         raise OSError("a long story") from GatedRepoError("gated", response=response)
 
-    monkeypatch.setattr(loading, "cached_file", gated)
+    monkeypatch.setattr(sources, "cached_file", gated)
     with pytest.raises(LoadError, match=r"accept its terms at https://huggingface\.co/org/model and set HF_TOKEN"):
         Core(Settings(model="org/model"))
 
@@ -97,4 +97,4 @@ def test_int8_weights_stay_near_the_models_own(tiny_dir):
     ids = random_ids(12, 0)
     (token,) = reply(core, ids, max_new_tokens=1, logprobs=0).tokens
     exact = tiny_model()(torch.tensor([ids])).logits[0, -1].log_softmax(-1)[token.id].item()
-    assert core.info.dtype == "float32+int8" and 1e-5 < abs(token.logprob - exact) < 0.1
+    assert (core.info.dtype, core.info.quantization) == ("float32", "int8") and 1e-5 < abs(token.logprob - exact) < 0.1

@@ -21,7 +21,7 @@ from handler_core.settings import Settings
 from tests.evals.fakes import questions, run_into
 from tests.evals.test_cli import cli
 from tests.helpers import ROOT, reply, require, user
-from tests.models import GPT2, SMOL, generate, random_ids, tiny_tokenizer
+from tests.models import GPT2, SMOL, generate, random_ids, reference_model, tiny_core, tiny_model, tiny_tokenizer
 
 CONTAINER_PYTHON = ROOT / ".venv-container" / "bin" / "python"
 
@@ -83,12 +83,7 @@ def test_transformers_writes_the_same_under_the_generation_config(backend, tiny_
 
 def test_the_export_runs_on_the_stock_containers_libraries(smol, gpt2, adapter_dirs, tiny_dir, tmp_path):
     require(CONTAINER_PYTHON.exists(), "`make container`")
-    # A repository as the container's own transformers would have saved it.
-    base = Path(shutil.copytree(tiny_dir, tmp_path / "base"))
-    tokenizer = json.loads((base / "tokenizer_config.json").read_text()) | {
-        "tokenizer_class": "PreTrainedTokenizerFast"
-    }
-    (base / "tokenizer_config.json").write_text(json.dumps(tokenizer))
+    base = tiny_dir
     core = Core(Settings(model=str(base), adapters={"a": adapter_dirs["a"]}, dtype="float32"))
     exported(LocalBackend(core), "a:adapter=a,max_tokens=12", "endpoint", tmp_path / "out")
 
@@ -106,3 +101,48 @@ def test_the_export_runs_on_the_stock_containers_libraries(smol, gpt2, adapter_d
         tiny_tokenizer(),
     )
     assert found["adapter_ids"] == generate(peft, tokenizer.encode("the red fox"), 12)
+
+
+IN_CONTAINER = """
+import json, runpy, sys
+sys.path.insert(0, sys.argv[1])
+found = []
+for folder in sys.argv[1:]:
+    handler = runpy.run_path(folder + "/handler.py")["EndpointHandler"](folder)
+    messages = [{"role": "user", "content": "Tell a long story."}]
+    (answer,) = handler({"inputs": messages, "parameters": {"details": True}})
+    found.append([token["id"] for token in answer["details"]["tokens"]])
+print(json.dumps(found))
+"""
+
+
+def test_a_repository_that_transformers_5_saved_writes_the_same_in_the_container(tmp_path):
+    require(CONTAINER_PYTHON.exists(), "`make container`")
+    scaled = {"rope_type": "linear", "factor": 4.0, "rope_theta": 50.0}
+    by_layer = {"full_attention": scaled, "sliding_attention": {"rope_type": "default", "rope_theta": 7.0}}
+    partial = {"rope_type": "default", "rope_theta": 50.0, "partial_rotary_factor": 0.5}
+    ropes = {"qwen3": scaled, "gemma3": by_layer, "gpt_neox": partial}
+    pairs = [
+        reference_model(SMOL),
+        *((tiny_model(name, rope_parameters=rope), tiny_tokenizer()) for name, rope in ropes.items()),
+    ]
+    folders, expected = [tmp_path / str(number) for number in range(len(pairs))], []
+    for folder, (model, tokenizer) in zip(folders, pairs, strict=True):
+        for part in (model, tokenizer):
+            part.save_pretrained(tmp_path / "saved")
+        backend = LocalBackend(Core(Settings(model=str(tmp_path / "saved"), dtype="float32")))
+        exported(backend, "a:max_tokens=48,ignore_eos=true", "endpoint", folder)
+        shutil.copytree(tmp_path / "saved", folder, dirs_exist_ok=True)
+        shutil.rmtree(tmp_path / "saved")
+        ids = tokenizer.apply_chat_template(user("Tell a long story."), add_generation_prompt=True)["input_ids"]
+        expected.append(generate(model, ids, 48, eos_token_id=-1))
+    done = subprocess.run(
+        [CONTAINER_PYTHON, "-I", "-c", IN_CONTAINER, *folders], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert json.loads(done.stdout) == expected
+
+
+def test_export_warns_of_an_architecture_that_the_container_lacks(tmp_path):
+    notes = exported(LocalBackend(tiny_core("lfm2")), "a", "endpoint", tmp_path)
+    assert any("lacks the architecture lfm2" in note and "--to space" in note for note in notes)

@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from evals.backends import endpoint
+from evals.backends import http
 from evals.backends.endpoint import EndpointBackend
 from evals.backends.local import LocalBackend
 from evals.cases import Case, Turn
@@ -18,7 +18,7 @@ from tests.models import tiny_core
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    monkeypatch.setattr(endpoint, "_WAITS", (0.01,) * 3)
+    monkeypatch.setattr(http, "_WAITS", (0.01,) * 3)
 
 
 @contextmanager

@@ -75,9 +75,8 @@ def test_the_likeliest_option_by_its_letter_or_by_its_text(tiny_dir, template):
         start = len(tokenizer.encode(prompt))
         wholes = [tokenizer.encode(f"{prompt} {each}") for each in (options if template else "ABCD")]
         sums = [their_loss(model, ids, start) * (len(ids) - start) for ids in wholes]
-        assert reason.startswith(
-            f"the likeliest is {'ABCD'[sums.index(min(sums))]}, at a logprob of -{min(sums):.1f}"[:-1]
-        )
+        assert reason.startswith(f"the likeliest is {'ABCD'[sums.index(min(sums))]},")
+        assert -float(reason.split()[-1]) == pytest.approx(min(sums), abs=0.01)
 
 
 def test_options_share_their_prompts_kv(tmp_path):

@@ -1,6 +1,7 @@
 """Requests with options that the engine lacks run outside the batch, through transformers' `generate`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -33,7 +34,10 @@ def run_generate(model: Any, sequences: list[Sequence], between_tokens: Callable
     beams = first.params.num_beams > 1
     for group in [sequences] if beams else [[sequence] for sequence in sequences]:
         prompt = torch.tensor([first.request.prompt_ids], device=model.device)
-        with torch.random.fork_rng(devices=[model.device] if model.device.type == "cuda" else []):
+        with (
+            _without_own_defaults(model),
+            torch.random.fork_rng(devices=[model.device] if model.device.type == "cuda" else []),
+        ):
             torch.manual_seed(group[0].seed)
             outputs = model.generate(
                 prompt,
@@ -45,6 +49,16 @@ def run_generate(model: Any, sequences: list[Sequence], between_tokens: Callable
             return
         for sequence, ids in zip(group, outputs.tolist(), strict=True):
             _replay(model, sequence, ids)
+
+
+@contextmanager
+def _without_own_defaults(model: Any) -> Iterator[None]:
+    """The request's parameters hold the model's already, and `generate` would put back what a request turned off."""
+    own, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        yield
+    finally:
+        model.generation_config = own
 
 
 def score(model: Any, sequence: Sequence, ids: list[int], start: int) -> list[Token]:

@@ -1,0 +1,64 @@
+"""Where a model runs, and in which precision."""
+
+import importlib.util
+import logging
+from typing import Any
+
+import torch
+
+from handler_core import compat
+from handler_core.errors import LoadError
+from handler_core.settings import Settings, on_zero_gpu
+
+logger = logging.getLogger(__name__)
+
+
+def choose_device(requested: str) -> str:
+    if requested != "auto":
+        return requested
+    return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def choose_dtype(requested: str, device: str) -> torch.dtype:
+    if device == "cpu" and requested == "float16":
+        logger.warning("float16 is over ten times slower than bfloat16 on a CPU; choosing a faster type")
+    elif requested != "auto":
+        dtype: torch.dtype = getattr(torch, requested)
+        return dtype
+    if device == "cpu":
+        return torch.bfloat16 if _cpu_has_bfloat16() else torch.float32
+    native = device.startswith("cuda") and (on_zero_gpu() or torch.cuda.get_device_capability()[0] >= 8)
+    return torch.bfloat16 if native else torch.float16
+
+
+def _cpu_has_bfloat16() -> bool:
+    # oneDNN's own answer is also yes where it only emulates the type, which is slower than float32.
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def placement_of(settings: Settings) -> dict[str, Any]:
+    device = choose_device(settings.device)
+    placement: dict[str, Any] = {compat.DTYPE_ARGUMENT: choose_dtype(settings.dtype, device)}
+    if device != "cpu" and not on_zero_gpu():  # ZeroGPU's pretend device takes the model only after loading
+        placement["device_map"] = "auto" if (settings.device, device) == ("auto", "cuda") else device
+    if settings.quantization == "4bit":
+        if not importlib.util.find_spec("bitsandbytes"):
+            raise LoadError('4-bit weights need bitsandbytes: pip install ".[4bit]"')
+        from transformers import BitsAndBytesConfig
+
+        # As QLoRA trains.
+        dtype = placement[compat.DTYPE_ARGUMENT]
+        options = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
+        placement = (
+            {"device_map": device}
+            | placement
+            | {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, **options)}
+        )
+    if settings.quantization == "int8":
+        if not importlib.util.find_spec("torchao"):
+            raise LoadError('8-bit weights need torchao: pip install ".[int8]"')
+        from torchao.quantization import Int8WeightOnlyConfig
+        from transformers import TorchAoConfig
+
+        placement["quantization_config"] = TorchAoConfig(Int8WeightOnlyConfig())
+    return placement
