@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test check docs benchmark container
+.PHONY: run test check docs benchmark gpu-check container
 
 run: .venv/installed
 	$(BIN)/python app.py $(ARGS)
@@ -20,6 +20,10 @@ docs: .venv/installed
 
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# With the Python that is active where there is no .venv, so that a machine without a network installs nothing.
+gpu-check:
+	HF_HUB_OFFLINE=1 $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 # A second environment, like the stock Inference Endpoints container, for the test of the exported handler.
 container:

@@ -1,9 +1,6 @@
 """python -m benchmarks"""
 
-import sys
-from collections import defaultdict
-from contextlib import ExitStack, closing
-from statistics import median
+from functools import partial
 from typing import Annotated, Any
 
 import torch
@@ -12,12 +9,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from typer import Option
 
 from benchmarks import peers
-from benchmarks.timing import PeerProcess, Timing, read_bytes_per_second
-from benchmarks.workloads import WORKLOADS, load_workload
-from handler_core.devices import choose_device, choose_dtype
+from benchmarks.ours import Ours
+from benchmarks.timing import print_bandwidth_limit, print_table, time_in_turns
+from benchmarks.workloads import WORKLOADS
+from handler_core.devices import choose_device
 from handler_core.settings import Settings
 
-_OURS = "ours"
 _TRANSFORMERS = {"generate": peers.Generate, "padded": peers.Padded, "continuous": peers.Continuous}
 
 
@@ -29,6 +26,7 @@ def main(
     peer: Annotated[list[str] | None, Option(help=f"{', '.join(_TRANSFORMERS)}, or none. Default: all.")] = None,
     server: Annotated[list[str] | None, Option(help="An OpenAI-compatible server, as http://HOST:PORT/v1.")] = None,
     variant: Annotated[list[str] | None, Option(help="Ours with one setting changed, as speculation=false.")] = None,
+    checkout: Annotated[list[str] | None, Option(help="A folder that holds another commit of ours.")] = None,
     clients: Annotated[int | None, Option(help="Requests at one time in the sweep. Default: all.")] = None,
     rounds: int = 3,
     quick: Annotated[bool, Option("--quick", help="One round of a quarter of the requests and tokens.")] = False,
@@ -36,51 +34,18 @@ def main(
     """Time the workloads on us and on our peers, in turns."""
     given: dict[str, Any] = {"model": model, "dtype": dtype, "adapters": {"lora": adapter} if adapter else None}
     settings = Settings.read(**given)
-    makers: dict[str, tuple[Any, object]] = {_OURS: (peers.Ours, settings)}
-    makers |= {each: (peers.Ours, Settings.read(**given | dict([each.split("=", 1)]))) for each in variant or []}
-    makers |= {name: (_TRANSFORMERS[name], settings) for name in peer or _TRANSFORMERS if name != "none"}
-    makers |= {url: (peers.Server, url) for url in server or []}
-    tokenizer = AutoTokenizer.from_pretrained(model)
-
-    timings: dict[str, dict[str, list[Timing]]] = defaultdict(lambda: defaultdict(list))
-    with ExitStack() as stack:
-        processes = {name: stack.enter_context(closing(PeerProcess(*maker))) for name, maker in makers.items()}
-        for process in processes.values():
-            process.time(load_workload("steps", tokenizer, 0, quick=True))
-        for round in range(1, 2 if quick else rounds + 1):
-            for name in workload or WORKLOADS:
-                loaded = load_workload(name, tokenizer, round, quick=quick, clients=clients)
-                for label, process in processes.items():
-                    if label != "padded" or loaded.clients > 1:  # a batch of one is `generate`
-                        timings[name][label].append(timing := process.time(loaded))
-                        print(f"round {round}, {name}, {label}: {timing.rate:.1f} tokens/s", file=sys.stderr)
-    _print_table(timings, server or [])
-    _print_limit(settings, timings)
-
-
-def _print_table(timings: dict[str, dict[str, list[Timing]]], servers: list[str]) -> None:
-    print("| Workload | Peer | tokens/s | range | ours ÷ peer | first token, s | peak MB |\n" + "|---" * 7 + "|")
-    for name, by_peer in timings.items():
-        for label, own in by_peer.items():
-            rates = [each.rate for each in own]
-            ratio = median(ours.rate / each.rate for ours, each in zip(by_peer[_OURS], own, strict=True))
-            first = median(each.first_token_seconds for each in own)
-            memory = "" if label in servers else f"{own[-1].peak_megabytes:,.0f}"
-            spread = f"{min(rates):.0f} to {max(rates):.0f}"
-            print(f"| {name} | {label} | {median(rates):.1f} | {spread} | {ratio:.2f} | {first:.2f} | {memory} |")
-
-
-def _print_limit(settings: Settings, timings: dict[str, dict[str, list[Timing]]]) -> None:
-    device = choose_device(settings.device)
-    dtype = choose_dtype(settings.dtype, device)
+    makers: dict[str, Any] = {"ours": partial(Ours, given)}
+    makers |= {each: partial(Ours, given | dict([each.split("=", 1)])) for each in variant or []}
+    makers |= {folder: partial(Ours, given, folder) for folder in checkout or []}
+    makers |= {name: partial(_TRANSFORMERS[name], settings) for name in peer or _TRANSFORMERS if name != "none"}
+    makers |= {url: partial(peers.Server, url) for url in server or []}
+    tokenizer, device = AutoTokenizer.from_pretrained(model), choose_device(settings.device)
+    timings = time_in_turns(makers, workload or [*WORKLOADS], tokenizer, rounds=rounds, quick=quick, clients=clients)
+    print_table(timings)
+    print(f"\n{model}, dtype {dtype}, {device}, {torch.get_num_threads()} threads, torch {torch.__version__}.")
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(settings.model))
-    size = model.num_parameters() * dtype.itemsize
-    limit = read_bytes_per_second(device, size) / size
-    print(f"\n{settings.model}, {dtype}, {device}, {torch.get_num_threads()} threads, torch {torch.__version__}.")
-    print(f"Reading the {size / 1e6:,.0f} MB of weights once a token allows {limit:.0f} tokens/s.")
-    if "solo" in timings:
-        print(f"On solo we reach {median(each.rate for each in timings['solo'][_OURS]) / limit:.0%} of that.")
+        stored = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
+    print_bandwidth_limit(timings, device, stored.num_parameters() * stored.dtype.itemsize)
 
 
 if __name__ == "__main__":

@@ -1,63 +1,20 @@
-"""The ways of generating that are timed. Each gives, for every request, its new tokens and its time to the first."""
+"""The other ways of generating. Each gives, for every request, its new tokens and its time to the first."""
 
 import json
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import httpx
 import torch
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
-from benchmarks.workloads import BenchmarkRequest, Workload
-from evals.backends.endpoint import choose_api
-from evals.backends.http import Connection
-from handler_core.core import Core
+from benchmarks.workloads import BenchmarkRequest, Measurement, Workload
 from handler_core.devices import choose_device, choose_dtype
 from handler_core.settings import Settings
 
 _PADDED_BATCH = 16
 _SAMPLE = 6  # one at a time, the rate does not depend on how many requests wait
-
-
-class Measurement(NamedTuple):
-    request: BenchmarkRequest
-    tokens: int
-    first_token_seconds: float
-
-
-class Peer(Protocol):
-    def run(self, workload: Workload) -> list[Measurement]: ...
-
-
-def _by_clients(measure: Callable[[BenchmarkRequest], Measurement], workload: Workload) -> list[Measurement]:
-    with ThreadPoolExecutor(workload.clients) as clients:
-        return list(clients.map(measure, workload.requests))
-
-
-class Ours:
-    def __init__(self, settings: Settings) -> None:
-        self._core = Core(settings)
-        self._adapter = next(iter(settings.adapters), None)
-
-    def run(self, workload: Workload) -> list[Measurement]:
-        if workload.clients == len(workload.requests):
-            return self._measure(workload.requests)
-        return _by_clients(lambda request: self._measure([request])[0], workload)
-
-    def _measure(self, requests: list[BenchmarkRequest]) -> list[Measurement]:
-        fixed = {"ignore_eos": True, "adapter": self._adapter}
-        items = [
-            (request.ids, request.parameters | fixed | {"max_new_tokens": request.new_tokens, "seed": request.seed})
-            for request in requests
-        ]
-        replies = self._core.generate(self._core.prepare_all(items))
-        return [
-            Measurement(request, len(reply.tokens), reply.first_token_seconds or 0)
-            for request, reply in zip(requests, replies, strict=True)
-        ]
 
 
 def _transformers_model(settings: Settings) -> Any:
@@ -165,12 +122,15 @@ class Continuous:
 
 class Server:
     def __init__(self, url: str) -> None:
+        from evals.backends.endpoint import choose_api  # `make gpu-check` needs none of the eval's libraries
+        from evals.backends.http import Connection
+
         fresh = httpx.Limits(max_connections=None, max_keepalive_connections=0)  # llama-server drops idle ones
         self._client = httpx.Client(base_url=url, timeout=None, limits=fresh)
         self._api = choose_api(Connection(url), None)
 
     def run(self, workload: Workload) -> list[Measurement]:
-        return _by_clients(self._measure, workload)
+        return workload.by_clients(self._measure)
 
     def _measure(self, request: BenchmarkRequest) -> Measurement:
         parameters = request.parameters | {

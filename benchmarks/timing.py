@@ -4,30 +4,79 @@ import multiprocessing
 import resource
 import sys
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from statistics import median
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import transformers
 
-from benchmarks.peers import Peer
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Measurement, Workload, load_workload
+
+
+class Peer(Protocol):
+    def run(self, workload: Workload) -> list[Measurement]: ...
 
 
 @dataclass(frozen=True)
 class Timing:
-    rate: float  # new tokens a second of wall time
+    rate: float  # tokens a second
     first_token_seconds: float
     peak_megabytes: float
+    start_seconds: float
 
 
-class PeerProcess:
-    def __init__(self, make: Callable[[Any], Peer], argument: object) -> None:
+Timings = dict[str, dict[str, list[Timing]]]  # by workload and peer, one for each round
+
+
+def time_in_turns(
+    makers: dict[str, Callable[[], Peer]],
+    workloads: Sequence[str],
+    tokenizer: Any,
+    *,
+    rounds: int,
+    quick: bool = False,
+    clients: int | None = None,
+) -> Timings:
+    timings: Timings = defaultdict(lambda: defaultdict(list))
+    with ExitStack() as stack:
+        processes = {}
+        for label, make in makers.items():
+            processes[label] = stack.enter_context(closing(_PeerProcess(make)))
+            processes[label].time(load_workload("solo", tokenizer, 0, quick=True))
+        for round in range(1, 2 if quick else rounds + 1):
+            for name in workloads:
+                workload = load_workload(name, tokenizer, round, quick=quick, clients=clients)
+                for label, process in processes.items():
+                    if not label.startswith("padded") or workload.clients > 1:  # a batch of one is `generate`
+                        timings[name][label].append(timing := process.time(workload))
+                        print(f"round {round}, {name}, {label}: {timing.rate:.1f} tokens/s", file=sys.stderr)
+    return timings
+
+
+def print_table(timings: Timings) -> None:
+    """Ratios are of the first peer. A server's memory and start are not ours to see."""
+    titles = ["Workload", "Peer", "tokens/s", "range", "ours ÷ peer", "first token, s", "peak MB", "start, s"]
+    print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
+    for name, by_peer in timings.items():
+        ours = next(iter(by_peer.values()))
+        for label, own in by_peer.items():
+            rates = [each.rate for each in own]
+            ratio = median(one.rate / other.rate for one, other in zip(ours, own, strict=True))
+            first = median(each.first_token_seconds for each in own)
+            process = " | " if "://" in label else f"{own[-1].peak_megabytes:,.0f} | {own[-1].start_seconds:.1f}"
+            spread = f"{min(rates):.0f} to {max(rates):.0f}"
+            print(f"| {name} | {label} | {median(rates):.1f} | {spread} | {ratio:.2f} | {first:.2f} | {process} |")
+
+
+class _PeerProcess:
+    def __init__(self, make: Callable[[], Peer]) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, other_end = context.Pipe()
-        self._process = context.Process(target=_serve, args=(other_end, make, argument), daemon=True)
+        self._process = context.Process(target=_serve, args=(other_end, make), daemon=True)
         self._process.start()
         other_end.close()
 
@@ -40,20 +89,20 @@ class PeerProcess:
         self._process.kill()
 
 
-def _serve(pipe: Any, make: Callable[[Any], Peer], argument: object) -> None:
+def _serve(pipe: Any, make: Callable[[], Peer]) -> None:
     transformers.logging.disable_progress_bar()
-    peer = make(argument)
+    started = time.perf_counter()
+    peer = make()
+    start_seconds = time.perf_counter() - started
     while True:
         workload = pipe.recv()
         started = time.perf_counter()
         measurements = peer.run(workload)
-        seconds = time.perf_counter() - started
+        rate = workload.rate(measurements, time.perf_counter() - started)
         if wrong := [each for each in measurements if each.tokens != each.request.new_tokens]:
-            raise RuntimeError(
-                f"{make.__name__} made {wrong[0].tokens} tokens where {wrong[0].request.new_tokens} were due"
-            )
-        rate = sum(each.tokens for each in measurements) / seconds
-        pipe.send(Timing(rate, median(each.first_token_seconds for each in measurements), _peak_megabytes()))
+            raise RuntimeError(f"{make} made {wrong[0].tokens} tokens where {wrong[0].request.new_tokens} were due")
+        first_token_seconds = median(each.first_token_seconds for each in measurements)
+        pipe.send(Timing(rate, first_token_seconds, _peak_megabytes(), start_seconds))
 
 
 def _peak_megabytes() -> float:
@@ -62,7 +111,15 @@ def _peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def read_bytes_per_second(device: str, size: int) -> float:
+def print_bandwidth_limit(timings: Timings, device: str, size: int) -> None:
+    limit = _read_bytes_per_second(device, size) / size
+    print(f"Reading the {size / 1e6:,.0f} MB of weights once a token allows {limit:.0f} tokens/s.")
+    if "solo" in timings:
+        ours = next(iter(timings["solo"].values()))
+        print(f"On solo we reach {median(each.rate for each in ours) / limit:.0%} of that.")
+
+
+def _read_bytes_per_second(device: str, size: int) -> float:
     """How fast the device reads as many bytes as the weights have. No single stream can beat that."""
     block, best = torch.ones(size // 4096 + 1, 1024, device=device), 0.0
     vector = torch.ones(1024, device=device)

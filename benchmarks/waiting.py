@@ -7,12 +7,11 @@ import httpx
 import typer
 from gradio_client import Client
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import PROSE
 
 
 def main(url: str, chats: int = 12) -> None:
-    system = WORKLOADS["sweep"]["requests"][0]["messages"][0]["content"]
-    prompts = [f"Customer {number} wrote: {system[:300]} Reply to them." for number in range(500)]
+    prompts = [f"Customer {number} wrote: {PROSE[:300]} Reply to them." for number in range(500)]
     sets = {f"t{each}": {"temperature": each, "max_new_tokens": 64} for each in (0.5, 0.8, 1.1)}
     job = Client(url, verbose=False).submit(prompts, sets, api_name="/evaluate")
     waits = []

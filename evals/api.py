@@ -90,7 +90,7 @@ def evaluate(
     scratch = tempfile.TemporaryDirectory(prefix="eval-")
     folder = RunFolder(Path(out or scratch.name))
     plan = plan_for_folder(spec, folder)
-    with BackendLoader(spec) as backends, tqdm(total=plan.size, disable=not progress, leave=False) as bar:
+    with BackendLoader(plan.spec) as backends, tqdm(total=plan.size, disable=not progress, leave=False) as bar:
 
         def show(now: Progress) -> None:
             bar.total, bar.unit = now.total, f" {now.unit}"

@@ -29,9 +29,19 @@ class AdapterFiles:
         return {key.replace("_orig_mod.", ""): value for key, value in saved.items()}
 
     @cached_property
+    def _keys(self) -> list[str]:
+        return list(self.weights())
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.why_unshareable and all(
+            key.endswith((".lora_A.weight", ".lora_B.weight")) for key in self._keys
+        )
+
+    @property
     def is_multimodal(self) -> bool:
         """Whether it was trained on a class that holds the language model beside a vision model."""
-        return any("language_model." in key for key in self.weights())
+        return any("language_model." in key for key in self._keys)
 
     @property
     def why_unservable(self) -> str:

@@ -107,7 +107,7 @@ class Adapters:
         # peft only warns of these, and would run with a part of the adapter.
         missing = [key for key in report.missing_keys if peft_name in key.split(".")]
         # Trained tokens of tied embeddings are saved under both names, and loaded under one.
-        unexpected = sorted(key for key in report.unexpected_keys if key not in expected)
+        unexpected = sorted(key for key in report.unexpected_keys if "trainable_tokens" not in key)
         if wrong := unexpected or missing:
             kind = "match no layer of the model" if unexpected else "are missing from its file"
             raise ValueError(f"{len(wrong)} keys {kind}, such as {', '.join(wrong[:3])}. Is --base the right model?")

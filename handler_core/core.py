@@ -12,7 +12,6 @@ from typing import Any
 from handler_core.admission import check_params, check_prompts, check_raw_parameters
 from handler_core.engine.drivers import Driver, Submission, ThreadDriver, run_on_temporary_thread
 from handler_core.engine.engine import Engine
-from handler_core.engine.runners.batched import BatchedRunner
 from handler_core.engine.types import Request
 from handler_core.engine.zerogpu import ZeroGpuDriver
 from handler_core.errors import BusyError, LimitError, RequestError
@@ -33,7 +32,7 @@ _QUANTIZATION_LIBRARIES = {
     **{name: ["bitsandbytes"] for name in ("4bit", "bitsandbytes")},
     **{name: ["optimum", "gptqmodel"] for name in ("gptq", "awq")},
     **{name: [name] for name in ("torchao", "compressed-tensors", "hqq")},
-    "int8": ["torchao"],
+    "int8": ["torchao"],  # on a GPU
 }
 
 
@@ -67,7 +66,7 @@ class Core:
             model=settings.model,
             revision=loaded.revision,
             base=loaded.base,
-            dtype=str(loaded.model.dtype).removeprefix("torch."),
+            dtype=str(self.engine.runner_choice.dtype).removeprefix("torch."),
             quantization=quantization,
             template=hashlib.sha256(template).hexdigest()[:16] if self.prompter().has_template else "",
             context=self.engine.context,
@@ -87,7 +86,7 @@ class Core:
 
     @property
     def runner_name(self) -> str:
-        return "batched" if isinstance(self.engine.runner, BatchedRunner) else "solo"
+        return type(self.engine.runner).__name__.removesuffix("Runner").lower()
 
     @property
     def device(self) -> str:

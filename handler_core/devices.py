@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+from functools import cache
 from typing import Any
 
 import torch
@@ -36,11 +37,40 @@ def _cpu_has_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
-def placement_of(settings: Settings) -> dict[str, Any]:
+def uses_kernels(settings: Settings, config: Any) -> bool:
+    """Experts are no linear layers, so the kernels would hold them in 32 bits. That takes asking for."""
+    text = config.get_text_config()
+    has_experts = any(getattr(text, name, None) for name in ("num_local_experts", "num_experts", "n_routed_experts"))
+    return (
+        settings.kernels
+        and choose_device(settings.device) == "cpu"
+        and not on_zero_gpu()
+        and settings.quantization != "4bit"
+        and not getattr(config, "quantization_config", None)
+        and not (has_experts and settings.dtype != "float32")
+        and _has_numba()
+    )
+
+
+@cache
+def _has_numba() -> bool:
+    try:
+        from handler_core.engine.kernels.runtime import IS_SUPPORTED
+    except ImportError as error:
+        logger.warning("Going on without the kernels, which need Numba: %s", error)
+        return False
+    return IS_SUPPORTED
+
+
+def placement_of(settings: Settings, config: Any, stored: torch.dtype) -> dict[str, Any]:
+    """`stored` is the type that holds the checkpoint's weights exactly, which the kernels keep."""
+    if uses_kernels(settings, config):
+        return {compat.DTYPE_ARGUMENT: torch.bfloat16 if settings.dtype == "bfloat16" else stored}
     device = choose_device(settings.device)
     placement: dict[str, Any] = {compat.DTYPE_ARGUMENT: choose_dtype(settings.dtype, device)}
     if device != "cpu" and not on_zero_gpu():  # ZeroGPU's pretend device takes the model only after loading
-        placement["device_map"] = "auto" if (settings.device, device) == ("auto", "cuda") else device
+        # "sequential" fills one GPU before it takes the next.
+        placement["device_map"] = "sequential" if (settings.device, device) == ("auto", "cuda") else device
     if settings.quantization == "4bit":
         if not importlib.util.find_spec("bitsandbytes"):
             raise LoadError('4-bit weights need bitsandbytes: pip install ".[4bit]"')

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from handler_core import compat
@@ -66,7 +67,7 @@ def load(settings: Settings) -> Loaded:
         if default and find_adapter(name, revision):
             raise LoadError(f"{name} is an adapter too.")
         with explained(name):
-            model = _load_model(name, revision, settings, any(each.is_multimodal for each in files.values()))
+            model = _load_model(name, revision, settings, list(files.values()))
             tokenizers: dict[str | None, Any] = {None: _load_tokenizer(name, revision, settings)}
             version = version_of(name, revision)
     except LoadError as error:
@@ -82,17 +83,19 @@ def load(settings: Settings) -> Loaded:
     return Loaded(model, tokenizers, adapters, version, name if default else "")
 
 
-def _load_model(name: str, revision: str | None, settings: Settings, multimodal: bool) -> Any:
+def _load_model(name: str, revision: str | None, settings: Settings, adapters: list[AdapterFiles]) -> Any:
     """A model that also sees images is loaded whole where it has no class for text alone, or an adapter needs it."""
     options = hub_options(name, revision) | {"trust_remote_code": settings.trust_remote_code}
     config = compat.load_config(name, options)
     _check_config(name, config)
-    kind = AutoModelForImageTextToText
+    kind, multimodal = AutoModelForImageTextToText, any(each.is_multimodal for each in adapters)
     if type(config) not in kind._model_mapping or (
         type(config) in AutoModelForCausalLM._model_mapping and not multimodal
     ):
         kind = AutoModelForCausalLM
-    options |= placement_of(settings) | {"output_loading_info": True} | compat.config_argument(config)
+    # Any other adapter's weights would be rounded to the base's type.
+    stored = _stored_dtype(name, revision) if all(each.is_plain for each in adapters) else torch.float32
+    options |= placement_of(settings, config, stored) | {"output_loading_info": True} | compat.config_argument(config)
     model, report = kind.from_pretrained(name, **options)
     if any(re.search(prefix, key) for prefix in _WRAPPER_PREFIXES for key in report["unexpected_keys"]):
         del model
@@ -106,6 +109,19 @@ def _load_model(name: str, revision: str | None, settings: Settings, multimodal:
             f"such as {missing[0]}, which would be random.{found}"
         )
     return model.eval()
+
+
+def _stored_dtype(name: str, revision: str | None) -> torch.dtype:
+    """By the files themselves, since a config's dtype can be wrong. Where they mix types, float32 holds all."""
+    index = fetch(name, revision, "model.safetensors.index.json")
+    types = set()
+    for file in set(json.loads(index.read_bytes())["weight_map"].values()) if index else ["model.safetensors"]:
+        if not (path := fetch(name, revision, file)):
+            return torch.float32
+        with safe_open(path, "pt") as opened:
+            types |= {opened.get_slice(key).get_dtype() for key in opened.keys()}  # noqa: SIM118
+    floats = {each for each in types if "F" in each}
+    return torch.bfloat16 if floats == {"BF16"} else torch.float16 if floats == {"F16"} else torch.float32
 
 
 def _check_config(name: str, config: Any) -> None:

@@ -107,10 +107,12 @@ class Settings(Limits):
     base_revision: str | None = _setting(None, "The branch, tag or commit of `HANDLER_BASE` on the Hub.")
     adapters: Annotated[dict[str, str], NoDecode] = _setting({}, "LoRA adapters, as `name=id_or_folder,name=...`.")
     profile: str = _setting("default", "A built-in profile's name, or the path of a profile file.")
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = _setting("auto", "`auto` is what is fast on the device.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = _setting(
+        "auto", "`auto` is float32 sums on a CPU, and 16 bits on a GPU."
+    )
     device: str = _setting("auto", "`cpu`, `mps`, `cuda:N`, or `auto`: every GPU, else MPS, else the CPU.")
     quantization: Literal["int8", "4bit"] | None = _setting(
-        None, "Keep linear weights in 8 bits (the `int8` extra), or in QLoRA's 4 (the `4bit` extra)."
+        None, "Keep linear weights in 8 bits (on a GPU, the `int8` extra), or in QLoRA's 4 (the `4bit` extra)."
     )
     int8: bool = _setting(False, "The same as the quantization `int8`.")
     trust_remote_code: bool = _setting(False, "Run the Python code in the model's repository.")
@@ -123,14 +125,17 @@ class Settings(Limits):
 
     runner: Literal["auto", "solo"] = _setting("auto", "`solo` skips the probe and runs one sequence at a time.")
     threads: int | None = _setting(None, "CPU threads; `CPU_CORES` on a Space, else torch's choice.", ge=1)
-    kv_cache_mb: float | None = _setting(None, "KV pool size; 2048, or 60% of free memory on CUDA.", gt=0)
+    kv_cache_mb: float | None = _setting(
+        None, "KV pool size; 60% of free memory on CUDA, else up to 4096, of which cached prefixes keep 768.", gt=0
+    )
     batch_size: int = _setting(64, "Sequences that run at one time.", ge=1)
     step_tokens: int | None = _setting(None, "Prompt tokens in one step; 256, or 2048 on a GPU.", ge=1)
     prefix_cache: bool = _setting(True, "Share the KV of equal prefixes, and the rows of equal sequences.")
-    shared_attention: bool = _setting(True, "On a CPU, read a prefix that a batch shares once for all rows.")
-    packed_weights: bool = _setting(True, "On a CPU, lay linear weights out for oneDNN once, at load.")
-    lean_layers: bool = _setting(True, "Run Llama-style layers with fused projections and fewer operations.")
-    plain_copies: bool = _setting(True, "On a CPU, hold up to 224 MB of small matrices twice, for one stream.")
+    kernels: bool = _setting(True, "On a CPU, run on our compiled kernels, and not on torch's.")
+    lean_layers: bool = _setting(True, "Run Llama-style models in one fused pass.")
+    shared_attention: bool = _setting(True, "Accepted, without effect.")
+    packed_weights: bool = _setting(True, "Accepted, without effect.")
+    plain_copies: bool = _setting(True, "Accepted, without effect.")
     speculation: bool = _setting(True, "Draft tokens from earlier text, and verify them in the same pass.")
     cuda_graphs: bool = _setting(True, "On one CUDA device, replay decode steps from captured graphs.")
 

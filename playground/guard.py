@@ -33,6 +33,7 @@ class GradioGuard:
                 _refuse_urls(self._settings.parse_json(body or "null", "the body"))
             elif on_zero_gpu():  # `spaces` looks here for the visitor whose quota pays
                 LocalContext.request.set(gr.Request(request))
+                LocalContext.blocks.set(self._page)  # by this it finds the sockets that its forked worker must close
         except RequestError as error:
             return await _refusal(str(error), error.status)(scope, receive, send)
         except HTTPException as error:

@@ -14,6 +14,7 @@ import pytest
 from hypothesis import strategies as st
 
 from handler_core.engine.drivers import ThreadDriver
+from tests.models import generate
 
 ROOT = Path(__file__).parent.parent
 PROMPTSETS = ROOT.parent / "shared" / "promptsets"
@@ -131,3 +132,14 @@ def run_out(core, limit=5000):
             return
         core.engine.step()
     raise AssertionError("the engine never finished")
+
+
+def assert_exact(core, model, prompts, count=14, **options):
+    expected = [generate(model, ids, count, **options) for ids in prompts]
+    requests = [core.prepare(ids, {"max_new_tokens": count}) for ids in prompts]
+    for warm in (False, True):
+        assert [each.ids for each in core.generate(requests)] == expected, f"in a batch, {warm=}"
+    assert_drained(core)
+    core.engine.scheduler.reset_cache()
+    for warm in (False, True):
+        assert [core.generate([request])[0].ids for request in requests] == expected, f"alone, {warm=}"

@@ -34,6 +34,10 @@ COMMON = {
 }
 HALF_SLIDING = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "rope_theta": 10000.0}
+QWEN3_5 = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 16} | {
+    f"linear_{name}": size
+    for name, size in {"key_head_dim": 8, "value_head_dim": 8, "num_key_heads": 2, "num_value_heads": 4}.items()
+}
 # name: (model type, config, the runner that it must get)
 ARCHITECTURES = {
     "llama": ("llama", {}, "batched"),
@@ -50,10 +54,15 @@ ARCHITECTURES = {
     "gpt_neox": ("gpt_neox", {}, "batched"),
     "granite": ("granite", {"residual_multiplier": 0.9}, "batched"),
     "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}, "batched"),
-    "gpt_oss": ("gpt_oss", {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, **HALF_SLIDING}, "solo"),
-    "bloom": ("bloom", {}, "solo"),
-    "mamba": ("mamba", {"state_size": 4}, "solo"),
-    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"]}, "solo"),
+    "gpt_oss": (
+        "gpt_oss",
+        {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, **HALF_SLIDING},
+        "lockstep",
+    ),
+    "bloom": ("bloom", {}, "lockstep"),
+    "mamba": ("mamba", {"state_size": 4}, "lockstep"),
+    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"]}, "lockstep"),
+    "qwen3_5": ("qwen3_5_text", QWEN3_5, "lockstep"),
     "dynamic_rope": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "solo"),
     "longrope": ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 24}, "solo"),
 }

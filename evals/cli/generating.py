@@ -168,7 +168,7 @@ def _evaluate(spec: Spec, out: Path | None) -> None:
     plan = plan_for_folder(spec, folder)
     for line in plan.notes:
         note(line)
-    with BackendLoader(spec, note) as backends, progress_line() as show:
+    with BackendLoader(plan.spec, note) as backends, progress_line() as show:
         outcome = execute(plan, EvalContext(backends, folder, on_progress=show), keep_other_sets=True)
     if not isinstance(outcome, Tuning):
         note(str(outcome))

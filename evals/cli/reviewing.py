@@ -124,8 +124,6 @@ def export(
             was, now = each.evaluated[at:][:40], each.exported[at:][:40]
             say(f"  case {each.case_id}, from character {at}: {was!r} became {now!r}")
         if differing and spec.model.dtype != "float32":
-            say(
-                "In 16 bits, the batch's shape moves logits a little, and texts may part. Only float32 repeats exactly."
-            )
+            say("On a GPU or another kind of CPU than the run's, 16-bit logits move a little, and texts may differ.")
         if differing:
             raise Exit(1)

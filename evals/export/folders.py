@@ -39,7 +39,9 @@ def write_endpoint(spec: ExportSpec, folder: Path) -> list[str]:
             "not start there. Export --to space, and run that folder's space.py as a Space or in a custom container."
         )
     if spec.model.quantization == "int8":
-        notes.append("The container's transformers is too old for our 8-bit weights, so they stay in 16 or 32 bits.")
+        notes.append(
+            "On a GPU, the container's transformers is too old for 8-bit weights, so there they stay as they are."
+        )
     if spec.model.revision.startswith(LOCAL):
         notes.append(f"{full_model(spec)} is a local folder. Upload its files and these into one model repository.")
     return [*notes, "Its README.md shows how to upload it, and a request."]

@@ -76,6 +76,7 @@ def _replay(folder: Path, requests: list[dict[str, Any]]) -> list[Any]:
     with tempfile.TemporaryDirectory() as scratch:
         exchange = Path(scratch, "exchange.json")
         exchange.write_text(json.dumps(requests))
+        environment.setdefault("NUMBA_CACHE_DIR", scratch)  # not into the folder that is to be uploaded
         command = [sys.executable, "-B", "-c", _REPLAY, str(folder), str(exchange)]
         done = subprocess.run(command, cwd=scratch, env=environment, capture_output=True, text=True, check=False)
         if done.returncode:

@@ -19,7 +19,8 @@ def execute(plan: Plan, context: EvalContext, *, keep_other_sets: bool = False) 
 
 
 def plan_for_folder(spec: Spec, folder: RunFolder) -> Plan:
-    """Where the spec names no scorer, the folder's own stay."""
+    """Where the spec names no scorer or dtype, the folder's own stay."""
+    spec = _in_recorded_dtype(spec, folder)
     if spec.scorers or not (kept := stored_scorers(folder)):
         return make_plan(spec, spec.settings())
     try:
@@ -30,6 +31,16 @@ def plan_for_folder(spec: Spec, folder: RunFolder) -> Plan:
         plan, note = make_plan(spec, spec.settings()), f"The run was scored by {', '.join(kept)} before"
         return replace(plan, notes=[*plan.notes, f"{note}. To keep that, name the scorers again."])
     return plan
+
+
+def _in_recorded_dtype(spec: Spec, folder: RunFolder) -> Spec:
+    """What `auto` means depends on the machine and the release, and another dtype would repeat all the work."""
+    settings = spec.settings()
+    if settings.dtype != "auto" or spec.endpoint or not folder.exists:
+        return spec
+    models = {each.model or settings.model for each in spec.all_sets}
+    recorded = {each.info.dtype for each in folder.manifest().sets if each.info and each.info.model in models}
+    return spec.model_copy(update={"dtype": recorded.pop()}) if len(recorded) == 1 else spec
 
 
 def stored_scorers(folder: RunFolder) -> list[str]:

@@ -12,7 +12,8 @@ import torch
 from handler_core.adapters import Adapter, Adapters
 from handler_core.engine.runners import hf_generate
 from handler_core.engine.runners.batched import BatchedRunner
-from handler_core.engine.runners.probe import choose_runner
+from handler_core.engine.runners.lockstep import LockstepRunner
+from handler_core.engine.runners.selection import choose_runner
 from handler_core.engine.sampling.grammar import Grammars
 from handler_core.engine.sampling.logprobs import scored_tokens
 from handler_core.engine.sampling.sampler import BrokenLogitsError, sample
@@ -23,6 +24,7 @@ from handler_core.errors import GenerationError, HandlerError, unexpected
 from handler_core.settings import Settings, on_zero_gpu
 from handler_core.vocabulary import Vocabulary
 
+_LOCKSTEP_TOKENS = 2**15  # of all running sequences together
 _UNBOUNDED_CONTEXT = 2**17  # for models that state none, such as Mamba
 
 
@@ -53,9 +55,12 @@ class Engine:
                 settings.batch_size,
                 settings.step_tokens or (256 if on_cpu else 2048),
                 share=settings.prefix_cache,
-                # draft tokens do not fit the captured CUDA graphs
-                speculate=settings.speculation and not self.runner.graphs,
+                speculate=settings.speculation,
+                cached_tokens=self.runner_choice.cached_tokens,
             )
+        elif isinstance(self.runner, LockstepRunner):  # the model's own cache takes a prompt whole
+            tokens = max(self.context, _LOCKSTEP_TOKENS)
+            self.scheduler = Scheduler(tokens, settings.batch_size, tokens, share=False, speculate=False, in_waves=True)
         else:
             self.scheduler = Scheduler(self.context, 1, self.context, share=False, speculate=False)
         self._unbatched: list[list[Sequence]] = []

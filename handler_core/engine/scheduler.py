@@ -35,9 +35,19 @@ class Scheduler:
     """First come, first served, with background work after all other. The last sequence is preempted first."""
 
     def __init__(
-        self, capacity: int, max_num_seqs: int, max_prefill_tokens: int, *, share: bool, speculate: bool
+        self,
+        capacity: int,
+        max_num_seqs: int,
+        max_prefill_tokens: int,
+        *,
+        share: bool,
+        speculate: bool,
+        in_waves: bool = False,
+        cached_tokens: int | None = None,
     ) -> None:
-        self.pool = BlockPool(capacity)
+        """`in_waves` is for a runner whose batches nothing can join: background work then starts many at a time."""
+        self.pool = BlockPool(capacity, cached_tokens)
+        self._in_waves = in_waves
         self.sequences: list[Sequence] = []  # in order of priority
         self.max_num_seqs = self._full_max_num_seqs = max_num_seqs
         self.max_prefill_tokens = self._full_max_prefill_tokens = max_prefill_tokens
@@ -61,6 +71,8 @@ class Scheduler:
         for sequence in self.waiting:
             self._preempt(sequence)
         running = self.running
+        if self._in_waves and sum(bool(each.slots) for each in running) > self.max_num_seqs // 4:
+            running = [each for each in running if each.slots or not each.request.background]
         spans: list[Span] = []
         ending_in: dict[int, Span] = {}
         prefill_budget = self.max_prefill_tokens
@@ -98,7 +110,7 @@ class Scheduler:
 
     def reset_cache(self) -> None:
         """Drop all KV, when some of it cannot be trusted. Unfinished sequences recompute theirs."""
-        self.pool = BlockPool(self.pool.capacity)
+        self.pool = BlockPool(self.pool.capacity, self.pool.cached_tokens)
         for sequence in self.sequences:
             del sequence.slots[:]
 

@@ -4,6 +4,7 @@ So each submission is one such call, and steps the engine itself. Only its own r
 """
 
 import contextvars
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ _SECONDS_PER_STEP = 0.04
 _PROMPT_TOKENS_PER_SECOND = 4000
 _MAX_SECONDS = 120
 _YIELD_SECONDS = 0.05
+_WORTH_RETRYING = re.compile("quota|credits|queue|no GPU", re.IGNORECASE)
 
 
 class ZeroGpuDriver:
@@ -71,7 +73,8 @@ class ZeroGpuDriver:
         except Exception as failure:
             # `spaces` gives its refusals, such as a spent quota, a message for the visitor.
             message = getattr(failure, "message", None) or unexpected(failure).message
-            error = BusyError(f"ZeroGPU: {message}")
+            can_wait = _WORTH_RETRYING.search(f"{getattr(failure, 'title', '')} {message}")
+            error = (BusyError if can_wait else GenerationError)(f"ZeroGPU: {message}")
         finally:
             self._running.remove(submission)
             submission.fail(error)  # reaches only the replies that have not finished

@@ -37,9 +37,7 @@ def ours(core, **parameters):
     return reply(core, PROMPT, max_new_tokens=16, **parameters).ids
 
 
-@pytest.mark.parametrize(
-    "settings", [{}, {"lean_layers": False}, {"packed_weights": False}, {"runner": "solo"}], ids=str
-)
+@pytest.mark.parametrize("settings", [{}, {"lean_layers": False}, {"kernels": False}, {"runner": "solo"}], ids=str)
 def test_adapters_in_flight_together_equal_peft_alone(tiny_dir, adapter_dirs, settings):
     """One prompt, so a leak through the cache would show as well as one through the weights."""
     core = serve(tiny_dir, adapters=adapter_dirs, **settings)
@@ -53,7 +51,7 @@ def test_adapters_in_flight_together_equal_peft_alone(tiny_dir, adapter_dirs, se
     with ThreadPoolExecutor(5) as pool:
         assert list(pool.map(lambda request: core.generate([request])[0].ids, requests * 3)) == expected * 3
     assert ours(core, adapter="a", num_beams=2) == pefts(tiny_dir, adapter_dirs["a"], num_beams=2)
-    assert ("lean_layers" in core.engine.runner_choice.fast_paths) == (settings.keys() <= {"packed_weights"})
+    assert ("lean_layers" in core.engine.runner_choice.fast_paths) == (settings.keys() <= {"kernels"})
 
 
 @pytest.mark.parametrize(

@@ -8,16 +8,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from handler_core.core import Core
+from handler_core.engine.kernels.llama import CompiledLlama
 from handler_core.engine.kv import attention
-from handler_core.engine.runners import probe
+from handler_core.engine.runners import selection
 from handler_core.engine.runners.cuda_graphs import DecodeGraphs
 from handler_core.engine.runners.fused_llama import FusedLlama
 from handler_core.prompts import Chat
 from handler_core.settings import Settings
-from tests.helpers import Stepped, assert_drained, reply, run_out, user
+from tests.helpers import Stepped, assert_exact, reply, run_out, user
 from tests.models import ARCHITECTURES, GPT2, SMOL, generate, random_ids, reference_model, tiny_core, tiny_model
 
-SWITCHES = ["prefix_cache", "shared_attention", "packed_weights", "lean_layers", "speculation"]
+SWITCHES = ["prefix_cache", "kernels", "lean_layers", "speculation"]
 STEM = random_ids(15, 99)
 # Lengths around a sliding window of 8, and a shared prefix longer than it.
 PROMPTS = [
@@ -27,20 +28,11 @@ PROMPTS = [
 ]
 
 
-def assert_exact(core, model, prompts, count=14, **options):
-    expected = [generate(model, ids, count, **options) for ids in prompts]
-    requests = [core.prepare(ids, {"max_new_tokens": count}) for ids in prompts]
-    for warm in (False, True):
-        assert [each.ids for each in core.generate(requests)] == expected, f"in a batch, {warm=}"
-    assert_drained(core)
-    core.engine.scheduler.reset_cache()
-    for warm in (False, True):
-        assert [core.generate([request])[0].ids for request in requests] == expected, f"alone, {warm=}"
-
-
+@pytest.mark.parametrize("kernels", [True, False])
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_architecture(name):
-    core, model = tiny_core(name, step_tokens=16), tiny_model(name)
+def test_architecture(name, kernels):
+    core, model = tiny_core(name, step_tokens=16, kernels=kernels, dtype="float32"), tiny_model(name)
+    assert ("kernels" in core.engine.runner_choice.fast_paths) == kernels
     assert core.runner_name == ARCHITECTURES[name][2], core.engine.runner_choice.reason
     assert_exact(core, model, PROMPTS)
     if name != "longrope":  # its one pass over the whole text rotates differently from its steps
@@ -52,7 +44,8 @@ def test_architecture(name):
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3"])
 def test_llama_style_models_take_the_fused_path(name):
-    assert isinstance(tiny_core(name).engine.runner.forward, FusedLlama)
+    assert isinstance(tiny_core(name).engine.runner.forward, CompiledLlama)
+    assert isinstance(tiny_core(name, kernels=False).engine.runner.forward, FusedLlama)
 
 
 def is_in_use(switch, core):
@@ -75,11 +68,7 @@ def test_each_fast_path_can_be_turned_off(switch):
 def test_one_row_in_bfloat16_is_as_near_to_float32_as_transformers_own():
     model, tokenizer = reference_model(SMOL)
     core = Core(Settings(model=SMOL, dtype="bfloat16", device="cpu", speculation=False))
-    paths, prompt = (
-        core.engine.runner_choice.fast_paths,
-        tokenizer.encode("The lighthouse had been dark for a week when"),
-    )
-    assert ("plain_copies" in paths) == ("packed_weights" in paths)
+    prompt = tokenizer.encode("The lighthouse had been dark for a week when")
     written = reply(core, prompt, max_new_tokens=40, temperature=1, top_k=20, seed=1, logprobs=0, ignore_eos=True)
 
     def logprobs(of):
@@ -93,28 +82,33 @@ def test_one_row_in_bfloat16_is_as_near_to_float32_as_transformers_own():
 
 
 def test_the_probe_drops_a_fast_path_that_is_wrong(monkeypatch):
-    right = FusedLlama.__call__
-    monkeypatch.setattr(FusedLlama, "__call__", lambda *arguments: right(*arguments) * 1.01)
+    right = CompiledLlama.__call__
+    monkeypatch.setattr(CompiledLlama, "__call__", lambda *arguments: right(*arguments) * 1.01)
     core = tiny_core()
     assert "lean_layers" not in core.engine.runner_choice.fast_paths
     assert_exact(core, tiny_model(), PROMPTS)
 
 
 def test_the_probe_alone_catches_a_hybrid(monkeypatch):
-    monkeypatch.setattr(probe, "_excluded_by_config", lambda model: "")
-    assert tiny_core("lfm2").runner_name == "solo"
+    monkeypatch.setattr(selection, "_excluded_by_config", lambda model: "")
+    assert tiny_core("lfm2").runner_name == "lockstep"
 
 
 def test_a_batch_that_attends_in_parts_is_exact(monkeypatch):
     monkeypatch.setattr(attention, "_MAX_GATHERED_TOKENS", 40)
-    assert_exact(tiny_core(), tiny_model(), PROMPTS)
+    assert_exact(tiny_core(kernels=False), tiny_model(), PROMPTS)
 
 
-def test_a_prefix_shared_by_a_batch_is_attended_to_once(monkeypatch):
-    calls, real = [], attention._with_shared_prefix
-    monkeypatch.setattr(attention, "_with_shared_prefix", lambda *arguments: calls.append(1) or real(*arguments))
-    assert_exact(tiny_core(), tiny_model(), [random_ids(150, 0) + random_ids(n % 4 + 1, n) for n in range(8)])
-    assert calls
+@pytest.mark.parametrize("name", ["lfm2", "qwen3_5", "mamba", "gpt_oss"])
+def test_hybrids_run_in_lockstep_and_a_prompts_sets_share_its_prefill(name):
+    core, shapes = tiny_core(name), []
+    core.engine.model.get_input_embeddings().register_forward_hook(lambda _, given, __: shapes.append(given[0].shape))
+    sets = [{"temperature": each, "seed": 1, "max_new_tokens": 6, "ignore_eos": True, "n": 2} for each in (0.5, 1.5)]
+    requests = [core.prepare(random_ids(length, 0), each) for length in (12, 20) for each in sets]
+    together = [each.ids for each in core.generate(requests)]
+    assert sum(rows for rows, width in shapes if width > 1) == 2 and len(shapes) <= 12
+    solo = tiny_core(name, runner="solo")
+    assert together == [each.ids for each in solo.generate(requests)]
 
 
 @pytest.mark.parametrize(("fixture", "name"), [("smol", SMOL), ("gpt2", GPT2)])
@@ -143,7 +137,7 @@ def test_only_the_matching_prefix_is_reused(core):
 def test_random_arrivals_and_cancels_in_a_small_pool(seed):
     rng = random.Random(seed)
     name = ["llama", "mistral", "gemma2"][seed % 3]
-    model, core = tiny_model(name), tiny_core(name, kv_cache_mb=80 * 256 / 2**20, step_tokens=11, batch_size=6)
+    model, core = tiny_model(name), tiny_core(name, kv_cache_mb=80 * 512 / 2**20, step_tokens=11, batch_size=6)
     assert core.engine.scheduler.pool.capacity == 80
     started = []
     for _ in range(30):
@@ -215,17 +209,23 @@ class RecordedGraph(TorchDispatchMode):
 
 
 def test_the_padded_inputs_of_graphs_are_exact():
-    core, captured = tiny_core("mistral", speculation=False), []
+    core, captured = tiny_core("mistral", kernels=False), []
     graphs = with_graphs(core, lambda run: captured.append(run) or RecordedGraph(run))
     assert_exact(core, tiny_model("mistral"), PROMPTS)
-    assert graphs.working and len(captured) >= 2
+    assert len(graphs.graphs) == len(captured) >= 2
 
 
-def test_graphs_that_replay_wrongly_are_dropped_with_a_warning(caplog):
-    core = tiny_core()
-    graphs = with_graphs(core, lambda run: lambda: run().flip(-1))
+def frozen(run):
+    output = run()
+    return lambda: output
+
+
+@pytest.mark.parametrize("capture", [lambda run: lambda: run().flip(-1), frozen], ids=["wrong", "frozen"])
+def test_graphs_that_replay_wrongly_are_dropped_with_a_warning(caplog, capture):
+    core = tiny_core(kernels=False)
+    graphs = with_graphs(core, capture)
     assert_exact(core, tiny_model(), PROMPTS)
-    assert not graphs.working and "without CUDA graphs" in caplog.text
+    assert not graphs.graphs and "without the CUDA graph" in caplog.text
 
 
 @pytest.mark.gpu

@@ -92,7 +92,6 @@ def test_the_core_imports_no_web_framework():
 
 
 def test_int8_weights_stay_near_the_models_own(tiny_dir):
-    pytest.importorskip("torchao", reason="needs the int8 extra")
     core = Core(Settings(model=tiny_dir, dtype="float32", device="cpu", int8=True))
     ids = random_ids(12, 0)
     (token,) = reply(core, ids, max_new_tokens=1, logprobs=0).tokens

@@ -10,7 +10,9 @@ from evals import load_run
 from evals.analysis.results import Results
 from evals.analysis.verdicts import between
 from evals.analysis.voting import tallies
+from evals.runs.execute import plan_for_folder
 from evals.runs.folder import RunFolder
+from evals.spec import Spec
 from tests.evals.fakes import Scripted, questions, run_into
 from tests.evals.test_cli import cli
 from tests.evals.test_tuning import peaked, tuned
@@ -65,3 +67,12 @@ def test_a_pattern_that_it_did_not_keep_is_asked_for(folder):
     folder.manifest_file.write_text(json.dumps(manifest))
     with pytest.raises(ValueError, match="give its pattern"):
         cli("rescore", folder.path)
+
+
+def test_a_run_resumes_in_the_dtype_that_it_recorded(folder):
+    manifest = json.loads(folder.manifest_file.read_text())
+    manifest["model"]["dtype"] = "bfloat16"
+    folder.manifest_file.write_text(json.dumps(manifest))
+    given = {"data": "example", "model": manifest["model"]["model"]}
+    assert plan_for_folder(Spec.of(given), folder).spec.dtype == "bfloat16"
+    assert plan_for_folder(Spec.of(given | {"dtype": "float32"}), folder).spec.dtype == "float32"

@@ -13,7 +13,6 @@ from torch.nn.functional import scaled_dot_product_attention
 from handler_core.engine.kv.block_pool import PAD_SLOT, RESERVED_SLOTS
 from handler_core.engine.scheduler import Span
 
-_MIN_SHARED_TOKENS = 512  # rereads saved, below which a second attention call costs more than it gains
 _MAX_GATHERED_TOKENS = 4096  # tokens of KV; more falls out of a CPU's cache between gathering and attending
 
 
@@ -25,7 +24,6 @@ class KVCache:
         self.layers: dict[Any, Tensor] = {}
         # What the model's attention was seen to ask for, which the probe reads.
         self.windows: set[int | None] = set()
-        self.can_share_prefix = True
 
     def write(self, layer: Any, slots: Tensor, entries: Tensor) -> Tensor:
         if layer not in self.layers:
@@ -39,20 +37,17 @@ class AttentionGroup:
     """Sequences with equally many new tokens and contexts of similar length, which attend in one call."""
 
     positions: Tensor  # [sequences, new tokens]
-    slots: Tensor  # [sequences, context]: padded with PAD_SLOT, and without the shared part
-    shared: Tensor | None = None  # slots of the prefix that all have in common
+    slots: Tensor  # [sequences, context]: padded with PAD_SLOT
     _masks: dict[Any, Tensor | None] = field(default_factory=dict)
     unpadded: bool = False
 
     @classmethod
-    def of(cls, spans: list[Span], device: torch.device, *, share: bool) -> "AttentionGroup":
+    def of(cls, spans: list[Span], device: torch.device) -> "AttentionGroup":
         slots = np.full((len(spans), max(len(span.slots) for span in spans)), PAD_SLOT)
         for row, span in zip(slots, spans, strict=True):
             row[: len(span.slots)] = span.slots
-        skip = _shared_length(slots, spans) if share else 0
         positions = torch.tensor([range(span.start, len(span.slots)) for span in spans], device=device)
-        shared = torch.tensor(slots[0, :skip], device=device) if skip else None
-        return cls(positions, torch.tensor(slots[:, skip:], device=device), shared, unpadded=len(spans) == 1)
+        return cls(positions, torch.tensor(slots, device=device), unpadded=len(spans) == 1)
 
     def attend(self, query: Tensor, pool: Tensor, scale: float, window: int | None, softcap: float | None) -> Tensor:
         """From [tokens, heads, size] to [tokens, heads * size]."""
@@ -69,10 +64,8 @@ class AttentionGroup:
             scores = (query @ key.mT * (scale / softcap)).tanh() * softcap
             weights = (scores if mask is None else scores + mask).softmax(-1, dtype=torch.float32)
             output = weights.to(value.dtype) @ value
-        elif self.shared is None:
-            output = scaled_dot_product_attention(query, key, value, mask, scale=scale)
         else:
-            output = _with_shared_prefix(query, (key, value), mask, _gather(pool, self.shared[None], size), scale)
+            output = scaled_dot_product_attention(query, key, value, mask, scale=scale)
         if count > 1:
             output = output.reshape(sequences, kv_heads, count, -1).transpose(1, 2)
         return output.reshape(sequences * count, -1)
@@ -82,8 +75,7 @@ class AttentionGroup:
             return None
         key = (window, repeats, like.device, like.dtype)
         if key not in self._masks:
-            first = 0 if self.shared is None else len(self.shared)
-            columns = torch.arange(first, first + self.slots.shape[1], device=self.slots.device)
+            columns = torch.arange(self.slots.shape[1], device=self.slots.device)
             # Padding lies past each row's last position, so causality hides it too.
             age = self.positions[:, None, :, None] - columns
             hidden = age < 0 if window is None else (age < 0) | (age >= window)
@@ -104,14 +96,14 @@ class Batch:
     groups: list[AttentionGroup]
 
     @classmethod
-    def of(cls, spans: list[Span], kv_cache: KVCache, device: torch.device, *, share: bool) -> "Batch":
+    def of(cls, spans: list[Span], kv_cache: KVCache, device: torch.device) -> "Batch":
         tokens: list[int] = []
         slot_mapping: list[int] = []
         rows: dict[int, range] = {}
         groups = []
         for _, alike in groupby(sorted(spans, key=_shape), key=_shape):
             members = sorted(alike, key=lambda span: len(span.slots))
-            groups += _groups_of(members, device, share=share)
+            groups += _groups_of(members, device)
             for span in members:
                 tokens += span.tokens
                 slot_mapping += span.slot_mapping
@@ -143,23 +135,17 @@ class Batch:
         )
 
 
-def _groups_of(spans: list[Span], device: torch.device, *, share: bool) -> list[AttentionGroup]:
-    whole = AttentionGroup.of(spans, device, share=share)
+def _groups_of(spans: list[Span], device: torch.device) -> list[AttentionGroup]:
+    whole = AttentionGroup.of(spans, device)
     if device.type != "cpu" or whole.slots.numel() <= _MAX_GATHERED_TOKENS:
         return [whole]
     size = math.ceil(len(spans) / math.ceil(whole.slots.numel() / _MAX_GATHERED_TOKENS))
-    return [AttentionGroup.of(spans[start : start + size], device, share=share) for start in range(0, len(spans), size)]
+    return [AttentionGroup.of(spans[start : start + size], device) for start in range(0, len(spans), size)]
 
 
 def _shape(span: Span) -> tuple[int, int]:
     """Contexts within a factor of two share a group, so that one long sequence does not pad all the others."""
     return len(span.tokens), max(len(span.slots), 256).bit_length()
-
-
-def _shared_length(slots: np.ndarray, spans: list[Span]) -> int:
-    # A block stands for its whole prefix, so rows that differ in one column differ in all later ones.
-    length = min(int((slots == slots[0]).all(0).sum()), *(span.start for span in spans))
-    return length if length * (len(spans) - 1) >= _MIN_SHARED_TOKENS else 0
 
 
 def _on_device_of(slots: Tensor, pool: Tensor) -> Tensor:
@@ -172,16 +158,3 @@ def _gather(pool: Tensor, slots: Tensor, key_size: int) -> tuple[Tensor, Tensor]
     by_head = entries.as_strided((sequences, heads, length, size), (length * heads * size, size, heads * size, 1))
     key, value = by_head.split_with_sizes([key_size, size - key_size], -1)
     return key, value
-
-
-def _with_shared_prefix(
-    query: Tensor, own: tuple[Tensor, Tensor], mask: Tensor | None, shared: tuple[Tensor, Tensor], scale: float
-) -> Tensor:
-    """Attend to the common prefix once for all sequences, then weigh that against each one's own part."""
-    attend = torch._scaled_dot_product_flash_attention_for_cpu  # only this kernel returns the log-sum-exp
-    sequences, kv_heads, rows, size = query.shape
-    own_output, own_lse = attend(query, *own, attn_mask=mask, scale=scale)
-    output, lse = attend(query.transpose(0, 1).reshape(1, kv_heads, -1, size), *shared, scale=scale)
-    output = output.reshape(kv_heads, sequences, rows, -1).transpose(0, 1)
-    lse = lse.reshape(kv_heads, sequences, rows).transpose(0, 1)
-    return own_output.float().lerp(output.float(), (lse - own_lse).sigmoid()[..., None]).to(query.dtype)

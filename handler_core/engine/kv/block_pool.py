@@ -15,8 +15,10 @@ Key = tuple[Hashable, int]
 
 
 class BlockPool:
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, cached_tokens: int | None = None) -> None:
+        """A slot takes memory once it is written. Past `cached_tokens` of them, idle ones are reused first."""
         self.capacity = capacity
+        self.cached_tokens = min(capacity, cached_tokens or capacity)
         self._slot_of: dict[Key, int] = {}
         self._key_of: dict[int, Key] = {}
         self._users: dict[int, int] = {}
@@ -39,7 +41,7 @@ class BlockPool:
         self._users[slot] = self._users.get(slot, 0) + 1
 
     def allocate(self, parent: Hashable, token: int) -> int:
-        if len(self._key_of) < self.capacity:
+        if len(self._key_of) < self.cached_tokens or not self._idle:
             slot = RESERVED_SLOTS + len(self._key_of)
         else:
             slot, _ = self._idle.popitem(last=False)

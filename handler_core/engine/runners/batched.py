@@ -11,7 +11,7 @@ from handler_core.engine.kv.attention import Batch, KVCache
 from handler_core.engine.runners.cuda_graphs import DecodeGraphs
 from handler_core.engine.scheduler import Span
 
-Forward = Callable[[Batch, Adapter | None], Tensor]
+Forward = Callable[[Any, Adapter | None], Tensor]
 
 _ATTENTION = "handler_lab"
 # What models pass along to every attention function, and which does not change the result.
@@ -26,18 +26,19 @@ class UnsupportedAttentionError(Exception):
 
 
 class BatchedRunner:
-    def __init__(self, model: Any, forward: Forward, capacity: int, *, shared_attention: bool = False) -> None:
+    def __init__(self, model: Any, forward: Forward, capacity: int, batch_type: Any = Batch) -> None:
+        """`batch_type` decides whose attention runs: torch's, or the kernels'."""
         self.kv_cache = KVCache(capacity)
         self.graphs: DecodeGraphs | None = None
         self.forward = forward
         self._model = model
-        self._shared_attention = shared_attention
+        self._batch_type = batch_type
 
     def run(self, spans: list[Span], adapter: Adapter | None) -> Tensor:
         """The logits of every span's `logit_rows`, in order."""
         if self.graphs and (logits := self.graphs.run(spans, adapter)) is not None:
             return logits
-        return self.forward(Batch.of(spans, self.kv_cache, self._model.device, share=self._shared_attention), adapter)
+        return self.forward(self._batch_type.of(spans, self.kv_cache, self._model.device), adapter)
 
 
 class HfForward:
@@ -48,10 +49,12 @@ class HfForward:
         self._model = model
         self._adapters = adapters
         self._selects_logits = "logits_to_keep" in compat.forward_arguments(model)
+        self._is_sharded = len({parameter.device for parameter in model.parameters()}) > 1
 
     def __call__(self, batch: Batch, adapter: Adapter | None) -> Tensor:
         self._adapters.activate(adapter)
         config = self._model.config
+        rows = batch.logit_rows.cpu() if self._is_sharded else batch.logit_rows  # these can index any device
         own, config._attn_implementation = config._attn_implementation, _ATTENTION
         try:
             logits: Tensor = self._model(
@@ -60,11 +63,11 @@ class HfForward:
                 use_cache=False,
                 handler_batch=batch,
                 **compat.attention_mask_argument(batch.tokens.device),
-                **({"logits_to_keep": batch.logit_rows} if self._selects_logits else {}),
+                **({"logits_to_keep": rows} if self._selects_logits else {}),
             ).logits[0]
         finally:
             config._attn_implementation = own
-        return logits if self._selects_logits else logits[batch.logit_rows.to(logits.device)]
+        return logits if self._selects_logits else logits[rows]
 
 
 def _attention(
@@ -87,7 +90,6 @@ def _attention(
     ]:
         raise UnsupportedAttentionError(f"its attention takes `{unknown[0]}`")
     handler_batch.kv_cache.windows.add(sliding_window)
-    handler_batch.kv_cache.can_share_prefix &= not (sliding_window or softcap) and key.shape[-1] == value.shape[-1]
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     attended = handler_batch.attend(module, query, key, value, scale, sliding_window, softcap)

@@ -1,8 +1,10 @@
 """Decode steps replayed from CUDA graphs, one for each bucket of batch size and context length."""
 
 import logging
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +18,7 @@ from handler_core.engine.scheduler import Span
 
 logger = logging.getLogger(__name__)
 
-_CONTEXT_STEP = 256
+_WARM_CONTEXTS = (256, 512, 1024)
 _MAX_CELLS = 64 * 2048  # rows times context; beyond it the padding costs more than the launches saved
 _MAX_GRAPHS = 64
 _HEAD = 3  # a row of the input holds its token, position and write slot, then its context's slots
@@ -25,19 +27,32 @@ Replay = Callable[[], Tensor]
 
 
 class CudaCapture:
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._memory = torch.cuda.graph_pool_handle()
 
     def __call__(self, run: Replay) -> Replay:
+        """On the model's device: a capture on another one records nothing."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._memory, capture_error_mode="thread_local"):
+        stream = torch.cuda.Stream(self._device)
+        with (
+            torch.cuda.device(self._device),
+            torch.cuda.graph(graph, self._memory, stream, capture_error_mode="thread_local"),
+        ):
             output = run()
 
         def replay() -> Tensor:
-            graph.replay()
+            with torch.cuda.device(self._device):
+                graph.replay()
             return output
 
         return replay
+
+
+class _Bucket(NamedTuple):
+    rows: int
+    context: int
+    adapter: Adapter | None
 
 
 @dataclass
@@ -54,54 +69,80 @@ class DecodeGraphs:
         device: torch.device,
         capture: Callable[[Replay], Replay],
     ) -> None:
-        self.working = True
+        self.graphs: OrderedDict[_Bucket, _Graph] = OrderedDict()  # the least recently used first
+        self._failed: set[_Bucket] = set()
         self._forward = forward
         self._kv_cache = kv_cache
         self._device = device
         self._capture = capture
-        self._graphs: dict[tuple[int, int, Adapter | None], _Graph] = {}
+
+    def warm_up(self, max_num_seqs: int) -> bool:
+        """Capture the usual buckets now, and not in the middle of a request. False if not even the first works."""
+        sizes = sorted({_power_of_two(rows) for rows in range(1, max_num_seqs + 1)})
+        buckets = [_Bucket(rows, context, None) for context in _WARM_CONTEXTS for rows in sizes]
+        if not self._graph(buckets[0]):
+            return False
+        for bucket in buckets:
+            self._graph(bucket)
+        return True
 
     def run(self, spans: list[Span], adapter: Adapter | None) -> Tensor | None:
-        """None when this step has no graph and must run eagerly."""
-        rows = _power_of_two(len(spans))
-        context = _power_of_two(max(_CONTEXT_STEP, *(len(span.slots) for span in spans)))
-        decoding = all(len(span.tokens) == span.logit_rows == 1 for span in spans)
-        key = (rows, context, adapter)
-        if not (self.working and decoding and rows * context <= _MAX_CELLS):
+        """None when this step has no graph and must run eagerly. Each draft token is a row of its own."""
+        is_decode = all(len(span.tokens) == span.logit_rows == 1 + len(span.draft) for span in spans)
+        if not is_decode or (adapter and adapter.scale != 1):  # a graph holds the scale as a constant
             return None
-        inputs = np.full((rows, _HEAD + context), PAD_SLOT)
-        inputs[:, 2] = SCRATCH_SLOT
-        for row, span in zip(inputs, spans, strict=False):
-            row[:_HEAD] = span.tokens[0], span.start, span.slot_mapping[0]
+        tokens = [(span, at) for span in spans for at in range(len(span.tokens))]
+        context = _power_of_two(max(_WARM_CONTEXTS[0], *(len(span.slots) for span in spans)))
+        bucket = _Bucket(_power_of_two(len(tokens)), context, adapter)
+        if not (graph := self._graph(bucket)):
+            return None
+        inputs = _blank_inputs(bucket)
+        for row, (span, at) in zip(inputs, tokens, strict=False):
+            row[:_HEAD] = span.tokens[at], span.start + at, span.slot_mapping[at]
             row[_HEAD : _HEAD + len(span.slots)] = span.slots
-        if key not in self._graphs and not self._record(key, torch.from_numpy(inputs).to(self._device)):
-            return None
-        graph = self._graphs[key]
         graph.inputs.copy_(torch.from_numpy(inputs))
-        return graph.replay()[: len(spans)].clone()  # the next replay overwrites it
+        return graph.replay()[: len(tokens)].clone()  # the next replay overwrites it
 
-    def _record(self, key: tuple[int, int, Adapter | None], inputs: Tensor) -> bool:
+    def _graph(self, bucket: _Bucket) -> _Graph | None:
+        if bucket in self._failed or bucket.rows * bucket.context > _MAX_CELLS:
+            return None
+        if bucket not in self.graphs:
+            try:
+                self.graphs[bucket] = self._record(bucket)
+            except RuntimeError as error:
+                logger.warning(
+                    "Going on without the CUDA graph for %d rows of %d tokens: %s", *bucket[:2], str(error)[:200]
+                )
+                self._failed.add(bucket)
+                return None
+            if len(self.graphs) > _MAX_GRAPHS:
+                self.graphs.popitem(last=False)
+        self.graphs.move_to_end(bucket)
+        return self.graphs[bucket]
+
+    def _record(self, bucket: _Bucket) -> _Graph:
+        """It is checked on other inputs than it was captured with, which a graph that recorded nothing would pass."""
+        inputs = torch.from_numpy(_blank_inputs(bucket)).to(self._device)
+
         def run() -> Tensor:
             tokens, positions, slot_mapping = inputs[:, :_HEAD].T.contiguous()
             group = AttentionGroup(positions[:, None], inputs[:, _HEAD:].contiguous())
             rows = torch.arange(len(inputs), device=inputs.device)
-            return self._forward(Batch(self._kv_cache, tokens, positions, slot_mapping, rows, [group]), key[2])
+            return self._forward(Batch(self._kv_cache, tokens, positions, slot_mapping, rows, [group]), bucket.adapter)
 
-        if len(self._graphs) >= _MAX_GRAPHS:
-            return False
-        eager = run()  # also the warm-up that a capture needs
-        try:
-            replay = self._capture(run)
-            problem = "" if agrees(replay(), eager, eager.dtype) else "a replay differs from the eager pass"
-        except RuntimeError as error:
-            problem = str(error).partition("\n")[0]
-        if problem:
-            logger.warning("Going on without CUDA graphs: %s", problem)
-            self.working = False
-            self._graphs.clear()
-            return False
-        self._graphs[key] = _Graph(inputs, replay)
-        return True
+        run()  # the warm-up that a capture needs
+        replay = self._capture(run)
+        inputs[:, 0], inputs[:, 1], inputs[:, _HEAD + 1] = 7, 1, SCRATCH_SLOT
+        replayed = replay().clone()
+        if not agrees(replayed, run(), replayed.dtype):
+            raise RuntimeError("a replay differs from the eager pass")
+        return _Graph(inputs, replay)
+
+
+def _blank_inputs(bucket: _Bucket) -> Any:
+    inputs = np.full((bucket.rows, _HEAD + bucket.context), PAD_SLOT)
+    inputs[:, 2] = SCRATCH_SLOT
+    return inputs
 
 
 def _power_of_two(number: int) -> int:

@@ -1,10 +1,8 @@
-"""The forward pass of Llama-style models in a third of the operations, on the model's own weights.
+"""The forward pass of Llama-style models in a third of torch's operations, where the kernels do not run.
 
 A small model spends more time in Python than in arithmetic. The probe compares this with the model's own pass.
 """
 
-import math
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,7 +11,7 @@ from torch.nn.functional import rms_norm, silu
 
 from handler_core.adapters import Adapter
 from handler_core.engine.kv.attention import Batch
-from handler_core.engine.runners.linear import FusedLinear, is_plain_linear, keep_plain_copies, single_row
+from handler_core.engine.runners.linear import FusedLinear
 
 # By class, not by the names of the parts: Granite and others have the same parts and scale them differently.
 _LAYERS = ("LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer")
@@ -29,27 +27,28 @@ def is_llama_style(model: Any) -> bool:
         )
         and model.config.hidden_act == "silu"
         and len({parameter.device for parameter in model.parameters()}) == 1
-        and all(is_plain_linear(module) for module in model.modules() if isinstance(module, torch.nn.Linear))
         and not getattr(model, "is_quantized", False)
     )
 
 
+def sliding_window_of(layer: Any, config: Any) -> int | None:
+    owner = config if config.model_type == "mistral" else layer.self_attn
+    return getattr(owner, "sliding_window", None)
+
+
 class FusedLlama:
-    def __init__(self, model: Any, *, pack: bool, plain_copies: bool) -> None:
+    def __init__(self, model: Any) -> None:
         self._body = model.model
-        self._layers = [_Layer(layer, model.config, pack=pack) for layer in self._body.layers]
+        self._layers = [_Layer(layer, model.config) for layer in self._body.layers]
         self._norm = _Norm(self._body.norm)
-        self._head = FusedLinear([(model, "lm_head")], pack=pack)
-        self.projections = [self._head, *(projection for layer in self._layers for projection in layer.projections)]
-        self.has_plain_copies = pack and plain_copies and keep_plain_copies(self.projections)
+        self._head = FusedLinear(model.lm_head)
 
     def __call__(self, batch: Batch, adapter: Adapter | None) -> Tensor:
         hidden = self._body.embed_tokens(batch.tokens)
         cos, sin = (wave[0, :, None] for wave in self._body.rotary_emb(hidden, batch.positions[None]))
         sin[..., : sin.shape[-1] // 2] *= -1  # so that a roll does the work of rotate_half
-        with single_row() if self.has_plain_copies and len(hidden) == 1 else nullcontext():
-            for layer in self._layers:
-                hidden = layer(hidden, cos, sin, batch, adapter)
+        for layer in self._layers:
+            hidden = layer(hidden, cos, sin, batch, adapter)
         if not len(batch.logit_rows):
             return hidden[:0]
         return self._head(self._norm(hidden.index_select(0, batch.logit_rows)), adapter)
@@ -58,36 +57,29 @@ class FusedLlama:
 class _Norm:
     def __init__(self, norm: Any) -> None:
         self._weight, self._epsilon = norm.weight, norm.variance_epsilon
-        self._root = math.sqrt(len(norm.weight))
-        self._floor, self._zero = norm.weight.new_tensor([self._root * math.sqrt(self._epsilon), 0])
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        if not hidden.is_cpu:
-            return rms_norm(hidden, self._weight.shape, self._weight, self._epsilon)
-        # On a CPU `rms_norm` is a chain of nine operations. These four give the same.
-        length = torch.linalg.vector_norm(hidden, 2, -1, True).hypot_(self._floor)
-        return torch.addcdiv(self._zero, hidden * self._weight, length, value=self._root)
+        return rms_norm(hidden, self._weight.shape, self._weight, self._epsilon)
 
 
 class _Layer:
-    def __init__(self, layer: Any, config: Any, *, pack: bool) -> None:
+    def __init__(self, layer: Any, config: Any) -> None:
         self._attention = attention = layer.self_attn
         self._heads, self._kv_heads = config.num_attention_heads, config.num_key_value_heads
         self._scale: float = attention.scaling
-        windowed = config.model_type == "mistral"
-        self._window = config.sliding_window if windowed else getattr(attention, "sliding_window", None)
+        self._window = sliding_window_of(layer, config)
         self._halves = [config.intermediate_size] * 2
         self._norms = _Norm(layer.input_layernorm), _Norm(layer.post_attention_layernorm)
         self._head_norms = (_Norm(attention.q_norm), _Norm(attention.k_norm)) if hasattr(attention, "q_norm") else None
-        self.projections = (
-            FusedLinear([(attention, "q_proj"), (attention, "k_proj"), (attention, "v_proj")], pack=pack),
-            FusedLinear([(attention, "o_proj")], pack=pack),
-            FusedLinear([(layer.mlp, "gate_proj"), (layer.mlp, "up_proj")], pack=pack),
-            FusedLinear([(layer.mlp, "down_proj")], pack=pack),
+        self._projections = (
+            FusedLinear(attention.q_proj, attention.k_proj, attention.v_proj),
+            FusedLinear(attention.o_proj),
+            FusedLinear(layer.mlp.gate_proj, layer.mlp.up_proj),
+            FusedLinear(layer.mlp.down_proj),
         )
 
     def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, batch: Batch, adapter: Adapter | None) -> Tensor:
-        qkv, out, gate_up, down = self.projections
+        qkv, out, gate_up, down = self._projections
         heads, kv_heads, count = self._heads, self._kv_heads, hidden.shape[0]
 
         projected = qkv(self._norms[0](hidden), adapter).view(count, heads + 2 * kv_heads, -1)

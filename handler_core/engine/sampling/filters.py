@@ -77,7 +77,8 @@ def _filter_likeliest(scaled: torch.Tensor, filters: Filters, width: int) -> Can
     if filters.top_k:
         scores = remove("top_k", scores < scores[:, min(filters.top_k, width) - 1, None])
     if filters.top_p < 1:
-        probabilities = (scores - (scores if filters.top_k else scaled).logsumexp(-1, keepdim=True)).exp()
+        # A softmax sums each row in one order, where `logsumexp` may split a lone row among threads.
+        probabilities = scores.softmax(-1) if filters.top_k else scaled.softmax(-1).gather(-1, ids)
         beyond = probabilities.cumsum(-1) - probabilities >= filters.top_p
         beyond[:, 0] = False
         scores = remove("top_p", beyond)

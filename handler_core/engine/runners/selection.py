@@ -1,0 +1,153 @@
+"""Chooses the runner and its fast paths at load. Each must pass the probe."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from handler_core import compat
+from handler_core.adapters import Adapters
+from handler_core.devices import uses_kernels
+from handler_core.engine.kv.attention import Batch, KVCache
+from handler_core.engine.runners.batched import BatchedRunner, Forward, HfForward
+from handler_core.engine.runners.cuda_graphs import CudaCapture, DecodeGraphs
+from handler_core.engine.runners.fused_llama import FusedLlama, is_llama_style
+from handler_core.engine.runners.lockstep import LockstepRunner
+from handler_core.engine.runners.probe import CAPACITY, Probe
+from handler_core.engine.runners.solo import SoloRunner
+from handler_core.settings import Settings, on_zero_gpu
+
+logger = logging.getLogger(__name__)
+
+_MAX_POOL_TOKENS = 2**18
+_POOL_MB = 2048  # for 16-bit KV; wider KV gets as many tokens
+_IDLE_POOL_MB = 768
+
+
+@dataclass
+class RunnerChoice:
+    runner: BatchedRunner | LockstepRunner | SoloRunner
+    reason: str
+    dtype: torch.dtype  # of the products
+    fast_paths: list[str] = field(default_factory=list)
+    cached_tokens: int | None = None  # past this many, the pool grows only for sequences that need it
+
+
+@torch.no_grad()
+def choose_runner(model: Any, adapters: Adapters, settings: Settings) -> RunnerChoice:
+    is_packed = uses_kernels(settings, model.config) and model.device.type == "cpu" and _pack(model, settings)
+    dtype = torch.bfloat16 if is_packed and settings.dtype == "bfloat16" else model.dtype
+    fast_paths = ["kernels"] if is_packed else []
+    if reason := "the owner asked for it" if settings.runner == "solo" else _depends_on_length(model):
+        return RunnerChoice(SoloRunner(model, adapters), reason, dtype, fast_paths)
+    probe, forward = Probe(model, adapters, dtype), HfForward(model, adapters)
+    batch_type: Any = Batch
+    if is_packed:
+        from handler_core.engine.kernels.attention import KernelBatch
+
+        batch_type = KernelBatch
+    trial = BatchedRunner(model, forward, CAPACITY, batch_type)
+    if reason := _excluded_by_config(model) or probe.mismatch(trial) or _hidden_window(model, trial.kv_cache):
+        return RunnerChoice(_lockstep(model, adapters, probe) or SoloRunner(model, adapters), reason, dtype, fast_paths)
+
+    # On ZeroGPU the weights move to another device after this.
+    may_fuse = settings.lean_layers and adapters.plain and not on_zero_gpu() and is_llama_style(model)
+    fused = _fused(model, probe, batch_type, is_packed) if may_fuse else None
+    if fused:
+        fast_paths.append("lean_layers")
+    tokens, cached_tokens = _pool_tokens(model, trial.kv_cache, settings)
+    runner = BatchedRunner(model, fused or forward, tokens, batch_type)
+    if settings.cuda_graphs and model.device.type == "cuda":
+        fast_paths += _add_graphs(runner, model, probe, settings)
+    return RunnerChoice(runner, "it matches the model's own forward pass", dtype, fast_paths, cached_tokens)
+
+
+def _pack(model: Any, settings: Settings) -> bool:
+    from handler_core.engine.kernels.weights import pack_model
+
+    if fault := pack_model(model, bfloat16_products=settings.dtype == "bfloat16", int8=settings.quantization == "int8"):
+        logger.warning("Going on without the kernels: %s", fault)
+    return not fault
+
+
+def _fused(model: Any, probe: Probe, batch_type: Any, is_packed: bool) -> Forward | None:
+    fused: Forward
+    if is_packed:
+        from handler_core.engine.kernels.llama import CompiledLlama
+
+        fused = CompiledLlama(model)
+    elif all(type(parameter.data) is torch.Tensor for parameter in model.parameters()):
+        fused = FusedLlama(model)
+    else:
+        return None
+    if mismatch := probe.mismatch(BatchedRunner(model, fused, CAPACITY, batch_type)):
+        logger.warning("Going on without lean_layers: %s", mismatch)
+    return None if mismatch else fused
+
+
+def _lockstep(model: Any, adapters: Adapters, probe: Probe) -> LockstepRunner | None:
+    for pads in (False,) if _depends_on_position(model) else (True, False):
+        for masks_decode in (True, False):
+            if probe.passes(LockstepRunner(model, adapters, pads=pads, masks_decode=masks_decode)):
+                return LockstepRunner(model, adapters, pads=pads, masks_decode=masks_decode)
+    return None
+
+
+# What the next three find shows only in texts far longer than the probe's.
+
+
+def _depends_on_length(model: Any) -> str:
+    changing = compat.rope_types(model.config.get_text_config()) & {"dynamic", "longrope"}
+    return f"its {changing.pop()} RoPE changes with the length of the text" if changing else ""
+
+
+def _depends_on_position(model: Any) -> str:
+    config = model.config.get_text_config()
+    if getattr(config, "attention_chunk_size", None) or getattr(config, "attn_temperature_tuning", None):
+        return "its attention is chunked or scaled by position"
+    return "its attention is sparse" if getattr(config, "index_topk", None) else ""
+
+
+def _hidden_window(model: Any, kv_cache: KVCache) -> str:
+    """Some models apply their sliding window only through the mask, which our attention does not get."""
+    config = model.config.get_text_config()
+    window = getattr(config, "sliding_window", None) if getattr(config, "use_sliding_window", True) else None
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    return "its attention is not told of its sliding window" if window and slides and not any(kv_cache.windows) else ""
+
+
+def _excluded_by_config(model: Any) -> str:
+    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+    other = kinds - {"full_attention", "sliding_attention", "attention"}
+    return _depends_on_position(model) or (f"it has {min(other)} layers" if other else "")
+
+
+def _add_graphs(runner: BatchedRunner, model: Any, probe: Probe, settings: Settings) -> list[str]:
+    if len({parameter.device for parameter in model.parameters()}) > 1:
+        return []
+    runner.graphs = DecodeGraphs(runner.forward, runner.kv_cache, model.device, CudaCapture(model.device))
+    if not runner.graphs.warm_up(settings.batch_size):
+        runner.graphs = None
+    elif mismatch := probe.mismatch(runner):
+        logger.warning("Going on without CUDA graphs: %s", mismatch)
+        runner.graphs = None
+    return ["cuda_graphs"] if runner.graphs else []
+
+
+def _pool_tokens(model: Any, kv_cache: KVCache, settings: Settings) -> tuple[int, int | None]:
+    """The pool's capacity, and how much of it may be taken up by cached prefixes alone."""
+    per_device: Counter[torch.device] = Counter()
+    for entries in kv_cache.layers.values():
+        per_device[entries.device] += entries[0].nbytes
+    per_megabyte, cached = 2**20 / per_device.total(), None
+    if settings.kv_cache_mb:
+        tokens = settings.kv_cache_mb * per_megabyte
+    elif model.device.type == "cuda":
+        torch.cuda.empty_cache()
+        gpus = {device: size for device, size in per_device.items() if device.type == "cuda"}
+        tokens = min(0.6 * torch.cuda.mem_get_info(device)[0] / size for device, size in gpus.items())
+    else:
+        tokens, cached = _POOL_MB * model.dtype.itemsize / 2 * per_megabyte, int(_IDLE_POOL_MB * per_megabyte)
+    return max(CAPACITY, min(int(tokens), _MAX_POOL_TOKENS)), cached

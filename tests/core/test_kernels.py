@@ -1,0 +1,139 @@
+"""The compiled kernels: float32's answers, whatever the batch, the chunks, the threads or the CPU."""
+
+import os
+import random
+import shutil
+import subprocess
+import sys
+from functools import cache
+
+import numba
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from handler_core.core import Core
+from handler_core.engine import engine
+from handler_core.engine.kernels.weights import Matrix, PackedWeight
+from handler_core.settings import Settings
+from tests.helpers import ROOT, Stepped, reply, run_out
+from tests.models import generate, random_ids, tiny_core, tiny_model, tiny_tokenizer
+
+WIDE = {"hidden_size": 72, "intermediate_size": 200}  # several panels, and no whole number of them
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (64, 64), (130, 71), (257, 300)])
+def test_a_product_is_torchs(dtype, outputs, inputs):
+    torch.manual_seed(0)
+    weight = torch.randn(outputs, inputs).to(dtype)
+    for rows in (1, 2, 5, 6, 7, 40):
+        given = torch.randn(rows, inputs)
+        expected = (given.double() @ weight.double().T).float()
+        torch.testing.assert_close(Matrix.of(weight, dtype).times(given)[:, :outputs], expected, atol=1e-4, rtol=1e-5)
+
+
+def test_16_bit_weights_stay_16_bits_and_give_float32s_answers(tmp_path):
+    model = tiny_model(**WIDE).bfloat16()
+    model.save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    core, ids = Core(Settings(model=str(tmp_path))), random_ids(20, 0)
+    matrices = [each for each in core.engine.model.parameters() if each.ndim == 2]
+    assert all(isinstance(each, PackedWeight) and each.matrix.panels.dtype == torch.bfloat16 for each in matrices)
+    reference = type(model).from_pretrained(tmp_path, dtype=torch.float32)
+    assert core.info.dtype == "float32" and reply(core, ids, max_new_tokens=20).ids == generate(reference, ids, 20)
+
+
+@cache
+def cores_of(name, precision):
+    options = {"int8": True} if precision == "int8" else {"dtype": precision}
+    alone = {"prefix_cache": False, "speculation": False, "batch_size": 1}
+    return [
+        tiny_core(name, model=tiny_model(name, **WIDE).bfloat16(), **options, **own)
+        for own in (alone, {"kv_cache_mb": 0.09})
+    ]
+
+
+def logits_of(core, run):
+    """By the tokens that they follow."""
+    seen, sample = [], engine.sample
+
+    def recording(logits, sequences, grammars):
+        seen.extend((tuple(each.ids), row.clone()) for each, row in zip(sequences, logits, strict=True))
+        return sample(logits, sequences, grammars)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(engine, "sample", recording)
+        run(core)
+        run_out(core)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [("llama", "auto"), ("qwen3", "bfloat16"), ("mistral", "int8"), ("qwen2", "auto")],
+)
+@settings(max_examples=8)
+@given(seed=st.integers(0, 2**32))
+def test_logits_are_bit_identical_under_any_batch_chunking_preemption_and_threads(name, precision, seed):
+    rng, (alone, crowded), threads = random.Random(seed), cores_of(name, precision), torch.get_num_threads()
+    requests = [
+        (
+            random_ids(30, rng.randrange(2))[: rng.randrange(31)] + random_ids(rng.randint(1, 20), rng.randrange(3)),
+            {"max_new_tokens": rng.randint(1, 20), "temperature": rng.choice([0, 1]), "seed": number},
+        )
+        for number in range(12)
+    ]
+
+    def arrive_at_random(core):
+        for ids, parameters in requests:
+            Stepped(core, ids, background=rng.random() < 0.3, **parameters)
+            for _ in range(rng.randrange(3)):
+                core.engine.scheduler.max_prefill_tokens = rng.randint(1, 40)
+                torch.set_num_threads(rng.randint(1, numba.config.NUMBA_NUM_THREADS))
+                core.engine.step()
+
+    expected = dict(logits_of(alone, lambda core: [Stepped(core, ids, **own) for ids, own in requests]))
+    try:
+        seen = logits_of(crowded, arrive_at_random)
+    finally:
+        torch.set_num_threads(threads)
+    assert {ids for ids, _ in seen} == expected.keys()
+    assert all(torch.equal(row, expected[ids]) for ids, row in seen)
+    assert crowded.engine.scheduler.preemptions > 0
+
+
+CHECK = """
+from tests.helpers import assert_exact
+from tests.models import random_ids, tiny_core, tiny_model
+def model():
+    return tiny_model(hidden_size=72, intermediate_size=200).bfloat16().float()
+core = tiny_core(model=model(), dtype="float32")
+assert_exact(core, model(), [random_ids(length, length) for length in (1, 7, 20, 33)])
+print(*core.engine.runner_choice.fast_paths)
+"""
+
+
+def fast_paths_in(script, cwd=ROOT, **variables):
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=cwd, env=os.environ | variables, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done.stdout.split()
+
+
+def test_without_numba_torchs_path_is_exact():
+    assert fast_paths_in("import sys; sys.modules['numba'] = None" + CHECK) == ["lean_layers"]
+
+
+@pytest.mark.skipif("avx2" not in numba.core.codegen.get_host_cpu_features(), reason="needs an x86 CPU")
+def test_avx2_is_exact_from_an_install_that_cannot_cache(tmp_path):
+    """A file stands where each cache folder would go, which stops root too."""
+    for name in ("handler_core", "tests"):
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
+    (blocked := tmp_path / "handler_core/engine/kernels/__pycache__").touch()
+    variables = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
+    variables |= {"XDG_CACHE_HOME": str(blocked), "NUMBA_CACHE_DIR": ""}
+    script = CHECK + "from handler_core.engine.kernels import tile; print(tile._LANES)"
+    assert fast_paths_in(script, tmp_path, **variables) == ["kernels", "lean_layers", "8"]
