@@ -105,8 +105,9 @@ class Adapters:
             self._peft, self._own_weights(weights, expected), adapter_name=peft_name
         )
         # peft only warns of these, and would run with a part of the adapter.
-        missing = [key for key in report.missing_keys if peft_name in key.split(".")]
-        # Trained tokens of tied embeddings are saved under both names, and loaded under one.
+        # Trained tokens of tied embeddings have two names, and are loaded under the first.
+        distinct = dict(self._peft.named_parameters())
+        missing = [key for key in report.missing_keys if peft_name in key.split(".") and key in distinct]
         unexpected = sorted(key for key in report.unexpected_keys if "trainable_tokens" not in key)
         if wrong := unexpected or missing:
             kind = "match no layer of the model" if unexpected else "are missing from its file"

@@ -149,5 +149,5 @@ def test_adapters_on_cuda(tiny_dir, adapter_dirs):
 
 def test_adapters_in_bfloat16_keep_the_fast_path(tiny_dir, adapter_dirs):
     core = Core(Settings(model=tiny_dir, adapters=adapter_dirs, dtype="bfloat16", device="cpu"))
-    assert core.engine.model.dtype == torch.bfloat16 and "lean_layers" in core.engine.runner_choice.fast_paths
+    assert core.info.dtype == "bfloat16" and "lean_layers" in core.engine.runner_choice.fast_paths
     assert ours(core, adapter="a") != ours(core, adapter="base")
