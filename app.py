@@ -14,7 +14,7 @@ from handler_core.settings import Settings, on_zero_gpu
 
 
 def serve(
-    model: Annotated[str | None, Option(help="A Hub id or a folder: a model, or a LoRA adapter.")] = None,
+    model: Annotated[str | None, Option(help="A Hub id or a folder: a model, an adapter or a training.")] = None,
     adapter: Annotated[list[str] | None, Option(help="NAME=ID_OR_DIR, a LoRA adapter to offer. Repeatable.")] = None,
     base: Annotated[str | None, Option(help="For an adapter: a base in the place of the one it names.")] = None,
     profile: Annotated[str | None, Option(help="A built-in profile's name, or a profile file.")] = None,
@@ -38,9 +38,10 @@ def serve(
     if on_zero_gpu():
         import spaces  # noqa: F401  It must come before anything touches CUDA.
     from handler_core.core import Core
+    from handler_core.training import with_checkpoints
     from playground.server import serving
 
-    core = Core(settings)
+    core = Core(with_checkpoints(settings))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with serving(core) as url, suppress(KeyboardInterrupt):
         print(f"Serving on {url}", flush=True)

@@ -47,7 +47,7 @@ def main(
         with tempfile.TemporaryDirectory() as scratch:
             model, lora = Path(scratch, "model"), Path(scratch, "lora")
             save_model(each, model, lora)
-            given = {
+            given: dict[str, Any] = {
                 "model": str(model),
                 "dtype": "float32" if each == "small" else "auto",
                 "kv_cache_mb": _KV_CACHE_MB,

@@ -61,7 +61,7 @@ class Run:
 
     def _repr_html_(self) -> str:
         style = (report.TEMPLATES / "results.css").read_text(encoding="utf-8")
-        return f"<style>{style}</style>{report.overview(self._results)}"
+        return f"<style>{style}</style>{report.conclusion(self._results)}{report.tables(self._results)}"
 
 
 def evaluate(
@@ -83,7 +83,7 @@ def evaluate(
     or a function of the reply and its row. With `out` the run is stored, and a later call generates only what is new.
 
     `options` are the other flags of `handler-eval run`, such as `grid={"temperature": [0, 1]}`, `repeats`, `seed`,
-    `limit`, `adapters` or `endpoint`, and `tune={"budget": ..., "space": ...}`.
+    `limit`, `until_sure`, `judge`, `train`, `adapters` or `endpoint`, and `tune={"budget": ..., "space": ...}`.
     """
     given = {"sets": sets, "model": model, "dtype": dtype and str(dtype).removeprefix("torch."), "common": common}
     spec = Spec.of(options | given | {"data": _rows(data), "scorers": scorers})

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from evals.datasets.options import AnswerAs
 from evals.datasets.text import parse_yaml, read_text
@@ -22,6 +22,7 @@ SHORTHANDS = ("system", "template", "shots", "prefill", "mode")
 # What a visitor may give. The others name a path, a URL, a model to load or code to run.
 _WEB_KEYS = {
     *("sets", "grid", "common", "repeats", "seed", "scorers", "tune", *SHORTHANDS),
+    *("until_sure", "margin", "budget", "judge", "forgetting"),
     *("limit", "prompt_field", "reference_field", "id_field", "answer_as", "split", "skip_bad_rows"),
 }
 
@@ -41,7 +42,7 @@ class Tune(BaseModel):
 class Spec(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    data: str | list[Any]  # a path, a dataset's id, `example`, or rows
+    data: str | list[Any]  # a path, a dataset's id, a built-in set's name, or rows
     limit: int | None = Field(None, ge=1)
     prompt_field: str | None = None
     reference_field: str | None = None
@@ -57,9 +58,15 @@ class Spec(BaseModel):
     repeats: int = Field(1, ge=1)
     seed: int = Field(0, ge=0)
     tune: Tune | None = None
+    until_sure: bool = False
+    margin: float | None = Field(None, ge=0, allow_inf_nan=False)
+    budget: int | None = Field(None, ge=1)  # generated tokens
 
     scorers: list[str | Callable[..., Any]] = Field([], max_length=20)
     run_tests: bool = False
+    judge: str | None = None  # a model, or a server's URL with an optional #MODEL
+    train: str | None = None  # the training data, in which no test row should stand
+    forgetting: bool = False  # also measure each set on the general set, and its drift from the set `base`
 
     model: str | None = None
     revision: str | None = None
@@ -99,6 +106,15 @@ class Spec(BaseModel):
     def all_sets(self) -> list[EvalSet]:
         return combine(self.sets, self.grid, self.common)
 
+    @property
+    def judge_set(self) -> EvalSet | None:
+        if not self.judge:
+            return None
+        if not re.match("https?://", self.judge):
+            return EvalSet(name="the judge", model=self.judge, endpoint="")
+        url, _, model = self.judge.partition("#")
+        return EvalSet(name="the judge", model=model or None, endpoint=url)
+
     def settings(self) -> Settings:
         return Settings.read(
             **self.model_dump(include={"model", "revision", "base", "adapters", "dtype", "quantization", "profile"})
@@ -109,6 +125,14 @@ class Spec(BaseModel):
         scorers = [each if isinstance(each, str) else f"python:{function_name(each)}" for each in self.scorers]
         data = self.data if isinstance(self.data, str) else None
         return {"data": data} | self.model_dump(exclude={"data", "scorers"}) | {"scorers": scorers}
+
+    @model_validator(mode="after")
+    def _one_way_to_stop(self) -> "Spec":
+        if self.until_sure and self.tune:
+            raise ValueError("until_sure cannot be combined with tune, which has a budget of its own")
+        if not self.until_sure and (self.margin is not None or self.budget):
+            raise ValueError("margin and budget say when until_sure stops, so give that too")
+        return self
 
     @field_validator("sets", mode="before")
     @classmethod
@@ -159,7 +183,17 @@ def _resolved(name: str, value: Any, folder: Path) -> Any:
         return {key: _resolved(key, own, folder) for key, own in value.items()}
     if isinstance(value, list) and name != "data":
         return [_resolved(name, each, folder) for each in value]
-    if isinstance(value, str) and name in ("data", "out", "model", "base", "profile", "shots", "scorers"):
+    if isinstance(value, str) and name in (
+        "data",
+        "out",
+        "model",
+        "base",
+        "profile",
+        "shots",
+        "scorers",
+        "train",
+        "judge",
+    ):
         # A name that is no file there is a Hub id, or a built-in set, profile or scorer.
         file = re.sub(r":\w+$", "", value) if name in ("shots", "scorers") else value
         is_path = name == "out" or Path(file).suffix in (".py", ".jsonl", ".csv") or os.path.exists(folder / file)  # noqa: PTH110

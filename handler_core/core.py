@@ -71,6 +71,7 @@ class Core:
             template=hashlib.sha256(template).hexdigest()[:16] if self.prompter().has_template else "",
             context=self.engine.context,
             adapters={name: adapter.digest for name, adapter in self.adapters.loaded.items()},
+            adapter_templates={name: self.prompter(name).has_template for name in self.adapters.loaded},
             default_adapter=self.adapters.default,
             defaults=self.defaults(self.profile),
             token_ids={
@@ -127,6 +128,15 @@ class Core:
         adapter = self.adapters.choose(given.adapter, given.adapter_scale)
         return Request(
             ids, Params(), 0, adapter, score_from=start, generates=False, background=True, warnings=tuple(warnings)
+        )
+
+    def prepare_distributions(self, ids: list[int], start: int, parameters: object, among: int | Any) -> Request:
+        """A background request for the distribution of each token from `start` on. See `Request.distributions`."""
+        given = self._resolve(parameters)
+        adapter = self.adapters.choose(given.adapter, given.adapter_scale)
+        self.vocabulary.check_ids(ids if isinstance(among, int) else [*ids, int(among.max())], "the base's tokens")
+        return Request(
+            ids, Params(), 0, adapter, score_from=start, distributions=among, generates=False, background=True
         )
 
     def stream(self, requests: list[Request], *, raises: bool = True) -> Stream:

@@ -104,6 +104,8 @@ def _advice(name: str, error: Exception) -> str:
         return _GGUF
     if path.is_file():
         return "It is a file. Give the folder that holds it and its config.json."
+    if lacks_config and any(path.glob("checkpoint-*")):
+        return "It is a training folder. Name one of its checkpoints, or compare them with `handler-eval checkpoints`."
     if path.is_dir() and lacks_config:
         return "The folder has neither config.json nor adapter_config.json."
     if isinstance(cause, GatedRepoError):

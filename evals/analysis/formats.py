@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 from xml.etree import ElementTree
 
@@ -13,6 +14,7 @@ from evals.analysis.gates import completeness_check, verdict_check
 from evals.analysis.recommendation import recommend
 from evals.analysis.results import Results, readable
 from evals.analysis.verdicts import Verdict, within
+from evals.analysis.voting import vote_notes
 
 
 def as_dict(
@@ -23,12 +25,13 @@ def as_dict(
     found = {
         "recommended": recommendation.set,
         "recommendation": recommendation.sentence,
-        "findings": [],
+        "findings": [asdict(each) for each in recommendation.findings],
         "score": score,
         **_comparison(results, score, baseline),
         "breakdowns": {
             each.title: json.loads(each.table.to_json(orient="index")) for each in breakdowns(results.by_set)
         },
+        "votes": vote_notes(results),
         "notes": results.notes,
     }
     if by:
@@ -42,11 +45,13 @@ def as_json(results: Results, score: str | None, baseline: str | None, by: str |
 
 def as_markdown(results: Results, score: str | None, baseline: str | None, by: str | None) -> str:
     score = results.score_named(score)
-    parts = [f"# {_escaped(results.name)}", f"**{_escaped(recommend(results, score).sentence)}**"]
+    recommendation = recommend(results, score)
+    parts = [f"# {_escaped(results.name)}", f"**{_escaped(recommendation.sentence)}**"]
+    parts += [f"> {_escaped(each.message)}" for each in recommendation.findings]
     parts += _markdown_comparison(results, score, baseline)
     for each in breakdowns(results.by_set):
         parts += [_escaped(each.title), _markdown_table("", each.cells)]
-    parts += map(_escaped, results.notes)
+    parts += map(_escaped, vote_notes(results) + results.notes)
     for label, part in (results.slices(by) if by else {}).items():
         parts += [f"## {_escaped(f'{by}: {label}')}", *_markdown_comparison(part, score, baseline)]
     return "\n\n".join(parts)

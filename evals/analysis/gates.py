@@ -19,7 +19,7 @@ class Check:
 
 
 def verdict_check(verdict: Verdict, fail_on: FailOn) -> Check:
-    failing = {"worse": ("worse",), "not-better": ("worse", "unclear"), "never": ()}[fail_on]
+    failing = {"worse": ("worse",), "not-better": ("worse", "unclear", "same"), "never": ()}[fail_on]
     message = f"{verdict.sentence} {verdict.figures}".strip()
     return Check(verdict.set, f"against {verdict.baseline}", verdict.outcome not in failing, message)
 
@@ -45,6 +45,6 @@ def min_score_check(results: Results, name: str, score: str, least: float) -> Ch
 
 def completeness_check(results: Results, name: str) -> Check:
     """A score of only the outputs that worked proves nothing about the others."""
-    planned = len(results.cases) * results.manifest.repeats
+    planned = results.planned(name)
     done = sum(output.set == name and not (output.error or output.score_error) for output in results.outputs)
     return Check(name, "complete", done == planned, f"{name} has {done:,} of its {planned:,} outputs scored.")

@@ -12,7 +12,7 @@ from evals.analysis.breakdowns import breakdowns
 from evals.analysis.recommendation import recommend
 from evals.analysis.results import Results, readable
 from evals.analysis.verdicts import within
-from evals.analysis.voting import tallies
+from evals.analysis.voting import vote_notes
 from evals.runs.records import Output
 from evals.sets import format_values
 from handler_core.model_info import ModelInfo
@@ -40,17 +40,23 @@ def marked(text: str, other: str) -> list[tuple[str, bool]]:
     ]
 
 
-def overview(results: Results, score: str | None = None, baseline: str | None = None) -> str:
+def conclusion(results: Results, score: str | None = None) -> str:
+    """The recommendation and the findings."""
+    lines = [*filter(None, [results.tuning_conclusion]), *vote_notes(results)]
+    return templates.get_template("recommendation.html").render(recommendation=recommend(results, score), lines=lines)
+
+
+def tables(results: Results, score: str | None = None, baseline: str | None = None, by: str | None = None) -> str:
     score = results.score_named(score)
-    summary = results.summary(score)
+    summary, slices = results.summary(score), results.slices(by) if by else {}
     return templates.get_template("overview.html").render(
         results=results,
-        recommendation=recommend(results, score),
         verdicts=within(results, score, baseline),
         summary=readable(summary, score),
-        plot=plot.lay_out(summary, results.manifest.sets, score),
-        tallies=tallies(results),
+        plots=plot.plots(summary, results.manifest.sets, score),
+        slices={f"{by}: {label}": readable(part.summary(score), score) for label, part in slices.items()},
         breakdowns=breakdowns(results.by_set),
+        notes=[note for note in results.notes if note != results.tuning_conclusion],
     )
 
 
@@ -77,11 +83,7 @@ def report(results: Results, score: str | None = None, baseline: str | None = No
     return templates.get_template("report.html").render(
         results=results,
         score=score,
-        overview=overview(results, score, baseline),
-        slices={
-            f"{by}: {label}": readable(part.summary(score), score)
-            for label, part in (results.slices(by) if by else {}).items()
-        },
+        overview=conclusion(results, score) + tables(results, score, baseline, by),
         models=list(dict.fromkeys(_model_line(each.info) for each in results.manifest.sets if each.info)),
         rows=[(results.cases[id], table.loc[id], side_by_side(results, id, baseline)) for id in ids],
     )

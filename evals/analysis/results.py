@@ -1,9 +1,11 @@
 """A run folder as tables."""
 
 import copy
+import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
 from statistics import fmean
@@ -18,7 +20,7 @@ from evals.analysis.statistics import estimate, pass_at
 from evals.cases import Case
 from evals.datasets.text import display_name
 from evals.runs.folder import RunFolder
-from evals.runs.records import Output, RunSet
+from evals.runs.records import TUNED, Output, RunSet
 from evals.scorers import CLEAN
 from evals.scorers.faults import FAULTS
 from evals.scorers.matching import words
@@ -45,6 +47,7 @@ class Results:
             (each for each in folder.outputs() if each.set in set_places and each.belongs_to(keys.get(each.case_id))),
             key=lambda each: (case_places[each.case_id], set_places[each.set], each.repeat),
         )
+        self._is_slice = False
         self._tables: dict[str, pd.DataFrame] = {}
 
     def set_named(self, name: str | None) -> RunSet:
@@ -81,11 +84,11 @@ class Results:
 
     def _only(self, case_ids: list[str]) -> "Results":
         part = copy.copy(self)
-        for name in ("by_case", "by_set", "problems", "warnings", "_health"):
+        for name in ("by_case", "by_set", "problems", "warnings", "texts", "_health"):
             vars(part).pop(name, None)
         part.cases = {id: self.cases[id] for id in case_ids}
         part.outputs = [output for id in case_ids for output in self.by_case.get(id, ())]
-        part._tables = {}
+        part._tables, part._is_slice = {}, True
         return part
 
     @cached_property
@@ -108,7 +111,48 @@ class Results:
 
     @property
     def notes(self) -> list[str]:
-        return self.manifest.notes + self.problems + self.warnings
+        return [*filter(None, [self.tuning_conclusion]), *self.manifest.notes, *self.problems, *self.warnings]
+
+    @cached_property
+    def tuning_conclusion(self) -> str:
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            if TUNED in self.set_names and self.is_finished:
+                return str(json.loads(self.folder.tuning_file.read_bytes())["conclusion"])
+        return ""
+
+    @property
+    def looks(self) -> int:
+        """How often the run may have looked at its scores before it stopped."""
+        return self.manifest.sequential.looks if self.manifest.sequential else 1
+
+    def planned(self, name: str) -> int:
+        sequential = self.manifest.sequential
+        if sequential and self._is_slice:
+            return len(self.by_set[name])
+        return (sequential.prompts.get(name, 0) if sequential else len(self.cases)) * self.manifest.repeats
+
+    @cached_property
+    def is_finished(self) -> bool:
+        manifest = self.manifest
+        is_judged = not manifest.judged or all(
+            each.error or each.score_error or manifest.judged[0] in each.scores or self._lacks_baseline(each)
+            for each in self.outputs
+        )
+        has_ended = not manifest.sequential or bool(manifest.sequential.ending)
+        return is_judged and has_ended and len(self.outputs) >= sum(map(self.planned, self.set_names))
+
+    def _lacks_baseline(self, output: Output) -> bool:
+        return any(each.error and each.set == self.set_names[0] for each in self.by_case[output.case_id])
+
+    @cached_property
+    def texts(self) -> pd.DataFrame:
+        """Prompts by sets: a hash of all that was written."""
+        written: dict[str, dict[str, str]] = {name: {} for name in self.set_names}
+        for each in self.outputs:
+            if not each.error:
+                own = written[each.set]
+                own[each.case_id] = str(hash((own.get(each.case_id), each.text, *each.earlier_texts)))
+        return pd.DataFrame(written, index=list(self.cases), dtype=object)
 
     @cached_property
     def warnings(self) -> list[str]:
@@ -119,8 +163,12 @@ class Results:
 
     @cached_property
     def problems(self) -> list[str]:
-        planned = len(self.cases) * len(self.set_names) * self.manifest.repeats
-        notes = [f"{len(self.outputs):,} of {planned:,} outputs are done."] if len(self.outputs) < planned else []
+        planned, notes = sum(map(self.planned, self.set_names)), []
+        if not self.is_finished:
+            notes.append(
+                f"The run is not finished: {len(self.outputs):,} of {planned:,} outputs are done. Short replies finish "
+                "first, so these scores are biased, and the order of the sets may still change."
+            )
         problems = {"failed, and count in no score": "error", "could not be scored": "score_error"}
         for wording, field in problems.items():
             if failed := [each for each in self.outputs if getattr(each, field)]:
@@ -137,11 +185,6 @@ class Results:
             means = self._scores(score).groupby(["case_id", "set"])["value"].mean().unstack()
             self._tables[score] = means.reindex(index=list(self.cases), columns=self.set_names).astype(float)
         return self._tables[score]
-
-    def best_set(self) -> RunSet:
-        score = self.score_named(None)
-        means = self.sign(score) * self.per_case(score).mean().dropna()
-        return self.set_named(means.idxmax() if len(means) else None)
 
     def matrix(self, score: str, show: Show = "all") -> pd.DataFrame:
         table = self.per_case(score)
@@ -169,7 +212,18 @@ class Results:
                 summary[other if other not in summary else f"{other} score"] = self.per_case(other).mean()
         if "loss" in self.manifest.lower_is_better:
             summary["perplexity"] = np.exp(self.per_case("loss").mean().clip(upper=80))
-        return summary.join(self._health.rename(columns=lambda name: f"{name} (built in)" if name in summary else name))
+        if measured := {each.name: each.checkpoint for each in self.manifest.sets if each.checkpoint}:
+            rows = {
+                name: {
+                    "step": each.step,
+                    "training_loss": each.training_loss,
+                    "general": _mean(each.general),
+                    "drift": each.drift,
+                }
+                for name, each in measured.items()
+            }
+            summary = _joined(summary, pd.DataFrame.from_dict(rows, orient="index", dtype=float))
+        return _joined(summary, self._health)
 
     def _scores(self, score: str) -> pd.DataFrame:
         rows = [(each.case_id, each.set, each.scores[score]) for each in self.outputs if score in each.scores]
@@ -206,6 +260,11 @@ class Results:
         return pd.DataFrame(rows, index=self.set_names)
 
 
+def _joined(summary: pd.DataFrame, measures: pd.DataFrame) -> pd.DataFrame:
+    """A user's scorer may have the name of one of our measures."""
+    return summary.join(measures.rename(columns=lambda name: f"{name} (built in)" if name in summary else name))
+
+
 def _mean(values: Sequence[float | None]) -> float:
     known = [value for value in values if value is not None]
     return fmean(known) if known else math.nan
@@ -214,7 +273,7 @@ def _mean(values: Sequence[float | None]) -> float:
 def readable(summary: pd.DataFrame, score: str) -> pd.DataFrame:
     """The summary as text, with the interval beside its mean."""
     styles = dict.fromkeys(FAULTS, "{:.0%}") | {"prompts": "{:,}", "errors": "{:,}", "mean_logprob": "{:.2f}"}
-    styles |= {"new_tokens": "{:.0f}", "tokens_per_second": "{:.1f}"}
+    styles |= {"step": "{:.0f}", "new_tokens": "{:.0f}", "tokens_per_second": "{:.1f}"}
     text = pd.DataFrame(
         {
             name: ["n/a" if pd.isna(value) else styles.get(name, "{:.3f}").format(value) for value in column]
@@ -225,6 +284,8 @@ def readable(summary: pd.DataFrame, score: str) -> pd.DataFrame:
     text.insert(1, "95% interval", (text.pop("low") + " to " + text.pop("high")).replace("n/a to n/a", "n/a"))
     titles = {
         "mean": score,
+        "training_loss": "training loss",
+        "general": "general set",
         "cut_off": "cut off",
         "still_thinking": "cut off while thinking",
         "macro_f1": "macro-F1",

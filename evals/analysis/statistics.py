@@ -48,7 +48,7 @@ def estimate(scores: ArrayLike, *, is_share: bool = True) -> Estimate:
     return Estimate(mean, max(0.0, middle - margin), min(1.0, middle + margin), count)
 
 
-def paired(candidate: ArrayLike, baseline: ArrayLike) -> Difference:
+def paired(candidate: ArrayLike, baseline: ArrayLike, *, is_share: bool = False, alpha: float = ALPHA) -> Difference:
     """Student's paired test, with the variance of one more typical difference.
 
     Without it, two wins and no loss would have no variance, and so be certain.
@@ -62,16 +62,42 @@ def paired(candidate: ArrayLike, baseline: ArrayLike) -> Difference:
     typical = float(np.median(np.abs(differences[differences != 0]))) if differences.any() else 1.0
     deviation = math.sqrt(float(differences.var(ddof=1)) + typical**2 / (count - 1))
     error = deviation / math.sqrt(count)
-    margin = _quantile(count) * error
+    margin = _quantile(count, alpha) * error
+    both = np.concatenate([candidate, baseline])
+    bound = 1 if is_share and both.min() >= 0 and both.max() <= 1 else math.inf
     p = 2 * float(special.stdtr(count - 1, -abs(mean) / error))
-    return Difference(mean, mean - margin, mean + margin, count, p, deviation)
+    return Difference(mean, max(-bound, mean - margin), min(bound, mean + margin), count, p, deviation)
 
 
-def worst_plausible(difference: Difference, sign: int) -> float:
+def worst_plausible(difference: Difference, sign: int, alpha: float = ALPHA) -> float:
     """The least that may have been gained. Even where no prompt lost, some unseen ones may lose by 1."""
     return min(
-        sign * difference.low, sign * difference.high, sign * difference.mean - (1 - ALPHA ** (1 / difference.count))
+        sign * difference.low, sign * difference.high, sign * difference.mean - (1 - alpha ** (1 / difference.count))
     )
+
+
+def sign_test(points: ArrayLike) -> float:
+    """The p-value of wins (1) against losses (0). Ties count for neither."""
+    wins, losses = (int(np.count_nonzero(np.asarray(points) == each)) for each in (1, 0))
+    return min(1.0, 2 * float(special.bdtr(min(wins, losses), wins + losses, 0.5))) if wins + losses else 1.0
+
+
+def corrected_rate(votes: ArrayLike, judged: ArrayLike, all_judged: ArrayLike) -> Difference:
+    """What the votes would be on all prompts, by prediction-powered inference. `p` is against a rate of a half.
+
+    `judged` are the judge's points where there are votes. They get the weight that the votes show them to deserve, and
+    the variance has one more disagreement, so that a few agreements are not certain.
+    """
+    own, its, every = (np.asarray(each, dtype=float) for each in (votes, judged, all_judged))
+    count = len(own)
+    weight = float(np.clip(np.cov(own, its)[0, 1] / its.var(ddof=1), 0, 1)) if its.var() else 0.0
+    residuals = own - weight * its
+    mean = float(np.clip(weight * every.mean() + residuals.mean(), 0, 1))
+    deviation = math.sqrt((count * residuals.var() + 1) / (count - 2))
+    error = math.sqrt(deviation**2 / count + weight**2 * every.var() / len(every))
+    margin = _quantile(count - 1) * error
+    p = 2 * float(special.stdtr(count - 2, -abs(mean - 0.5) / error))
+    return Difference(mean, max(0.0, mean - margin), min(1.0, mean + margin), count, p, deviation)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -93,5 +119,5 @@ def pass_at(k: int, tries: int, passes: int) -> float:
     return 1 - math.comb(tries - passes, k) / math.comb(tries, k) if tries >= k else math.nan
 
 
-def _quantile(count: int) -> float:
-    return float(special.stdtrit(count - 1, 1 - ALPHA / 2))
+def _quantile(count: int, alpha: float = ALPHA) -> float:
+    return float(special.stdtrit(count - 1, 1 - alpha / 2))

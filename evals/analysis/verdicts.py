@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import pandas as pd
 
@@ -24,14 +24,19 @@ class Verdict:
     comparisons: int
     set: str = ""  # the candidate's name in its own run
     sign: int = 1  # -1 where a lower score is better
+    is_same: bool = False  # both wrote the very same outputs
 
     @property
-    def outcome(self) -> Literal["better", "worse", "unclear"]:
+    def outcome(self) -> Literal["better", "worse", "unclear", "same"]:
+        if self.is_same:
+            return "same"
         return "unclear" if self.p >= ALPHA else "better" if self.sign * self.difference.mean > 0 else "worse"
 
     @property
     def sentence(self) -> str:
         pair, difference = f"{self.candidate} against {self.baseline}", self.difference
+        if self.is_same:
+            return f"{self.candidate} is the same as {self.baseline}: they wrote the very same outputs."
         if self.outcome != "unclear":
             return f"{self.candidate} is {self.outcome} than {self.baseline}."
         if difference.count < 2:
@@ -54,18 +59,27 @@ class Verdict:
         )
 
 
+class _Pair(NamedTuple):
+    candidate: str
+    baseline: str
+    scores: pd.Series
+    baseline_scores: pd.Series
+    has_equal_texts: bool
+
+
 def within(
     results: Results, score: str | None = None, baseline: str | None = None, only: str | None = None
 ) -> list[Verdict]:
     """Each set against the baseline, which is the first unless it is named."""
     score, baseline = results.score_named(score), results.set_named(baseline).name
-    table = results.per_case(score)
+    table, texts = results.per_case(score), results.texts
     others = [results.set_named(only).name] if only else results.set_names
-    return _judge(
-        [(name, baseline, table[name], table[baseline]) for name in others if name != baseline],
-        score,
-        results.sign(score),
-    )
+    pairs = [
+        _Pair(name, baseline, table[name], table[baseline], _are_equal(texts[name], texts[baseline]))
+        for name in others
+        if name != baseline
+    ]
+    return _verdicts(pairs, score, results.sign(score), results.looks)
 
 
 def between(
@@ -73,18 +87,24 @@ def between(
 ) -> list[Verdict]:
     """The new run's sets against the old run's of the same name, or against one baseline. Rows pair by content."""
     score = new.score_named(old.score_named(score))
-    before, after = (
-        run.per_case(score).groupby(keys).mean() for run, keys in zip((old, new), _pairing(old, new), strict=True)
-    )
+    keyed = list(zip((old, new), _pairing(old, new), strict=True))
+    before, after = (run.per_case(score).groupby(keys).mean() for run, keys in keyed)
+    old_texts, new_texts = (run.texts.groupby(keys).first() for run, keys in keyed)
     names = [new.set_named(only).name] if only else new.set_names
     pairs = {name: name for name in names if name in old.set_names and not baseline}
     pairs = pairs or dict.fromkeys(names, old.set_named(baseline).name)
     labels = (old.name, new.name) if old.name != new.name else ("old", "new")
-    return _judge(
-        [(f"{labels[1]}/{name}", f"{labels[0]}/{base}", after[name], before[base]) for name, base in pairs.items()],
-        score,
-        new.sign(score),
-    )
+    compared = [
+        _Pair(
+            f"{labels[1]}/{name}",
+            f"{labels[0]}/{base}",
+            after[name],
+            before[base],
+            _are_equal(new_texts[name], old_texts[base]),
+        )
+        for name, base in pairs.items()
+    ]
+    return _verdicts(compared, score, new.sign(score), max(old.looks, new.looks))
 
 
 def _pairing(old: Results, new: Results) -> list[dict[str, str]]:
@@ -107,11 +127,26 @@ def _pairing(old: Results, new: Results) -> list[dict[str, str]]:
     return best
 
 
-def _judge(pairs: list[tuple[str, str, pd.Series, pd.Series]], score: str, sign: int) -> list[Verdict]:
-    both = [pd.concat([candidate, baseline], axis=1).dropna().to_numpy() for _, _, candidate, baseline in pairs]
-    differences = [paired(values[:, 0], values[:, 1]) for values in both]
-    adjusted = holm([each.p for each in differences])
+def _are_equal(texts: pd.Series, others: pd.Series) -> bool:
+    both = pd.concat([texts, others], axis=1).dropna().to_numpy()
+    return len(both) > 0 and bool((both[:, 0] == both[:, 1]).all())
+
+
+def _verdicts(pairs: list[_Pair], score: str, sign: int, looks: int) -> list[Verdict]:
+    both = [pd.concat([each.scores, each.baseline_scores], axis=1).dropna().to_numpy().T for each in pairs]
+    differences = [paired(own, other, is_share=sign > 0, alpha=ALPHA / looks) for own, other in both]
+    adjusted = holm([min(1.0, each.p * looks) for each in differences])
     return [
-        Verdict(candidate, baseline, score, difference, p, len(pairs), str(values.name), sign)
-        for (candidate, baseline, values, _), difference, p in zip(pairs, differences, adjusted, strict=True)
+        Verdict(
+            pair.candidate,
+            pair.baseline,
+            score,
+            difference,
+            p,
+            len(pairs),
+            str(pair.scores.name),
+            sign,
+            pair.has_equal_texts and len(own) > 0 and bool((own == other).all()),
+        )
+        for pair, (own, other), difference, p in zip(pairs, both, differences, adjusted, strict=True)
     ]

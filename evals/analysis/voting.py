@@ -1,15 +1,21 @@
 """Blind votes between two sets, for prompts that have no reference."""
 
+import json
 import random
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
 from typing import Any
 
 from evals.analysis.results import Results
-from evals.analysis.statistics import estimate
+from evals.analysis.statistics import Difference, Estimate, corrected_rate, estimate, sign_test
 from evals.runs.records import Vote
+from evals.scorers.judge import PAIRWISE
 from handler_core.errors import RequestError
+
+_MIN_VOTES_TO_CORRECT = 5
 
 
 @dataclass(frozen=True)
@@ -17,12 +23,36 @@ class Tally:
     first: str
     second: str
     points: list[float]  # one a prompt, for the first set: a tie is a half
+    judged: list[tuple[float, float]]  # the vote's and the judge's points, where there are both
+    all_judged: list[float]  # the judge's points on every prompt with two different replies
+
+    @cached_property
+    def corrected(self) -> Difference | None:
+        if len(self.judged) < _MIN_VOTES_TO_CORRECT:
+            return None
+        votes, judged = zip(*self.judged, strict=True)
+        return corrected_rate(votes, judged, self.all_judged)
+
+    @property
+    def rate(self) -> Estimate:
+        return self.corrected or estimate(self.points)
+
+    @property
+    def p(self) -> float:
+        return self.corrected.p if self.corrected else sign_test(self.points)
 
     def __str__(self) -> str:
-        rate = estimate(self.points)
-        interval = f" (95%: {rate.low:.0%} to {rate.high:.0%})" if rate.count > 1 else ""
-        votes = "1 blind vote" if rate.count == 1 else f"{rate.count} blind votes"
-        return f"{self.first} wins {rate.mean:.0%}{interval} against {self.second}, in {votes}."
+        votes = "1 blind vote" if len(self.points) == 1 else f"{len(self.points)} blind votes"
+        text = f"{self.first} wins {_share(estimate(self.points))} against {self.second}, in {votes}."
+        if self.judged:
+            agreeing = sum(vote == judged for vote, judged in self.judged)
+            text += f" The judge agrees with {agreeing} of {len(self.judged)}."
+        if self.corrected:
+            text += (
+                f" By the judge alone, it wins {fmean(self.all_judged):.0%} of the {len(self.all_judged):,} prompts "
+                f"whose replies differ; corrected by the votes, {_share(self.corrected)}."
+            )
+        return text
 
 
 def next_pair(results: Results, first: str, second: str) -> Vote | None:
@@ -44,16 +74,37 @@ def next_pair(results: Results, first: str, second: str) -> Vote | None:
 
 
 def tallies(results: Results) -> list[Tally]:
-    points: dict[tuple[str, str], list[float]] = defaultdict(list)
+    points: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
     for vote in _current_votes(results):
         first, second = sorted(vote.sets, key=results.set_names.index)
-        points[first, second].append(0.5 if vote.winner is None else float(vote.sets[vote.winner] == first))
-    return [Tally(*pair, each) for pair, each in points.items()]
+        points[first, second][vote.case_id] = 0.5 if vote.winner is None else float(vote.sets[vote.winner] == first)
+    found = []
+    for (first, second), own in points.items():
+        judged = _judges_points(results, second) if first == results.set_names[0] else {}
+        both = [(point, judged[id]) for id, point in own.items() if id in judged]
+        found.append(Tally(first, second, [*own.values()], both, [*judged.values()]))
+    return found
+
+
+def vote_notes(results: Results) -> list[str]:
+    """The tallies, and why preferences.jsonl has another number of rows."""
+    votes, current = _last_votes(results), _current_votes(results)
+    notes = [*map(str, tallies(results))]
+    if outdated := len(votes) - len(current):
+        notes.append(
+            f"{outdated:,} more votes are on replies that the run no longer has. "
+            "They count in no win rate, but preferences.jsonl has them, with their texts."
+        )
+    if ties := sum(vote.winner is None for vote in votes):
+        notes.append(f"{ties:,} ties count as a half, and make no row of preferences.jsonl.")
+    if repeated := len(results.folder.votes()) - len({*map(_pair_of_texts, votes)}):
+        notes.append(f"{repeated:,} votes were on a pair of texts that got a later vote, and only the last counts.")
+    return notes
 
 
 def preference_pairs(results: Results) -> Iterator[dict[str, Any]]:
     """In the shape that TRL's DPO trainer reads."""
-    for vote in results.folder.votes():
+    for vote in {_pair_of_texts(vote): vote for vote in _last_votes(results)}.values():
         if vote.winner is not None:
             texts = {"chosen": vote.texts[vote.winner], "rejected": vote.texts[1 - vote.winner]}
             raw = isinstance(vote.prompt, str)
@@ -62,12 +113,42 @@ def preference_pairs(results: Results) -> Iterator[dict[str, Any]]:
             }
 
 
-def _current_votes(results: Results) -> list[Vote]:
-    """The last vote on each pair of outputs that the run still has."""
-    votes = {(vote.case_id, frozenset(vote.sets)): vote for vote in results.folder.votes()}
+def is_current(vote: Vote, results: Results) -> bool:
+    """Whether the run still has both outputs."""
+    return {*zip(vote.sets, vote.keys, strict=True)} <= {
+        (each.set, each.key) for each in results.by_case.get(vote.case_id, ())
+    }
+
+
+def _share(rate: Estimate) -> str:
+    return f"{rate.mean:.0%}" + (f" (95%: {rate.low:.0%} to {rate.high:.0%})" if rate.count > 1 else "")
+
+
+def _judges_points(results: Results, other: str) -> dict[str, float]:
+    """For the first set, on the pairs that votes are drawn from."""
+    first = {each.case_id: each.text for each in results.by_set[results.set_names[0]] if not each.repeat}
+    return {
+        each.case_id: 1 - each.scores[PAIRWISE]
+        for each in (results.by_set[other] if PAIRWISE in results.manifest.judged else ())
+        if not each.repeat and PAIRWISE in each.scores and each.text != first.get(each.case_id)
+    }
+
+
+def _pair_of_texts(vote: Vote) -> tuple[str, frozenset[str]]:
+    return json.dumps(vote.prompt), frozenset(vote.texts)
+
+
+def _last_votes(results: Results) -> list[Vote]:
+    """One for each pair of outputs, with the last word on its two texts."""
+    votes = results.folder.votes()
+    winners = {_pair_of_texts(vote): None if vote.winner is None else vote.texts[vote.winner] for vote in votes}
+    last = {(vote.case_id, frozenset(zip(vote.sets, vote.keys, strict=True))): vote for vote in votes}
     return [
-        vote
-        for vote in votes.values()
-        if {*zip(vote.sets, vote.keys, strict=True)}
-        <= {(each.set, each.key) for each in results.by_case.get(vote.case_id, ())}
+        vote.model_copy(update={"winner": None if text is None else vote.texts.index(text)})
+        for vote in last.values()
+        for text in [winners[_pair_of_texts(vote)]]
     ]
+
+
+def _current_votes(results: Results) -> list[Vote]:
+    return [vote for vote in _last_votes(results) if is_current(vote, results)]

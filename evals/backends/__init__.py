@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from evals.runs.records import Generated, Origin
+from evals.runs.records import Generated, Origin, RunSet
 from evals.scorers.types import Continuation
 from evals.sets import EvalSet
 from handler_core.errors import RequestError
@@ -23,6 +23,7 @@ class Task:
     follow_ups: tuple[str, ...] = ()
     generates: bool = True
     continuations: tuple[Continuation, ...] = ()  # whose likelihoods after the prompt are wanted
+    alternatives: int = 0  # of the first token, where the backend can tell them
 
     def prompt_after(self, turns: Sequence[Generated]) -> str | Chat:
         """The prompt of the next turn, given the replies so far."""
@@ -68,6 +69,9 @@ class Backends(Protocol):
     def check_exists(self, eval_set: EvalSet) -> None:
         """Raise if the set's model cannot be found, without loading it."""
 
+    def is_unchanged(self, recorded: RunSet) -> bool:
+        """Whether its model would load as it is recorded, as far as that can be told without loading it."""
+
     def open(self, eval_set: EvalSet) -> Backend:
         """The set's model. Any other is freed first."""
 
@@ -90,6 +94,9 @@ class LoadedBackend:
                 "Compare other models or endpoints on the command line or in Python.",
                 f"set {eval_set.name!r}",
             )
+
+    def is_unchanged(self, recorded: RunSet) -> bool:
+        return False  # it is loaded anyway
 
     def open(self, eval_set: EvalSet) -> Backend:
         return self._backend

@@ -75,7 +75,7 @@ class OpenAiApi:
             raise RequestError(f"the server has only {', '.join(self._listed[:20])}", "adapter")
         return {} if name == BASE and name not in self._listed else {"model": name}
 
-    def generate(self, prompt: str | Chat, parameters: dict[str, Any]) -> Generated:
+    def generate(self, prompt: str | Chat, parameters: dict[str, Any], alternatives: int = 0) -> Generated:
         body, warnings = self.parameters(parameters)
         if isinstance(prompt, str):
             path, body = "/v1/completions", body | {"prompt": prompt, "logprobs": 1}
@@ -83,6 +83,8 @@ class OpenAiApi:
             if prompt.prefill and not self.continues:
                 raise _cannot_carry("prefill")
             path, body = "/v1/chat/completions", body | chat_fields(prompt) | {"logprobs": True}
+            if alternatives:
+                body["top_logprobs"] = alternatives
         return self.send(path, body).model_copy(update={"warnings": warnings})
 
     def send(self, path: str, body: dict[str, Any]) -> Generated:
@@ -90,7 +92,7 @@ class OpenAiApi:
 
     def _post(self, path: str, body: dict[str, Any]) -> Any:
         """OpenAI's reasoning models refuse two fields, and say so."""
-        refused = set(self._refused)
+        refused = self._refused | ({"top_logprobs"} if "logprobs" in self._refused else set())
         renamed = {"max_completion_tokens": body["max_tokens"]} if "max_tokens" in refused else {}
         try:
             return self._connection.post(
@@ -123,6 +125,12 @@ class OpenAiApi:
             prompt_tokens=usage.get("prompt_tokens", 0),
             new_tokens=usage.get("completion_tokens", 0),
             mean_logprob=_mean(logprobs),
+            first_token={
+                each["token"]: each["logprob"]
+                for token in (given.get("content") or [])[:1]
+                for each in reversed(token.get("top_logprobs") or ())
+                if each["logprob"] is not None
+            },
         )
 
 
@@ -210,7 +218,7 @@ class HandlerApi:
             stated["do_sample"] = True
         return stated | {"details": True, "return_full_text": False}, []
 
-    def generate(self, prompt: str | Chat, parameters: dict[str, Any]) -> Generated:
+    def generate(self, prompt: str | Chat, parameters: dict[str, Any], alternatives: int = 0) -> Generated:
         inputs: Any = prompt if isinstance(prompt, str) else prompt.with_prefill_as_message()
         if isinstance(prompt, Chat) and prompt.tools:
             inputs = {"messages": inputs, "tools": prompt.tools}
@@ -258,7 +266,7 @@ class TgiApi:
             raise _cannot_carry(lost)
         return fields | changed, warnings
 
-    def generate(self, prompt: str | Chat, parameters: dict[str, Any]) -> Generated:
+    def generate(self, prompt: str | Chat, parameters: dict[str, Any], alternatives: int = 0) -> Generated:
         fields, warnings = self.parameters(parameters)
         if isinstance(prompt, Chat) and not prompt.prefill and fields.keys() <= {"do_sample", *self._on_chat_route}:
             body = {self._on_chat_route[name]: value for name, value in fields.items() if name != "do_sample"}

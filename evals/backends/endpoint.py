@@ -75,7 +75,7 @@ class EndpointBackend:
         while not (turns and (result := task.result(turns))):
             try:
                 started = perf_counter()
-                turn = self._api.generate(task.prompt_after(turns), task.parameters)
+                turn = self._api.generate(task.prompt_after(turns), task.parameters, task.alternatives)
                 turns.append(
                     turn.model_copy(update={"tokens_per_second": turn.new_tokens / (perf_counter() - started) or None})
                 )

@@ -2,17 +2,22 @@
 
 import gc
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from evals.backends import Backend
 from evals.backends.cluster import RayBackend
 from evals.backends.endpoint import EndpointBackend
 from evals.backends.http import host_of
+from evals.runs.records import RunSet
 from evals.sets import EvalSet
 from evals.spec import Spec
 from handler_core.errors import RequestError
+from handler_core.fingerprints import model_fingerprint
 from handler_core.params import BASE
+from handler_core.profiles import load_profile
 from handler_core.settings import Settings
+from handler_core.training import is_adapter
 
 
 class Target(NamedTuple):
@@ -28,7 +33,7 @@ class BackendLoader:
         self._spec, self._say = spec, say
         self._settings = spec.settings()
         self._open: tuple[Target, Backend] | None = None
-        targets = [self.target(each) for each in spec.all_sets]
+        targets = [self.target(each) for each in [*spec.all_sets, spec.judge_set] if each]
         self._hosts = {host_of(each.endpoint) for each in targets if each.endpoint}
         unused = [
             name for name in ("ray", "adapters", "dtype", "quantization", "revision", "base") if getattr(spec, name)
@@ -53,6 +58,19 @@ class BackendLoader:
 
             settings = self._settings_of(target)
             check_exists(settings.model, settings.revision)
+
+    def is_unchanged(self, recorded: RunSet) -> bool:
+        """Known only of a full model in a folder."""
+        target, info = self.target(recorded), recorded.info
+        if target.endpoint or self._spec.ray or not info or info.adapters or target.model != info.model:
+            return False
+        settings = self._settings_of(target)
+        return (
+            not settings.adapters
+            and info.revision == model_fingerprint(Path(info.model))
+            and (info.dtype, info.quantization) == (settings.dtype, settings.quantization or "")
+            and recorded.origin.profile == load_profile(settings.profile).model_dump(exclude_defaults=True)
+        )
 
     def open(self, eval_set: EvalSet) -> Backend:
         target = self.target(eval_set)
@@ -88,5 +106,7 @@ class BackendLoader:
     def _settings_of(self, target: Target) -> Settings:
         changed: dict[str, Any] = {} if target.with_adapters else {"adapters": {}}
         if target.model != self._settings.model:
-            changed |= {"model": target.model, "revision": None, "base": None, "base_revision": None}
+            changed |= {"model": target.model, "revision": None}
+            if not is_adapter(Path(target.model or "")):
+                changed |= {"base": None, "base_revision": None}
         return self._settings.model_copy(update=changed)

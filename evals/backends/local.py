@@ -23,7 +23,7 @@ from handler_core.tool_calls import as_one_text
 
 class LocalBackend:
     def __init__(self, core: Core) -> None:
-        self._core = core
+        self.core = core
         self.info = core.info
         sources = filter(None, [core.info.model, core.info.base, *core.settings.adapters.values()])
         self.origin = Origin(
@@ -34,18 +34,18 @@ class LocalBackend:
         )
 
     def check(self, parameters: dict[str, Any]) -> None:
-        self._core.prepare([0], parameters)
+        self.core.prepare([0], parameters)
 
     def generate(self, tasks: Sequence[Task], stop: threading.Event) -> Iterator[tuple[Task, Generated]]:
         waiting = deque(map(_Work, tasks))
         running: dict[int, tuple[_Work, Continuation | None]] = {}
-        with self._core.stream([], raises=False) as stream:
+        with self.core.stream([], raises=False) as stream:
             while (waiting or running) and not stop.is_set():
                 yield from self._refill(stream, waiting, running)
                 for chunk in stream:
                     if chunk.finish:
                         work, continuation = running.pop(chunk.index)
-                        work.take(self._core, stream.replies.pop(chunk.index), continuation)
+                        work.take(self.core, stream.replies.pop(chunk.index), continuation)
                         if not work.unfinished and (result := work.result()):
                             yield work.task, result
                         elif not work.unfinished:
@@ -54,15 +54,15 @@ class LocalBackend:
                         break
 
     def close(self) -> None:
-        self._core.driver.close()
+        self.core.driver.close()
 
     def _refill(
         self, stream: Stream, waiting: deque["_Work"], running: dict[int, Any]
     ) -> Iterator[tuple[Task, Generated]]:
         """Keep a little more than a batch under way, so that the engine never idles and the queue stays short."""
-        size = self._core.settings.batch_size
+        size = self.core.settings.batch_size
         # On ZeroGPU each refill is one short GPU call, which nothing can join.
-        low, high = (size, size + max(1, size // 4)) if self._core.driver.continuous else (0, size)
+        low, high = (size, size + max(1, size // 4)) if self.core.driver.continuous else (0, size)
         if len(running) > low:
             return
         started: list[tuple[_Work, Continuation | None]] = []
@@ -84,10 +84,10 @@ class LocalBackend:
         """The next turn; with the first, all that is scored after the same prompt, so that they share its KV."""
         task, requests = work.task, dict[Continuation | None, Request]()
         if task.generates:
-            parameters = task.parameters | {"logprobs": 0}
-            requests[None] = self._core.prepare(task.prompt_after(work.turns), parameters, background=True)
+            parameters = task.parameters | {"logprobs": task.alternatives}
+            requests[None] = self.core.prepare(task.prompt_after(work.turns), parameters, background=True)
         for each in () if work.turns else task.continuations:
-            requests[each] = self._core.prepare_scoring(
+            requests[each] = self.core.prepare_scoring(
                 task.prompt, each.text, task.parameters, ends_turn=each.ends_turn
             )
         return requests
@@ -126,6 +126,7 @@ def _generated(core: Core, reply: Reply, task: Task) -> Generated:
     measures = {
         "tokens_per_second": reply.tokens_per_second,
         "mean_logprob": round(fmean(logprobs), 4) if logprobs else None,
+        "first_token": {each.text: each.logprob for token in reply.tokens[:1] for each in reversed(token.alternatives)},
     }
     generated = Generated.model_validate(reply.summary() | measures)
     request, vocabulary = reply.request, core.prompter(reply.request.params.adapter).vocabulary

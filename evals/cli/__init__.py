@@ -14,7 +14,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generating.cases, generating.run, generating.tune):
+for command in (generating.cases, generating.run, generating.checkpoints, generating.tune):
     app.command()(command)
 for review in (reviewing.report, reviewing.compare, reviewing.rescore, reviewing.export):
     app.command()(review)

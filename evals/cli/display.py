@@ -16,13 +16,13 @@ from evals.analysis.breakdowns import breakdowns
 from evals.analysis.recommendation import recommend
 from evals.analysis.results import Results, readable
 from evals.analysis.verdicts import Verdict, within
-from evals.analysis.voting import tallies
+from evals.analysis.voting import vote_notes
 from evals.runs.progress import Progress
 
 _LOG_SECONDS = 15  # between progress lines, where there is no terminal to redraw
 _COLUMNS_PER_TABLE = 5
 _MAX_BREAKDOWN_COLUMNS = 15
-_COLOURS = {"better": "green", "worse": "red", "unclear": ""}
+_COLOURS = {"better": "green", "worse": "red", "unclear": "", "same": ""}
 
 _out = Console(highlight=False, soft_wrap=True)
 _err = Console(highlight=False, soft_wrap=True, stderr=True)
@@ -63,13 +63,16 @@ def show_results(
 ) -> None:
     score = results.score_named(score)
     slices = results.slices(by) if by else {}
-    say(recommend(results, score).sentence, "bold")
+    recommendation = recommend(results, score)
+    say(recommendation.sentence, "bold")
+    for finding in recommendation.findings:
+        say(f"{finding.kind}: {finding.message}", "yellow")
     _show_summary(results, score)
     for each in breakdowns(results.by_set)[:_COLUMNS_PER_TABLE]:
         if len(each.table.columns) <= _MAX_BREAKDOWN_COLUMNS:  # the report has the others
             say(each.title)
             _show_table(each.cells)
-    for line in [*results.notes, *map(str, tallies(results))]:
+    for line in [*results.notes, *vote_notes(results)]:
         say(line)
     show_verdicts(within(results, score, baseline))
     for label, part in slices.items():

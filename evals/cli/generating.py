@@ -1,18 +1,22 @@
 """The commands that start from data. Their flags are the keys of a spec."""
 
 import json
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
+from evals.analysis.downloads import write_report
 from evals.analysis.results import Results
 from evals.backends.loader import BackendLoader
+from evals.checkpoints import spec_of_training
 from evals.cli import options
-from evals.cli.display import note, progress_line, say, show_results
+from evals.cli.display import note, progress_line, show_results
 from evals.runs.context import EvalContext
 from evals.runs.execute import execute, plan_for_folder
-from evals.runs.folder import RunFolder
+from evals.runs.folder import RunFolder, explained
 from evals.runs.plan import make_plan
 from evals.runs.tuning import DEFAULT_SPACE, Tuning
 from evals.sets import by_name, parse_set
@@ -59,6 +63,9 @@ def run(
         Path | None, Option("--sets", help="A JSON, YAML or TOML file: each set's name to its values.")
     ] = None,
     repeats: Annotated[int | None, Option(min=1, help="Samples of each prompt under each set. Default: 1.")] = None,
+    until_sure: options.UntilSure = None,
+    margin: options.Margin = None,
+    budget: options.Budget = None,
     limit: options.Limit = None,
     prompt_field: options.PromptField = None,
     reference_field: options.ReferenceField = None,
@@ -77,6 +84,8 @@ def run(
     seed: options.Seed = None,
     scorers: options.Scorers = None,
     run_tests: options.RunTests = None,
+    judge: options.Judge = None,
+    train: options.Train = None,
     model: options.Model = None,
     revision: options.Revision = None,
     base: options.Base = None,
@@ -126,6 +135,8 @@ def tune(
     seed: options.Seed = None,
     scorers: options.Scorers = None,
     run_tests: options.RunTests = None,
+    judge: options.Judge = None,
+    train: options.Train = None,
     model: options.Model = None,
     revision: options.Revision = None,
     base: options.Base = None,
@@ -145,6 +156,54 @@ def tune(
     _evaluate(*_spec(flags | {"tune": (stated.get("tune") or {}) | search}))
 
 
+def checkpoints(
+    training: Annotated[Path, Argument(metavar="TRAINING_DIR", help="The folder that holds checkpoint-N.")],
+    data: options.Data = None,
+    out: options.Out = None,
+    train: options.Train = None,
+    config: options.Config = None,
+    repeats: Annotated[int | None, Option(min=1, help="Samples of each prompt. Default: 1.")] = None,
+    until_sure: options.UntilSure = None,
+    margin: options.Margin = None,
+    budget: options.Budget = None,
+    limit: options.Limit = None,
+    prompt_field: options.PromptField = None,
+    reference_field: options.ReferenceField = None,
+    id_field: options.IdField = None,
+    answer_as: options.AnswerAs = None,
+    split: options.Split = None,
+    subset: options.Subset = None,
+    skip_bad_rows: options.SkipBadRows = None,
+    template: options.Template = None,
+    system: options.System = None,
+    shots: options.Shots = None,
+    prefill: options.Prefill = None,
+    mode: options.Mode = None,
+    profile: options.Profile = None,
+    common: options.Common = None,
+    seed: options.Seed = None,
+    scorers: options.Scorers = None,
+    run_tests: options.RunTests = None,
+    judge: options.Judge = None,
+    base: Annotated[
+        str | None, Option(help="The model that the training started from. Default: the one it names.")
+    ] = None,
+    dtype: options.Dtype = None,
+    quantization: options.Quantization = None,
+) -> None:
+    """Say which checkpoint of a training to ship. Run again, it does only the new ones."""
+    flags = dict(locals())
+    given, notes = spec_of_training(training, flags.pop("base"))
+    spec, out = _spec(flags | given)
+    earlier = RunFolder(out).manifest().sets if out and RunFolder(out).exists else []
+    if gone := [each.name for each in earlier if each.checkpoint and each.name not in spec.sets]:
+        notes.append(f"{', '.join(gone)} can no longer be exported: the training folder lacks it. Its results stay.")
+    results = _evaluate(spec, out, notes)
+    with explained(results.folder.path):
+        write_report(results, curves := results.folder.path / "report.html")
+    note(f"The curves are in {curves}")
+
+
 def _spec(flags: dict[str, Any]) -> tuple[Spec, Path | None]:
     """With the run folder. Flags win over the config file."""
     stated = read_config(flags["config"]) if flags["config"] else {}
@@ -161,11 +220,12 @@ def _spec(flags: dict[str, Any]) -> tuple[Spec, Path | None]:
     )
 
 
-def _evaluate(spec: Spec, out: Path | None) -> None:
+def _evaluate(spec: Spec, out: Path | None, notes: Sequence[str] = ()) -> Results:
     if out is None:
         raise RequestError("Name the run folder with --out, or give `out` in --config.")
     folder = RunFolder(out)
     plan = plan_for_folder(spec, folder)
+    plan = replace(plan, notes=[*notes, *plan.notes])
     for line in plan.notes:
         note(line)
     with BackendLoader(plan.spec, note) as backends, progress_line() as show:
@@ -175,6 +235,5 @@ def _evaluate(spec: Spec, out: Path | None) -> None:
     results = Results(folder)
     results.raise_if_all_failed()
     show_results(results)
-    if isinstance(outcome, Tuning):
-        say(str(outcome), "bold")
     note(f"For the outputs side by side: handler-eval report {out}")
+    return results

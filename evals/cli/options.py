@@ -15,12 +15,15 @@ def _in_panel(panel: str) -> Any:
 
 
 _reading, _recipe, _model = map(_in_panel, ("Reading the file", "For every set", "The model"))
+_stopping = _in_panel("Stopping early")
 
 Folder = Annotated[Path, Argument(help="A run folder.", show_default=False)]
 Score = Annotated[str | None, Option(help="The score to judge by. Default: the run's first.")]
 Baseline = Annotated[str | None, Option(help="The set to compare against. Default: the first.")]
 
-Data = Annotated[str | None, Argument(metavar="FILE", help="A data file, a dataset's Hub id or folder, or `example`.")]
+Data = Annotated[
+    str | None, Argument(metavar="FILE", help="A data file, a dataset's Hub id or folder, `example` or `general`.")
+]
 Config = Annotated[Path | None, Option(help="A YAML or TOML file with the keys of `evaluate`. Flags win.")]
 Out = Annotated[Path | None, Option(help="The run folder. What it already holds is not generated again.")]
 Seed = Annotated[int | None, Option(min=0, help="The seeds of all outputs derive from this one. Default: 0.")]
@@ -28,13 +31,19 @@ Scorers = Annotated[
     list[str] | None,
     Option(
         "--scorer",
-        help=f"{', '.join(BUILT_IN)}, regex:PATTERN or FILE.py:FUNCTION. Repeatable; the first decides. "
-        "Default: the run's own, or else `auto`, which chooses from the file.",
+        help=f"{', '.join(BUILT_IN)}, regex:PATTERN, judge:RUBRIC, pairwise or FILE.py:FUNCTION. "
+        "Repeatable; the first decides. Default: the run's own, or else `auto`, which chooses from the file.",
     ),
 ]
 RunTests = Annotated[
     bool | None, Option("--run-tests", help="Run the model's code against the file's tests, on this machine.")
 ]
+Judge = Annotated[str | None, Option(metavar="MODEL_OR_URL", help="Judges the replies. A server's model: URL#NAME.")]
+Train = Annotated[str | None, Option(metavar="FILE", help="The training data. Test rows that stand in it are named.")]
+
+UntilSure = Annotated[bool | None, _stopping("Drop sets once they are beaten, and stop when sure.", "--until-sure")]
+Margin = Annotated[float | None, _stopping("Sets that differ by less count as equal. Default: 0.02.", min=0)]
+Budget = Annotated[int | None, _stopping("Stop after about so many generated tokens.", min=1)]
 
 Limit = Annotated[int | None, _reading("Only the first N prompts.", min=1)]
 PromptField = Annotated[str | None, _reading("The field that holds the prompt.")]

@@ -1,4 +1,4 @@
-"""The commands that start from a run folder. Only `export --verify` loads a model."""
+"""The commands that start from a run folder. Only `export --verify` and a judge load a model."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -10,15 +10,20 @@ from evals import export as exporting
 from evals.analysis import gates
 from evals.analysis import report as reporting
 from evals.analysis.downloads import write_csv, write_preferences
+from evals.analysis.findings import findings_of
 from evals.analysis.formats import FORMATS
+from evals.analysis.recommendation import recommend
 from evals.analysis.results import Results
 from evals.analysis.verdicts import between, within
-from evals.cli.display import note, say, show_results, show_verdicts
-from evals.cli.options import Baseline, Folder, RunTests, Score, Scorers
+from evals.backends.loader import BackendLoader
+from evals.cli.display import note, progress_line, say, show_results, show_verdicts
+from evals.cli.options import Baseline, Folder, Judge, RunTests, Score, Scorers
 from evals.export.verify import verify as replay
-from evals.runs import runner
+from evals.runs import rescoring
+from evals.runs.context import EvalContext
 from evals.runs.execute import stored_scorers
 from evals.runs.folder import RunFolder, explained
+from evals.spec import Spec
 from handler_core.errors import RequestError
 
 
@@ -91,11 +96,13 @@ def compare(
         raise Exit(1)
 
 
-def rescore(folder: Folder, scorers: Scorers = None, run_tests: RunTests = None) -> None:
+def rescore(folder: Folder, scorers: Scorers = None, run_tests: RunTests = None, judge: Judge = None) -> None:
     """Score a run's outputs again, with other scorers."""
     run = RunFolder(folder)
     run.manifest()
-    runner.rescore(run, scorers or stored_scorers(run), run_tests=bool(run_tests))
+    spec = Spec.of({"data": [], "scorers": scorers or stored_scorers(run), "run_tests": run_tests, "judge": judge})
+    with BackendLoader(spec, note) as backends, progress_line() as show:
+        rescoring.rescore(spec, EvalContext(backends, run, on_progress=show))
     show_results(Results(run))
 
 
@@ -103,17 +110,21 @@ def export(
     folder: Folder,
     out: Annotated[Path, Option(help="A new or empty folder.")],
     to: Annotated[Literal["endpoint", "space", "generation-config"], Option(help="What to make.")] = "endpoint",
-    chosen: Annotated[str | None, Option("--set", help="The set to ship. Default: the highest score.")] = None,
+    chosen: Annotated[str | None, Option("--set", help="The set to ship. Default: the recommended one.")] = None,
     verify: Annotated[bool, Option("--verify", help="Replay some outputs through the export.")] = False,
 ) -> None:
     """Turn a set of a run into an Inference Endpoints folder, a Space or a generation_config.json."""
     if verify and to == "generation-config":
         raise RequestError("needs a handler to replay through: use --to endpoint or --to space", "--verify")
     results = Results(RunFolder(folder))
-    spec = exporting.ExportSpec(results.set_named(chosen) if chosen else results.best_set(), [*results.cases.values()])
+    if not chosen:
+        recommendation = recommend(results)
+        chosen = recommendation.leader
+        say(recommendation.sentence)
+    spec = exporting.ExportSpec(results.set_named(chosen), [*results.cases.values()])
     notes = exporting.export(spec, to, out)
     say(f"Exported the set {spec.chosen.name} to {out}.", "bold")
-    for line in notes:
+    for line in notes + [each.message for each in findings_of(results) if each.set in (chosen, None)]:
         say(line)
     if verify:
         replays = replay(results, spec, out)

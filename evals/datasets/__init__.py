@@ -16,9 +16,9 @@ from handler_core.errors import RequestError
 from handler_core.settings import Limits
 from handler_core.templates import field_name, list_names
 
-__all__ = ["EXAMPLE", "PromptSet", "ReadOptions", "read_cases"]
+__all__ = ["BUILT_IN_SETS", "PromptSet", "ReadOptions", "read_cases"]
 
-EXAMPLE = Path(__file__).with_name("example.jsonl")
+BUILT_IN_SETS = {name: Path(__file__).with_name(f"{name}.jsonl") for name in ("example", "general")}
 _SHOWN_FAULTS = 10
 _MAX_FAULTS = 10_000  # past this it is the wrong file, and reading on would only take time
 

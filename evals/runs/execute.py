@@ -8,6 +8,7 @@ from evals.runs.plan import Plan, make_plan
 from evals.runs.progress import Progress
 from evals.runs.runner import run
 from evals.runs.tuning import Tuning, tune
+from evals.runs.until_sure import run_until_sure
 from evals.scorers import runs_code
 from evals.spec import Spec
 from handler_core.errors import RequestError
@@ -15,6 +16,8 @@ from handler_core.errors import RequestError
 
 def execute(plan: Plan, context: EvalContext, *, keep_other_sets: bool = False) -> Progress | Tuning | None:
     """None for a tuning that was stopped."""
+    if plan.spec.until_sure:
+        return run_until_sure(plan, context)
     return tune(plan, context) if plan.spec.tune else run(plan, context, keep_other_sets=keep_other_sets)
 
 

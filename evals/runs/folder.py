@@ -16,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 
 from evals.cases import Case
 from evals.runs.migration import upgraded
-from evals.runs.records import FORMAT_VERSION, Manifest, Output, Vote
+from evals.runs.records import FORMAT_VERSION, Judgement, Manifest, Output, Vote
 from handler_core.errors import HandlerError, RequestError
 
 Record = TypeVar("Record", bound=BaseModel)
@@ -34,6 +34,8 @@ class RunFolder:
         self.results_file = path / "results.jsonl"
         self.spare_file = path / "spare.jsonl"  # outputs that are not part of the run now, kept for reuse
         self.votes_file = path / "votes.jsonl"
+        self.judgements_file = path / "judgements.jsonl"
+        self.drift_file = path / "drift.npz"  # the base's distributions on the general set
         self.tuning_file = path / "tuning.json"
 
     @property
@@ -62,6 +64,9 @@ class RunFolder:
 
     def votes(self) -> list[Vote]:
         return list(_read(self.votes_file, Vote))
+
+    def judgements(self) -> list[Judgement]:
+        return list(_read(self.judgements_file, Judgement))
 
     @contextmanager
     def locked(self) -> Iterator[None]:

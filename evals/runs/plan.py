@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from evals.cases import Case
-from evals.datasets import EXAMPLE, PromptSet, ReadOptions, read_cases
+from evals.datasets import BUILT_IN_SETS, PromptSet, ReadOptions, read_cases
 from evals.datasets.choices import reference_under
+from evals.datasets.overlap import Overlap, overlap
 from evals.datasets.shots import Shots, own_rows_needed
 from evals.runs.records import RunSet
-from evals.scorers import Scoring
+from evals.scorers import AUTO, Scoring
 from evals.sets import RECIPE_KEYS, EvalSet
 from evals.spec import Spec
 from handler_core.errors import RequestError
@@ -27,6 +28,7 @@ class Plan:
     scoring: Scoring
     shots: Shots | None = None
     notes: list[str] = field(default_factory=list)
+    train_overlap: dict[str, Overlap] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
@@ -68,7 +70,7 @@ def make_plan(
         limits = settings.model_copy(
             update={"max_unpacked_bytes": min(settings.max_unpacked_bytes, settings.max_upload_bytes)}
         )
-    found = PromptSet("added") if added and not spec.data else read_cases(_data(spec), options, limits)
+    found = PromptSet("added") if added and not spec.data else read_cases(_data(spec.data), options, limits)
     shots = Shots(options, limits, may_read_files=not from_web)
     cases, notes = shots.set_aside(variants, found.cases) if found.cases else ([], [])
     cases = cases[:limit] + _with_free_ids(added, found.cases)
@@ -81,15 +83,39 @@ def make_plan(
         case := next((each for each in cases if each.follow_ups), None)
     ):
         raise RequestError("has several turns, which raw mode cannot replay", f"case {case.id}")
-    scoring = Scoring.choose(spec.scorers, cases, run_tests=spec.run_tests, own_code=not from_web)
-    plan = Plan(spec, source or found.name, cases, [], scoring, shots, notes)
+    scorers = spec.scorers
+    if spec.forgetting and any(case.references for case in cases):
+        scorers = [*(scorers or [AUTO]), "loss"]
+    scoring = Scoring.choose(
+        scorers, cases, run_tests=spec.run_tests, own_code=not from_web, has_judge=bool(spec.judge)
+    )
+    trained = _training_cases(spec.train, options, limits, notes) if spec.train else []
+    plan = Plan(
+        spec, source or found.name, cases, [], scoring, shots, notes, overlap(cases, trained) if trained else {}
+    )
     return replace(plan, sets=[plan.completed(each) for each in sets])
 
 
-def _data(spec: Spec) -> Path | list[object]:
-    if isinstance(spec.data, list):
-        return spec.data
-    return EXAMPLE if spec.data == "example" and not Path(spec.data).exists() else Path(spec.data)
+def _data(data: str | list[object]) -> Path | list[object]:
+    if isinstance(data, list):
+        return data
+    return Path(data) if Path(data).exists() else BUILT_IN_SETS.get(data, Path(data))
+
+
+def _training_cases(name: str, options: ReadOptions, limits: Settings, notes: list[str]) -> list[Case]:
+    """With the test file's columns if it has them, and else by its own. What an answer means does not matter here."""
+    own = ReadOptions(
+        skip_bad_rows=True, answer_as=options.answer_as, subset=options.subset, split=options.split and "train"
+    )
+    try:
+        found = read_cases(
+            _data(name), replace(own, prompt_field=options.prompt_field, templates=options.templates), limits
+        )
+    except RequestError:
+        found = read_cases(_data(name), replace(own, split=None), limits)
+    skipped = f"; {len(found.faults):,} more could not be read" if found.faults else ""
+    notes.append(f"The prompts were looked for among {len(found.cases):,} rows of {found.name}{skipped}.")
+    return found.cases
 
 
 def _tuning_variants(spec: Spec, baseline: EvalSet) -> list[EvalSet]:

@@ -7,9 +7,11 @@ from pydantic import BaseModel, Field
 
 from evals.sets import EvalSet
 from handler_core.model_info import ModelInfo
+from handler_core.params import BASE
 from handler_core.recipe import Example, Recipe
 
 FORMAT_VERSION = 2
+TUNED = "tuned"  # the name of a tuning's winner
 NOT_GENERATED = "not_generated"  # the finish reason where only likelihoods were wanted
 
 
@@ -23,6 +25,16 @@ class Origin(BaseModel):
     trust_remote_code: bool = False
 
 
+class Checkpoint(BaseModel):
+    """What is measured of a checkpoint beside the task."""
+
+    key: str  # covers its weights and its base's
+    step: int | None = None
+    training_loss: float | None = None
+    general: list[float] = []  # its score on each prompt of the general set
+    drift: float | None = None  # in nats a token
+
+
 class RunSet(EvalSet):
     """A set with all that it came to mean in a run."""
 
@@ -30,6 +42,16 @@ class RunSet(EvalSet):
     example_rows: list[Any] = Field([])  # what they were made of
     info: ModelInfo | None = None  # until its model has been loaded
     origin: Origin = Origin()
+    checkpoint: Checkpoint | None = None
+
+    @property
+    def adapter(self) -> str:
+        assert self.info
+        return self.parameters.get("adapter") or self.info.defaults.get("adapter") or self.info.default_adapter or BASE
+
+    @property
+    def has_chat_template(self) -> bool:
+        return not self.info or self.info.adapter_templates.get(self.adapter, bool(self.info.template))
 
     def values_on(self, loaded_model: str) -> dict[str, Any]:
         """The values that make this set again from the run's own cases, which lack the rows that became examples."""
@@ -42,10 +64,20 @@ class RunSet(EvalSet):
 
     @property
     def recipe(self) -> Recipe:
-        mode = "raw" if self.info and not self.info.template else self.mode
+        mode = self.mode if self.has_chat_template else "raw"
         return Recipe(
             system=self.system, template=self.template, examples=self.examples, prefill=self.prefill, mode=mode
         )
+
+
+class Sequential(BaseModel):
+    """Where a run under `until_sure` stands."""
+
+    looks: int  # that it may take, which its tests are corrected for
+    margin: float
+    prompts: dict[str, int] = {}  # how many each set is due
+    dropped: dict[str, str] = {}  # each beaten set, to the one that beat it
+    ending: Literal["winner", "equal", "prompts", "budget"] | None = None
 
 
 class Manifest(BaseModel):
@@ -58,6 +90,10 @@ class Manifest(BaseModel):
     seed: int = 0
     scorers: list[str] = []  # the names of the scores, the deciding one first
     lower_is_better: list[str] = []
+    judge: str = ""
+    judged: list[str] = []  # the scores that it gives
+    sequential: Sequential | None = None
+    train_overlap: dict[str, Literal["exactly", "nearly"]] = {}  # by case
     notes: list[str] = []
     versions: dict[str, str] = {}
 
@@ -77,6 +113,7 @@ class Generated(BaseModel):
     mean_logprob: float | None = None
     warnings: list[str] = []
     error: str | None = None
+    first_token: dict[str, float] = Field({}, exclude=True)  # its alternatives' logprobs, where a task asks for them
 
 
 class Output(Generated):
@@ -98,6 +135,14 @@ class Output(Generated):
     def belongs_to(self, case_key: str | None) -> bool:
         """`case_key` is that of the case with this output's id, if there is one."""
         return case_key is not None and self.case_key in ("", case_key)
+
+
+class Judgement(BaseModel):
+    """A line of judgements.jsonl."""
+
+    key: str  # covers the judge and all that it was shown
+    probability: float  # of the first of its two answers
+    from_text: bool = False
 
 
 class Vote(BaseModel):

@@ -4,13 +4,14 @@ from contextlib import suppress
 from importlib import metadata
 from itertools import chain
 
+from evals.cases import Case
 from evals.runs.context import EvalContext, OutputCache
-from evals.runs.folder import RunFolder
+from evals.runs.forgetting import Forgetting
+from evals.runs.judging import Judge
 from evals.runs.plan import Plan
 from evals.runs.progress import Progress
-from evals.runs.records import Manifest, Output, RunSet
+from evals.runs.records import Manifest, Output, RunSet, Sequential
 from evals.runs.tasks import check_template, planned_outputs
-from evals.scorers import Scoring
 from handler_core.errors import RequestError
 
 
@@ -23,88 +24,95 @@ def run(plan: Plan, context: EvalContext, *, keep_other_sets: bool = False) -> P
 def check(plan: Plan, context: EvalContext) -> None:
     """Fail before anything is written. Of the later models, only the names can be checked."""
     first, *later = context.by_model(plan.sets)
-    for sets in later:
-        context.backends.check_exists(sets[0])
+    for other in filter(None, [*(sets[0] for sets in later), plan.spec.judge_set]):
+        context.backends.check_exists(other)
     for each in context.bind(first):
         check_template(each, plan.cases)
 
 
 def run_locked(plan: Plan, context: EvalContext, *, keep_other_sets: bool = False) -> Progress:
-    state = _RunState(plan, context, keep_other_sets)
-    for sets in context.by_model(plan.sets):
-        if not context.stop.is_set():
-            state.generate(context.bind(sets))
+    state = RunState(plan, context, keep_other_sets=keep_other_sets)
+    state.show_stored_outputs()
+    state.generate(plan.sets, plan.cases)
     return state.progress
 
 
-def rescore(folder: RunFolder, scorers: list[str], *, run_tests: bool = False) -> None:
-    with folder.locked():
-        manifest, cases = folder.manifest(), folder.cases()
-        scoring = Scoring.choose(scorers, cases, run_tests=run_tests, own_code=True)
-        by_id, sets = {case.id: case for case in cases}, {each.name: each for each in manifest.sets}
-        keys = {case.id: case.key for case in cases}
-        outputs, spare = [], folder.spare_outputs()
-        for output in folder.outputs():
-            if output.set in sets and output.belongs_to(keys.get(output.case_id)):
-                output = output.model_copy(update={"case_key": keys[output.case_id]})
-                case, eval_set = by_id[output.case_id], sets[output.set]
-                if not (output.error or scoring.can_score(output, scoring.continuations(case, eval_set))):
-                    raise RequestError(
-                        "these scores need the model: give them to `run`, which repeats no work", "scorer"
-                    )
-                outputs.append(scoring.apply(output, case, eval_set))
-            else:
-                spare.append(output)
-        notes = scoring.notes + [note for note in manifest.notes if not note.startswith("Scored by")]
-        spec = manifest.spec | {"scorers": scorers, "run_tests": run_tests}
-        changed = {"scorers": scoring.names, "lower_is_better": scoring.lower_is_better, "notes": notes, "spec": spec}
-        folder.commit(manifest.model_copy(update=changed), cases, outputs, spare)
-
-
-class _RunState:
-    def __init__(self, plan: Plan, context: EvalContext, keep_other_sets: bool) -> None:
+class RunState:
+    def __init__(self, plan: Plan, context: EvalContext, *, keep_other_sets: bool) -> None:
+        self.outputs: dict[str, list[Output]] = {}  # by set
+        self.sequential: Sequential | None = None
         self._plan, self._context = plan, context
         self._cache = OutputCache(context, plan.scoring)
         self._notes = plan.scoring.notes + plan.notes
         self._sets: dict[str, RunSet] = {}
-        self._outputs: dict[str, list[Output]] = {}
+        self._started: set[str] = set()
         self._earlier = {each.name: each for each in context.folder.manifest().sets} if context.folder.exists else {}
+        self._judge = Judge(context, model, plan.cases) if (model := plan.spec.judge_set) else None
+        self._forgetting = Forgetting(context, [*self._earlier.values()]) if plan.spec.forgetting else None
         named = {each.name: each for each in plan.sets}
         if keep_other_sets and self._earlier.keys() - named.keys():
             for name, each in self._earlier.items():
                 if name in named or self._is_finished(each):
                     self._sets[name] = each
         self._sets |= named
-        reused = sum(map(len, self._outputs.values()))
+        reused = sum(map(len, self.outputs.values()))
         self.progress = Progress(total=plan.size + reused, reused=reused)
-        for each in chain(*context.by_model(plan.sets)[1:]):
-            self._keep_until_loaded(each)
 
-    def generate(self, sets: list[RunSet]) -> None:
-        """`sets` are those of the model that is loaded."""
-        plan, folder, progress = self._plan, self._context.folder, self.progress
-        for each in sets:
-            self._notes += (
-                check_template(each, plan.cases)
-                + (each.info.warnings if each.info else [])
-                + self._note_on_new_model(each)
+    def show_stored_outputs(self) -> None:
+        """While other models run, a set shows the outputs that its model gave last time."""
+        for later in chain(*self._context.by_model(self._plan.sets)[1:]):
+            earlier = self._earlier.get(later.name)
+            if earlier and earlier.values == later.values:
+                recorded = {"info": earlier.info, "origin": earlier.origin, "checkpoint": earlier.checkpoint}
+                self._sets[later.name] = later.model_copy(update=recorded)
+                self.outputs[later.name] = self._stored_outputs(self._sets[later.name])
+
+    def generate(self, sets: list[RunSet], cases: list[Case]) -> None:
+        """Add these outputs, one model after another, and then the judge's scores."""
+        for own in self._context.by_model(sets):
+            if not self._context.stop.is_set():
+                recorded = [self._sets[each.name] for each in own]
+                self._generate(recorded if all(map(self._needs_no_model, recorded)) else self._context.bind(own), cases)
+        if self._judge:
+            outputs = self._judge.scored(
+                [*chain(*self.outputs.values())], [*self._sets.values()], self._plan.scoring.judged
             )
-            self._sets[each.name], self._outputs[each.name] = each, []
-        planned = list(planned_outputs(plan.cases, sets, plan.spec))
+            self.outputs = {name: [each for each in outputs if each.set == name] for name in self.outputs}
+            self.commit()
+
+    def _needs_no_model(self, recorded: RunSet) -> bool:
+        is_whole = len(self.outputs.get(recorded.name, ())) == len(self._plan.cases) * self._plan.spec.repeats
+        return is_whole and self._context.backends.is_unchanged(recorded)
+
+    def _generate(self, sets: list[RunSet], cases: list[Case]) -> None:
+        plan, folder, progress = self._plan, self._context.folder, self.progress
+        starting = [each for each in sets if each.name not in self._started]
+        for each in starting:
+            self._notes += check_template(each, plan.cases) + (each.info.warnings if each.info else [])
+            self._notes += self._note_on_new_model(each)
+            earlier = self._earlier.get(each.name) if self._forgetting else None
+            self._sets[each.name] = each.model_copy(update={"checkpoint": earlier and earlier.checkpoint})
+            self.outputs[each.name] = []
+            self._started.add(each.name)
+        planned = list(planned_outputs(cases, sets, plan.spec))
         for output in self._cache.reuse(planned):
-            self._outputs[output.set].append(output)
+            self.outputs[output.set].append(output)
             progress.reused += 1
-        self._commit()
+        self.commit()
         self._context.on_progress(progress)
         for outputs in self._cache.generate(planned):
             for output in outputs:
                 folder.append(folder.results_file, output)
-                self._outputs[output.set].append(output)
+                self.outputs[output.set].append(output)
             progress.made += len(outputs)
             progress.tokens += outputs[0].new_tokens
             if outputs[0].error:
                 progress.failed += len(outputs)
             self._context.on_progress(progress)
+        for each in starting:
+            if self._forgetting and not self._context.stop.is_set():
+                self._sets[each.name] = self._forgetting.measured(each)
+                self.commit()
 
     def _is_finished(self, earlier: RunSet) -> bool:
         """A set of an earlier command stays in the run, under its own model, as long as it needs no more work."""
@@ -115,15 +123,8 @@ class _RunState:
                 "Name it again to complete it; its outputs are kept."
             )
             return False
-        self._outputs[earlier.name] = outputs
+        self.outputs[earlier.name] = outputs
         return True
-
-    def _keep_until_loaded(self, later: RunSet) -> None:
-        """While other models run, a set shows the outputs that its model gave last time."""
-        earlier = self._earlier.get(later.name)
-        if earlier and earlier.values == later.values:
-            self._sets[later.name] = later.model_copy(update={"info": earlier.info, "origin": earlier.origin})
-            self._outputs[later.name] = self._stored_outputs(self._sets[later.name])
 
     def _stored_outputs(self, eval_set: RunSet) -> list[Output]:
         if eval_set.info:
@@ -137,8 +138,8 @@ class _RunState:
             return []
         return [f"The set {now.name} was on {earlier.info.model} before. To see both models, give it another name."]
 
-    def _commit(self) -> None:
-        plan, outputs = self._plan, list(chain(*self._outputs.values()))
+    def commit(self) -> None:
+        plan, outputs = self._plan, list(chain(*self.outputs.values()))
         manifest = Manifest(
             source=plan.source,
             spec=plan.spec.stored(),
@@ -147,6 +148,10 @@ class _RunState:
             seed=plan.spec.seed,
             scorers=plan.scoring.names,
             lower_is_better=plan.scoring.lower_is_better,
+            judge=plan.spec.judge or "",
+            judged=[*plan.scoring.judged],
+            sequential=self.sequential,
+            train_overlap=plan.train_overlap,
             notes=list(dict.fromkeys(self._notes)),
             versions=_versions(),
         )

@@ -39,7 +39,7 @@ def check_template(eval_set: RunSet, cases: list[Case]) -> list[str]:
     """Notes on a model without a chat template, which takes only a lone question, as raw text."""
     assert eval_set.info
     chats = [case for case in cases if (eval_set.mode or case.input.mode) == "chat"]
-    if eval_set.info.template or not chats:
+    if eval_set.has_chat_template or not chats:
         return []
     for case in chats:
         if case.follow_ups or sum(message["role"] != "system" for message in case.messages or ()) > 1:

@@ -18,17 +18,18 @@ from evals.analysis.results import Results
 from evals.analysis.verdicts import Verdict, within
 from evals.cases import Case
 from evals.runs.context import EvalContext, OutputCache
+from evals.runs.judging import Judge
 from evals.runs.plan import Plan
 from evals.runs.progress import Progress
-from evals.runs.records import Output, RunSet
+from evals.runs.records import TUNED, Output, RunSet
 from evals.runs.runner import check, run_locked
 from evals.runs.tasks import planned_outputs
+from evals.scorers.judge import PAIRWISE
 from evals.sets import EvalSet, format_values, parse_grid
 from handler_core.errors import RequestError
 from handler_core.params import Params
 
 DEFAULT_SPACE = ("temperature=0:1.2", "top_p=0.5:1", "min_p=0:0.2", "repetition_penalty=1:1.3")
-WINNER = "tuned"
 _MIN_CASES = 8
 _SURVIVORS = (9, 3, 1)  # candidates in each stage of a round; each stage takes three times the prompts
 _ROUNDS = 4  # aimed at; a larger budget first buys more prompts a round, then more rounds
@@ -80,10 +81,12 @@ def tune(plan: Plan, context: EvalContext) -> Tuning | None:
     plan = replace(plan, sets=plan.sets[:1], spec=plan.spec.model_copy(update={"repeats": 1}), notes=plan.notes + notes)
     if not plan.scoring.needs_text:
         raise RequestError("a tuning's budget is in generated tokens, so add a scorer that reads the replies", "scorer")
+    if plan.scoring.names[0] == PAIRWISE:
+        raise RequestError("a tuning needs a score of each reply by itself: use judge:RUBRIC", "scorer")
     if len(plan.cases) < _MIN_CASES:
         raise RequestError(f"Tuning needs at least {_MIN_CASES} prompts, half of which it holds back.")
-    if plan.sets[0].name == WINNER:
-        raise RequestError(f"The winner will be named {WINNER!r}; give the baseline another name.")
+    if plan.sets[0].name == TUNED:
+        raise RequestError(f"The winner will be named {TUNED!r}; give the baseline another name.")
     cases = random.Random(plan.spec.seed).sample(plan.cases, len(plan.cases))
     searched, held_back = cases[: len(cases) // 2], cases[len(cases) // 2 :]
     check(plan, context)
@@ -110,6 +113,7 @@ class _Search:
     def __init__(self, plan: Plan, context: EvalContext, budget: int, space: dict[str, BaseDistribution]) -> None:
         self._plan, self._context, self._budget, self._space = plan, context, budget, space
         self._cache = OutputCache(context, plan.scoring)
+        self._judge = Judge(context, model, plan.cases) if (model := plan.spec.judge_set) else None
         self._tokens_by_key: dict[str, int] = {}  # reused ones too, so that a resumed search repeats itself
         self._progress = Progress(total=budget, unit="tokens")
         self.trials: list[dict[str, Any]] = []
@@ -136,7 +140,7 @@ class _Search:
             )
         winner = max(finalists, key=lambda each: each[0])[1]
         left = int((self._budget - self.spent) / self._cost / 2)
-        return winner.model_copy(update={"name": WINNER}), max(left, _MIN_CASES // 2)
+        return winner.model_copy(update={"name": TUNED}), max(left, _MIN_CASES // 2)
 
     def report(self, more_tokens: int = 0) -> None:
         self._progress.made = self._progress.tokens = self.spent + more_tokens - self._progress.reused
@@ -181,6 +185,10 @@ class _Search:
         outputs = [output for group in self._context.by_model(sets) for output in self._outputs(group, cases)]
         if all(output.error for output in outputs):
             raise RequestError(f"No output could be made: {outputs[0].error}")
+        if self._judge and (scorer := self._plan.scoring.judged.get(score)):
+            outputs = self._judge.scored(outputs, sets, {score: scorer})
+        if self._context.stop.is_set():
+            raise _StoppedError
         given = [
             [each.scores[score] for each in outputs if each.set == one.name and score in each.scores] for one in sets
         ]

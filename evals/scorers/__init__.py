@@ -10,12 +10,13 @@ from evals.cases import Case, digest
 from evals.runs.records import NOT_GENERATED, Generated, Output, RunSet
 from evals.scorers import automatic
 from evals.scorers.faults import faults_of
+from evals.scorers.judge import PAIRWISE
 from evals.scorers.registry import BUILT_IN, CLEAN, TESTS, load, runs_code, without_reasoning
 from evals.scorers.types import Answer, Continuation, Score, Scorer
 from handler_core.errors import RequestError
 from handler_core.reasoning import Split, split_reasoning
 
-__all__ = ["BUILT_IN", "CLEAN", "Scoring", "runs_code"]
+__all__ = ["AUTO", "BUILT_IN", "CLEAN", "Scoring", "runs_code"]
 
 AUTO = "auto"
 _VERSION = 2  # raise it when a built-in scorer changes, so that stored outputs are scored again
@@ -36,11 +37,14 @@ class Scoring:
         *,
         run_tests: bool = False,
         own_code: bool = False,
+        has_judge: bool = False,
     ) -> "Scoring":
         """The web may pass neither `run_tests` nor `own_code`: both run code."""
         notes = []
         if not specs or AUTO in specs:
             chosen, reason = automatic.choose(cases, run_tests)
+            if has_judge and chosen == [CLEAN]:
+                chosen, reason = [PAIRWISE], "the file has no references: the judge compares each set with the first"
             specs = [each for spec in specs or [AUTO] for each in (chosen if spec == AUTO else [spec])]
             notes.append(f"Scored by {chosen[0]}, since {reason}.")
         elif run_tests and TESTS not in specs:
@@ -50,6 +54,11 @@ class Scoring:
             scorer = load(spec, cases, run_tests=run_tests, own_code=own_code)
             longer_name = spec if isinstance(spec, str) else f"{scorer.name} {len(scorers) + 1}"
             scorers[longer_name if scorer.name in scorers else scorer.name] = scorer
+        rubrics = [each.rubric for each in scorers.values() if each.rubric]
+        if rubrics and not has_judge:
+            raise RequestError("needs a judge: name a model or a URL with --judge", "scorer")
+        if has_judge and PAIRWISE not in scorers:
+            scorers[PAIRWISE] = load(f"{PAIRWISE}:{''.join(rubrics[:1])}", cases, run_tests=False, own_code=False)
         return cls(scorers, digest(_VERSION, [(name, each.version) for name, each in scorers.items()]), notes)
 
     @property
@@ -67,6 +76,10 @@ class Scoring:
     @property
     def lower_is_better(self) -> list[str]:
         return [name for name, each in self.scorers.items() if each.lower_is_better]
+
+    @property
+    def judged(self) -> dict[str, Scorer]:
+        return {name: each for name, each in self.scorers.items() if each.rubric}
 
     def continuations(self, case: Case, eval_set: RunSet) -> list[Continuation]:
         if not self.needs_likelihoods:
@@ -87,7 +100,8 @@ class Scoring:
 
     def apply(self, output: Output, case: Case, eval_set: RunSet) -> Output:
         key = digest(self.version, output.case_key)
-        if output.error or (output.score_key == key and not output.score_error):
+        # A judge's scores depend on more than the key covers, so they are dropped, and come back from its cache.
+        if output.error or (output.score_key == key and not (output.score_error or self.judged)):
             return output
         sent = case.under(eval_set.recipe)
         turns = _turns(output, case, sent)

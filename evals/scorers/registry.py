@@ -10,6 +10,7 @@ from typing import Any
 
 from evals.cases import Case, digest
 from evals.scorers import assertions, classes, likelihood, matching, numbers, structure, symbolic
+from evals.scorers.judge import DEFAULT_RUBRIC, JUDGE, PAIRWISE
 from evals.scorers.sandbox import passes_tests
 from evals.scorers.types import Answer, Score, ScoreFunction, Scorer
 from evals.spec import function_name
@@ -18,7 +19,7 @@ from handler_core.reasoning import split_reasoning
 
 CLEAN = "clean"  # 1 for a reply without a fault
 TESTS = "tests"
-_OWN_FUNCTION = re.compile(r"(?!regex:|judge:)(.+\.py):(\w+)")
+_OWN_FUNCTION = re.compile(r"(?!regex:|judge:|pairwise:)(.+\.py):(\w+)")
 
 
 def _best_of(compare: Callable[[str, str], float]) -> ScoreFunction:
@@ -55,6 +56,8 @@ def load(spec: str | Callable[..., Any], cases: list[Case], *, run_tests: bool, 
         case "choice_logprob":
             _require((case.options and case.references for case in cases), f"{name} needs options and their answers")
             return likelihood.choice_logprob(argument)
+        case "judge" | "pairwise":
+            return Scorer(name, lambda answer: None, argument, rubric=argument.strip() or DEFAULT_RUBRIC)
         case _ if colon:
             pass
         case "clean":
@@ -71,7 +74,9 @@ def load(spec: str | Callable[..., Any], cases: list[Case], *, run_tests: bool, 
             return Scorer(name, _run_tests)
         case _ if name in BUILT_IN:
             return _with_references(name, cases)
-    known = ", ".join([*BUILT_IN, "regex:PATTERN", *([TESTS, "FILE.py:FUNCTION"] if own_code else [])])
+    known = ", ".join(
+        [*BUILT_IN, "regex:PATTERN", f"{JUDGE}:RUBRIC", PAIRWISE, *([TESTS, "FILE.py:FUNCTION"] if own_code else [])]
+    )
     raise RequestError(f"there is no {repr(spec)[:60]}; choose from {known}", "scorer")
 
 

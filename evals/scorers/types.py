@@ -42,6 +42,7 @@ class Scorer:
     lower_is_better: bool = False
     # A scorer with these reads the model's likelihoods, and needs no reply.
     continuations: Callable[[Case, Case], list[Continuation]] | None = None
+    rubric: str = ""  # a scorer with one is a judge's, and is given after the others
 
 
 def quoted(text: str) -> str:

@@ -1,7 +1,7 @@
 """What goes into the engine and what comes out. Plain data, so that it can cross to another process."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from handler_core.adapters import Adapter
 from handler_core.errors import HandlerError
@@ -21,6 +21,8 @@ class Request:
     starts_reply: bool = False  # the new text opens a message, and does not continue the prompt's text
     starts_in_reasoning: bool = False
     score_from: int | None = None  # the first prompt token whose logprob is wanted
+    # With each scored token, the logprobs of so many of the likeliest, or of the ids in its row of this array.
+    distributions: int | Any = None
     generates: bool = True  # otherwise it only scores its prompt
     background: bool = False  # gives way to requests that someone is waiting for
     dropped_tokens: int = 0
@@ -48,6 +50,12 @@ class Token:
     special: bool = False
     logprob: float | None = None
     alternatives: tuple[Alternative, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class TokenWithDistribution(Token):
+    ids: Any = None  # arrays, since hundreds of `Alternative`s a token would be slow
+    logprobs: Any = None
 
 
 @dataclass(frozen=True)

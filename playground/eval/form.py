@@ -8,7 +8,7 @@ import gradio as gr
 
 from evals.analysis.results import Results
 from evals.cases import digest
-from evals.datasets import EXAMPLE
+from evals.datasets import BUILT_IN_SETS
 from evals.datasets.options import AnswerAs
 from evals.runs.plan import Plan, make_plan
 from evals.scorers import BUILT_IN
@@ -169,7 +169,7 @@ class Form:
         return [row for row in rows if any(row)]
 
     def _use_example(self, values: Values) -> Values:
-        values[self._state].data, values[self._state].source = EXAMPLE, None
+        values[self._state].data, values[self._state].source = BUILT_IN_SETS["example"], None
         return {self._file: None, self._name: ""} | self.previewed(values | {self._file: None})
 
     def _clear_prompts(self, values: Values) -> Values:

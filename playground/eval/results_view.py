@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import gradio as gr
 
-from evals.analysis.report import overview, side_by_side
+from evals.analysis.report import conclusion, side_by_side, tables
 from evals.analysis.results import Show
 from playground.eval.state import EvalState
 from playground.widgets import Values, on, render, view
@@ -34,7 +34,7 @@ class ResultsView:
         state.score = state.score if state.score in results.manifest.scorers else results.score_named(None)
         state.baseline = state.baseline if state.baseline in results.set_names else results.set_names[0]
         return self._rows(state) | {
-            self._overview: overview(results, state.score, state.baseline),
+            self._overview: conclusion(results, state.score) + tables(results, state.score, state.baseline),
             self._score: gr.update(choices=results.manifest.scorers, value=state.score),
             self._baseline: gr.update(choices=results.set_names, value=state.baseline),
         }

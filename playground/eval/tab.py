@@ -9,6 +9,7 @@ from functools import partial
 import gradio as gr
 from starlette.concurrency import run_in_threadpool
 
+from evals.analysis.recommendation import recommend
 from evals.analysis.results import Results
 from evals.runs.folder import RunFolder
 from evals.runs.tasks import parameters_of
@@ -161,7 +162,7 @@ class EvalTab:
             self._shown: gr.update(visible=True),
             self._runs: gr.update(choices=self._run_store(values).names(), value=results.name),
             self._voting.variant: gr.update(choices=results.set_names, value=results.set_names[-1]),
-            self._export_panel.chosen: gr.update(choices=[*results.set_names, PANEL], value=results.best_set().name),
+            self._export_panel.chosen: gr.update(choices=[*results.set_names, PANEL], value=recommend(results).leader),
         }
 
     def _reopen_run(self, values: Values) -> Values:

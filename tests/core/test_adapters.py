@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-import torch
 from peft import PeftModel
 from peft.helpers import rescale_adapter_scale
 from safetensors.torch import load_file, save_file

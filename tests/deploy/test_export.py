@@ -73,7 +73,7 @@ def test_transformers_writes_the_same_under_the_generation_config(backend, tiny_
     )
     ids = random_ids(9, 0)
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "model").generate(torch.tensor([ids]))[0, 9:].tolist()
-    assert theirs == reply(backend._core, ids, **parse_set(spec)[1]).ids
+    assert theirs == reply(backend.core, ids, **parse_set(spec)[1]).ids
     (note,) = exported(
         backend, "a:top_p=0.9,stop=x,presence_penalty=1,system=Hi", "generation-config", tmp_path / "lossy"
     )

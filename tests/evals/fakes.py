@@ -2,11 +2,12 @@ import json
 
 from evals.backends import LoadedBackend
 from evals.cases import Case
+from evals.runs import rescoring
 from evals.runs.context import EvalContext
+from evals.runs.execute import execute
 from evals.runs.folder import RunFolder
 from evals.runs.plan import Plan
 from evals.runs.records import Generated, Origin, RunSet
-from evals.runs.runner import run
 from evals.scorers import Scoring
 from evals.spec import Spec
 from handler_core.model_info import ModelInfo
@@ -41,7 +42,7 @@ def questions(count, reference="yes"):
 
 def plan_of(cases, *sets, scorers=(), **options):
     spec = Spec.of({"data": [], "sets": list(sets), "scorers": list(scorers)} | options)
-    scoring = Scoring.choose(scorers, cases, own_code=True)
+    scoring = Scoring.choose(scorers, cases, own_code=True, has_judge=bool(spec.judge))
     return Plan(spec, "test", cases, [RunSet(**dict(each)) for each in spec.all_sets], scoring)
 
 
@@ -50,8 +51,12 @@ def context_of(path, backend, **options):
 
 
 def run_into(path, backend, cases, *sets, keep_other_sets=False, **options):
-    run(plan_of(cases, *sets, **options), context_of(path, backend), keep_other_sets=keep_other_sets)
+    execute(plan_of(cases, *sets, **options), context_of(path, backend), keep_other_sets=keep_other_sets)
     return RunFolder(path)
+
+
+def rescore(folder, scorers):
+    rescoring.rescore(Spec(data=[], scorers=scorers), context_of(folder.path, Scripted()))
 
 
 def write_rows(path, rows):

@@ -75,4 +75,4 @@ def test_report_and_rescore(tmp_path):
     run_into(tmp_path, Scripted(lambda task: "yes sir"), questions(3), "[red]a\x1b[2J", "b:top_k=2")
     printed = cli("rescore", tmp_path, "--scorer", "f1").stdout
     assert "0.667" in printed and "[red]a" in printed and "\x1b" not in printed
-    assert cli("report", tmp_path).exit_code == 0 and "cannot tell yet" in (tmp_path / "report.html").read_text()
+    assert cli("report", tmp_path).exit_code == 0 and "very same outputs" in (tmp_path / "report.html").read_text()

@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from evals import evaluate
+from evals.analysis.recommendation import recommend
 from evals.analysis.results import Results
 from evals.analysis.verdicts import within
 from evals.backends.local import LocalBackend
 from evals.cases import Case
-from evals.runs.runner import rescore
 from handler_core.errors import RequestError
 from handler_core.prompts import Chat
 from tests.core.test_exactness import count_rows
-from tests.evals.fakes import run_into
+from tests.evals.fakes import rescore, run_into
 from tests.helpers import assert_drained, user
 from tests.models import SMOL, TEMPLATE, random_ids, reference_model, tiny_core, tiny_model, tiny_tokenizer
 
@@ -94,7 +94,7 @@ def test_a_lower_loss_is_better_and_no_work_is_repeated(core, tmp_path):
     sets, rows = ("a:max_tokens=3", "b:max_tokens=3,prefill=the quick red"), count_rows(core)
     results = Results(run_into(tmp_path, LocalBackend(core), cases, *sets, scorers=["loss"]))
     means = results.summary("loss")["mean"]
-    assert results.best_set().name == means.idxmin()
+    assert recommend(results).leader == means.idxmin()
     assert within(results, baseline=means.idxmax())[0].outcome == "better"
     with pytest.raises(RequestError, match="need the model"):
         rescore(results.folder, ["f1"])

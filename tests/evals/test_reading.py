@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evals.datasets import EXAMPLE, ReadOptions, read_cases
+from evals.datasets import BUILT_IN_SETS, ReadOptions, read_cases
 from evals.runs.plan import make_plan
 from evals.spec import Spec
 from handler_core.errors import RequestError
@@ -194,7 +194,7 @@ def test_what_cases_prints_reads_back_the_same(read):
 
 
 def test_the_example_set_has_references():
-    assert all(case.references for case in read_cases(EXAMPLE, ReadOptions(), Limits()).cases)
+    assert all(case.references for case in read_cases(BUILT_IN_SETS["example"], ReadOptions(), Limits()).cases)
 
 
 NAMES = """prompt messages inputs turns instruction instances input question answer reference parameters body prefill

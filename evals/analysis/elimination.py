@@ -1,0 +1,52 @@
+"""When a set is beaten, and when the rest are equal, for someone who looks at the scores again and again.
+
+The looks are fixed beforehand, and every test is corrected for all of them (Bonferroni). So the best set is dropped
+less than 5 times in 100, wherever the run stops.
+"""
+
+import math
+from itertools import combinations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evals.analysis.statistics import ALPHA, paired, worst_plausible
+
+DEFAULT_MARGIN = 0.02
+_FIRST_LOOK = 16
+_GROWTH = 1.4
+
+Scores = dict[str, NDArray[np.float64]]  # for each set, one value a prompt or NaN; higher is better
+
+
+def looks(prompts: int) -> list[int]:
+    """After how many prompts each look is taken."""
+    count = max(0, math.ceil(math.log(prompts / _FIRST_LOOK, _GROWTH)))
+    return sorted({min(prompts, round(_FIRST_LOOK * _GROWTH**at)) for at in range(count)} | {prompts})
+
+
+def beaten(scores: Scores, sets: int, looks: int) -> dict[str, str]:
+    """Each set that another is shown to beat, to the best of those. `sets` is how many the run began with."""
+    ranked = sorted(scores, key=lambda name: -np.nan_to_num(scores[name], nan=0).mean())
+    found = {name: "" for name in ranked[1:] if np.isnan(scores[name]).all()}  # every output failed
+    for one, other in combinations(ranked, 2):
+        difference = paired(*_scored_in_both(scores[one], scores[other]))
+        if difference.p / 2 < ALPHA / sets / looks:
+            winner, loser = (one, other) if difference.mean > 0 else (other, one)
+            found.setdefault(loser, winner)
+    return found if len(found) < len(scores) else {}
+
+
+def are_equal(scores: Scores, margin: float, sets: int, looks: int) -> bool:
+    """Whether every pair is shown to differ by no more than the margin."""
+    alpha = 2 * ALPHA / sets / looks
+    differences = (paired(*_scored_in_both(*pair), alpha=alpha) for pair in combinations(scores.values(), 2))
+    return all(
+        each.count > 1 and min(worst_plausible(each, sign, alpha) for sign in (1, -1)) >= -margin
+        for each in differences
+    )
+
+
+def _scored_in_both(one: NDArray[np.float64], other: NDArray[np.float64]) -> tuple[NDArray[np.float64], ...]:
+    known = ~(np.isnan(one) | np.isnan(other))
+    return one[known], other[known]

@@ -1,0 +1,142 @@
+"""What should make a reader doubt a result."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import fmean
+
+from evals.analysis.results import Results
+from evals.analysis.statistics import ALPHA, paired
+from evals.analysis.voting import tallies
+from evals.runs.records import NOT_GENERATED, RunSet
+from evals.scorers.matching import words
+from handler_core.params import BASE
+from handler_core.templates import list_names
+
+COLLAPSE, DRIFT, OVERFIT = "collapse", "drift", "overfit"
+_MIN_PROMPTS = 8
+_NEARLY_ALL = 0.9
+_MANY_CUT_OFF = 0.2
+_FAR_DRIFT = 0.5  # nats a token
+_OF_CLASSES = ("label", "choice", "choice_logprob")
+_RIGHT_OR_WRONG = ("exact", "contains", "number", "math")
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    set: str | None  # None where it is about the whole run
+    message: str
+
+
+def findings_of(results: Results, score: str | None = None) -> list[Finding]:
+    score = results.score_named(score)
+    references = Counter(tuple(words(case.references[0])) for case in results.cases.values() if case.references)
+    found = list(_of_run(results, score))
+    for each in results.manifest.sets:
+        checks = {
+            COLLAPSE: _collapse(results, each.name, score, references),
+            OVERFIT: _overfit(results, each),
+            DRIFT: _drift(results, each),
+            "cut_off": _cut_off(results, each),
+        }
+        found += [Finding(kind, each.name, message) for kind, message in checks.items() if message]
+    return found
+
+
+def _of_run(results: Results, score: str) -> Iterator[Finding]:
+    table = results.per_case(score).dropna(axis=1, how="all")
+    if overlap := {id: how for id, how in results.manifest.train_overlap.items() if id in results.cases}:
+        counts, others = Counter(overlap.values()), table.drop(index=list(overlap)).mean().dropna()
+        message = (
+            f"{len(overlap):,} of {len(results.cases):,} test rows stand in the training data ({counts['exactly']:,} "
+            f"exactly, {counts['nearly']:,} nearly), so the scores may reward memory. Their ids: {list_names(overlap)}."
+        )
+        if len(others):
+            best = (results.sign(score) * others).idxmax()
+            message += f" Without them, {best} has the best {score}: {others[best]:.3f}."
+        yield Finding("train_overlap", None, message)
+    means = table.mean()
+    if len(means) > 1 and means.max() - means.min() < 1e-9:
+        cause = {0: "The scorer may not fit the replies", 1: "The prompts may be too easy"}.get(
+            means.max(), "The sets may differ in nothing that matters here"
+        )
+        yield Finding("same_score", None, f"Every set has the same {score}, {means.max():.3f}. {cause}.")
+    if results.manifest.judged and not any(each.corrected for each in tallies(results)):
+        advice = "Thirty blind votes against the first set, in the Eval tab, would show how far it can be trusted."
+        yield Finding("judge_unchecked", None, f"The judge, {results.manifest.judge}, is unchecked. {advice}")
+
+
+def _collapse(results: Results, name: str, score: str, references: Counter[tuple[str, ...]]) -> str:
+    outputs = [each for each in results.by_set[name] if not each.error]
+    if len(ids := {each.case_id for each in outputs}) < _MIN_PROMPTS:
+        return ""
+    if len(ids) < len(results.cases):
+        own = (results.cases[id].references for id in ids)
+        references = Counter(tuple(words(each[0])) for each in own if each)
+    majority = max(references.values()) / references.total() if references else 0.0
+    replies = Counter(
+        " ".join(each.text.split()).casefold().rstrip(".!") for each in outputs if each.finish_reason != NOT_GENERATED
+    )
+    for text, count in replies.most_common(1):
+        if count / len(outputs) >= max(_NEARLY_ALL, (1 + majority) / 2) and majority < 1:
+            return f"{name} has collapsed: {count:,} of its {len(outputs):,} replies are {text[:60]!r}."
+    has_classes = score in _OF_CLASSES or (score in _RIGHT_OR_WRONG and 3 * len(references) <= references.total())
+    if has_classes and majority < 1 and (mean := results.per_case(score)[name].mean()) <= majority + 1e-9:
+        return (
+            f"{name} is no better than always naming the majority class: it scores {mean:.3f}, and that {majority:.3f}."
+        )
+    return ""
+
+
+def _cut_off(results: Results, eval_set: RunSet) -> str:
+    endings = Counter(each.finish_reason for each in results.by_set[eval_set.name] if not each.error)
+    count, total = endings["length"], endings.total()
+    if not count or count / total < _MANY_CUT_OFF or eval_set.parameters.get("ignore_eos"):
+        return ""
+    if count == total:
+        advice = "Raise max_new_tokens; if that does not help, check that it was trained with its end token."
+        return f"{eval_set.name} never ends its turn: all {total:,} replies hit the limit. {advice}"
+    return (
+        f"{count:,} of the {total:,} replies of {eval_set.name} hit the limit and were cut off. Raise max_new_tokens."
+    )
+
+
+def _overfit(results: Results, eval_set: RunSet) -> str:
+    """Its held-out loss has risen since the best checkpoint, and its training loss has not."""
+    own = eval_set.checkpoint
+    if not (own and own.step and "loss" in results.manifest.lower_is_better):
+        return ""
+    losses = results.per_case("loss")
+    earlier = {
+        each.name: each.checkpoint
+        for each in results.manifest.sets
+        if each.checkpoint and 0 < (each.checkpoint.step or 0) < own.step
+    }
+    if not len(means := losses[list(earlier)].mean().dropna()):
+        return ""
+    best = means.idxmin()
+    then, now = earlier[best].training_loss, own.training_loss
+    both = losses[[eval_set.name, best]].dropna()
+    rise = paired(both[eval_set.name], both[best])
+    if then is None or now is None or now > then or rise.mean <= 0 or rise.p >= ALPHA:
+        return ""
+    return (
+        f"{eval_set.name} is overfitted: since {best}, the training loss fell from {then:.3f} to {now:.3f}, "
+        f"while the held-out loss rose from {both[best].mean():.3f} to {both[eval_set.name].mean():.3f}."
+    )
+
+
+def _drift(results: Results, eval_set: RunSet) -> str:
+    own, base = eval_set.checkpoint, results.set_named(BASE).checkpoint if BASE in results.set_names else None
+    if not (own and base) or len(own.general) != len(base.general):
+        return ""
+    change = paired(own.general, base.general)
+    has_forgotten = change.mean < 0 and change.p * len(results.set_names) < ALPHA
+    if not has_forgotten and (own.drift or 0) < _FAR_DRIFT:
+        return ""
+    drift = "" if own.drift is None else f" by {own.drift:.2f} nats a token"
+    return (
+        f"{eval_set.name} has drifted from the base{drift}: on the general set it scores {fmean(own.general):.3f}, "
+        f"and the base {fmean(base.general):.3f}."
+    )

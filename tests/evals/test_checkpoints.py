@@ -1,0 +1,79 @@
+import json
+import shutil
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from evals import load_run
+from evals.datasets import BUILT_IN_SETS
+from handler_core.core import Core
+from handler_core.settings import Settings
+from handler_core.training import with_checkpoints
+from tests.evals.fakes import write_rows
+from tests.evals.test_cli import cli
+from tests.helpers import user
+from tests.models import generate, save_adapter, save_tiny, tiny_tokenizer
+
+GENERAL = [{"question": f"the fox {n}", "answer": "dog", "max_new_tokens": 6} for n in range(4)]
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    monkeypatch.setitem(BUILT_IN_SETS, "general", write_rows(tmp_path / "general.jsonl", GENERAL))
+    data = write_rows(tmp_path / "test.jsonl", [{"question": f"my dog {n}", "answer": f"hill {n}"} for n in range(5)])
+    options = ["--out", tmp_path / "run", "--dtype", "float32", "--common", "max_new_tokens=4"]
+    return ["checkpoints", tmp_path / "training", data, *options]
+
+
+def checkpoint(tmp_path, step, save):
+    save(folder := tmp_path / "training" / f"checkpoint-{step}")
+    history = [{"step": at, "loss": 1 / at} for at in range(1, step + 1)]
+    (folder / "trainer_state.json").write_text(json.dumps({"global_step": step, "log_history": history}))
+    return folder
+
+
+def their_drift(base, tuned):
+    tokenizer, terms = tiny_tokenizer(), []
+    for row in GENERAL:
+        prompt = tokenizer.apply_chat_template(user(row["question"]), add_generation_prompt=True)["input_ids"]
+        ids = torch.tensor([prompt + generate(base, prompt, 6)])
+        with torch.no_grad():
+            one, other = (model(ids).logits[0, len(prompt) - 1 : -1].log_softmax(-1) for model in (base, tuned))
+        terms += (one.exp() * (one - other)).sum(-1).tolist()
+    return sum(terms) / len(terms)
+
+
+def test_adapters_are_measured_as_peft_runs_them_and_only_new_ones_again(tiny_dir, tmp_path, command):
+    folders = [checkpoint(tmp_path, step, lambda at, step=step: save_adapter(at, tiny_dir, step)) for step in (2, 10)]
+    assert cli(*command).exit_code == 0
+    summary = load_run(tmp_path / "run").summary
+    assert list(summary.index) == ["base", "checkpoint-2", "checkpoint-10"] and summary["loss"].nunique() == 3
+    assert list(summary["step"]) == [0, 2, 10] and list(summary["training_loss"][1:]) == [0.5, 0.1]
+    base, other = (AutoModelForCausalLM.from_pretrained(tiny_dir) for _ in range(2))
+    expected = their_drift(base, PeftModel.from_pretrained(other, folders[1]))
+    assert summary.loc["checkpoint-10", "drift"] == pytest.approx(expected, rel=0.001)
+    assert (tmp_path / "run" / "report.html").read_text().count("<svg") == 4
+
+    checkpoint(tmp_path, 20, lambda at: save_adapter(at, tiny_dir, 20))
+    shutil.rmtree(folders[0])  # as save_total_limit does
+    (tmp_path / "training" / "checkpoint-30").mkdir()
+    said = cli(*command).stderr
+    assert "20 of 20 outputs · 15 reused" in said and "checkpoint-30 is left out" in said
+    assert "checkpoint-10" not in said and any(
+        "checkpoint-2 " in note for note in load_run(tmp_path / "run").to_dict()["notes"]
+    )
+
+    core = Core(with_checkpoints(Settings(model=str(tmp_path / "training"))))
+    assert {"checkpoint-10", "checkpoint-20"} <= {*core.info.adapters}
+
+
+def test_full_models_load_in_turn_and_one_that_is_known_does_not(tiny_dir, tmp_path, command):
+    for step in (1, 2):
+        checkpoint(tmp_path, step, lambda at, step=step: save_tiny(at, seed=step))
+    assert cli(*command, "--base", tiny_dir).stderr.count("Loading /") == 3
+    assert load_run(tmp_path / "run").summary["drift"].gt(0).tolist() == [False, True, True]
+    checkpoint(tmp_path, 3, lambda at: save_tiny(at, seed=3))
+    said = cli(*command, "--base", tiny_dir).stderr
+    assert "checkpoint-3" in said and "checkpoint-1" not in said

@@ -1,0 +1,196 @@
+"""The recommendation, its findings, and runs that stop once they are sure."""
+
+import random
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from evals.analysis import elimination
+from evals.analysis.formats import as_dict
+from evals.analysis.recommendation import _by_score, recommend
+from evals.analysis.report import report
+from evals.analysis.results import Results
+from evals.analysis.statistics import corrected_rate
+from evals.analysis.verdicts import within
+from evals.analysis.voting import next_pair, preference_pairs, tallies, vote_notes
+from evals.cases import Case
+from evals.datasets import BUILT_IN_SETS, ReadOptions, read_cases
+from evals.datasets.overlap import overlap
+from evals.runs.execute import execute
+from evals.runs.records import Generated
+from handler_core.settings import Limits
+from tests.evals.fakes import Scripted, context_of, plan_of, questions, run_into, texts
+from tests.helpers import user
+
+NINE = [f"s{n}:top_k={n + 2}" for n in range(9)]
+
+
+def drawn(generator, gains, prompts):
+    """Pass or fail for each set, on prompts that differ in difficulty."""
+    ease = generator.beta(2, 3, prompts)
+    return {str(at): 1.0 * (generator.random(prompts) < ease + gain) for at, gain in enumerate(gains)}
+
+
+def eliminate(scores):
+    """The sets that are left, and the share of the grid that was used."""
+    prompts, left, used, done = len(scores["0"]), list(scores), 0, 0
+    looks = elimination.looks(prompts)
+    for size in looks:
+        used, done = used + len(left) * (size - done), size
+        beaten = elimination.beaten({name: scores[name][:size] for name in left}, len(scores), len(looks))
+        if len(left := [name for name in left if name not in beaten]) == 1:
+            break
+    return left, used / prompts / len(scores)
+
+
+@pytest.mark.parametrize(("sets", "studies"), [(2, 600), (9, 60)])
+def test_among_equal_sets_looking_again_and_again_rarely_finds_a_winner(sets, studies):
+    generator = np.random.default_rng(0)
+    winners = sum(len(eliminate(drawn(generator, [0] * sets, 1000))[0]) == 1 for _ in range(studies))
+    assert winners <= 0.05 * studies
+
+
+def test_a_clear_winner_among_nine_takes_a_quarter_of_the_grid():
+    generator = np.random.default_rng(1)
+    studies = [eliminate(drawn(generator, [0] * 8 + [0.2], 1000)) for _ in range(100)]
+    assert sum(left == ["8"] for left, _ in studies) >= 95 and np.mean([used for _, used in studies]) <= 0.25
+
+
+@pytest.mark.parametrize(("sets", "studies"), [(2, 1500), (9, 150)])
+def test_picking_the_best_of_equal_sets_does_not_inflate_the_claim(sets, studies):
+    generator, claims = np.random.default_rng(2), 0
+    for _ in range(studies):
+        table = pd.DataFrame(drawn(generator, [0] * sets, 100))
+        manifest = SimpleNamespace(sequential=None, lower_is_better=[])
+        results = SimpleNamespace(per_case=lambda score, table=table: table, sign=lambda score: 1, looks=1, texts=table)
+        results.manifest = manifest
+        claims += _by_score(results, "exact", [])[1]
+    assert claims <= 0.05 * studies
+
+
+def test_thirty_votes_correct_a_judge_that_is_biased_by_15_points():
+    generator, covered, widths = np.random.default_rng(3), 0, []
+    for _ in range(1000):
+        truth = generator.random(1000) < 0.45
+        judged = 1.0 * (truth | (generator.random(1000) < 0.15 / 0.55))
+        rate = corrected_rate(truth[:30], judged[:30], judged)
+        covered += rate.low <= 0.45 <= rate.high
+        widths.append(rate.high - rate.low)
+    assert judged.mean() > 0.55 and covered >= 940 and np.mean(widths) < 0.33  # the votes alone: 0.35
+
+
+def by_difficulty(task):
+    """The file starts with its easiest prompts, and the last set is the best."""
+    chance = 0.9 - int(task.case_id) / 1000 + 0.3 * (task.parameters["top_k"] == 10)
+    passes = random.Random(task.key).random() < chance
+    return f"answer {task.case_id}" if passes else f"wrong {task.key}"
+
+
+def numbered(count):
+    return [Case(id=str(n), messages=user(f"q{n}"), references=[f"answer {n}"]) for n in range(count)]
+
+
+def test_until_sure_finds_the_winner_of_a_sorted_file_and_resumes(tmp_path):
+    whole = Scripted(by_difficulty)
+    results = Results(run_into(tmp_path / "whole", whole, numbered(1000), *NINE, until_sure=True))
+    assert recommend(results).set == "s8" and len(whole.asked) <= 9000 / 4 and not results.problems
+
+    stop = threading.Event()
+    broken = Scripted(lambda task: (len(broken.asked) == 200 and stop.set()) or by_difficulty(task))
+    execute(
+        plan_of(numbered(1000), *NINE, until_sure=True), context := context_of(tmp_path / "broken", broken, stop=stop)
+    )
+    assert recommend(Results(context.folder)).set is None
+    run_into(tmp_path / "broken", broken, numbered(1000), *NINE, until_sure=True)
+    assert texts(tmp_path / "broken") == texts(tmp_path / "whole") and len(broken.asked) == len(whole.asked)
+
+
+@pytest.mark.parametrize(
+    ("options", "said"), [({"margin": 0.1}, "equal within 0.1"), ({"budget": 800}, "budget ran out")]
+)
+def test_until_sure_also_stops_at_the_margin_and_the_budget(tmp_path, options, said):
+    backend = Scripted(lambda task: f"answer {task.case_id}")
+    results = Results(run_into(tmp_path, backend, numbered(1000), *NINE[:2], until_sure=True, **options))
+    assert said in recommend(results).sentence and len(backend.asked) < 400
+
+
+def kinds(results):
+    return {(each["kind"], each["set"]) for each in as_dict(results)["findings"]}
+
+
+def test_a_classifier_with_one_answer_is_not_recommended(tmp_path):
+    labels = ["shipping"] * 12 + ["billing", "account"] * 6
+    cases = [Case(id=str(n), messages=user(f"q{n}"), references=[label]) for n, label in enumerate(labels)]
+    backend = Scripted(lambda task: "shipping" if task.parameters["top_k"] == 3 else f"Well, {task.case_id}")
+    results = Results(run_into(tmp_path, backend, cases, *NINE[:2]))
+    assert within(results)[0].outcome == "better" and ("collapse", "s1") in kinds(results)
+    assert recommend(results).set is None and "Ship none" in recommend(results).sentence
+
+
+def test_cut_off_replies_and_one_score_for_all_are_findings(tmp_path):
+    class Endless(Scripted):
+        def generate(self, tasks, stop):
+            return ((task, Generated(text=task.key, finish_reason="length")) for task in tasks)
+
+    found = kinds(Results(run_into(tmp_path, Endless(), numbered(10), *NINE[:2])))
+    assert found == {("cut_off", "s0"), ("cut_off", "s1"), ("same_score", None)}
+
+
+def test_rows_of_the_training_data_are_found_exactly_or_nearly():
+    def cases(*prompts):
+        return [Case(id=str(n), messages=user(f"Classify this ticket: {each}")) for n, each in enumerate(prompts)]
+
+    train = cases(
+        "Where is my parcel?", "I was charged twice for my last order", "Add 17 and 25 for me, please", "a", "b"
+    )
+    test = cases("WHERE is my parcel", "I was charged twice for my last orders", "Add 17 and 26 for me, please", "Hi")
+    assert overlap(test, train) == {"0": "exactly", "1": "nearly"}
+
+
+def test_the_very_same_outputs_are_the_same(tmp_path):
+    (verdict,) = within(Results(run_into(tmp_path, Scripted(), numbered(20), *NINE[:2])))
+    assert verdict.outcome == "same" and "more prompts" not in verdict.sentence
+
+
+@pytest.mark.parametrize("prompts", [2, 5])
+def test_a_difference_of_shares_stays_between_minus_one_and_one(tmp_path, prompts):
+    backend = Scripted(lambda task: "yes" if task.parameters["top_k"] == 3 and task.case_id != "0" else "no")
+    (verdict,) = within(Results(run_into(tmp_path, backend, questions(prompts), *NINE[:2])))
+    assert -1 <= verdict.difference.low < verdict.difference.high <= 1
+
+
+def test_a_run_that_was_stopped_says_that_it_is_biased(tmp_path):
+    stop = threading.Event()
+    backend = Scripted(lambda task: (len(backend.asked) == 50 and stop.set()) or by_difficulty(task))
+    execute(plan_of(numbered(60), NINE[0], NINE[8]), context := context_of(tmp_path, backend, stop=stop))
+    assert as_dict(Results(context.folder))["recommended"] is None and "biased" in report(Results(context.folder))
+
+
+def vote(results, pair, winner):
+    results.folder.append(results.folder.votes_file, pair.model_copy(update={"winner": pair.sets.index(winner)}))
+
+
+def test_votes_outrank_clean_and_are_counted_once(tmp_path):
+    cases = [Case(id=str(n), messages=user(f"q{n}")) for n in range(12)]
+    backend = Scripted(lambda task: f"Reply {task.key}." + " again" * 40 * (task.parameters["top_k"] > 2))
+    results = Results(run_into(tmp_path, backend, cases, *NINE[:2]))
+    assert recommend(results).set == "s0"
+    while pair := next_pair(results, "s0", "s1"):
+        vote(results, pair, "s0")
+        vote(results, pair, "s1")
+    assert recommend(results).set == "s1" and len(tallies(results)[0].points) == 12
+    assert ["again" in row["chosen"][0]["content"] for row in preference_pairs(results)] == [True] * 12
+
+    changed = Results(run_into(tmp_path, backend, cases, NINE[0], "s1:top_k=50"))
+    vote(changed, next_pair(changed, "s0", "s1"), "s0")
+    assert len(tallies(changed)[0].points) == 1 and len(list(preference_pairs(changed))) == 13
+    assert any(note.startswith("12 more votes") for note in vote_notes(changed))
+
+
+def test_the_general_set_is_varied_and_has_its_answers():
+    cases = read_cases(BUILT_IN_SETS["general"], ReadOptions(), Limits()).cases
+    assert len({case.question for case in cases}) == 200 and all(case.references for case in cases)
+    assert len({case.column("topic") for case in cases}) >= 8
