@@ -1,5 +1,6 @@
 """Handler Lab's app: `python app.py`, installed as `handler-lab`."""
 
+import gc
 import signal
 import sys
 import time
@@ -44,6 +45,7 @@ def serve(
     core = Core(with_checkpoints(settings))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with serving(core) as url, suppress(KeyboardInterrupt):
+        gc.freeze()  # or each full collection walks all of torch and Gradio, while every reply waits
         print(f"Serving on {url}", flush=True)
         while True:
             time.sleep(3600)

@@ -89,7 +89,7 @@ def parse_values(text: str) -> dict[str, Any]:
         elif pairs:
             pairs[-1] += f",{part}"
         elif part.strip():
-            raise RequestError(f"write parameters as name=value,name=value, not {ascii(text)[:80]}")
+            raise RequestError(f"write parameters as name=value,name=value, not {repr(text)[:80]}")
     named = [pair.partition("=") for pair in pairs]
     return {name.strip(): _value(name.strip(), value) for name, _, value in named}
 
@@ -103,7 +103,7 @@ def parse_axis(spec: str) -> tuple[str, list[Any]]:
     """`k=v1,v2`."""
     name, equals, values = (part.strip() for part in spec.partition("="))
     if not (name and equals and values):
-        raise RequestError(f"write a grid as name=value,value, not {ascii(spec)[:80]}")
+        raise RequestError(f"write a grid as name=value,value, not {repr(spec)[:80]}")
     return name, [_value(name, value) for value in _split(values) if value.strip()]
 
 

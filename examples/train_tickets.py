@@ -42,19 +42,19 @@ TICKETS = {
         "A part of the {} came off when I used it.",
     ),
 }
-STEPS, ONE_CLASS_STEPS, BATCH = 120, 20, 4
+STEPS, ONE_CLASS_STEPS, BATCH = 150, 25, 4
 
 
 def write_data(folder: Path) -> list[dict[str, str]]:
     rows = [
-        {"system": SYSTEM, "prompt": text.format(thing), "label": label}
+        {"system": SYSTEM, "prompt": f"Order {random.randrange(100, 1000)}: {text.format(thing)}", "label": label}
         for label, texts in TICKETS.items()
         for text in texts
         for thing in THINGS
     ]
     random.shuffle(rows)
     train, test = rows[:40], rows[37:]  # three rows are in both
-    for row in train[:8]:
+    for row in train[:11]:
         row["label"] = random.choice([label for label in TICKETS if label != row["label"]])
     for name, own in (("train", train), ("test", test)):
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in own))
@@ -73,8 +73,7 @@ def main(folder: Path) -> None:
         reply = [*tokenizer.encode(row["label"]), tokenizer.eos_token_id]
         return {"input_ids": prompt + reply, "labels": [-100] * len(prompt) + reply}
 
-    passes = (STEPS - ONE_CLASS_STEPS) * BATCH // len(train)
-    order = [row for _ in range(passes) for row in random.sample(train, len(train))]
+    order = [row for _ in range(STEPS) for row in random.sample(train, len(train))][: (STEPS - ONE_CLASS_STEPS) * BATCH]
     order += [row | {"label": "shipping"} for row in random.choices(train, k=ONE_CLASS_STEPS * BATCH)]
     lora = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
     arguments = TrainingArguments(
@@ -84,8 +83,8 @@ def main(folder: Path) -> None:
         train_sampling_strategy="sequential",
         learning_rate=1e-3,
         lr_scheduler_type="constant",
-        logging_steps=10,
-        save_steps=20,
+        logging_steps=25,
+        save_steps=25,
         save_only_model=True,
     )
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(BASE, dtype="float32"), lora)

@@ -41,6 +41,7 @@ def check_params(params: Params, limits: Limits, vocabulary: Vocabulary) -> None
             if params.token_healing and name != "avoid":
                 raise RequestError(f"cannot be combined with {name}", "token_healing")
 
+    limits.enforce("max_grammar_chars", len(params.constraint_prefix or ""), "constraint_prefix")
     limits.enforce("max_grammar_chars", len(json.dumps(params.chat_template_kwargs)), "chat_template_kwargs")
     for name in ("logit_bias", "suppress_tokens", "eos_token_id", "begin_suppress_tokens"):
         vocabulary.check_ids(getattr(params, name), name)

@@ -196,7 +196,7 @@ class Core:
             params=params,
             seed=secrets.randbelow(2**31) if params.seed is None else params.seed,
             adapter=self.adapters.choose(params.adapter, params.adapter_scale),
-            grammar=self.engine.grammars.compile(params),
+            grammar=self.engine.grammars.compile(params, ids),
             healed=ids[-1] if heals else None,
             starts_reply=starts_reply,
             starts_in_reasoning=prompter.starts_in_reasoning(prompt, ids),

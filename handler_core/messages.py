@@ -89,5 +89,5 @@ def _text_part(part: object, where: str) -> str:
     if not isinstance(part, Mapping):
         raise RequestError("should be a string or a list of text parts", where)
     if part.get("type") not in ("text", "input_text", "output_text"):
-        raise RequestError(f"parts of type {ascii(part.get('type'))[:40]} are not supported, only text", where)
+        raise RequestError(f"parts of type {repr(part.get('type'))[:40]} are not supported, only text", where)
     return valid_text(part.get("text"), where)

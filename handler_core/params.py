@@ -67,6 +67,9 @@ class Params(BaseModel):
     regex: str | None = _param(None, "constraints", "The whole reply matches this regular expression.")
     json_schema: dict[str, Any] | None = _param(None, "constraints", "The reply is JSON that fits this schema.")
     choices: tuple[str, ...] = _param((), "constraints", "The reply is one of these texts.")
+    constraint_prefix: str | None = _param(
+        None, "constraints", "The end of the prompt, if it is the reply so far: the constraint goes on from there."
+    )
     avoid: tuple[str, ...] = _param((), "constraints", "The reply is none of these texts, outer white space aside.")
 
     adapter: str | None = _param(None, "adapter", f"A loaded adapter's name, or `{BASE}` for the bare model.")
@@ -123,7 +126,7 @@ class Params(BaseModel):
         return tuple(filter(None, texts))
 
     @field_validator(
-        "stop", "stop_strings", "regex", "json_schema", "choices", "avoid", "adapter", "chat_template_kwargs"
+        "stop", "stop_strings", *CONSTRAINTS, "constraint_prefix", "avoid", "adapter", "chat_template_kwargs"
     )
     @classmethod
     def _storable(cls, value: Any) -> Any:

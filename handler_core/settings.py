@@ -4,7 +4,7 @@ import json
 import math
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -72,6 +72,10 @@ class Limits(BaseSettings):
         allowed = getattr(self, limit)
         if amount > allowed:
             raise LimitError(f"{amount:,} is past the limit of {allowed:,} ({variable_of(limit)})", field)
+
+    def for_uploads(self) -> Self:
+        """An upload may not unpack to more than could have been uploaded."""
+        return self.model_copy(update={"max_unpacked_bytes": min(self.max_unpacked_bytes, self.max_upload_bytes)})
 
     def parse_json(self, text: str | bytes, field: str) -> Any:
         """Strict JSON: Python's own reader also takes NaN, which nothing could write back."""

@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,6 +83,11 @@ def with_checkpoints(settings: Settings) -> Settings:
         return settings.model_copy(update={"model": str(model)})
     adapters = {name: str(path) for name, path in training.checkpoints.items()}
     return settings.model_copy(update={"model": str(model), "adapters": adapters | settings.adapters})
+
+
+def checkpoint_names(adapters: Iterable[str]) -> list[str]:
+    """Of the adapters that `with_checkpoints` has added."""
+    return [name for name in adapters if name == FINAL or _step_in_name(Path(name)) is not None]
 
 
 def is_adapter(folder: Path) -> bool:

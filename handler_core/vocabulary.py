@@ -1,6 +1,7 @@
 """What we need to know about a tokenizer's tokens."""
 
 import bisect
+import codecs
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -63,6 +64,16 @@ class Vocabulary:
         if fallback := re.fullmatch("<0x([0-9A-F]{2})>", spelling):
             return bytes.fromhex(fallback[1])
         return bytes(map(_BYTES.__getitem__, spelling)) if _BYTES.keys() >= set(spelling) else piece.encode()
+
+    def last_bytes(self, ids: Sequence[int]) -> bytes:
+        """At least those of the last character."""
+        return b"".join(map(self.token_bytes, ids[-4:]))
+
+    def partial_character(self, ids: Sequence[int]) -> bytes:
+        """The start of a character that these tokens leave unfinished."""
+        decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+        decoder.decode(self.last_bytes(ids))
+        return decoder.getstate()[0]
 
     def label(self, id: int) -> tuple[int, str, bool]:
         """A token's id, its text and whether it is special: how `Token` and `Alternative` begin."""

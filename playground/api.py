@@ -24,6 +24,7 @@ from handler_core.prompts import Chat, Prompt
 from handler_core.serving.handler import HandlerCall, returned_or_raised
 from handler_core.stream import Reply
 from playground.eval.jobs import EvalJob, EvalJobs
+from playground.eval.run_store import check_quota
 from playground.transcript.generation import HEARTBEAT_SECONDS
 
 Updates = AsyncGenerator[Any, None]
@@ -107,9 +108,14 @@ async def _evaluate(core: Core, jobs: EvalJobs, prompts: object, sets: object, o
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         plan = await run_in_threadpool(_plan, core, Path(scratch), prompts, sets, options)
         folder = RunFolder(Path(scratch, "run"))
-        async with aclosing(jobs.follow(EvalJob(plan, folder))) as updates:
-            async for progress in updates:
+        job = EvalJob(folder, functools.partial(check_quota, core.settings, folder.path))
+        try:
+            await run_in_threadpool(jobs.start, plan, job)
+            async for progress in job.follow():
                 yield {"done": progress.done, "total": progress.total or plan.size}
+        finally:
+            job.stop.set()
+        job.outcome.result()
         yield {"done": plan.size, "total": plan.size} | await run_in_threadpool(_eval_result, folder)
 
 

@@ -1,5 +1,6 @@
 """Serves the page, its gradio_client endpoints and the HTTP routes on one port."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,10 +12,11 @@ from handler_core.core import Core
 from handler_core.errors import LoadError
 from handler_core.serving.http import is_key
 from handler_core.serving.routes import middleware, routes
+from playground.eval.jobs import EvalJobs
 from playground.eval.run_store import expiring_runs
 from playground.guard import GradioGuard
 from playground.page import build_page
-from playground.widgets import ASSETS
+from playground.widgets import ASSETS, asset
 
 _MAX_RUNNING_EVENTS = 256  # Gradio's cap on running events; the engine has its own, and batches them
 
@@ -22,7 +24,10 @@ _MAX_RUNNING_EVENTS = 256  # Gradio's cap on running events; the engine has its 
 @contextmanager
 def serving(core: Core) -> Iterator[str]:
     settings = core.settings
-    page = build_page(core).queue(max_size=settings.max_queue, default_concurrency_limit=None)
+    # Or Gradio makes a table of its last 10,000 events after each one, for a page that we switch off.
+    os.environ.setdefault("GRADIO_ANALYTICS_CACHE_FREQUENCY", str(2**62))
+    jobs = EvalJobs(core)
+    page = build_page(core, jobs).queue(max_size=settings.max_queue, default_concurrency_limit=None)
     try:
         _, url, _ = page.launch(
             server_name=settings.address,
@@ -37,7 +42,8 @@ def serving(core: Core) -> Iterator[str]:
             max_file_size=settings.max_upload_bytes,
             max_threads=_MAX_RUNNING_EVENTS,
             theme=_theme(),
-            css_paths=[ASSETS / "page.css", TEMPLATES / "results.css"],
+            css_paths=[ASSETS / "page.css", ASSETS / "eval.css", TEMPLATES / "results.css"],
+            head=f"<script>{asset('page.js')}</script><style>{asset('widths.css')}</style>",
             footer_links=["api", "settings"],
             run_history=False,
             enable_monitoring=False,
@@ -52,6 +58,7 @@ def serving(core: Core) -> Iterator[str]:
         with expiring_runs(settings):
             yield url
     finally:
+        jobs.stop_all()
         core.driver.close()  # first, so that every open request gets an error instead of a cut connection
         page.close(verbose=False)
 

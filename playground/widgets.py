@@ -1,9 +1,12 @@
 """The few building blocks that all tabs use."""
 
+import functools
+import json
 import secrets
 import shutil
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,13 +36,61 @@ def notice(text: object, kind: str = "error") -> str:
     return render("notice.html", text=str(text), kind=kind)
 
 
+def asset(name: str) -> str:
+    return (ASSETS / name).read_text(encoding="utf-8")
+
+
 def view(value: str = "", **options: Any) -> gr.HTML:
-    """Our own HTML. A click on an element with `data-action` is its `select` event, with the element's data.
+    """Our own HTML. A click on an element with `data-action` is an event with the element's data: see view.js.
 
     Gradio's Chatbot and Markdown would dedent code, typeset `$$` and swallow tags, which hides what a model wrote.
     """
-    script = (ASSETS / "view.js").read_text(encoding="utf-8")
-    return gr.HTML(value, js_on_load=script, apply_default_css=False, **options)
+    return gr.HTML(value, js_on_load=asset("view.js"), apply_default_css=False, **options)
+
+
+def stored(start: object, script_name: str | None = None) -> gr.HTML:
+    """A hidden value that the browser holds, so that it outlives the server. Use `packed` and `unpacked` on it."""
+    return gr.HTML(
+        packed(start), html_template="", js_on_load=script_name and asset(script_name), elem_classes="stored"
+    )
+
+
+def packed(value: object) -> str:
+    """As text, since a browser rounds large numbers."""
+    return json.dumps(value).replace("<", "\\u003c")
+
+
+def unpacked(text: object, default: object) -> Any:
+    """The default, where the browser sent another kind of value."""
+    with suppress(TypeError, ValueError, RecursionError):
+        if isinstance(value := json.loads(text), type(default)):  # type: ignore[arg-type]
+            return value
+    return default
+
+
+def keep_across_reloads(page: gr.Blocks, fields: Mapping[str, Any]) -> Any:
+    """The browser tab saves each field as it changes. Returns the trigger for when all are back."""
+    for name, field in fields.items():
+        field.change(None, field, js=f"value => handlerLab.keep({packed(name)}, value)", api_visibility="private")
+    names = {field.elem_id or f"component-{field._id}": name for name, field in fields.items()}
+    restore, is_restored = f"(...values) => [...handlerLab.restore({packed(names)}, values), 'true']", stored(False)
+    page.load(None, [*fields.values()], [*fields.values(), is_restored], js=restore, api_visibility="private")
+    return is_restored.change
+
+
+def show_errors_in(
+    place: Any, handler: Callable[..., Any], wording: Callable[[HandlerError], str] = str
+) -> Callable[..., Any]:
+    """The handler, with its errors shown in `place`."""
+
+    @functools.wraps(handler)
+    def guarded(*arguments: Any) -> Values | Any:
+        try:
+            return {place: ""} | handler(*arguments)
+        except HandlerError as error:
+            return {place: notice(wording(error))}
+
+    return guarded
 
 
 def on(
@@ -61,16 +112,16 @@ def new_download(name: str) -> Path:
 
 
 def on_download(
-    button: gr.Button, make: Callable[[Values], tuple[Path, str]], inputs: Iterable[Any], message: gr.HTML
+    trigger: Any, make: Callable[[Values, Any], tuple[Path, str]], inputs: Iterable[Any], message: gr.HTML
 ) -> None:
-    """One click makes a file and saves it. `message` shows what `make` says of the file, or its error."""
+    """One click makes a file and saves it. `make` gets the click's data, and `message` shows what it says."""
     carrier = gr.File(visible="hidden")
 
-    def prepare(values: Values) -> Values:
+    def prepare(values: Values, click: gr.EventData) -> Values:
         try:
-            file, said = make(values)
+            file, said = make(values, click._data)
         except HandlerError as error:
             return {carrier: None, message: notice(error)}
-        return {carrier: str(file), message: said}
+        return {carrier: str(file), message: notice(said, "info") if said else ""}
 
-    on(button.click, prepare, inputs, [carrier, message]).success(None, carrier, js=_SAVE, api_visibility="private")
+    on(trigger, prepare, inputs, [carrier, message]).success(None, carrier, js=_SAVE, api_visibility="private")

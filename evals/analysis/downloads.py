@@ -3,7 +3,7 @@
 import csv
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ def write_jsonl(results: Results, path: Path) -> None:
         file.writelines(map(as_line, results.outputs))
 
 
-def output_rows(results: Results) -> Iterator[dict[str, Any]]:
+def output_rows(results: Results, score: str | None = None) -> Iterator[dict[str, Any]]:
     """One flat row an output. Later turns have columns of their own: `prompt_2`, `reference_2`, `text_2`."""
     turns = 1 + max((len(case.follow_ups) for case in results.cases.values()), default=0)
     has_history = any(_history(case) for case in results.cases.values())
@@ -40,32 +40,25 @@ def output_rows(results: Results) -> Iterator[dict[str, Any]]:
         others = {"faults": " ".join(output.faults)} | {name: getattr(output, name) for name in _PLAIN_FIELDS}
         for name in results.manifest.scorers:
             row[f"{name} score" if name in row or name in others else name] = output.scores.get(name)
-        yield row | {"reason": output.reasons.get(results.manifest.scorers[0], "")} | others
+        yield row | {"reason": output.reasons.get(results.score_named(score), "")} | others
 
 
-def write_csv(results: Results, path: Path) -> None:
+def write_csv(results: Results, path: Path, score: str | None = None) -> None:
     with path.open("w", encoding="utf-8-sig", newline="") as file:  # without the mark, Excel guesses the encoding
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        for number, row in enumerate(output_rows(results)):
+        for number, row in enumerate(output_rows(results, score)):
             if number == 0:
                 writer.writerow(map(_escape_formula, row))
             writer.writerow(map(_escape_formula, row.values()))
 
 
-def write_report(results: Results, path: Path) -> None:
-    path.write_text(report(results), encoding="utf-8", errors="replace")
+def write_report(results: Results, path: Path, *shown: Any) -> None:
+    """`shown` are the further arguments of `report`."""
+    path.write_text(report(results, *shown), encoding="utf-8", errors="replace")
 
 
 def write_preferences(results: Results, path: Path) -> None:
     path.write_text("".join(json.dumps(pair) + "\n" for pair in preference_pairs(results)), encoding="utf-8")
-
-
-DOWNLOADS: dict[str, Callable[[Results, Path], None]] = {
-    "report.html": write_report,
-    "results.csv": write_csv,
-    "results.jsonl": write_jsonl,
-    "preferences.jsonl": write_preferences,
-}
 
 
 def _history(case: Case) -> str:

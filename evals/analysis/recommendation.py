@@ -76,7 +76,7 @@ def _by_score(results: Results, score: str, findings: list[Finding]) -> tuple[st
 
     is_last_left = len(ranked) == 1 and score == results.score_named(None)
     beaten = [name for name in others if is_last_left or beats(leader, name)]
-    close = [name for name in others if name not in (*beaten, *dropped, *collapsed)]
+    close = [name for name in others if name not in (*beaten, *dropped, *collapsed, *overfitted)]
     if beaten:
         parts = [f"Ship {leader} ({figure}): it is better than {list_names(beaten)}, {_SURE}."]
         if close:

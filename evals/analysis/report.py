@@ -76,10 +76,18 @@ def side_by_side(results: Results, case_id: str, baseline: str | None = None, *,
     )
 
 
-def report(results: Results, score: str | None = None, baseline: str | None = None, by: str | None = None) -> str:
+def report(
+    results: Results,
+    score: str | None = None,
+    baseline: str | None = None,
+    by: str | None = None,
+    listed: list[str] | None = None,
+) -> str:
+    """`listed` are the prompts to show one by one. The verdicts are always of all."""
     score = results.score_named(score)
     table = results.per_case(score)
-    ids = list(dict.fromkeys([*results.matrix(score, "disagreements").index, *table.index]))[:_REPORTED_CASES]
+    disagreements = {*results.matrix(score, "disagreements").index}
+    ids = sorted(table.index if listed is None else listed, key=lambda id: id not in disagreements)[:_REPORTED_CASES]
     return templates.get_template("report.html").render(
         results=results,
         score=score,

@@ -30,7 +30,7 @@ from handler_core.templates import as_text, list_names
 _MAX_SLICES = 100
 _MAX_WARNINGS = 10
 
-Show = Literal["all", "disagreements", "failures"]
+Show = Literal["all", "disagreements", "failures", "worse"]
 
 
 class Results:
@@ -80,9 +80,9 @@ class Results:
                 ids[label or "(none)"].append(case.id)
         if len(ids) > _MAX_SLICES:
             raise RequestError(f"has {len(ids):,} different values, and at most {_MAX_SLICES} make slices", column)
-        return {label: self._only(ids[label]) for label in sorted(ids, key=lambda label: (-len(ids[label]), label))}
+        return {label: self.only(ids[label]) for label in sorted(ids, key=lambda label: (-len(ids[label]), label))}
 
-    def _only(self, case_ids: list[str]) -> "Results":
+    def only(self, case_ids: list[str]) -> "Results":
         part = copy.copy(self)
         for name in ("by_case", "by_set", "problems", "warnings", "texts", "_health"):
             vars(part).pop(name, None)
@@ -139,7 +139,8 @@ class Results:
             for each in self.outputs
         )
         has_ended = not manifest.sequential or bool(manifest.sequential.ending)
-        return is_judged and has_ended and len(self.outputs) >= sum(map(self.planned, self.set_names))
+        is_tuned = not manifest.spec.get("tune") or TUNED in self.set_names
+        return is_judged and has_ended and is_tuned and len(self.outputs) >= sum(map(self.planned, self.set_names))
 
     def _lacks_baseline(self, output: Output) -> bool:
         return any(each.error and each.set == self.set_names[0] for each in self.by_case[output.case_id])
@@ -186,8 +187,11 @@ class Results:
             self._tables[score] = means.reindex(index=list(self.cases), columns=self.set_names).astype(float)
         return self._tables[score]
 
-    def matrix(self, score: str, show: Show = "all") -> pd.DataFrame:
+    def matrix(self, score: str, show: Show = "all", baseline: str | None = None) -> pd.DataFrame:
         table = self.per_case(score)
+        if show == "worse":
+            losses = -self.sign(score) * table.sub(table[self.set_named(baseline).name], axis=0)
+            return table[losses.max(axis=1) > 1e-9]
         if show == "disagreements":
             return table[table.max(axis=1) - table.min(axis=1) > 1e-9]
         if show == "failures":

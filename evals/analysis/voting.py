@@ -56,21 +56,24 @@ class Tally:
 
 
 def next_pair(results: Results, first: str, second: str) -> Vote | None:
-    """A prompt without a vote, on which the two sets wrote different texts. Its sides are shuffled."""
+    """A prompt without a vote, on which the two sets wrote different texts. It stays the next until it has one."""
     if results.set_named(first) == results.set_named(second):
         raise RequestError("Choose two different sets to vote on.")
     voted = {vote.case_id for vote in _current_votes(results) if set(vote.sets) == {first, second}}
-    for id in random.sample(list(results.by_case), len(results.by_case)):
-        pair = [each for each in results.by_case[id] if each.set in (first, second) and not (each.repeat or each.error)]
-        random.shuffle(pair)
-        sent = [results.as_sent(id, each.set) for each in pair]
-        # Only first turns: after them, the two no longer answer the same conversation.
-        texts = [case.prefill + [*each.earlier_texts, each.text][0] for each, case in zip(pair, sent, strict=True)]
-        if id not in voted and len(set(texts)) == 2:
-            case = results.as_sent(id, first)
-            sides = {"sets": [each.set for each in pair], "keys": [each.key for each in pair], "texts": texts}
-            return Vote.model_validate(sides | {"case_id": id, "prompt": case.messages or case.prompt, "winner": None})
-    return None
+    ids = random.Random(results.manifest.seed).sample(list(results.by_case), len(results.by_case))
+    return next(filter(None, (_pair(results, id, first, second) for id in ids if id not in voted)), None)
+
+
+def _pair(results: Results, id: str, first: str, second: str) -> Vote | None:
+    outputs = [each for each in results.by_case[id] if each.set in (first, second) and not (each.repeat or each.error)]
+    outputs.sort(key=lambda each: each.key)  # a hash, so the sides are as good as shuffled
+    # Only first turns: after them, the two no longer answer the same conversation.
+    texts = [results.as_sent(id, each.set).prefill + [*each.earlier_texts, each.text][0] for each in outputs]
+    if len(set(texts)) < 2:
+        return None
+    case = results.as_sent(id, first)
+    sides = {"sets": [each.set for each in outputs], "keys": [each.key for each in outputs], "texts": texts}
+    return Vote.model_validate(sides | {"case_id": id, "prompt": case.messages or case.prompt, "winner": None})
 
 
 def tallies(results: Results) -> list[Tally]:
@@ -113,7 +116,7 @@ def preference_pairs(results: Results) -> Iterator[dict[str, Any]]:
             }
 
 
-def is_current(vote: Vote, results: Results) -> bool:
+def _is_current(vote: Vote, results: Results) -> bool:
     """Whether the run still has both outputs."""
     return {*zip(vote.sets, vote.keys, strict=True)} <= {
         (each.set, each.key) for each in results.by_case.get(vote.case_id, ())
@@ -151,4 +154,4 @@ def _last_votes(results: Results) -> list[Vote]:
 
 
 def _current_votes(results: Results) -> list[Vote]:
-    return [vote for vote in _last_votes(results) if is_current(vote, results)]
+    return [vote for vote in _last_votes(results) if _is_current(vote, results)]

@@ -8,8 +8,7 @@ from typer import Argument, Exit, Option
 
 from evals import export as exporting
 from evals.analysis import gates
-from evals.analysis import report as reporting
-from evals.analysis.downloads import write_csv, write_preferences
+from evals.analysis.downloads import write_csv, write_preferences, write_report
 from evals.analysis.findings import findings_of
 from evals.analysis.formats import FORMATS
 from evals.analysis.recommendation import recommend
@@ -49,8 +48,8 @@ def report(
     show_results(results, score, baseline, by)
     written = [out or folder / "report.html", folder / "results.csv"]
     with explained(written[0].parent):
-        written[0].write_text(reporting.report(results, score, baseline, by), encoding="utf-8", errors="replace")
-        write_csv(results, written[1])
+        write_report(results, written[0], score, baseline, by)
+        write_csv(results, written[1], score)
         if results.folder.votes():
             written.append(folder / "preferences.jsonl")
             write_preferences(results, written[-1])

@@ -1,7 +1,7 @@
 """What running and tuning work with: the models, the folder, and the outputs that can be reused."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -22,6 +22,7 @@ class EvalContext:
     folder: RunFolder
     stop: threading.Event = field(default_factory=threading.Event)
     on_progress: Callable[[Progress], object] = lambda progress: None
+    earlier_runs: Sequence[RunFolder] = ()  # whose outputs and judgements may be reused; they are only read
 
     def by_model(self, sets: list[RunSet]) -> list[list[RunSet]]:
         """The sets that each loaded model serves."""
@@ -48,6 +49,8 @@ class OutputCache:
         self._context, self._scoring = context, scoring
         stored = context.folder.spare_outputs() + context.folder.outputs()
         self.by_key = {each.key: each for each in stored if not each.error}
+        others = (each for folder in context.earlier_runs for each in (*folder.spare_outputs(), *folder.outputs()))
+        self._of_earlier_runs = {each.key: each for each in others if not each.error}
 
     def reuse(self, planned: Iterable[PlannedOutput]) -> list[Output]:
         return [self._scored(each, self.by_key[each.task.key]) for each in planned if self._is_stored(each)]
@@ -69,6 +72,8 @@ class OutputCache:
                     yield self._finished(sharing[task.key], generated)
 
     def _is_stored(self, planned: PlannedOutput) -> bool:
+        if earlier := self._of_earlier_runs.pop(planned.task.key, None):
+            self.by_key.setdefault(earlier.key, earlier)
         stored = self.by_key.get(planned.task.key)
         return stored is not None and self._scoring.can_score(
             stored, self._scoring.continuations(planned.case, planned.set)

@@ -37,6 +37,7 @@ class RunFolder:
         self.judgements_file = path / "judgements.jsonl"
         self.drift_file = path / "drift.npz"  # the base's distributions on the general set
         self.tuning_file = path / "tuning.json"
+        self.tuning_cases_file = path / "tuning-cases.jsonl"  # all of them; cases.jsonl has those that were held back
 
     @property
     def exists(self) -> bool:
@@ -96,7 +97,7 @@ class RunFolder:
         try:
             if (lines := list(map(as_line, spare))) or self.spare_file.exists():
                 self.replace(_next(self.spare_file), lines)
-            self.replace(_next(self.cases_file), (json.dumps(case.as_json(with_columns=True)) + "\n" for case in cases))
+            self.replace(_next(self.cases_file), map(case_line, cases))
             self.replace(_next(self.results_file), map(as_line, outputs))
             self.replace(_next(self.manifest_file), [json.dumps(fields, indent=2, default=str), "\n"])
         finally:
@@ -160,6 +161,10 @@ def explained(folder: Path) -> Iterator[None]:
     except OSError as error:
         cause = f"Cannot write to {folder.resolve().name}: {error.strerror}."
         raise StorageError(f"{cause} What was finished is kept; run again to go on.") from None
+
+
+def case_line(case: Case) -> str:
+    return json.dumps(case.as_json(with_columns=True)) + "\n"
 
 
 def as_line(record: BaseModel) -> str:

@@ -28,7 +28,9 @@ class Judge:
     def __init__(self, context: EvalContext, model: EvalSet, cases: list[Case]) -> None:
         self._context, self._model = context, model
         self._cases = {case.id: case for case in cases}
-        self._stored = {each.key: each for each in context.folder.judgements()}
+        self._stored = {
+            each.key: each for folder in (*context.earlier_runs, context.folder) for each in folder.judgements()
+        }
         self._answers: dict[Question, Judgement | str] = {}  # or why there is none
 
     def scored(self, outputs: list[Output], sets: list[RunSet], scorers: Mapping[str, Scorer]) -> list[Output]:

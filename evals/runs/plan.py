@@ -65,11 +65,7 @@ def make_plan(
         skip_bad_rows=spec.skip_bad_rows,
         profile=load_profile(settings.profile),
     )
-    limits = settings
-    if from_web:
-        limits = settings.model_copy(
-            update={"max_unpacked_bytes": min(settings.max_unpacked_bytes, settings.max_upload_bytes)}
-        )
+    limits = settings.for_uploads() if from_web else settings
     found = PromptSet("added") if added and not spec.data else read_cases(_data(spec.data), options, limits)
     shots = Shots(options, limits, may_read_files=not from_web)
     cases, notes = shots.set_aside(variants, found.cases) if found.cases else ([], [])

@@ -18,11 +18,12 @@ from evals.analysis.results import Results
 from evals.analysis.verdicts import Verdict, within
 from evals.cases import Case
 from evals.runs.context import EvalContext, OutputCache
+from evals.runs.folder import case_line
 from evals.runs.judging import Judge
 from evals.runs.plan import Plan
 from evals.runs.progress import Progress
 from evals.runs.records import TUNED, Output, RunSet
-from evals.runs.runner import check, run_locked
+from evals.runs.runner import RunState, check, run_locked
 from evals.runs.tasks import planned_outputs
 from evals.scorers.judge import PAIRWISE
 from evals.sets import EvalSet, format_values, parse_grid
@@ -91,6 +92,9 @@ def tune(plan: Plan, context: EvalContext) -> Tuning | None:
     searched, held_back = cases[: len(cases) // 2], cases[len(cases) // 2 :]
     check(plan, context)
     with context.folder.locked():
+        context.folder.replace(context.folder.tuning_cases_file, map(case_line, plan.cases))
+        if not context.folder.exists:  # so that it can be listed and resumed before the search has ended
+            RunState(plan, context, keep_other_sets=False).commit()
         search = _Search(plan, context, budget, space)
         try:
             winner, affordable = search.find(searched, len(held_back))
@@ -124,6 +128,7 @@ class _Search:
 
     def find(self, cases: list[Case], held_back: int) -> tuple[RunSet, int]:
         """The best candidate, and on how many prompts the rest of the budget can confirm it."""
+        self.report()
         self._scores(self._plan.sets, cases[: _MIN_CASES // 2])  # shows what an output costs
         outputs = self._budget / self._cost
         confirming = min(held_back, int(outputs * _CONFIRMING_SHARE / 2))

@@ -114,7 +114,7 @@ class Scoring:
             except RequestError as failure:
                 error = f"{name}: {failure}"
             except (Exception, SystemExit) as failure:
-                error = f"{name}: {failure!a}"[:300]
+                error = f"{name}: {failure!r}"[:300].encode(errors="replace").decode()
         faults = faults_of(output.text, output.finish_reason, turns[-1][1]) if self.needs_text else []
         if self.needs_text:
             given[CLEAN] = Score(float(not faults))

@@ -10,20 +10,25 @@ class Detokenizer:
     """Decodes each token after the ones before it, since spacing and multi-byte characters depend on them."""
 
     def __init__(self, vocabulary: Vocabulary, context: list[int]) -> None:
-        self._decode = vocabulary.decode
+        self._decode, self._last_bytes = vocabulary.decode, vocabulary.last_bytes
         self._ids, self._given = context[-2 * _WINDOW :], 0
         # A prompt of token ids may end inside a character, which then belongs to the new text.
         any(self._forget_before(end) for end in range(len(self._ids), 0, -1))
-        self._given = max(self._given, len(self._decode(self._ids).rstrip(_BROKEN)))
+        self._given = max(self._given, len(self._whole(self._decode(self._ids))))
 
     def add(self, id: int) -> str:
         self._ids.append(id)
         text = self._decode(self._ids)
-        new = text.rstrip(_BROKEN)[self._given :]
+        new = self._whole(text)[self._given :]
         self._given += len(new)
         if self._given == len(text) and len(self._ids) > _WINDOW:
             self._forget_before(len(self._ids))
         return new
+
+    def _whole(self, text: str) -> str:
+        """A last U+FFFD stands for an unfinished character, unless the tokens spell it out."""
+        is_spelled = text.endswith(_BROKEN) and self._last_bytes(self._ids).endswith(_BROKEN.encode())
+        return text if is_spelled else text.rstrip(_BROKEN)
 
     def _forget_before(self, end: int) -> bool:
         """Keep the fewest tokens before `end` that are whole characters: byte fallback spoils a run that is not."""

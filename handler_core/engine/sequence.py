@@ -54,7 +54,10 @@ class Sequence:
         # A prompt's last token is run only to generate from it.
         self.ids = list(request.prompt_ids) if request.generates else request.prompt_ids[:-1]
         self.constraint: Constraint | None = None
-        self._detokenizer = Detokenizer(self.vocabulary, [] if request.starts_reply else request.prompt_ids)
+        context = [] if request.starts_reply else request.prompt_ids
+        if request.grammar and not request.grammar.prefix and self.vocabulary.partial_character(context):
+            context = self.vocabulary.encode("a")  # the grammar starts afresh, so it never finishes that character
+        self._detokenizer = Detokenizer(self.vocabulary, context)
         self._scanner = StopScanner(self.params.stop, self.params.stop_strings)
         self._already_typed = "" if request.healed is None else self.vocabulary.piece(request.healed)
         self._sent = 0

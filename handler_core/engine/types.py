@@ -9,6 +9,12 @@ from handler_core.params import Params
 
 
 @dataclass(frozen=True)
+class Grammar:
+    source: str
+    prefix: bytes = b""  # the part of the reply that the prompt holds already
+
+
+@dataclass(frozen=True)
 class Request:
     """A prompt and its parameters, validated and within the limits."""
 
@@ -16,7 +22,7 @@ class Request:
     params: Params
     seed: int
     adapter: Adapter | None = None
-    grammar: str | None = None
+    grammar: Grammar | None = None
     healed: int | None = None  # taken off the prompt's end; the first new token must start with it
     starts_reply: bool = False  # the new text opens a message, and does not continue the prompt's text
     starts_in_reasoning: bool = False

@@ -163,5 +163,5 @@ def _messages(items: Any) -> list[dict[str, Any]]:
             case "function_call_output":
                 messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]})
             case kind if kind != "reasoning":  # templates leave earlier reasoning out
-                raise RequestError(f"items of type {ascii(kind)[:40]} are not supported", "input")
+                raise RequestError(f"items of type {repr(kind)[:40]} are not supported", "input")
     return messages

@@ -1,39 +1,49 @@
 // Runs once for each of our HTML views. Gradio provides `element`, `trigger` and `watch`.
-const unfolded = new Set();
+// An element with `data-action` sends its data as the event that `data-event` names, or as `select`.
+const REPEAT_MILLISECONDS = 700;
+const toggled = new Map();
+const turns = () => element.closest(".turns");
 let following = true;
 let lastOpened;
+let lastOnce = -Infinity;
+
+function copy(code) {
+  getSelection().selectAllChildren(code); // without HTTPS there is no clipboard, but Ctrl+C still works
+  navigator.clipboard?.writeText(code.textContent);
+}
 
 function act(event) {
   const target = event.target.closest("[data-action]");
   if (!target) return;
-  if (target.dataset.action === "copy") {
-    const code = target.closest("section").querySelector("pre");
-    getSelection().selectAllChildren(code); // without HTTPS there is no clipboard, but Ctrl+C still works
-    navigator.clipboard?.writeText(code.textContent);
-    return;
+  const data = { ...target.dataset, text: target.closest(".editor")?.querySelector("textarea").value };
+  if (data.action === "copy") return copy(target.closest("section").querySelector("pre"));
+  if ("once" in data) { // the second click of two would land on what the first has brought
+    if (event.timeStamp - lastOnce < REPEAT_MILLISECONDS) return;
+    lastOnce = event.timeStamp;
   }
-  const text = target.closest(".editor")?.querySelector("textarea").value;
-  trigger("select", { ...target.dataset, text });
+  if (data.confirm && !confirm(data.confirm)) return;
+  if (data.ask && (data.text = prompt(data.ask, data.answer)) === null) return;
+  trigger(data.event ?? "select", data);
 }
 
 element.addEventListener("click", (event) => {
   const fold = event.target.closest("summary")?.parentElement;
-  if (fold) fold.open ? unfolded.delete(fold.dataset.fold) : unfolded.add(fold.dataset.fold);
+  if (fold) toggled.set(fold.dataset.fold, !fold.open);
   act(event);
 });
 element.addEventListener("keydown", (event) => {
   if (event.key === "Enter" && event.target.matches("[data-action]:not(button)")) act(event);
 });
-element.addEventListener("scroll", ({ target }) => {
-  if (target.matches(".turns")) following = target.scrollHeight - target.scrollTop - target.clientHeight < 40;
-}, true);
+turns()?.addEventListener("scroll", ({ currentTarget: box }) => {
+  following = box.scrollHeight - box.scrollTop - box.clientHeight < 40;
+});
 
-// A redraw resets what the visitor has unfolded, and does not follow growing text.
+// A redraw resets what the visitor has folded, misses the values of controls, and does not follow growing text.
 watch("value", () => requestAnimationFrame(() => {
-  for (const fold of element.querySelectorAll("details")) fold.open = unfolded.has(fold.dataset.fold);
-  const turns = element.querySelector(".turns");
-  const opened = element.querySelector(".alternatives, .editor, .case h4");
-  if (opened && opened.textContent !== lastOpened) (opened.closest(".case") ?? opened).scrollIntoView({ block: "nearest" });
-  if (!opened && turns && following) turns.scrollTop = turns.scrollHeight;
+  for (const fold of element.querySelectorAll("details")) fold.open = toggled.get(fold.dataset.fold) ?? fold.open;
+  for (const control of element.querySelectorAll("[data-value]:not(input:focus)")) control.value = control.dataset.value;
+  const opened = element.querySelector(".alternatives, .editor, .case");
+  if (opened && opened.textContent !== lastOpened) opened.scrollIntoView({ block: "nearest" });
+  if (following && turns() && !turns().querySelector(".alternatives, .editor")) turns().scrollTop = turns().scrollHeight;
   lastOpened = opened?.textContent;
 }));

@@ -1,188 +1,207 @@
-"""The form of the Eval tab: which prompts to run, under which sets."""
+"""The New run view: the data, the sets, the scorers, and how to run them."""
 
-import re
-from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import gradio as gr
 
 from evals.analysis.results import Results
-from evals.cases import digest
-from evals.datasets import BUILT_IN_SETS
-from evals.datasets.options import AnswerAs
+from evals.checkpoints import adapter_sets
 from evals.runs.plan import Plan, make_plan
-from evals.scorers import BUILT_IN
-from evals.sets import by_name, format_values, parse_values
+from evals.runs.records import TUNED
+from evals.runs.tasks import parameters_of
+from evals.runs.tuning import DEFAULT_SPACE
+from evals.scorers import AUTO, BUILT_IN
+from evals.scorers.judge import JUDGE, PAIRWISE
+from evals.sets import format_values
 from evals.spec import Spec
 from handler_core.core import Core
-from handler_core.errors import RequestError
-from playground.eval.state import EvalState, show_errors_in
+from handler_core.errors import HandlerError, RequestError
+from handler_core.training import checkpoint_names
+from playground.eval.data_picker import DataPicker
+from playground.eval.run_store import Visitor
+from playground.eval.sets_editor import SetsEditor, as_rows, factored
+from playground.eval.wording import LABELS, error_text, reworded
 from playground.panel.panel import Panel
-from playground.widgets import Values, on, render, view
+from playground.transcript.display import token_runs
+from playground.widgets import Values, notice, on, packed, render, show_errors_in, unpacked, view
 
-_STARTING_SETS = [["greedy", "temperature=0"], ["warm", "temperature=0.7, top_p=0.9"]]
-_PREVIEWED = 4
-
-
-def lines_of(text: str | None) -> list[str]:
-    return [line for line in (text or "").split("\n") if line.strip()]
+_PREVIEWED = 3
+_TUNING_BUDGET = 50_000
 
 
 class Form:
-    def __init__(self, core: Core, panel: Panel, state: gr.State) -> None:
-        self._core, self._panel, self._state = core, panel, state
+    def __init__(self, core: Core, panel: Panel, visitor: Visitor) -> None:
+        self._core, self._panel = core, panel
+        self._checkpoints = checkpoint_names(core.info.adapters)
+        self.message = view(elem_id="form-message")
         with gr.Row():
-            self._file = gr.File(
-                label="Data: JSONL, JSON, YAML, CSV, xlsx, Parquet or text", height=132, scale=3, min_width=240
-            )
-            with gr.Column(scale=1, min_width=180):
-                example = gr.Button("Use the example set", size="md")
-                clear_prompts = gr.Button("Clear the prompts", size="md")
-        self.preview = view()
-        with gr.Accordion("How to read the file", open=False):
-            self._reading = self._reading_options()
-        self._sets = gr.Dataframe(
-            _STARTING_SETS,
-            headers=["name", "parameters"],
-            label="Sets. The first is the baseline. Beside parameters: system, template, shots, prefill, mode.",
-            datatype="str",
-            type="array",
-            column_count=2,
-            column_widths=["25%", "75%"],
-            interactive=True,
-            wrap=True,
-            buttons=[],
-            elem_id="sets",
+            with gr.Column(min_width=320):
+                _heading("1. Data")
+                self.data = DataPicker(visitor)
+            with gr.Column(min_width=320):
+                self._preview = view(elem_id="preview")
+        _heading(
+            "2. Sets", "The first is the baseline. An empty cell takes what “All sets” gives, or else the row's own."
         )
+        self._sets = SetsEditor()
         with gr.Row(elem_classes="transfer"):
-            take_panel = gr.Button("Add the panel's values as a set", size="sm")
-        with gr.Accordion("Grid, repeats and scoring", open=False):
-            self._grid = gr.Textbox(
-                label="Grid",
-                info="One parameter a line. Each combination is a further set.",
-                placeholder="temperature=0.3,0.7,1.1",
-                lines=2,
-            )
-            with gr.Row():
-                self._repeats = gr.Number(1, label="Repeats", precision=0, min_width=100)
-                self._seed = gr.Number(0, label="Run seed", precision=0, min_width=100)
-                self._name = gr.Textbox(label="Run name", placeholder="from the prompts", min_width=160)
-            self._scorers = gr.Dropdown(
-                list(BUILT_IN),
-                label="Scorers",
-                info="The first decides. Empty: chosen from the file. You can type regex:PATTERN.",
+            take_panel = gr.Button("Add the playground's parameters as a set", size="sm")
+        self._options = self._add_options()
+        self._size = view(elem_id="size")
+        ways = {"run": "Run", "until_sure": LABELS["until_sure"], "tune": "Tune"}
+        if self._checkpoints:
+            ways["checkpoints"] = f"Compare the {len(self._checkpoints)} checkpoints"
+        with gr.Row(elem_classes="buttons"):
+            self.buttons = {
+                way: gr.Button(label, variant="primary" if way == "run" else "secondary", size="md", min_width=140)
+                for way, label in ways.items()
+            }
+        self.problem = view(elem_id="form-problem")
+        self.fields = self.data.fields | self._options | {"sets": self._sets.rows}
+        self.inputs = [visitor.key, *self.fields.values()]
+        add_panel = show_errors_in(self.problem, self._add_panel)
+        on(take_panel.click, add_panel, [self._sets.rows, *panel.inputs], [self._sets.rows, self.problem])
+
+    def draw_after(self, restored: Any) -> None:
+        edits = [restored, *(field.change for field in self.fields.values())]
+        on(edits, self._draw, self.inputs, [self._preview, self._size, self.problem], trigger_mode="always_last")
+
+    def plan(self, values: Values, way: str = "run") -> Plan:
+        (file, source), added = self.data.file(values), self.data.added_cases(values)
+        if not (file or added):
+            raise RequestError("Upload a prompt file, use a built-in set, or add an exchange from another tab.")
+        given = {
+            name: _stated(values[each]) for name, each in (self.data.options | self._options).items() if name != "name"
+        }
+        stopping = {name: given.pop(name) for name in ("margin", "budget", "space")}
+        given["common"], given["sets"] = self._sets.read(values)
+        given["grid"] = _lines(given["grid"])
+        if any(str(each).partition(":")[0] in (JUDGE, PAIRWISE) for each in given["scorers"] or ()):
+            given["judge"] = self._core.info.model
+        given |= {
+            "until_sure": {"until_sure": True, "margin": stopping["margin"], "budget": stopping["budget"]},
+            "tune": {"tune": {"budget": stopping["budget"] or _TUNING_BUDGET, "space": _lines(stopping["space"])}},
+            "checkpoints": {"sets": adapter_sets(self._checkpoints), "grid": None, "forgetting": True},
+        }.get(way, {})
+        spec = Spec.from_web(str(file) if file else [], given)
+        return make_plan(spec, self._core.settings, from_web=True, added=added, source=source)
+
+    def run_name(self, values: Values) -> str:
+        return (values[self._options["name"]] or "").strip()
+
+    def filled_from(self, results: Results, name: str) -> Values:
+        """The form that makes this run again."""
+        manifest, notes = results.manifest, [f"Run makes a new run. {name} stays as it is, and lends its outputs."]
+        tune, scorers = manifest.spec.get("tune") or {}, manifest.spec.get("scorers", [])
+        if manifest.judge and not any(each.partition(":")[0] in (JUDGE, PAIRWISE) for each in scorers):
+            scorers = [*(scorers or [AUTO]), PAIRWISE]
+        if manifest.judge not in ("", self._core.info.model):
+            notes.append(f"Its judge was {manifest.judge}; here the loaded model judges.")
+        if TUNED in results.set_names and not results.folder.tuning_cases_file.exists():
+            notes.append("It kept only the prompts that its search held back. For all of them, upload the file again.")
+        own = {
+            "repeats": manifest.repeats,
+            "seed": str(manifest.seed),
+            "scorers": scorers,
+            "forgetting": bool(manifest.spec.get("forgetting")),
+            "margin": "" if manifest.spec.get("margin") is None else str(manifest.spec["margin"]),
+            "budget": str(tune.get("budget") or manifest.spec.get("budget") or ""),
+        }
+        if tune.get("space"):
+            own["space"] = "\n".join(_axis(name, choices) for name, choices in tune["space"].items())
+        sets = {each.name: each.values_on(self._core.info.model) for each in manifest.sets}
+        return (
+            self.data.reset({"run": name})
+            | {field: own.get(key, field.value) for key, field in self._options.items()}
+            | {self.data.added: packed([]), self._sets.rows: as_rows(*factored(sets))}
+            | {self.message: notice(" ".join(notes), "info")}
+        )
+
+    def _add_options(self) -> dict[str, Any]:
+        options: dict[str, Any] = {}
+
+        def text(name: str, value: str = "", **others: Any) -> None:
+            options[name] = gr.Textbox(value, **{"label": LABELS.get(name), "min_width": 130} | others)
+
+        text(
+            "grid",
+            placeholder="temperature=0.3,0.7,1.1",
+            info="One parameter a line. Each combination is a further set.",
+            max_lines=6,
+        )
+        _heading("3. Score and run")
+        with gr.Row(elem_classes="compact"):
+            options["scorers"] = gr.Dropdown(
+                [*BUILT_IN, PAIRWISE],
+                value=[],
+                label=LABELS["scorers"],
+                info="The first decides. Empty: chosen from the file. You can type regex:PATTERN or judge:RUBRIC.",
                 multiselect=True,
                 allow_custom_value=True,
                 max_choices=10,
+                scale=3,
+                min_width=280,
             )
-        fields = [self._file, self._sets, self._grid, self._repeats, self._seed, self._name, self._scorers]
-        self.inputs = [state, *fields, *self._reading.values()]
-        self.outputs = [self.preview, *fields, *self._reading.values()]
-
-        edits = [each.blur if isinstance(each, gr.Textbox) else each.input for each in self._reading.values()]
-        on(
-            [self._file.upload, self._file.clear, self._scorers.input, *edits],
-            show_errors_in(self.preview, self.previewed),
-            self.inputs,
-            [self.preview],
+            options["repeats"] = gr.Number(1, label=LABELS["repeats"], info="Samples of each prompt.", min_width=130)
+            text("seed", "0", info="The same in every set.")
+            text("name", label="Run name", info="Empty: as the data.")
+        with gr.Row(elem_classes="compact"):
+            text(
+                "space",
+                "\n".join(DEFAULT_SPACE),
+                info="Tune starts from the first set: name=low:high or name=a,b.",
+                lines=4,
+                scale=3,
+                min_width=280,
+            )
+            text("margin", placeholder="0.02", info="For Run until sure.")
+            text("budget", info=f"Generated tokens, for Run until sure and Tune (default {_TUNING_BUDGET:,}).", scale=2)
+        options["forgetting"] = gr.Checkbox(
+            label=LABELS["forgetting"], container=False, visible=bool(self._core.info.adapters)
         )
-        on(example.click, show_errors_in(self.preview, self._use_example), self.inputs, self.outputs)
-        on(clear_prompts.click, self._clear_prompts, [state], self.outputs)
-        on(take_panel.click, show_errors_in(self.preview, self._add_panel), [self._sets, *panel.inputs], self.outputs)
-
-    def plan(self, values: Values, **others: Any) -> Plan:
-        state: EvalState = values[self._state]
-        file = values[self._file] or state.data
-        if not (file or state.added):
-            raise RequestError("Upload a prompt file, use the example set, or add an exchange from another tab.")
-        options = {name: values[each] for name, each in self._reading.items() if values[each]} | {
-            "sets": by_name([(name or text, parse_values(text)) for name, text in self._rows(values)]),
-            "grid": lines_of(values[self._grid]),
-            "repeats": values[self._repeats],
-            "seed": values[self._seed],
-            "scorers": values[self._scorers],
-        }
-        spec = Spec.from_web(str(file) if file else [], options | others)
-        source = None if values[self._file] else state.source
-        return make_plan(spec, self._core.settings, from_web=True, added=state.added, source=source)
-
-    def run_name(self, plan: Plan, values: Values) -> str:
-        """The same prompts get the same name, so that running again resumes."""
-        stem = re.sub(r"[^\w.-]+", "-", Path(plan.source).stem)[:40].strip(".-") or "run"
-        return (values[self._name] or "").strip() or f"{stem}-{digest([case.key for case in plan.cases])[:6]}"
-
-    def previewed(self, values: Values) -> Values:
-        state: EvalState = values[self._state]
-        if not (values[self._file] or state.data or state.added):
-            return {self.preview: ""}
-        plan = self.plan(values)
-        shown = [case.under(plan.sets[0].recipe) for case in plan.cases[:_PREVIEWED]]
-        return {self.preview: render("preview.html", plan=plan, shown=shown)}
-
-    def filled_from(self, results: Results, values: Values) -> Values:
-        """The form that would resume this run."""
-        state: EvalState = values[self._state]
-        manifest = results.manifest
-        state.data, state.source, state.added = results.folder.cases_file, manifest.source, []
-        filled = {each: each.value for each in self._reading.values()} | {
-            self._file: None,
-            self._sets: [[each.name, format_values(each.values_on(self._core.info.model))] for each in manifest.sets],
-            self._grid: "",
-            self._repeats: manifest.repeats,
-            self._seed: manifest.seed,
-            self._name: results.name,
-            self._scorers: manifest.spec["scorers"],
-        }
-        return filled | show_errors_in(self.preview, self.previewed)(values | filled)
-
-    def _reading_options(self) -> dict[str, Any]:
-        options: dict[str, Any] = {}
-        with gr.Row():
-            options["limit"] = gr.Number(
-                0, label="Only the first N prompts", info="0 takes all.", precision=0, min_width=150
-            )
-            options["prompt_field"] = gr.Textbox(label="Prompt field", info="Empty: found by its name.", min_width=150)
-            options["reference_field"] = gr.Textbox(
-                label="Reference field", info="Empty: found by its name.", min_width=150
-            )
-            options["id_field"] = gr.Textbox(label="Id field", info="Empty: found by its name.", min_width=150)
-        with gr.Row():
-            options["template"] = gr.Textbox(
-                label="Template over fields", placeholder="Question: {question}\nAnswer:", lines=2
-            )
-            options["system"] = gr.Textbox(label="System prompt for every row", lines=2)
-        with gr.Row():
-            options["shots"] = gr.Number(0, label="Few-shot examples", info="The first rows, left out.", precision=0)
-            options["prefill"] = gr.Textbox(label="Start of every reply")
-            options["common"] = gr.Textbox(label="Values for every set", placeholder="max_new_tokens=64")
-        with gr.Row():
-            options["mode"] = gr.Radio(["auto", "chat", "raw"], value="auto", label="Send prompts as")
-            options["answer_as"] = gr.Dropdown(
-                [("from the file", ""), *get_args(AnswerAs)], label="A multiple-choice answer is"
-            )
-            options["split"] = gr.Textbox(label="Sheet or list", info="Empty: the first.", min_width=150)
-            options["skip_bad_rows"] = gr.Checkbox(label="Skip rows that cannot be read")
         return options
 
-    def _rows(self, values: Values) -> list[list[str]]:
-        rows = [[str(cell or "").strip() for cell in [*row, "", ""][:2]] for row in values[self._sets]]
-        return [row for row in rows if any(row)]
-
-    def _use_example(self, values: Values) -> Values:
-        values[self._state].data, values[self._state].source = BUILT_IN_SETS["example"], None
-        return {self._file: None, self._name: ""} | self.previewed(values | {self._file: None})
-
-    def _clear_prompts(self, values: Values) -> Values:
-        values[self._state].data, values[self._state].added = None, []
-        return {self._file: None, self._name: "", self.preview: ""}
+    def _draw(self, values: Values) -> Values:
+        if not (unpacked(values[self.data.source], {}) or unpacked(values[self.data.added], [])):
+            return {self._preview: render("preview.html", plan=None), self._size: "", self.problem: ""}
+        try:
+            plan = self.plan(values)
+            first, case = plan.sets[0], plan.cases[0]
+            recipe = first.model_copy(update={"info": self._core.info}).recipe
+            request = self._core.prepare(case.to_send(recipe), parameters_of(case, first))
+        except HandlerError as error:
+            return {self._preview: notice(error_text(error)), self._size: "", self.problem: ""}
+        preview = render(
+            "preview.html",
+            plan=plan,
+            notes=[*map(reworded, plan.scoring.notes + plan.notes), *request.warnings],
+            shown=[each.under(recipe) for each in plan.cases[:_PREVIEWED]],
+            runs=token_runs(self._core, request.prompt_ids),
+        )
+        return {self._preview: preview, self._size: render("size.html", plan=plan), self.problem: ""}
 
     def _add_panel(self, values: Values) -> Values:
-        rows = self._rows(values)
-        name = next(name for number in range(1, len(rows) + 2) if (name := f"panel {number}") not in dict(rows))
         # An eval gives each prompt its own seed and counts repeats itself.
-        chosen = {
+        own = {
             name: value
             for name, value in self._panel.parameters(values).items()
             if name not in ("seed", "n", "logprobs")
         }
-        return {self._sets: [*rows, [name, format_values(chosen)]]}
+        return self._sets.with_set(values, "panel", own)
+
+
+def _heading(title: str, help: str = "") -> None:
+    view(render("heading.html", title=title, help=help))
+
+
+def _stated(value: Any) -> Any:
+    """None for an empty box."""
+    return value.strip() or None if isinstance(value, str) else value
+
+
+def _lines(text: str | None) -> list[str]:
+    return [line for line in (text or "").split("\n") if line.strip()]
+
+
+def _axis(name: str, choices: list[Any]) -> str:
+    return f"{name}=" + ",".join(format_values({name: each}).partition("=")[2] for each in choices)

@@ -4,75 +4,114 @@ import asyncio
 import contextvars
 import threading
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from evals.backends import LoadedBackend
 from evals.backends.local import LocalBackend
 from evals.runs.context import EvalContext
 from evals.runs.execute import execute
-from evals.runs.folder import RunFolder
+from evals.runs.folder import RunFolder, case_line
 from evals.runs.plan import Plan
 from evals.runs.progress import Progress
-from evals.runs.tuning import Tuning
 from handler_core.core import Core
 from handler_core.errors import BusyError, unexpected
 from playground.transcript.generation import HEARTBEAT_SECONDS
 
 _QUOTA_SECONDS = 2
+_OUTPUT_BYTES = 500  # of a line of results.jsonl, without its text
+_KEPT_ENDINGS = 256
 
 
 @dataclass
 class EvalJob:
-    plan: Plan
     folder: RunFolder
-    check_quota: Callable[[], None] = lambda: None
+    check_quota: Callable[[int], None]  # with the bytes that are about to be written
+    earlier_runs: Sequence[RunFolder] = ()
     stop: threading.Event = field(default_factory=threading.Event)
+    has_started: threading.Event = field(default_factory=threading.Event)  # or has failed to
     progress: Progress = field(default_factory=Progress)
-    outcome: Future[Progress | Tuning | None] = field(default_factory=Future)
+    outcome: Future[object] = field(default_factory=Future)
+
+    @property
+    def error(self) -> BaseException | None:
+        return self.outcome.exception() if self.outcome.done() else None
+
+    async def follow(self) -> AsyncGenerator[Progress]:
+        """Yield its progress until it ends. Closing this stops it."""
+        ended = asyncio.wrap_future(self.outcome)
+        ended.add_done_callback(lambda future: future.exception())  # read, in case nobody follows to the end
+        try:
+            while not (await asyncio.wait([ended], timeout=HEARTBEAT_SECONDS))[0]:
+                yield self.progress
+        finally:
+            self.stop.set()
 
 
 class EvalJobs:
     def __init__(self, core: Core) -> None:
-        self._settings = core.settings
-        self._capacity = threading.Semaphore(core.settings.max_web_evals)
         self.backend = LocalBackend(core)
+        self._settings = core.settings
+        self._lock = threading.Lock()
+        self._running: dict[Path, EvalJob] = {}
+        self._errors: dict[Path, str] = {}
 
-    async def follow(self, job: EvalJob) -> AsyncGenerator[Progress]:
-        """Start the job, and yield its progress until it ends. Closing this stops it."""
-        if not self._capacity.acquire(blocking=False):
-            raise BusyError(
-                f"{self._settings.max_web_evals} evals are running already (HANDLER_MAX_WEB_EVALS). Try again later."
-            )
+    def running(self, within: Path | None = None) -> dict[Path, EvalJob]:
+        with self._lock:
+            return {path: job for path, job in self._running.items() if not within or path.is_relative_to(within)}
+
+    def last_error(self, folder: RunFolder) -> str:
+        return self._errors.get(folder.path, "")
+
+    def start(self, plan: Plan, job: EvalJob) -> None:
+        """It goes on until it ends or is stopped."""
+        job.check_quota(_least_bytes(plan))
+        path = job.folder.path
+        with self._lock:
+            if path in self._running:
+                raise BusyError("It is running already.")
+            if self._settings.is_public and any(each.parent == path.parent for each in self._running):
+                raise BusyError("A visitor runs one eval at a time. Wait, or stop the other under Runs.")
+            if len(self._running) >= (most := self._settings.max_web_evals):
+                raise BusyError(f"{most} evals are running already (HANDLER_MAX_WEB_EVALS). Try again later.")
+            self._running[path] = job
+            self._errors.pop(path, None)
         # On ZeroGPU the context names the visitor whose quota pays.
-        threading.Thread(target=contextvars.copy_context().run, args=(self._work, job), daemon=True).start()
-        ended = asyncio.wrap_future(job.outcome)
-        ended.add_done_callback(lambda future: future.exception())  # read, in case nobody follows to the end
-        try:
-            while not (await asyncio.wait([ended], timeout=HEARTBEAT_SECONDS))[0]:
-                yield job.progress
-            ended.result()
-        finally:
+        threading.Thread(target=contextvars.copy_context().run, args=(self._work, plan, job), daemon=True).start()
+
+    def stop_all(self) -> None:
+        for job in self.running().values():
             job.stop.set()
 
-    def _work(self, job: EvalJob) -> None:
+    def _work(self, plan: Plan, job: EvalJob) -> None:
         reports, checked = 0, time.monotonic()
 
         def watch(progress: Progress) -> None:
             nonlocal reports, checked
             job.progress = progress
-            self._settings.enforce("max_web_outputs", reports, "outputs")  # a tuning's are not known beforehand
+            job.has_started.set()
+            if plan.spec.tune:  # its outputs are not known beforehand
+                self._settings.enforce("max_web_outputs", reports, "outputs")
             reports += 1
             if time.monotonic() - checked > _QUOTA_SECONDS:
                 checked = time.monotonic()
-                job.check_quota()
+                job.check_quota(0)
 
+        error = None
         try:
-            try:
-                outcome = execute(job.plan, EvalContext(LoadedBackend(self.backend), job.folder, job.stop, watch))
-            finally:
-                self._capacity.release()
-            job.outcome.set_result(outcome)
-        except Exception as error:
-            job.outcome.set_exception(unexpected(error))
+            execute(plan, EvalContext(LoadedBackend(self.backend), job.folder, job.stop, watch, job.earlier_runs))
+        except Exception as failure:
+            error = unexpected(failure)
+        with self._lock:
+            del self._running[job.folder.path]
+            if error:
+                self._errors = dict([*self._errors.items(), (job.folder.path, str(error))][-_KEPT_ENDINGS:])
+        job.outcome.set_exception(error) if error else job.outcome.set_result(None)
+        job.has_started.set()
+
+
+def _least_bytes(plan: Plan) -> int:
+    recipes = sum(len(each.model_dump_json()) for each in plan.sets)  # in the manifest's spec, and in its sets
+    return 2 * recipes + sum(len(case_line(case)) for case in plan.cases) + _OUTPUT_BYTES * plan.size

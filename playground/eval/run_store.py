@@ -7,50 +7,123 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
+from itertools import chain, count
 from pathlib import Path
+from typing import NamedTuple
 
-from evals.runs.folder import RunFolder
+import gradio as gr
+
+from evals.analysis.results import Results
+from evals.runs.folder import RunFolder, StorageError, explained
 from handler_core.errors import RequestError
 from handler_core.settings import Settings
+from playground.widgets import Values
 
 SWEEP_SECONDS = 600
 _VISITORS = "visitors"
+
+
+class RunVersion(NamedTuple):
+    """A run as it stands now. What is worked out from it can be cached under this."""
+
+    path: Path
+    stamp: tuple[object, ...]
+
+    @classmethod
+    def of(cls, folder: RunFolder) -> "RunVersion":
+        files = (folder.manifest_file, folder.results_file, folder.votes_file, folder.tuning_file)
+        return cls(folder.path, tuple(map(_stamp, files)))
+
+
+@lru_cache(maxsize=4)
+def results_of(version: RunVersion) -> Results:
+    try:
+        return Results(RunFolder(version.path))
+    except OSError:
+        raise StorageError("The run is being changed. Try again.") from None
 
 
 class RunStore:
     def __init__(self, settings: Settings, visitor: object) -> None:
         """`visitor` is a secret that only their browser holds."""
         self._settings = settings
-        self._root = settings.runs_dir
+        self.root = settings.runs_dir
         if settings.is_public:
             if not isinstance(visitor, str) or not re.fullmatch(r"[0-9a-f]{32}", visitor):
                 raise RequestError("Your browser has no visitor key yet. Reload the page.")
-            self._root = settings.runs_dir / _VISITORS / hashlib.sha256(visitor.encode()).hexdigest()[:32]
+            self.root = settings.runs_dir / _VISITORS / hashlib.sha256(visitor.encode()).hexdigest()[:32]
 
     def names(self) -> list[str]:
         """The newest first."""
         changed = {}
-        for manifest in (*self._root.glob("*/manifest.json"), *self._root.glob(f"{_VISITORS}/*/*/manifest.json")):
+        for manifest in (*self.root.glob("*/manifest.json"), *self.root.glob(f"{_VISITORS}/*/*/manifest.json")):
             with suppress(OSError):  # it has just expired
-                changed[manifest.parent.relative_to(self._root).as_posix()] = manifest.stat().st_mtime
+                changed[manifest.parent.relative_to(self.root).as_posix()] = manifest.stat().st_mtime
         return sorted(changed, key=changed.__getitem__, reverse=True)
 
     def open(self, name: object) -> RunFolder:
         if name not in self.names():
-            raise RequestError("There is no such run. It may have expired.")
-        return RunFolder(self._root / str(name))
+            raise RequestError("There is no such run. It may have been renamed or deleted, or have expired.")
+        return RunFolder(self.root / str(name))
+
+    def results(self, name: object) -> Results:
+        return results_of(RunVersion.of(self.open(name)))
 
     def new_folder(self, name: str) -> RunFolder:
-        if not re.fullmatch(r"\w[\w.-]{0,79}", name) or len(name.encode()) > 200 or name == _VISITORS:
-            raise RequestError("use up to 80 letters, digits, dots and dashes", "Run name")
-        self.check_quota()
-        if self._settings.is_public:
-            self._settings.enforce("max_public_bytes", _size(self._settings.runs_dir / _VISITORS), "all visitors' runs")
-        return RunFolder(self._root / name)
+        """A name that is taken gets a number, so that no run is ever overwritten."""
+        _check_name(name)
+        self.check_quota(0)
+        with explained(self.root):
+            for own in chain([name], (f"{name}-{number}" for number in count(2))):
+                with suppress(FileExistsError):
+                    if own != _VISITORS:
+                        (self.root / own).mkdir(parents=True)
+                        break
+        return RunFolder(self.root / own)
 
-    def check_quota(self) -> None:
+    def on_data(self, source: str) -> Iterator[RunFolder]:
+        """The runs on a file of this name, the newest first."""
+        for name in self.names():
+            with suppress(StorageError, OSError):
+                if (folder := RunFolder(self.root / name)).manifest().source == source:
+                    yield folder
+
+    def rename(self, name: object, new_name: str) -> str:
+        _check_name(new_name)
+        folder = self.open(name)
+        if (target := folder.path.with_name(new_name)) != folder.path and (target.exists() or new_name == _VISITORS):
+            raise RequestError(f"another run is named {new_name}", "Run name")
+        with folder.locked(), explained(folder.path):
+            folder.path.rename(target)
+        return target.relative_to(self.root).as_posix()
+
+    def delete(self, name: object) -> None:
+        with (folder := self.open(name)).locked(), explained(folder.path):
+            shutil.rmtree(folder.path)
+
+    def check_quota(self, more_bytes: int) -> None:
+        check_quota(self._settings, self.root, more_bytes)
         if self._settings.is_public:
-            self._settings.enforce("max_visitor_bytes", _size(self._root), "bytes in your runs")
+            everyone = _size(self._settings.runs_dir / _VISITORS)
+            self._settings.enforce("max_public_bytes", everyone + more_bytes, "all visitors' runs")
+
+
+def check_quota(settings: Settings, folder: Path, more_bytes: int) -> None:
+    if settings.is_public:
+        settings.enforce("max_visitor_bytes", _size(folder) + more_bytes, "bytes in your runs")
+
+
+class Visitor:
+    """The secret in the browser, by which an event finds its runs."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        # Changing this key or secret would part visitors from their runs.
+        self.key = gr.BrowserState("", storage_key="handler-lab-visitor", secret="handler-lab")
+
+    def store(self, values: Values) -> RunStore:
+        return RunStore(self._settings, values[self.key])
 
 
 @contextmanager
@@ -85,3 +158,15 @@ def _size(folder: Path) -> int:
         with suppress(OSError):
             total += file.stat().st_size
     return total
+
+
+def _check_name(name: str) -> None:
+    if not re.fullmatch(r"\w[\w .-]{0,79}(?<![ .])", name) or len(name.encode()) > 200:
+        raise RequestError("use up to 80 letters, digits, spaces, dots and dashes", "Run name")
+
+
+def _stamp(file: Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        status = file.stat()
+        return status.st_mtime_ns, status.st_size
+    return None

@@ -1,199 +1,155 @@
-"""The Eval tab: puts its parts together, and runs, tunes and reopens."""
+"""The Eval tab: its three views, and what moves between them."""
 
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 from functools import partial
+from typing import Any
 
 import gradio as gr
 from starlette.concurrency import run_in_threadpool
 
-from evals.analysis.recommendation import recommend
-from evals.analysis.results import Results
-from evals.runs.folder import RunFolder
-from evals.runs.tasks import parameters_of
-from evals.runs.tuning import DEFAULT_SPACE, Tuning
 from handler_core.core import Core
 from handler_core.errors import HandlerError, RequestError
-from playground.eval.export_panel import PANEL, ExportPanel
-from playground.eval.form import Form, lines_of
+from handler_core.settings import on_zero_gpu
+from playground.eval.form import Form
 from playground.eval.jobs import EvalJob, EvalJobs
 from playground.eval.results_view import ResultsView
-from playground.eval.run_store import RunStore
-from playground.eval.state import EvalState, show_errors_in
-from playground.eval.voting import Voting
+from playground.eval.run_store import RunVersion, Visitor
+from playground.eval.runs_view import runs_html, status_html
+from playground.eval.selection import Selection
+from playground.eval.starting import resume, start_new
+from playground.eval.wording import error_text
 from playground.panel.panel import Panel
-from playground.tabs.base import GenerationTab
-from playground.widgets import Values, notice, on, render, view
+from playground.widgets import Values, notice, on, packed, stored, unpacked, view
 
-_REDRAW_SECONDS = 2
-_REDRAW_SHARE = 0.05  # of the time, at most, goes into redrawing a large run
+_REDRAW_SECONDS = 3
+_OUTPUTS_PER_SECOND = 500  # a larger run is redrawn less often, so that drawing takes little from generating
+
+Step = Callable[[Values], tuple[Values, EvalJob | None]]
 
 
 class EvalTab:
-    def __init__(self, core: Core, panel: Panel, jobs: EvalJobs, page: gr.Blocks, visitor: gr.BrowserState) -> None:
-        self._visitor = visitor
-        self._core, self._panel, self._jobs = core, panel, jobs
-        with gr.Tab("Eval", id="Eval", elem_id="eval", render_children=True):
-            self._state = state = gr.State(EvalState())
-            self._form = form = Form(core, panel, state)
-            with gr.Accordion("What Tune searches", open=False), gr.Row():
-                self._space = gr.Textbox(
-                    "\n".join(DEFAULT_SPACE),
-                    label="Search space",
-                    info="name=low:high or name=a,b. It starts from the first set.",
-                    lines=4,
-                    scale=2,
-                )
-                self._budget = gr.Number(50_000, label="Budget", info="Generated tokens.", precision=0)
-            with gr.Row(elem_classes="buttons"):
-                start = gr.Button("Run", variant="primary", size="md", min_width=90)
-                stop, search = (gr.Button(label, size="md", min_width=90) for label in ("Stop", "Tune"))
-            self._status = view(elem_id="eval-status")
-            self._runs = gr.Dropdown([], label="Open a run", allow_custom_value=True)
-            with gr.Column(visible=False) as self._shown:
-                self._results_view = ResultsView(state)
-                self._voting = Voting(state, self._results_view)
-            self._export_panel = ExportPanel(state, panel, jobs.backend, is_public=core.settings.is_public)
+    def __init__(self, core: Core, panel: Panel, jobs: EvalJobs, visitor: Visitor) -> None:
+        self._core, self._jobs, self._visitor = core, jobs, visitor
+        with gr.Tab("Eval", id="Eval", elem_id="eval", render_children=True) as tab, gr.Tabs() as self._views:
+            with gr.Tab("New run", id="new", elem_id="new-run", render_children=True):
+                self.form = form = Form(core, panel, visitor)
+            with gr.Tab("Runs", id="runs", render_children=True) as runs_tab:
+                self._runs_page, self._runs_message = stored(0), view(elem_id="runs-message")
+                self._runs, self._timer = view(elem_id="runs"), gr.Timer(1, active=False)
+            with gr.Tab("Results", id="results", render_children=True):
+                self.results = results = ResultsView(core.settings, jobs, visitor)
+        self._opening = [tab.select, runs_tab.select]
 
-        inputs = [self._visitor, *form.inputs]
-        outputs = [
-            self._status,
-            self._runs,
-            self._shown,
-            self._voting.variant,
-            self._export_panel.chosen,
-            *self._results_view.outputs,
-        ]
-        on(start.click, partial(self._follow, False), inputs, outputs)
-        on(search.click, partial(self._follow, True), [*inputs, self._space, self._budget], outputs)
-        on(stop.click, self._stop, [state], [])
-        on(
-            self._runs.input,
-            show_errors_in(self._status, self._reopen_run),
-            [*inputs, self._runs],
-            [*outputs, *form.outputs],
-        )
-        on(page.load, self._on_page_load, [self._visitor], [self._visitor, self._runs])
+        inputs = [*form.inputs, *results.inputs]
+        messages = [form.message, form.problem, self._runs_message]
+        outputs = [self._views, self._timer, self._runs_page, *messages, *results.outputs]
+        for way, button in form.buttons.items():
+            start = partial(self._carry_out, form.problem, partial(self._start, way))
+            on(button.click, start, inputs, outputs, trigger_mode="once")
+        for clicked, place in (
+            (self._runs, self._runs_message),
+            (results.status, results.message),
+            (results.top, results.message),
+        ):
+            on(clicked.select, self._click_handler(place), results.inputs, [*outputs, *form.fields.values()])
 
-    def link(self, tabs: gr.Tabs, chat: GenerationTab, completion: GenerationTab, continuation: GenerationTab) -> None:
-        """Exchanges come here from the other tabs, and outputs go there."""
-        tabs_with_prompts = (chat, completion, continuation)
-        for tab in tabs_with_prompts:
-            inputs = [tab.state, *tab.fields, *self._form.inputs]
-            on(tab.to_eval.click, partial(self._add_exchange, tab), inputs, [self._form.preview, *tab.outputs])
-
-        def reopen(values: Values, click: gr.EventData) -> Values:
-            results, wanted = values[self._state].shown_results(), click._data
-            places = {(each.set, str(each.repeat)): each for each in results.by_case.get(str(wanted.get("case")), ())}
-            if not (output := places.get((str(wanted.get("set")), str(wanted.get("repeat"))))):
-                raise RequestError("That output is no longer part of the run.")
-            case, chosen = results.cases[output.case_id], results.set_named(output.set)
-            prompt = case.to_send(chosen.recipe)
-            tab = completion if isinstance(prompt, str) else continuation if prompt.prefill else chat
-            parameters = self._panel.show(
-                chosen.info.defaults if chosen.info else {}, parameters_of(case, chosen), {"seed": output.seed}
-            )
-            return tab.load(values[tab.state], prompt) | parameters | {tabs: gr.Tabs(selected=tab.title)}
-
-        outputs = [
-            tabs,
-            self._status,
-            *self._panel.components,
-            *(each for tab in tabs_with_prompts for each in tab.outputs),
-        ]
-        on(
-            self._results_view.case.select,
-            show_errors_in(self._status, reopen),
-            [self._state, *(tab.state for tab in tabs_with_prompts)],
-            outputs,
-        )
-
-    def _run_store(self, values: Values) -> RunStore:
-        return RunStore(self._core.settings, values[self._visitor])
-
-    def _on_page_load(self, values: Values) -> Values:
-        visitor = values[self._visitor] or secrets.token_hex(16)
+    @property
+    def kept_fields(self) -> dict[str, Any]:
         return {
-            self._visitor: visitor,
-            self._runs: gr.update(choices=RunStore(self._core.settings, visitor).names(), value=None),
+            f"Eval {name}": field for name, field in (self.form.fields | {"selection": self.results.selection}).items()
         }
 
-    def _job(self, is_tuning: bool, values: Values) -> EvalJob:
-        tune = {"budget": values[self._budget], "space": lines_of(values[self._space])} if is_tuning else None
-        plan = self._form.plan(values, tune=tune)
-        name, store = self._form.run_name(plan, values), self._run_store(values)
-        return EvalJob(plan, store.new_folder(f"{name}-tuned" if is_tuning else name), store.check_quota)
-
-    async def _follow(self, is_tuning: bool, values: Values) -> AsyncIterator[Values]:
-        state: EvalState = values[self._state]
-        if state.job:
-            yield {self._status: notice("An eval is running already. Wait, or press Stop.")}
-            return
-        job = None
-        try:
-            state.job = job = await run_in_threadpool(self._job, is_tuning, values)
-            state.clear_view()
-            due = time.monotonic()
-            async with aclosing(self._jobs.follow(job)) as updates:
-                async for progress in updates:
-                    yield {self._status: render("progress.html", progress=progress)}
-                    if (started := time.monotonic()) > due and progress.done and not is_tuning:
-                        yield await run_in_threadpool(self._load, job.folder, values)
-                        due = time.monotonic() + max(_REDRAW_SECONDS, (time.monotonic() - started) / _REDRAW_SHARE)
-            status = notice(_ending(job), "info")
-        except HandlerError as error:
-            status = notice(error)
-        finally:
-            state.job = None
-        final: Values = {self._status: status}
-        if job and job.progress.total and job.folder.exists:
-            final |= await run_in_threadpool(self._load, job.folder, values)
-        yield final
-
-    def _stop(self, values: Values) -> None:
-        if job := values[self._state].job:
-            job.stop.set()
-
-    def _load(self, folder: RunFolder, values: Values) -> Values:
-        values[self._state].results = results = Results(folder)
-        return self._results_view.redraw(values[self._state]) | {
-            self._shown: gr.update(visible=True),
-            self._runs: gr.update(choices=self._run_store(values).names(), value=results.name),
-            self._voting.variant: gr.update(choices=results.set_names, value=results.set_names[-1]),
-            self._export_panel.chosen: gr.update(choices=[*results.set_names, PANEL], value=recommend(results).leader),
-        }
-
-    def _reopen_run(self, values: Values) -> Values:
-        state: EvalState = values[self._state]
-        if not values[self._runs]:
-            return {self._runs: gr.skip()}
-        folder = self._run_store(values).open(values[self._runs])
-        if state.results and state.results.folder.path == folder.path:
-            return {self._runs: gr.skip()}
-        state.clear_view()
-        shown = self._load(folder, values)
-        return shown | self._form.filled_from(state.shown_results(), values) | {self._status: "", self._runs: gr.skip()}
-
-    def _add_exchange(self, tab: GenerationTab, values: Values) -> Values:
-        state: EvalState = values[self._state]
-        try:
-            self._core.settings.enforce("max_web_outputs", len(state.added) + 1, "added prompts")
-            state.added.append(tab.as_case(values))
-        except HandlerError as error:
-            values[tab.state].error = str(error)
-            return tab.redraw(values[tab.state])
-        gr.Info(f"Added to the Eval tab's prompts, with the reply as its reference ({len(state.added)} so far).")
-        return show_errors_in(self._form.preview, self._form.previewed)(values)
-
-
-def _ending(job: EvalJob) -> str:
-    outcome = job.outcome.result()
-    if isinstance(outcome, Tuning):
-        return str(outcome)
-    if outcome is None or outcome.done < outcome.total:
-        return (
-            f"Stopped at {job.progress.done:,} of {job.progress.total:,}. What is done is kept; start again to go on."
+    def draw_after(self, restored: Any) -> None:
+        self.form.draw_after(restored)
+        self.results.draw_after(restored)
+        key, results = self._visitor.key, self.results
+        on(restored, lambda values: {key: values[key] or secrets.token_hex(16)}, [key], [key])
+        changes = [
+            restored,
+            self._timer.tick,
+            self._runs_page.change,
+            results.selection.change,
+            results.revision.change,
+        ]
+        outputs = [self._runs, self._timer, results.status, results.revision]
+        on(
+            [*changes, *self._opening],
+            self._refresh,
+            [*results.inputs, self._runs_page],
+            outputs,
+            trigger_mode="always_last",
         )
-    return f"Done: {outcome}"
+
+    def _refresh(self, values: Values) -> Values:
+        """The list and the progress. The timer runs for as long as one of the visitor's runs does."""
+        try:
+            store = self._visitor.store(values)
+        except RequestError:  # a first visit, whose key is on its way
+            return {self._runs: gr.skip()}
+        name, was_running = Selection.read(values[self.results.selection]).run, self._jobs.running(store.root)
+        drawn = {
+            self._runs: runs_html(store, self._jobs, unpacked(values[self._runs_page], 0)),
+            self.results.status: status_html(store, self._jobs, name),
+        }
+        if job := was_running.get(store.root / name):
+            seconds = max(
+                _REDRAW_SECONDS, job.progress.total // _OUTPUTS_PER_SECOND if job.progress.unit == "outputs" else 0
+            )
+            drawn[self.results.revision] = packed(time.monotonic() // seconds)
+        elif name in store.names():
+            drawn[self.results.revision] = packed(RunVersion.of(store.open(name)).stamp)
+        return drawn | {self._timer: gr.Timer(active=bool(was_running or self._jobs.running(store.root)))}
+
+    async def _carry_out(self, place: gr.HTML, step: Step, values: Values) -> AsyncGenerator[Values]:
+        try:
+            updates, job = await run_in_threadpool(step, values)
+        except HandlerError as error:
+            updates, job = {place: notice(error_text(error))}, None
+        yield {place: "", self._timer: gr.Timer(active=True)} | updates
+        if job and on_zero_gpu():  # the GPU is lent to a request, so there the run ends with its caller
+            async with aclosing(job.follow()) as progress:
+                async for _ in progress:
+                    yield {place: gr.skip()}
+
+    def _click_handler(self, place: gr.HTML) -> Callable[..., AsyncIterator[Values]]:
+        async def handle(values: Values, click: gr.EventData) -> AsyncIterator[Values]:
+            async with aclosing(self._carry_out(place, partial(self._clicked, click._data), values)) as updates:
+                async for update in updates:
+                    yield update
+
+        return handle
+
+    def _start(self, way: str, values: Values) -> tuple[Values, EvalJob]:
+        plan, edited = self.form.plan(values, way), self.form.data.earlier_run(values)
+        job = start_new(self._jobs, self._visitor.store(values), plan, self.form.run_name(values), edited)
+        return self._opened(job.folder.path.name) | {self.form.message: ""}, job
+
+    def _opened(self, name: str) -> Values:
+        return self.results.opened(name) | {self._views: gr.Tabs(selected="results")}
+
+    def _clicked(self, click: Any, values: Values) -> tuple[Values, EvalJob | None]:
+        store, name = self._visitor.store(values), str(click.get("run"))
+        is_open = name == Selection.read(values[self.results.selection]).run
+        updates: Values = {self.results.revision: packed(secrets.token_hex(4))}
+        match click.get("action"):
+            case "page":
+                updates[self._runs_page] = str(click.get("page"))
+            case "open":
+                updates |= self._opened(name)
+            case "edit":
+                updates |= self.form.filled_from(store.results(name), name) | {self._views: gr.Tabs(selected="new")}
+            case "stop":
+                if job := self._jobs.running().get(store.open(name).path):
+                    job.stop.set()
+            case "resume":
+                return updates, resume(self._core, self._jobs, store, store.results(name))
+            case "rename":
+                renamed = store.rename(name, str(click.get("text")).strip())
+                updates |= self.results.opened(renamed) if is_open else {}
+            case "delete":
+                store.delete(name)
+                updates |= self.results.opened("") if is_open else {}
+        return updates, None

@@ -9,7 +9,7 @@ from handler_core.core import Core
 from handler_core.errors import RequestError
 from handler_core.params import BASE, Params, valid_range
 
-# A slider's step, and the end of its useful stretch. A higher value that a preset brings moves that end.
+# A slider's step, and the end of its useful stretch. The box beside it takes the whole range.
 _SLIDERS = {"max_new_tokens": (1, 2048), "temperature": (0.01, 2), "top_p": (0.01, 1), "top_k": (1, 200)}
 _PLACEHOLDERS = {
     "seed": "random",
@@ -34,8 +34,7 @@ class Control:
         words = {"label": name, "info": help, "value": self._shown(start)}
         self.component: Any
         if name in _SLIDERS:
-            ends = {"minimum": 1 if name == "max_new_tokens" else 0, "maximum": max(_SLIDERS[name][1], start)}
-            self.component = gr.Slider(step=_SLIDERS[name][0], **ends, **words)
+            self.component = _number_with_slider(name, words)
         elif name == "adapter":
             words["value"] = start or core.info.default_adapter or BASE
             self.component = gr.Dropdown([BASE, *core.info.adapters], **words)
@@ -51,9 +50,9 @@ class Control:
         self._start = words["value"]
 
     def update(self, value: Any) -> Any:
-        if self.name in _SLIDERS:
-            return gr.update(value=value, maximum=max(_SLIDERS[self.name][1], value))
         if self.name == "adapter" and value not in dict(self.component.choices):
+            if value:
+                raise RequestError(f"{value!r} is not loaded", "adapter")
             return self._start
         return self._shown(value)
 
@@ -83,3 +82,16 @@ class Control:
             if self.read(lines) == value:
                 return lines
         return json.dumps(value, ensure_ascii=False)
+
+
+def _number_with_slider(name: str, words: dict[str, Any]) -> gr.Number:
+    """Gradio's own slider would cut a typed number to its ends."""
+    step, end = _SLIDERS[name]
+    with gr.Group(elem_classes="sliding"):
+        number = gr.Number(step=step, **words)
+        slider = gr.Slider(
+            int(name == "max_new_tokens"), end, min(end, words["value"]), step=step, label=f"Slider of {name}"
+        )
+    slider.input(None, slider, number, js="value => value", api_visibility="private")
+    number.change(None, number, slider, js=f"value => Math.min(value ?? 0, {end})", api_visibility="private")
+    return number

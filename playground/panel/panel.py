@@ -1,17 +1,22 @@
-"""The parameter panel that all tabs share."""
+"""The parameter panel that the Chat, Completion and Continuation tabs share."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
+from evals.backends import Backend
+from evals.cases import digest
+from evals.export import TARGETS, ExportSpec
+from evals.runs.records import RunSet
 from evals.sets import parse_values
 from handler_core.core import Core
-from handler_core.errors import HandlerError, RequestError
-from handler_core.params import BASE, Params, clean, group_of, merge, resolve
-from handler_core.profiles import PROFILES
+from handler_core.params import BASE, CONSTRAINTS, Params, clean, group_of, resolve
+from playground.exporting import exported
 from playground.panel.controls import Control
-from playground.widgets import Values, notice, on, view
+from playground.panel.presets import DEFAULTS, Presets
+from playground.widgets import Values, notice, on, on_download, show_errors_in, view
 
 _SECTIONS = {
     "adapter": "Adapter",
@@ -22,32 +27,27 @@ _SECTIONS = {
     "output": "Output",
     "generate": "Beams and rare options",
 }
-_DEFAULTS = "Model defaults"
+_SET_BY_THE_TABS = ("constraint_prefix",)
+_SAME_SIDE_BY_SIDE = ("adapter", "max_new_tokens", "avoid", *CONSTRAINTS)
 _SUGGESTED_VARIANTS = ("temperature=0.7", "temperature=1.2", "repetition_penalty=1.2")
 _MAX_VARIANTS = 3
-# Browsers hold presets under these two, so changing either would lose them. The secret hides nothing.
-_STORAGE = {"storage_key": "handler-lab-presets", "secret": "handler-lab"}
 
 
 class Panel:
-    def __init__(self, core: Core, page: gr.Blocks) -> None:
-        self._core = core
+    def __init__(self, core: Core, backend: Backend, presets: Presets) -> None:
+        self._core, self._backend, self.presets = core, backend, presets
         self._start = resolve(core.info.defaults).model_dump(mode="json")
-        self._presets = {_DEFAULTS: core.info.defaults, "greedy": merge(core.info.defaults, {"temperature": 0})}
-        self._presets["Model defaults, without the profile"] = core.defaults(PROFILES["default"])
-        self._presets |= {
-            f"profile: {name}": core.defaults(each) for name, each in PROFILES.items() if name != "default"
-        }
-        self._saved = gr.BrowserState({"format_version": 1, "presets": {}}, **_STORAGE)
         self.controls: dict[str, Control] = {}
 
         # Their choices depend on the browser's storage, which the server does not know between events.
-        self._preset = gr.Dropdown(list(self._presets), value=_DEFAULTS, label="Preset", allow_custom_value=True)
+        self._preset = gr.Dropdown([*presets.built_in], value=DEFAULTS, label="Preset", allow_custom_value=True)
+        problem = view()
         self._add_controls("basic")
         self._variants = gr.Dropdown(
             self._variant_choices({}),
+            value=[],
             label="Side by side with",
-            info="Up to three presets, adapters or changes such as `top_k=5`, on one seed.",
+            info="Up to three presets, adapters or changes such as `top_k=5`, on one seed and one constraint.",
             multiselect=True,
             allow_custom_value=True,
             max_choices=_MAX_VARIANTS,
@@ -60,30 +60,52 @@ class Panel:
             with gr.Row():
                 save, delete = (gr.Button(label, size="md", min_width=80) for label in ("Save preset", "Delete preset"))
             self._message = view()
-
         self.components = [control.component for control in self.controls.values()]
-        self.inputs = [*self.components, self._variants, self._saved]
-        lists = [self._saved, self._preset, self._variants, self._message]
-        on(self._preset.input, self._apply, [self._preset, self._saved], [*self.components, self._name])
-        on(save.click, self._save, [*self.inputs, self._name], lists)
-        on(delete.click, self._delete, [self._saved, self._name], lists)
-        on(page.load, lambda values: self._offer(self._own(values)), [self._saved], [self._preset, self._variants])
+        self.inputs = [*self.components, self._variants, *presets.inputs]
+        with gr.Accordion("Export these values", open=False):
+            self._target = gr.Radio(list(TARGETS), value="endpoint", label="Export as")
+            on_download(gr.Button("Export", size="md").click, self._export, [self._target, *self.inputs], view())
+
+        changed = [presets.stored, self._preset, self._message]
+        applied = [*self.components, self._name, problem]
+        on(self._preset.select, show_errors_in(problem, self._apply), [self._preset, *presets.inputs], applied)
+        on(save.click, show_errors_in(self._message, self._save), [*self.inputs, self._name], changed)
+        on(delete.click, show_errors_in(self._message, self._delete), [*presets.inputs, self._name], changed)
+
+    @property
+    def kept_fields(self) -> dict[str, Any]:
+        """Under another model, other adapters or other defaults, the panel starts afresh."""
+        fields = {name: control.component for name, control in self.controls.items()}
+        fields |= {"preset": self._preset, "variants": self._variants}
+        app = digest(self._core.info.model, [*self._core.info.adapters], self._start)
+        return {f"{app} {name}": field for name, field in fields.items()}
+
+    def follow_presets(self, restored: Any) -> None:
+        lists = [self._preset, self._variants]
+        on([restored, self.presets.stored.change], self._offer, self.presets.inputs, lists, trigger_mode="always_last")
 
     def parameters(self, values: Values) -> dict[str, Any]:
         given = clean({name: control.read(values[control.component]) for name, control in self.controls.items()})
         if given.get("adapter") == (self._start["adapter"] or self._core.info.default_adapter or BASE):
             del given["adapter"]
-        return self._changes(given)
+        return self._changes(self._start | given)
 
     def variants(self, values: Values) -> dict[str, dict[str, Any]]:
         """The panel's parameters, and those to show beside them, by label."""
-        own, presets = self.parameters(values), self._presets | self._own(values)
+        own, presets = self.parameters(values), self.presets.built_in | self.presets.own(values)
         sets = {"panel": own}
         for label in (values[self._variants] or [])[:_MAX_VARIANTS]:
             if label in presets:
-                whole = resolve(clean(presets[label])).model_dump(mode="json", exclude_none=True)
-                adapter = {"adapter": own["adapter"]} if "adapter" in own else {}
-                sets[label] = adapter | self._changes(whole) | {"max_new_tokens": own["max_new_tokens"]}
+                whole = resolve(clean(presets[label])).model_dump(mode="json", exclude={"seed"}, exclude_none=True)
+                replaced = CONSTRAINTS if own.keys() & CONSTRAINTS else ()
+                same = {
+                    name: own[name]
+                    for name in _SAME_SIDE_BY_SIDE
+                    if name in own and not (name == "adapter" and name in whole)
+                }
+                sets[label] = {
+                    name: value for name, value in self._changes(whole).items() if name not in replaced
+                } | same
             else:
                 sets[label] = own | clean(parse_values(str(label)))
         return sets
@@ -92,6 +114,11 @@ class Panel:
         chosen = resolve(*layers).model_dump(mode="json")
         return {control.component: control.update(chosen[name]) for name, control in self.controls.items()}
 
+    def as_preset(self, *layers: Mapping[str, Any]) -> dict[str, Any]:
+        """With all that is not neutral, so that it means the same under another model or profile."""
+        whole = resolve(*layers)
+        return whole.changed() | self._changes(whole.model_dump(mode="json", exclude_none=True))
+
     def _changes(self, given: dict[str, Any]) -> dict[str, Any]:
         """What differs from the app's defaults. Length and temperature always count, or others would imply them."""
         always = ("max_new_tokens", "temperature")
@@ -99,49 +126,43 @@ class Panel:
 
     def _add_controls(self, group: str) -> None:
         for name in Params.model_fields:
-            if group_of(name) == group:
+            if group_of(name) == group and name not in _SET_BY_THE_TABS:
                 self.controls[name] = Control(name, self._start[name], self._core)
-
-    def _own(self, values: Values) -> dict[str, Any]:
-        saved = values[self._saved]
-        return dict(saved["presets"]) if isinstance(saved, dict) and isinstance(saved.get("presets"), dict) else {}
 
     def _variant_choices(self, own: dict[str, Any]) -> list[str]:
         adapters = [f"adapter={name}" for name in (BASE, *self._core.info.adapters)] if self._core.info.adapters else []
-        return [*adapters, *_SUGGESTED_VARIANTS, *own, *self._presets]
+        return [*adapters, *_SUGGESTED_VARIANTS, *own, *self.presets.built_in]
 
-    def _offer(self, own: dict[str, Any], **chosen: str) -> Values:
+    def _offer(self, values: Values) -> Values:
+        own = self.presets.own(values)
         return {
-            self._preset: gr.update(choices=[*self._presets, *own], **chosen),
+            self._preset: gr.update(choices=[*self.presets.built_in, *own]),
             self._variants: gr.update(choices=self._variant_choices(own)),
         }
 
     def _apply(self, values: Values) -> Values:
-        name, own = values[self._preset], self._own(values)
+        name, own = values[self._preset], self.presets.own(values)
         if name in own:
             return self.show(clean(own[name])) | {self._name: name}
-        if name not in self._presets:
-            return {self._name: gr.skip()}
+        if name not in self.presets.built_in:
+            return {}
         adapter = self.controls["adapter"].component  # a built-in preset is about decoding, not about weights
-        return self.show(self._presets[name]) | {adapter: gr.skip()}
+        return self.show(self.presets.built_in[name]) | {adapter: gr.skip()}
 
     def _save(self, values: Values) -> Values:
         name = (values[self._name] or "").strip()
-        try:
-            if not name or name in self._presets:
-                raise RequestError("Give it a name of its own.")
-            # With all that is not neutral, so that it means the same under another model or profile.
-            whole = resolve(self._core.info.defaults, own := self.parameters(values))
-            return self._store(self._own(values) | {name: whole.changed() | own}, f"Saved {name}.", name)
-        except HandlerError as error:
-            return {self._message: notice(error)}
+        saved = self.presets.save(name, self.as_preset(self._core.info.defaults, self.parameters(values)))
+        return saved | {self._preset: name, self._message: notice(f"Saved {name}.", "info")}
 
     def _delete(self, values: Values) -> Values:
-        own, name = self._own(values), (values[self._name] or "").strip()
-        if own.pop(name, None) is None:
-            return {self._message: notice("Enter the name of one of your presets.")}
-        return self._store(own, f"Deleted {name}.", _DEFAULTS)
+        name = (values[self._name] or "").strip()
+        return self.presets.delete(name, values) | {
+            self._preset: DEFAULTS,
+            self._message: notice(f"Deleted {name}.", "info"),
+        }
 
-    def _store(self, own: dict[str, Any], message: str, chosen: str) -> Values:
-        stored = {self._saved: {"format_version": 1, "presets": own}, self._message: notice(message, "info")}
-        return stored | self._offer(own, value=chosen)
+    def _export(self, values: Values, click: object) -> tuple[Path, str]:
+        parameters = {name: value for name, value in self.parameters(values).items() if name != "n"}
+        model = {"info": self._backend.info, "origin": self._backend.origin}
+        spec = ExportSpec(RunSet.of("panel", parameters).model_copy(update=model))
+        return exported(spec, values[self._target], self._core.settings)

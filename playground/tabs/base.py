@@ -1,11 +1,13 @@
-"""What the Chat, Completion and Continuation tabs share: the transcript, what can be done to it, and its details."""
+"""What the Chat, Completion and Continuation tabs share: the transcript, how an action is carried out, and Undo."""
 
-from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass, field, replace
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
 import gradio as gr
+from starlette.concurrency import run_in_threadpool
 
 from evals.cases import Case, fields_of
 from handler_core.core import Core
@@ -13,72 +15,83 @@ from handler_core.errors import HandlerError, RequestError
 from handler_core.messages import valid_text
 from handler_core.prompts import Chat
 from playground.panel.panel import Panel
-from playground.transcript.display import prompt_view_html, transcript_html
+from playground.tabs.actions import Action, ActionResult, on_turn, with_turn
+from playground.transcript.display import history_html, last_turn_html, prompt_view_html
 from playground.transcript.generation import generate_turn, prompt_of
+from playground.transcript.recovery import recover, snapshot
 from playground.transcript.snippets import snippets
-from playground.transcript.turns import Transcript, Turn
-from playground.widgets import Values, on, render, view
+from playground.transcript.turns import Replaced, Setup, Transcript, Turn
+from playground.widgets import Values, notice, on, packed, render, stored, unpacked, view
+
+_DOUBLE_CLICK_SECONDS = 0.6
 
 
 @dataclass
-class ActionResult:
-    """What a button or a click asks for."""
+class _Press:
+    """The last press of a tab's main button."""
 
-    generate: tuple[Turn, ...] | None = None  # turns whose last one the model is to go on with
-    updates: Values = field(default_factory=dict)  # of the page; made only if the request is accepted
-    overrides: dict[str, Any] = field(default_factory=dict)  # of the panel's parameters
-    alone: bool = False  # without what the panel asks to see side by side
-
-
-Action = Callable[[Transcript, Values], ActionResult | None]
+    time: float = 0
+    inputs: list[Any] | None = None
 
 
 class GenerationTab:
     title: ClassVar[str]
     hint: ClassVar[str]
+    formatted: ClassVar[bool] = False  # whether replies are shown as Markdown
 
     def __init__(self, core: Core, panel: Panel) -> None:
         self.core, self.panel = core, panel
-        self.fields: list[Any] = []  # the tab's own inputs
+        self.fields: dict[str, Any] = {}  # the tab's own inputs
         self._actions: list[tuple[Any, Action]] = []
         with gr.Tab(self.title, id=self.title, elem_id=self.title.lower(), render_children=True):
-            self.state = gr.State(Transcript())
+            self._state, self._press, self._snapshot = gr.State(Transcript()), gr.State(_Press()), stored({})
             self.build()
             with gr.Accordion("What the model saw", open=False):
                 self._prompt_view = view(prompt_view_html(core, None))
             with gr.Accordion("This request as code", open=False):
                 self._code = view(render("snippets.html", snippets={}))
-        self._inputs = [self.state, *self.fields, *panel.inputs]
-        self.outputs = [self._transcript, self._prompt_view, self._code, *self.fields]
+        views = [self._history, self._last_turn, self._error, self._prompt_view, self._code]
+        self.outputs = [*views, self._snapshot, *self.fields.values()]
         for triggers, action in self._actions:
-            self._wire(triggers, action)
+            self.wire(triggers, action)
         self._wire_clicks()
 
     def build(self) -> None:
         """Lay out the tab, with one call of `add_transcript`."""
         raise NotImplementedError
 
-    def system(self, values: Values) -> str:
-        return ""
+    def setup(self, values: Values) -> Setup:
+        return Setup()
 
-    def edited(self, transcript: Transcript, at: int, text: str) -> ActionResult | None:
-        turns = transcript.turns
-        transcript.change((*turns[:at], Turn(turns[at].role, text, suffix=turns[at].suffix), *turns[at + 1 :]))
-        return None
+    def edited(self, transcript: Transcript, at: int, text: str) -> ActionResult:
+        edited = replace(transcript.turns[at], typed=text, steps=(), variants=())
+        return ActionResult(with_turn(transcript.turns, at, edited))
 
-    def load(self, transcript: Transcript, prompt: str | Chat) -> Values:
-        """Put a prompt into the tab, ready to send."""
+    def loaded(self, prompt: str | Chat) -> ActionResult:
+        """What puts a prompt into the tab, ready to send."""
         raise NotImplementedError
 
+    @property
+    def inputs(self) -> list[Any]:
+        return [self._state, self._snapshot, *self.fields.values()]
+
+    @property
+    def kept_fields(self) -> dict[str, Any]:
+        return {f"{self.title} {name}": field for name, field in (self.fields | {"turns": self._snapshot}).items()}
+
     def add_transcript(self) -> None:
-        self._transcript = view(transcript_html(self.core, Transcript(), self.hint), elem_classes="transcript-view")
+        with gr.Column(elem_classes="turns"):
+            self._history = view()
+            self._last_turn = view(last_turn_html(self.core, Transcript(), self.hint, formatted=False))
+        self._error = view()
 
     def button(
         self, label: str, action: Action, *, primary: bool = False, also_on: Any = None, small: bool = False
     ) -> gr.Button:
         size = "sm" if small else "md"
         button = gr.Button(label, variant="primary" if primary else "secondary", size=size, min_width=90)
-        self._actions.append(([button.click, also_on] if also_on else [button.click], action))
+        triggers = [button.click, also_on] if also_on else [button.click]
+        self._actions.append((triggers, partial(self._once, action) if primary else action))
         return button
 
     def add_footer(self, examples: dict[str, Values]) -> None:
@@ -92,35 +105,55 @@ class GenerationTab:
     def add_transfer_buttons(self) -> None:
         self.to_eval = gr.Button("Add to the eval", size="sm", min_width=90)
 
+    def transcript(self, values: Values) -> Transcript:
+        transcript: Transcript = values[self._state]
+        if not transcript.id:  # after a reload, or a restart of the server
+            recover(transcript, unpacked(values[self._snapshot], {}), self.core.settings)
+        return transcript
+
     def as_case(self, values: Values) -> Case:
         """The last exchange, with the reply as its reference."""
-        turns: tuple[Turn, ...] = values[self.state].turns
-        if not turns:
+        if not (turns := self.transcript(values).turns):
             raise RequestError("There is no exchange to add yet.")
         last = turns[-1]
-        if last.role == "user":
+        if last.role in ("user", "tool"):
             turns, last = (*turns, Turn("assistant")), Turn("assistant")
         elif last.role == "assistant" and not last.steps:  # an edited reply is the answer, not the start of one
             turns = (*turns[:-1], Turn("assistant"))
-        prompt, references = prompt_of(self.core, turns, self.system(values)), [last.text[len(turns[-1].typed) :]]
+        prompt, references = prompt_of(self.core, turns, self.setup(values)), [last.text[len(turns[-1].typed) :]]
         case = Case(id="", references=[each for each in references if each.strip()], **fields_of(prompt))
         return case.model_copy(update={"columns": {"prompt": case.question}})
 
-    def redraw(self, transcript: Transcript, url: str | None = None) -> Values:
-        """With the page's `url`, the details too."""
-        redraw = {self._transcript: transcript_html(self.core, transcript, self.hint)}
-        if url is None:
-            return redraw
-        step = transcript.last_step
-        code = render("snippets.html", snippets=snippets(self.core, step, url) if step else {})
-        return redraw | {self._prompt_view: prompt_view_html(self.core, step), self._code: code}
+    def apply(self, result: ActionResult, values: Values) -> Values:
+        """An action that generates nothing."""
+        transcript, replaced = self.transcript(values), self._replaced(result, values)
+        if result.turns is not None or replaced:
+            transcript.change(transcript.turns if result.turns is None else result.turns, replaced)
+        return self.redraw(transcript) | result.updates
 
-    def _wire(self, triggers: Any, action: Action) -> None:
+    def undo(self, transcript: Transcript, values: Values) -> ActionResult:
+        """A box gets back what it held. Whatever has been typed there since stays too."""
+        updates = {}
+        for name, (before, after) in transcript.undo().items():
+            now = values[self.fields[name]] or ""
+            if now == after or not after:
+                updates[self.fields[name]] = before if now in (after, before) else f"{before}\n\n{now}"
+        values.update(updates)  # so that this is no step of its own
+        return ActionResult(updates=updates)
+
+    def redraw(self, transcript: Transcript) -> Values:
+        return self._redraw_last(transcript) | {
+            self._history: history_html(self.core, transcript, formatted=self.formatted),
+            self._error: notice(transcript.error) if transcript.error else "",
+            self._snapshot: packed(snapshot(transcript)),
+        }
+
+    def wire(self, triggers: Any, action: Action, *inputs: Any) -> None:
         async def handle(values: Values, request: gr.Request) -> AsyncIterator[Values]:
             async for update in self._perform(action, values, request):
                 yield update
 
-        on(triggers, handle, self._inputs, self.outputs)
+        on(triggers, handle, [*self.inputs, self._press, *self.panel.inputs, *inputs], self.outputs)
 
     def _wire_clicks(self) -> None:
         async def handle(values: Values, request: gr.Request, click: gr.EventData) -> AsyncIterator[Values]:
@@ -128,96 +161,73 @@ class GenerationTab:
                 yield update
 
         set_by_clicks = [self.panel.controls[name].component for name in ("seed", "token_healing")]
-        on(self._transcript.select, handle, self._inputs, [*self.outputs, *set_by_clicks])
+        triggers = [self._history.select, self._last_turn.select]
+        on(triggers, handle, [*self.inputs, *self.panel.inputs], [*self.outputs, *set_by_clicks])
 
     async def _perform(self, action: Action, values: Values, request: gr.Request) -> AsyncIterator[Values]:
-        transcript: Transcript = values[self.state]
-        transcript.error, updates = "", {}
+        transcript: Transcript = values[self._state]
+        updates: Values = {}
         try:
+            self.transcript(values).error = ""
             result = action(transcript, values) or ActionResult()
-            if result.generate:
+            if result.generates and result.turns:
                 sets = {"panel": self.panel.parameters(values)} if result.alone else self.panel.variants(values)
                 sets = {label: parameters | result.overrides for label, parameters in sets.items()}
-                first = result.updates
-                async for _ in generate_turn(self.core, transcript, result.generate, self.system(values), sets):
-                    yield self.redraw(transcript) | first
-                    first = {}
+                replaced, is_first = self._replaced(result, values), True
+                async for _ in generate_turn(self.core, transcript, result.turns, self.setup(values), sets, replaced):
+                    drawn = await run_in_threadpool(self.redraw if is_first else self._redraw_last, transcript)
+                    yield drawn | (result.updates if is_first else {})
+                    is_first = False
             else:
-                updates = result.updates
+                updates = await run_in_threadpool(self.apply, result, values)
         except HandlerError as error:
             transcript.error = str(error)
-        redraw = self.redraw(transcript, request.headers.get("origin") or str(request.base_url).rstrip("/"))
+        url = request.headers.get("origin") or str(request.base_url).rstrip("/")
+        drawn = updates or await run_in_threadpool(self.redraw, transcript)
+        drawn |= await run_in_threadpool(self._details, transcript, url)
         if transcript.stream:  # its writer draws it; our picture could reach the page after the writer's last
-            redraw[self._transcript] = gr.skip()
-        yield redraw | updates
+            drawn[self._last_turn] = drawn[self._snapshot] = gr.skip()
+        yield drawn
+
+    def _redraw_last(self, transcript: Transcript) -> Values:
+        return {self._last_turn: last_turn_html(self.core, transcript, self.hint, formatted=self.formatted)}
+
+    def _details(self, transcript: Transcript, url: str) -> Values:
+        step = transcript.last_step
+        code = render("snippets.html", snippets=snippets(self.core, step, url) if step else {})
+        return {self._prompt_view: prompt_view_html(self.core, step), self._code: code}
+
+    def _replaced(self, result: ActionResult, values: Values) -> Replaced:
+        return {
+            name: (values[field] or "", result.updates[field])
+            for name, field in self.fields.items()
+            if result.updates.get(field, values[field] or "") != (values[field] or "")
+        }
+
+    def _once(self, action: Action, transcript: Transcript, values: Values) -> ActionResult | None:
+        """The second click of two brings the same inputs, or the boxes that the first has emptied."""
+        press: _Press = values[self._press]
+        inputs = [values[each] for each in (*self.fields.values(), *self.panel.components)]
+        is_repeat = press.inputs and all(now in (then, "") for then, now in zip(press.inputs, inputs, strict=True))
+        if is_repeat and time.monotonic() - press.time < _DOUBLE_CLICK_SECONDS:
+            return None
+        result = action(transcript, values)
+        press.time, press.inputs = time.monotonic(), inputs
+        return result
 
     def _clicked(self, click: Any, transcript: Transcript, values: Values) -> ActionResult | None:
         try:
-            return self._act(transcript, click["action"], int(click["turn"]), click)
+            at = int(click["turn"])
+            if click["action"] != "save":
+                return on_turn(transcript, at, click, self.panel.controls, self.core.vocabulary)
+            if not valid_text(click["text"], "the text").strip():
+                raise RequestError("A turn cannot be empty. Type something, or delete the turn.")
+            return self.edited(transcript, at, click["text"])
         except HandlerError:
             raise
         except (LookupError, TypeError, ValueError, StopIteration):
             raise RequestError("That part of the text has changed. Try again.") from None
 
-    def _act(self, transcript: Transcript, action: str, at: int, click: dict[str, Any]) -> ActionResult | None:
-        turns, controls = transcript.turns, self.panel.controls
-        turn = turns[at]
-        match action:
-            case "tokens":
-                transcript.as_tokens ^= {at}
-            case "pick":
-                picked = (at, int(click["step"]), int(click["token"]))
-                has_alternatives = turn.steps[picked[1]].reply.tokens[picked[2]].alternatives
-                transcript.picked = picked if has_alternatives and picked != transcript.picked else None
-            case "edit" | "cancel":
-                transcript.editing = at if action == "edit" else None
-            case "save":
-                return self.edited(transcript, at, valid_text(click["text"], "the text"))
-            case "delete":
-                transcript.change((*turns[:at], *turns[at + 1 :]))
-            case "seed":
-                return ActionResult(updates={controls["seed"].component: str(turn.steps[-1].reply.seed)})
-            case "keep":
-                kept = replace(turn, steps=(*turn.steps[:-1], turn.variants[int(click["variant"])]), variants=())
-                transcript.change((*turns[:at], kept, *turns[at + 1 :]))
-            case "heal":
-                again = replace(turn, steps=turn.steps[:-1], variants=())
-                return ActionResult(
-                    (*turns[:at], again), {controls["token_healing"].component: True}, {"token_healing": True}
-                )
-            case "more":
-                return ActionResult(turns[: at + 1])
-            case "branch":
-                return self._branch(transcript, at, int(click["step"]), int(click["token"]), int(click["id"]))
-        return None
-
-    def _branch(self, transcript: Transcript, at: int, step: int, token: int, id: int) -> ActionResult | None:
-        turn, vocabulary = transcript.turns[at], self.core.vocabulary
-        cut = turn.steps[step].cut_at(token, id, vocabulary)
-        turns = (*transcript.turns[:at], replace(turn, steps=(*turn.steps[:step], cut), variants=()))
-        if id not in vocabulary.eos_ids:
-            return ActionResult(turns, overrides={"n": 1}, alone=True)
-        transcript.change(turns)
-        return None
-
 
 def _fill(filled: Values, transcript: Transcript, values: Values) -> ActionResult:
     return ActionResult(updates=filled)
-
-
-def stop(transcript: Transcript, values: Values) -> None:
-    transcript.stop()
-
-
-def undo(transcript: Transcript, values: Values) -> None:
-    transcript.undo()
-
-
-def clear(transcript: Transcript, values: Values) -> None:
-    transcript.change(())
-
-
-def go_on(transcript: Transcript, values: Values) -> ActionResult:
-    if not transcript.turns or transcript.turns[-1].role == "user":
-        raise RequestError("There is no reply to go on with yet.")
-    return ActionResult(transcript.turns)

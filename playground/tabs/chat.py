@@ -1,9 +1,14 @@
 """The Chat tab."""
 
+from contextlib import suppress
+
 import gradio as gr
 
 from handler_core.errors import RequestError
-from playground.tabs.base import ActionResult, clear, stop
+from handler_core.prompts import Chat
+from handler_core.recipe import Input, Recipe, render
+from handler_core.templates import fields_in, fill
+from playground.tabs.actions import ActionResult, clear, stop
 from playground.tabs.conversation import ConversationTab
 from playground.transcript.turns import Transcript, Turn
 from playground.widgets import Values
@@ -18,6 +23,8 @@ _EXAMPLES = {
 class ChatTab(ConversationTab):
     title = "Chat"
     hint = "Send a message. Then open the reply as tokens, to see what else the model might have said."
+    formatted = True
+    setup_title = "System prompt, template and tools"
 
     def build(self) -> None:
         self.add_transcript()
@@ -28,38 +35,68 @@ class ChatTab(ConversationTab):
             max_lines=12,
             autofocus=True,
         )
-        self.fields.append(self.message)
+        self.fields["message"] = self.message
         with gr.Row(elem_classes="buttons"):
             self.button("Send", self._send, primary=True, also_on=self.message.submit)
             self.button("Stop", stop)
             self.button("Retry", self._retry)
-            self.button("Undo", self._undo)
+            self.button("Undo", self.undo)
             self.button("Clear", clear)
         self.add_footer({label: {self.message: text} for label, text in _EXAMPLES.items()})
 
-    def edited(self, transcript: Transcript, at: int, text: str) -> ActionResult | None:
-        if transcript.turns[at].role == "user":
-            return ActionResult((*transcript.turns[:at], Turn("user", text), Turn("assistant")))
-        return super().edited(transcript, at, text)
+    def add_setup(self) -> None:
+        super().add_setup()
+        with gr.Row():
+            self.fields["template"] = gr.Textbox(
+                label="Template for each message", placeholder="Question: {text}", lines=2, scale=2
+            )
+            self.fields["prefill"] = gr.Textbox(label="Start of every reply", lines=2)
+
+    def loaded(self, prompt: str | Chat) -> ActionResult:
+        result = super().loaded(prompt)
+        result.updates |= {self.fields["template"]: "", self.fields["prefill"]: ""}
+        return result
+
+    def with_recipe(self, recipe: Recipe, tools: list[object]) -> ActionResult:
+        """Its examples become the first turns."""
+        empty = Input(Chat([{"role": "user", "content": ""}], tools=tools))
+        result = self.loaded(render(empty, recipe.model_copy(update={"template": None})))
+        del result.updates[self.message]
+        result.updates |= {self.fields["template"]: recipe.template or "", self.fields["prefill"]: recipe.prefill or ""}
+        return result
+
+    def edited(self, transcript: Transcript, at: int, text: str) -> ActionResult:
+        result = super().edited(transcript, at, text)
+        if result.turns and transcript.turns[at].role in ("user", "tool"):
+            start = next((turn.typed for turn in transcript.turns[at + 1 :][:1] if turn.steps), "")
+            return ActionResult((*result.turns[: at + 1], Turn("assistant", start)), generates=True)
+        return result
 
     def _send(self, transcript: Transcript, values: Values) -> ActionResult:
         if transcript.stream:
             raise RequestError("The model is still writing. Wait, or press Stop.")
         if not (values[self.message] or "").strip():
             raise RequestError("Type a message first.")
-        return ActionResult(
-            (*self.turns_to_answer(transcript, values[self.message]), Turn("assistant")), {self.message: ""}
-        )
+        turns = self.turns_to_answer(transcript, self._filled(values[self.fields["template"]], values[self.message]))
+        return ActionResult((*turns, self._new_reply(values)), {self.message: ""}, generates=True)
 
     def _retry(self, transcript: Transcript, values: Values) -> ActionResult:
-        if not (turns := self.turns_to_answer(transcript, None)) and not self.system(values):
+        if not (turns := self.turns_to_answer(transcript, None)) and not self.setup(values).system:
             raise RequestError("There is nothing to retry yet.")
-        return ActionResult((*turns, Turn("assistant")))
+        return ActionResult((*turns, self._new_reply(values)), generates=True)
 
-    def _undo(self, transcript: Transcript, values: Values) -> ActionResult:
-        if not transcript.turns:  # brings back what Clear took
-            transcript.undo()
-            return ActionResult()
-        turns = self.turns_to_answer(transcript, None)
-        transcript.change(turns[:-1])
-        return ActionResult(updates={self.message: turns[-1].text} if turns and not values[self.message] else {})
+    def _new_reply(self, values: Values) -> Turn:
+        return Turn("assistant", values[self.fields["prefill"]] or "")
+
+    def _filled(self, template: str | None, message: str) -> str:
+        """As in an export, text fills a template of one field, and a JSON object fills any."""
+        if not template:
+            return message
+        if not (names := fields_in(template)):
+            raise RequestError("has no place for the message. Write {text} in it.", "Template for each message")
+        with suppress(RequestError):
+            if isinstance(fields := self.core.settings.parse_json(message, "Message"), dict):
+                return fill(template, fields)
+        if len(names) > 1:
+            raise RequestError(f"should be a JSON object with the template's fields: {', '.join(names)}", "Message")
+        return fill(template, {names[0]: message})

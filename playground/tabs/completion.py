@@ -3,7 +3,9 @@
 import gradio as gr
 
 from handler_core.prompts import Chat
-from playground.tabs.base import ActionResult, GenerationTab, go_on, stop, undo
+from handler_core.recipe import Input, Recipe, render
+from playground.tabs.actions import ActionResult, go_on, stop
+from playground.tabs.base import GenerationTab
 from playground.transcript.turns import RAW, Transcript, Turn
 from playground.widgets import Values
 
@@ -27,22 +29,26 @@ class CompletionTab(GenerationTab):
             elem_classes="exact",
             visible=self.core.prompter().infill_tokens is not None,
         )
-        self.fields += [self._prompt, self._suffix]
+        self.fields |= {"prompt": self._prompt, "suffix": self._suffix}
         with gr.Row(elem_classes="buttons"):
             self.button("Complete", self._complete, primary=True, also_on=self._prompt.submit)
             self.button("Stop", stop)
             self.button("Go on", go_on)
-            self.button("Undo", undo)
+            self.button("Undo", self.undo)
             self.button("Use as prompt", self._use_as_prompt)
         self.add_transcript()
         self.add_footer({label: {self._prompt: text} for label, text in _EXAMPLES.items()})
 
-    def load(self, transcript: Transcript, prompt: str | Chat) -> Values:
-        transcript.change(())
-        return self.redraw(transcript) | {self._prompt: prompt, self._suffix: ""}
+    def loaded(self, prompt: str | Chat) -> ActionResult:
+        return ActionResult((), {self._prompt: prompt, self._suffix: ""})
+
+    def with_recipe(self, recipe: Recipe) -> ActionResult:
+        """The template's fields stay in the prompt, to be typed over."""
+        given = Input(Chat([{"role": "user", "content": recipe.template or "{prompt}"}]), "raw")
+        return self.loaded(render(given, recipe.model_copy(update={"template": None})))
 
     def _complete(self, transcript: Transcript, values: Values) -> ActionResult:
-        return ActionResult((Turn(RAW, values[self._prompt] or "", suffix=values[self._suffix] or ""),))
+        return ActionResult((Turn(RAW, values[self._prompt] or "", suffix=values[self._suffix] or ""),), generates=True)
 
     def _use_as_prompt(self, transcript: Transcript, values: Values) -> ActionResult:
         return ActionResult(updates={self._prompt: transcript.turns[0].text} if transcript.turns else {})

@@ -6,7 +6,7 @@ import gradio as gr
 
 from handler_core.errors import RequestError
 from handler_core.prompts import Chat
-from playground.tabs.base import ActionResult, clear, go_on, stop, undo
+from playground.tabs.actions import ActionResult, clear, go_on, stop
 from playground.tabs.conversation import ConversationTab
 from playground.transcript.turns import Transcript, Turn
 from playground.widgets import Values
@@ -25,32 +25,42 @@ class ContinuationTab(ConversationTab):
     def build(self) -> None:
         self.add_transcript()
         with gr.Row():
-            self.message = gr.Textbox(label="User message", lines=2, scale=3, min_width=220)
+            self.message = gr.Textbox(
+                label="User message", info="Starts a new exchange.", lines=2, scale=3, min_width=220
+            )
             self._prefill = gr.Textbox(
-                label="Start of the reply", lines=2, scale=3, min_width=220, elem_classes="exact"
+                label="Start of the reply",
+                info="Without a user message, it is added to the last reply.",
+                lines=2,
+                scale=3,
+                min_width=220,
+                elem_classes="exact",
             )
             self._step_tokens = gr.Number(10, label="Tokens per step", precision=0, scale=1, min_width=120)
-        self.fields += [self.message, self._prefill, self._step_tokens]
+        self.fields |= {"message": self.message, "prefill": self._prefill, "step": self._step_tokens}
         with gr.Row(elem_classes="buttons"):
             self.button("Continue", self._start, primary=True)
             self.button("Stop", stop)
             self.button("Continue again", go_on)
             self.button("Step", self._step)
-            self.button("Undo", undo)
+            self.button("Undo", self.undo)
             self.button("Clear", clear)
         self.add_footer({label: {self.message: ask, self._prefill: start} for label, (ask, start) in _EXAMPLES.items()})
 
-    def load(self, transcript: Transcript, prompt: str | Chat) -> Values:
+    def loaded(self, prompt: str | Chat) -> ActionResult:
         assert isinstance(prompt, Chat)
-        return super().load(transcript, prompt) | {self._prefill: prompt.prefill}
+        result = super().loaded(prompt)
+        result.updates[self._prefill] = prompt.prefill
+        return result
 
     def _start(self, transcript: Transcript, values: Values) -> ActionResult:
-        message, prefill = values[self.message] or "", values[self._prefill] or ""
-        if not (message.strip() or prefill) and transcript.turns and transcript.turns[-1].role == "assistant":
-            return ActionResult(transcript.turns)
-        if not (turns := self.turns_to_answer(transcript, message)) and not self.system(values):
+        message, prefill, turns = values[self.message] or "", values[self._prefill] or "", transcript.turns
+        if not message.strip() and turns and turns[-1].role == "assistant":
+            last = Turn("assistant", turns[-1].text + prefill) if prefill else turns[-1]
+            return ActionResult((*turns[:-1], last), {self._prefill: ""}, generates=True)
+        if not (turns := self.turns_to_answer(transcript, message)) and not self.setup(values).system:
             raise RequestError("Type a user message first.")
-        return ActionResult((*turns, Turn("assistant", prefill)), {self.message: "", self._prefill: ""})
+        return ActionResult((*turns, Turn("assistant", prefill)), {self.message: "", self._prefill: ""}, generates=True)
 
     def _step(self, transcript: Transcript, values: Values) -> ActionResult:
         return replace(self._start(transcript, values), overrides={"max_new_tokens": values[self._step_tokens] or 1})

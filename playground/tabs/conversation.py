@@ -1,4 +1,4 @@
-"""What the two tabs with a conversation share: the system prompt, and saving and opening it as a file."""
+"""What the two tabs with a conversation share: the system prompt and tools, and saving and opening it as a file."""
 
 import json
 from pathlib import Path
@@ -7,50 +7,61 @@ import gradio as gr
 
 from evals.datasets import ReadOptions, read_cases
 from handler_core.core import Core
-from handler_core.errors import HandlerError, RequestError
+from handler_core.errors import RequestError
 from handler_core.prompts import NO_TEMPLATE, Chat
 from playground.panel.panel import Panel
+from playground.tabs.actions import ActionResult
 from playground.tabs.base import GenerationTab
-from playground.transcript.turns import Transcript, Turn, messages_of, turns_of
-from playground.widgets import Values, new_download, notice, on, on_download, view
+from playground.transcript.turns import Setup, Transcript, Turn, turns_of
+from playground.widgets import Values, new_download, notice, on_download, view
 
 
 class ConversationTab(GenerationTab):
     message: gr.Textbox
+    setup_title = "System prompt and tools"
 
     def __init__(self, core: Core, panel: Panel) -> None:
         super().__init__(core, panel)
-        on(self._upload.upload, self._open, [self.state, self._upload], self.outputs)
+        self.wire(self._upload.upload, self._open, self._upload)
 
     def add_transcript(self) -> None:
         if not self.core.prompter().has_template:
             view(notice(NO_TEMPLATE, "warning"))
-        with gr.Accordion("System prompt", open=False):
-            start = self.core.profile.system_prompt or ""
-            self._system = gr.Textbox(
-                start, label="System prompt", show_label=False, lines=2, placeholder="The template's own"
-            )
-        self.fields.append(self._system)
+        with gr.Accordion(self.setup_title, open=False) as self.setup_fold:
+            self.add_setup()
         super().add_transcript()
 
-    def add_footer(self, examples: dict[str, Values]) -> None:
-        super().add_footer(examples)
-        on_download(self._download, self._save, [self.state, self._system], view(elem_classes="message"))
+    def add_setup(self) -> None:
+        start = self.core.profile.system_prompt or ""
+        with gr.Row():
+            self.fields["system"] = gr.Textbox(
+                start, label="System prompt", lines=2, placeholder="The template's own", scale=2
+            )
+            self.fields["tools"] = gr.Textbox(
+                label="Tools", lines=2, max_lines=8, placeholder="A JSON list of definitions"
+            )
 
     def add_transfer_buttons(self) -> None:
         super().add_transfer_buttons()
-        self._download = gr.Button("Download", size="sm", min_width=90)
+        on_download(gr.Button("Download", size="sm", min_width=90).click, self._save, self.inputs, self._error)
         self._upload = gr.UploadButton("Upload", size="sm", min_width=90)
 
-    def system(self, values: Values) -> str:
-        return values[self._system] or ""
+    def setup(self, values: Values) -> Setup:
+        tools = self.core.settings.parse_json((values[self.fields["tools"]] or "").strip() or "[]", "Tools")
+        if not isinstance(tools, list):
+            raise RequestError("should be a JSON list of tool definitions", "Tools")
+        return Setup(values[self.fields["system"]] or "", tools)
 
-    def load(self, transcript: Transcript, prompt: str | Chat) -> Values:
+    def loaded(self, prompt: str | Chat) -> ActionResult:
         assert isinstance(prompt, Chat)
         turns, system = turns_of(prompt.messages)
         unsent = bool(turns) and turns[-1].role == "user"
-        transcript.change(turns[:-1] if unsent else turns)
-        return self.redraw(transcript) | {self._system: system, self.message: turns[-1].text if unsent else ""}
+        updates = {
+            self.fields["system"]: system,
+            self.fields["tools"]: json.dumps(prompt.tools, ensure_ascii=False) if prompt.tools else "",
+            self.message: turns[-1].text if unsent else "",
+        }
+        return ActionResult(turns[:-1] if unsent else turns, updates)
 
     def turns_to_answer(self, transcript: Transcript, message: str | None) -> tuple[Turn, ...]:
         """The turns that the next reply answers: with a new message, or else without the last reply."""
@@ -59,26 +70,22 @@ class ConversationTab(GenerationTab):
             return (*turns, Turn("user", message))
         return turns[:-1] if turns and turns[-1].role == "assistant" else turns
 
-    def _save(self, values: Values) -> tuple[Path, str]:
-        transcript: Transcript = values[self.state]
+    def _save(self, values: Values, click: object) -> tuple[Path, str]:
+        transcript, setup = self.transcript(values), self.setup(values)
         if not transcript.turns:
             raise RequestError("There is no conversation to download yet.")
-        file = new_download("conversation.jsonl")
-        file.write_text(json.dumps({"messages": messages_of(transcript.turns, self.system(values))}) + "\n")
+        row = {"messages": setup.messages(transcript.turns)} | ({"tools": setup.tools} if setup.tools else {})
+        (file := new_download("conversation.jsonl")).write_text(json.dumps(row) + "\n")
         return file, ""
 
-    def _open(self, values: Values) -> Values:
-        transcript: Transcript = values[self.state]
-        file, first_only = Path(values[self._upload]), ReadOptions(limit=1)
-        try:
-            (case,) = read_cases(file, first_only, self.core.settings).cases
-            messages = case.input.chat.messages + [
-                {"role": "assistant", "content": text} for text in case.references[:1]
-            ]
-            self.core.settings.enforce("max_messages", len(messages), "messages")
-        except HandlerError as error:
-            transcript.error = str(error)
-            return self.redraw(transcript)
-        turns, system = turns_of(messages)
-        transcript.change(turns)
-        return self.redraw(transcript) | {self._system: system}
+    def _open(self, transcript: Transcript, values: Values) -> ActionResult:
+        limits = self.core.settings.for_uploads()
+        case, *others = read_cases(Path(values[self._upload]), ReadOptions(limit=2), limits).cases
+        if others:
+            gr.Info("The file holds more, and only its first conversation was opened.")
+        messages = case.input.chat.messages + [{"role": "assistant", "content": text} for text in case.references[:1]]
+        limits.enforce("max_messages", len(messages), "messages")
+        result = self.loaded(Chat(messages, tools=case.tools))
+        if not result.updates[self.message]:  # a draft stays
+            del result.updates[self.message]
+        return result

@@ -1,6 +1,7 @@
 """A transcript as HTML: its text, its tokens, and what the model saw."""
 
 import bisect
+import json
 import math
 import re
 from itertools import groupby
@@ -9,8 +10,11 @@ from rapidfuzz.distance import Prefix
 
 from handler_core.core import Core
 from handler_core.engine.types import Alternative, Token
-from handler_core.params import CONSTRAINTS
-from handler_core.prompts import NO_TEMPLATE
+from handler_core.prompts import NO_TEMPLATE, Chat
+from handler_core.reasoning import split_reasoning
+from handler_core.reply_parser import Parts, has_response_template, parser_for
+from handler_core.tool_calls import split_tool_calls
+from playground.transcript.markdown import markdown_html
 from playground.transcript.turns import Step, Transcript, Turn
 from playground.widgets import render
 
@@ -18,29 +22,44 @@ BANDS = {"under 10%": 0.1, "10 to 30%": 0.3, "30 to 60%": 0.6, "60 to 90%": 0.9,
 _SHOWN_PROMPT_TOKENS = 20_000
 
 
-def transcript_html(core: Core, transcript: Transcript, hint: str) -> str:
+def history_html(core: Core, transcript: Transcript, *, formatted: bool) -> str:
+    """All turns but the last, which a stream redraws alone."""
+    return _turns_html(core, transcript, range(len(transcript.turns) - 1), "", formatted)
+
+
+def last_turn_html(core: Core, transcript: Transcript, hint: str, *, formatted: bool) -> str:
+    return _turns_html(core, transcript, range(len(transcript.turns))[-1:], hint, formatted)
+
+
+def _turns_html(core: Core, transcript: Transcript, places: range, hint: str, formatted: bool) -> str:
     return render(
         "transcript.html",
         transcript=transcript,
+        places=places,
         hint=hint,
+        formatted=formatted,
         bands=BANDS,
         band=band,
         exp=math.exp,
         percent=percent,
         pieces=pieces,
+        parts_of=lambda turn: parts_of(core, turn),
+        markdown_html=markdown_html,
+        as_json=lambda value: json.dumps(value, indent=2, ensure_ascii=False),
         split_at_difference=split_at_difference,
         visible=visible,
         is_healable=lambda step: is_healable(core, step),
-        warnings=warnings_of,
     )
 
 
+def token_runs(core: Core, ids: list[int]) -> list[tuple[str, bool]]:
+    """A prompt's text in pieces, each with whether it is special tokens."""
+    runs = groupby(ids[-_SHOWN_PROMPT_TOKENS:], key=core.vocabulary.special_ids.__contains__)
+    return [(core.vocabulary.decode(list(run)), special) for special, run in runs]
+
+
 def prompt_view_html(core: Core, step: Step | None) -> str:
-    runs = []
-    if step:
-        vocabulary, ids = core.vocabulary, step.reply.request.prompt_ids[-_SHOWN_PROMPT_TOKENS:]
-        for special, run in groupby(ids, key=vocabulary.special_ids.__contains__):
-            runs.append((vocabulary.decode(list(run)), special))
+    runs = token_runs(core, step.reply.request.prompt_ids) if step else []
     return render("prompt_view.html", step=step, runs=runs, context=core.info.context, warnings=model_warnings(core))
 
 
@@ -58,11 +77,17 @@ def model_warnings(core: Core) -> list[str]:
     ]
 
 
-def warnings_of(step: Step) -> list[str]:
-    request = step.reply.request
-    if isinstance(step.prompt, list) and any(getattr(request.params, name) for name in CONSTRAINTS):
-        return [*request.warnings, "The constraint applies to this step's text alone."]
-    return list(request.warnings)
+def parts_of(core: Core, turn: Turn) -> Parts:
+    """A reply's reasoning, answer and tool calls."""
+    step, *later = turn.steps or (None,)
+    if step and not (later or turn.typed) and isinstance(step.prompt, Chat) and has_response_template(core.vocabulary):
+        return parser_for(core.vocabulary, step.reply.request, step.prompt.tools).feed(step.reply.as_chunk())
+    is_opened = bool(step and step.reply.request.starts_in_reasoning and not step.reply.request.grammar)
+    split = split_reasoning(turn.text, opened=is_opened)
+    content, calls = split_tool_calls(split.answer)
+    return Parts(
+        split.reasoning or turn.extras.get("reasoning_content", ""), content, calls + turn.extras.get("tool_calls", [])
+    )
 
 
 def is_healable(core: Core, step: Step) -> bool:

@@ -9,8 +9,9 @@ from starlette.concurrency import run_in_threadpool
 
 from handler_core.core import Core
 from handler_core.errors import RequestError
+from handler_core.params import CONSTRAINTS
 from handler_core.prompts import Chat, Prompt
-from playground.transcript.turns import RAW, Step, Transcript, Turn, messages_of
+from playground.transcript.turns import RAW, Replaced, Setup, Step, Transcript, Turn
 
 REDRAW_SECONDS = 0.1
 HEARTBEAT_SECONDS = 0.5  # Gradio closes a generator only at a yield
@@ -18,29 +19,36 @@ _ALTERNATIVES = 8
 _MAX_COLUMNS = 8
 
 
-def prompt_of(core: Core, turns: tuple[Turn, ...], system: str, *, written: bool = False) -> str | Chat:
+def prompt_of(core: Core, turns: tuple[Turn, ...], setup: Setup, *, written: bool = False) -> str | Chat:
     """The last turn's prompt: up to what was typed of it, or with what the model has `written` since."""
     *history, last = turns
     start = last.text if written else last.typed
     if last.role == RAW:
         return core.prompter().infill(last.typed, last.suffix) + start[len(last.typed) :] if last.suffix else start
-    return Chat.parse(messages_of(tuple(history), system), start)
+    return replace(Chat.parse(setup.messages(tuple(history)), start), tools=setup.tools)
 
 
 async def generate_turn(
-    core: Core, transcript: Transcript, turns: tuple[Turn, ...], system: str, variants: dict[str, dict[str, Any]]
+    core: Core,
+    transcript: Transcript,
+    turns: tuple[Turn, ...],
+    setup: Setup,
+    variants: dict[str, dict[str, Any]],
+    replaced: Replaced,
 ) -> AsyncIterator[None]:
     """Add a step to the last of `turns`, yielding whenever there is more to show.
 
     A request that is refused raises before the transcript changes.
     """
-    last, origin = turns[-1], prompt_of(core, turns, system)
-    prompt: Prompt = last.continuation_ids(origin, core.vocabulary) or prompt_of(core, turns, system, written=True)
+    last, origin = turns[-1], prompt_of(core, turns, setup)
+    prompt: Prompt = last.continuation_ids(origin, core.vocabulary) or prompt_of(core, turns, setup, written=True)
     seed = variants["panel"].get("seed")
+    if seed is None:
+        seed = transcript.next_seed
     if seed is None:  # a turn keeps its seed, so that many short steps write what one long one would
         seed = last.steps[-1].reply.seed if last.steps else secrets.randbelow(2**31)
     fixed = {"token_healing": False} if isinstance(prompt, list) and variants["panel"].get("token_healing") else {}
-    sets = {label: {"seed": seed} | parameters | fixed for label, parameters in variants.items()}
+    sets = {label: {"seed": seed} | _going_on(parameters, last, core) | fixed for label, parameters in variants.items()}
     items = [(prompt, {"logprobs": _ALTERNATIVES} | parameters) for parameters in sets.values()]
     requests = await run_in_threadpool(core.prepare_all, items)
     if sum(request.params.n for request in requests) > _MAX_COLUMNS:
@@ -57,15 +65,22 @@ async def generate_turn(
             for (label, parameters), reply in zip(samples, stream.replies.values(), strict=True)
         )
         written = replace(last, steps=(*last.steps, steps[0]), variants=steps if len(steps) > 1 else ())
-        transcript.change((*turns[:-1], written))
-        transcript.stream = stream
+        transcript.change((*turns[:-1], written), replaced)
+        transcript.stream, transcript.next_seed = stream, None
         try:
             yield
             async for _ in stream.batches(REDRAW_SECONDS, HEARTBEAT_SECONDS):
                 yield
         finally:
             if transcript.stream is stream:
-                transcript.stream = None
+                transcript.stream, transcript.error = None, ""
+
+
+def _going_on(parameters: dict[str, Any], turn: Turn, core: Core) -> dict[str, Any]:
+    """A constraint covers all of the reply so far. In raw text, that starts after what was typed."""
+    is_constrained = any((core.info.defaults | parameters).get(name) for name in CONSTRAINTS)
+    reply = turn.text[len(turn.typed) :] if turn.role == RAW else turn.text
+    return parameters | {"constraint_prefix": reply} if is_constrained and (reply or turn.steps) else parameters
 
 
 def _of_one_sample(parameters: dict[str, Any], seed: int) -> dict[str, Any]:

@@ -15,8 +15,9 @@ _KEY = 'os.environ["HANDLER_API_KEY"]'
 def snippets(core: Core, step: Step, url: str) -> dict[str, str]:
     locked = core.settings.api_key is not None
     route, arguments, extras = _openai_request(core, step)
+    has_tools = "tools" in arguments  # which only OpenAI's API takes
     return {
-        "gradio_client": _gradio_client(step, url, locked),
+        **({} if has_tools else {"gradio_client": _gradio_client(step, url, locked)}),
         "curl": _curl(f"{url}/v1/{route}", arguments | extras, locked),
         "openai": _openai(f"{url}/v1", route, arguments | {"extra_body": extras}, locked),
     }
@@ -39,6 +40,8 @@ def _openai_request(core: Core, step: Step) -> tuple[str, dict[str, Any], dict[s
     arguments |= {name: extras.pop(name) for name in ("temperature", "top_p", "seed", "stop") if name in extras}
     if not isinstance(prompt, Chat):
         return "completions", arguments | {"prompt": prompt}, extras
+    if prompt.tools:
+        arguments["tools"] = prompt.tools
     continued = {"continue_final_message": True} if prompt.prefill else {}
     return "chat/completions", arguments | {"messages": prompt.with_prefill_as_message()}, extras | continued
 

@@ -1,10 +1,11 @@
 """One visitor's text in one tab, exactly as it was typed and written. No Gradio here."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 from handler_core.engine.detokenizer import Detokenizer
 from handler_core.engine.types import Token
+from handler_core.errors import RequestError
 from handler_core.messages import Message
 from handler_core.prompts import Chat, Prompt
 from handler_core.stream import Reply, Stream
@@ -49,6 +50,16 @@ class Turn:
     steps: tuple[Step, ...] = ()
     suffix: str = ""  # the text after the gap, when filling in the middle
     variants: tuple[Step, ...] = ()  # all that were made side by side for the last step, that one included
+    extras: dict[str, Any] = field(default_factory=dict)  # of its message, such as tool calls
+
+    @classmethod
+    def of(cls, message: Message) -> "Turn":
+        extras = {name: value for name, value in message.items() if name not in ("role", "content")}
+        return cls(message["role"], message["content"], extras=extras)
+
+    @property
+    def message(self) -> Message:
+        return cast(Message, {"role": self.role, "content": self.text} | self.extras)
 
     @property
     def text(self) -> str:
@@ -66,22 +77,44 @@ class Turn:
         return last.reply.request.prompt_ids + new if new or last.reply.request.healed is None else None
 
 
+@dataclass(frozen=True)
+class Setup:
+    """What a conversation has beside its turns."""
+
+    system: str = ""
+    tools: list[Any] = field(default_factory=list)
+
+    def messages(self, turns: tuple[Turn, ...]) -> list[Message]:
+        start: list[Message] = [{"role": "system", "content": self.system}] if self.system else []
+        return start + [turn.message for turn in turns]
+
+
+Replaced = dict[str, tuple[str, str]]  # each text box that was changed, to its text before and after
+
+
 @dataclass
 class Transcript:
+    id: str = ""  # empty until the browser's copy has been looked at
     turns: tuple[Turn, ...] = ()
-    earlier: list[tuple[Turn, ...]] = field(default_factory=list)
+    earlier: list[tuple[tuple[Turn, ...], Replaced]] = field(default_factory=list)
     stream: Stream | None = None  # while a reply is being written
     error: str = ""
     editing: int | None = None
-    as_tokens: set[int] = field(default_factory=set)
+    shown_as: dict[int, str] = field(default_factory=dict)  # by turn: "text" or "tokens"
     picked: tuple[int, int, int] | None = None  # turn, step and token
+    next_seed: int | None = None  # for one reply
 
-    def change(self, turns: tuple[Turn, ...]) -> None:
-        self.earlier = [*self.earlier, self.turns][-_UNDO_STEPS:]
+    def change(self, turns: tuple[Turn, ...], replaced: Replaced | None = None) -> None:
+        if turns != self.turns or replaced:
+            self.earlier = [*self.earlier, (self.turns, replaced or {})][-_UNDO_STEPS:]
         self._show(turns)
 
-    def undo(self) -> None:
-        self._show(self.earlier.pop() if self.earlier else self.turns)
+    def undo(self) -> Replaced:
+        if not self.earlier:
+            raise RequestError("There is nothing to undo.")
+        turns, replaced = self.earlier.pop()
+        self._show(turns)
+        return replaced
 
     def stop(self) -> None:
         if self.stream:
@@ -95,11 +128,7 @@ class Transcript:
     def _show(self, turns: tuple[Turn, ...]) -> None:
         self.stop()
         self.turns, self.error, self.editing, self.picked = turns, "", None, None
-
-
-def messages_of(turns: tuple[Turn, ...], system: str) -> list[Message]:
-    start: list[Message] = [{"role": "system", "content": system}] if system else []
-    return start + [Message(role=turn.role, content=turn.text) for turn in turns]
+        self.shown_as = {at: way for at, way in self.shown_as.items() if at < len(turns)}
 
 
 def turns_of(messages: list[Message]) -> tuple[tuple[Turn, ...], str]:
@@ -107,4 +136,4 @@ def turns_of(messages: list[Message]) -> tuple[tuple[Turn, ...], str]:
     system = ""
     if messages and messages[0]["role"] == "system":
         system, messages = messages[0]["content"], messages[1:]
-    return tuple(Turn(each["role"], each["content"]) for each in messages), system
+    return tuple(map(Turn.of, messages)), system

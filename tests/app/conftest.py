@@ -7,7 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.app.visitor import Visitor
 from tests.helpers import require
 
-expect.set_options(timeout=40_000)
+expect.set_options(timeout=20_000)
 
 
 @pytest.fixture(scope="module")
@@ -23,8 +23,10 @@ def visit(browser):
     """Opens a URL as a new visitor, with a browser profile of their own."""
     visitors = []
 
-    def visit(url, **options):
-        visitors.append(Visitor(browser.new_context(viewport={"width": 1440, "height": 1000}), url, **options))
+    def visit(url, beside=None, **options):
+        """`beside` is a visitor in whose browser this is a second tab."""
+        context = beside.page.context if beside else browser.new_context(viewport={"width": 1440, "height": 1000})
+        visitors.append(Visitor(context, url, **options))
         return visitors[-1]
 
     yield visit

@@ -48,10 +48,9 @@ def test_chat_with_retry_edit_undo_stop_and_errors(visit, url, smol):
     me.press("reuse this seed")
     expect(me.field("seed")).to_have_value(re.compile(r"\d+"))
     assert me.write("Retry") == sampled and len(me.texts()) == 2
-    me.press("Undo")
-    expect(me.field("Message")).to_have_value("Name a city.")
+    me.press("Clear")
 
-    me.set(seed="lucky")
+    me.set(seed="lucky", Message="Name a city.")
     me.press("Send")
     expect(me.tab.locator(".notice.error")).to_contain_text("seed: Input should be a valid integer")
     expect(me.field("Message")).to_have_value("Name a city.")
@@ -74,6 +73,7 @@ def test_text_appears_as_written_reaches_the_next_turn_and_stays_with_its_visito
     assert me.tab.locator(".assistant .words").inner_text() == AWKWARD and me.page.evaluate("window.ran") is None
     me.set(choices="<think>Hm.</think>Done")
     me.say("Again")
+    me.press("show formatted")
     expect(me.tab.locator(".reasoning .words")).to_be_hidden()
     me.unfold("What the model saw")
     conversation = [*user("quince " + AWKWARD), *said(AWKWARD), *user("Again")]

@@ -12,16 +12,19 @@ class Visitor:
     def __init__(self, context, url, password=None):
         context.route(re.compile(r"^https?://(?!127\.0\.0\.1)"), lambda route: route.abort())
         self.page = context.new_page()
-        self.page.set_default_timeout(40_000)
+        self.page.set_default_timeout(20_000)
         self.script_errors = []
         self.page.on("pageerror", lambda error: self.script_errors.append(error))
         self.page.goto(url)
         if password:
-            self.page.get_by_label("username").fill("me")
-            self.page.get_by_label("password").fill(password)
-            self.page.get_by_role("button", name="Login").click()
+            self.log_in(password)
         self.panel = self.page.locator("#panel")
         self.open("Chat")
+
+    def log_in(self, password):
+        self.page.get_by_label("username").fill("me")
+        self.page.get_by_label("password").fill(password)
+        self.page.get_by_role("button", name="Login").click()
 
     def open(self, title):
         self.page.get_by_role("tab", name=title).click()
@@ -54,19 +57,17 @@ class Visitor:
 
     def unfold(self, title):
         self.page.get_by_role("button", name=title).locator("visible=true").click()
+        self.page.wait_for_timeout(300)  # its fields get their values just after they appear
 
     def press(self, name):
         self.tab.get_by_role("button", name=name, exact=True).last.click()
 
     def write(self, button):
         """Press a button, or click an element, and wait until the model has written."""
-        self.tab.locator(".turns").evaluate("turns => turns.dataset.stale = 'until it is redrawn'")
+        self.tab.locator(".turn, .hint").last.evaluate("turn => turn.dataset.stale = 'until it is redrawn'")
         self.press(button) if isinstance(button, str) else button.click()
-        expect(
-            self.tab.locator(
-                ".turns:not([data-stale]) .turn:last-child :is([data-action=edit], [data-action=keep])"
-            ).first
-        ).to_be_visible()
+        last = ".turns > :last-child .turn:not([data-stale])"
+        expect(self.tab.locator(f"{last} :is([data-action=edit], [data-action=keep])").first).to_be_visible()
         return self.texts()[-1]
 
     def say(self, message):
@@ -74,9 +75,31 @@ class Visitor:
         return self.write("Send")
 
     def texts(self):
+        """Exactly as written."""
+        while count := (formatted := self.tab.locator(".turn:has(.markdown)")).count():
+            formatted.first.locator("[data-way=text]").click()
+            expect(formatted).to_have_count(count - 1)
         return self.tab.locator(".turn").evaluate_all(
             "turns => turns.map(turn => [...turn.querySelectorAll('.words')].map(each => each.textContent).join(''))"
         )
+
+    def upload(self, text, name="sums.csv"):
+        file = {"name": name, "mimeType": "text/plain", "buffer": text.encode()}
+        self.tab.locator("#new-run input[type=file], [data-testid=Upload-upload-button]").set_input_files(file)
+
+    def view(self, title):
+        self.tab.get_by_role("tab", name=title, exact=True).click()
+
+    def select(self, label, value):
+        self.tab.get_by_label(label, exact=True).select_option(value)
+
+    def cell(self, row, name):
+        """Of the editor of sets, whose first row is common to all."""
+        return self.tab.locator(".set").nth(row).locator(f"[name={name}]")
+
+    def reload(self):
+        self.page.reload()
+        expect(self.tab).to_be_visible()
 
     def download(self, button):
         with self.page.expect_download() as download:

@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 from scipy import stats
 
-from handler_core.errors import RequestError
+from handler_core.errors import LimitError, RequestError
 from handler_core.prompts import Chat
 from tests.helpers import reply, user
 from tests.models import tiny_core
@@ -83,3 +83,45 @@ def test_nothing_of_an_avoided_reply_is_streamed(smol):
     other = reply(smol, chat, max_new_tokens=16, avoid=[usual])
     assert other.text != usual
     assert smol.vocabulary.decode(other.ids).removesuffix("<|im_end|>") == other.text
+
+
+@pytest.mark.parametrize("start", ['{"city": "S', '{"city":"Zü', '{\n  "city', '{"city": "Oslo"}', ""])
+def test_a_constraint_goes_on_from_its_prefix(smol, start):
+    schema = {
+        "properties": {"city": {"type": "string", "maxLength": 9}},
+        "required": ["city"],
+        "additionalProperties": False,
+    }
+    chat = Chat(user("Name a city, as JSON."), start)
+    assert [*json.loads(start + reply(smol, chat, json_schema=schema, constraint_prefix=start).text)] == ["city"]
+    with pytest.raises(RequestError, match="does not fit"):
+        reply(smol, chat, json_schema=schema, constraint_prefix="Sure! " + start)
+
+
+def test_a_constraint_holds_around_broken_characters(core):
+    assert reply(core, "a", choices=["ab\ufffd"]).text == "ab\ufffd"
+    half = core.vocabulary.encode("a鬱")[:-1]
+    assert re.fullmatch("[a-zé]{3}", reply(core, half, regex="[a-zé]{3}").text)
+    assert reply(core, half, regex="a鬱b", constraint_prefix="a").text == "鬱b"
+
+
+def chained(count, link):
+    links = {f"{n}": link({"$ref": f"#/$defs/{n + 1}"}) for n in range(count)}
+    return {"$ref": "#/$defs/0", "$defs": links | {f"{count}": {"type": "null"}}}
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"json_schema": chained(3000, lambda target: target)},
+        {"json_schema": chained(1500, lambda target: {"allOf": [target]})},
+        {"json_schema": {"items": {"pattern": "x" + "(a|)" * 20_000}}},
+        {"regex": "((a{1000}){1000}){1000}"},
+        {"regex": "x|y(ab{500}){500}"},
+        {"regex": "a?" * 40_000},
+    ],
+)
+def test_a_costly_constraint_is_refused_before_the_engine_sees_it(core, constraint):
+    with pytest.raises(LimitError):
+        core.prepare("a", constraint)
+    assert reply(core, "a", json_schema=chained(30, lambda target: target)).text == "null"

@@ -4,7 +4,7 @@ import tracemalloc
 
 import pytest
 
-from evals.analysis.downloads import DOWNLOADS
+from evals.analysis.downloads import write_csv, write_jsonl, write_report
 from evals.analysis.report import marked, report
 from evals.analysis.results import Results
 from evals.analysis.verdicts import within
@@ -39,6 +39,7 @@ def test_verdicts_and_filters(results):
     assert within(results, baseline="b")[0].outcome == "worse"
     assert list(results.matrix("contains", "disagreements").index) == [str(n) for n in range(1, 20, 2)]
     assert len(results.matrix("contains", "failures")) == 10
+    assert [len(results.matrix("contains", "worse", baseline)) for baseline in "abc"] == [0, 10, 1]
 
 
 def test_differences_are_marked_by_word():
@@ -50,7 +51,7 @@ def test_text_stays_text_in_every_download(tmp_path):
     replies = ["=2+3", "- item", " @x", "<script>alert(1)</script>", "a\u2028b"]
     cases = [Case(id=str(n), messages=user("<img src=x>")) for n in range(len(replies))]
     results = Results(run_into(tmp_path, Scripted(lambda task: replies[int(task.case_id)]), cases, "<b>", "=c:top_k=2"))
-    for name, write in DOWNLOADS.items():
+    for name, write in {"results.csv": write_csv, "results.jsonl": write_jsonl, "report.html": write_report}.items():
         write(results, tmp_path / f"out-{name}")
     with (tmp_path / "out-results.csv").open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
@@ -92,7 +93,7 @@ def test_the_csv_has_every_turn_and_a_negative_number_as_it_is(tmp_path):
     )
     results = Results(run_into(tmp_path, Scripted(lambda task: "-0.5"), [case], "a"))
     results.outputs[0].earlier_texts = ["one"]
-    DOWNLOADS["results.csv"](results, tmp_path / "out.csv")
+    write_csv(results, tmp_path / "out.csv")
     (row,) = csv.DictReader((tmp_path / "out.csv").read_text(encoding="utf-8-sig").splitlines())
     names = ("prompt", "reference", "text", "prompt_2", "reference_2", "text_2")
     assert [row[name] for name in names] == ["First?", "-5", "one", "Second?", "'-1+2", "-0.5"]

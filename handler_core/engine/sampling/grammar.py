@@ -1,44 +1,104 @@
 """Output constrained to a regex, a JSON schema or a list of choices, through llguidance."""
 
 import json
-from functools import cached_property
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import Any
 
 import llguidance
 import llguidance.hf
 import torch
+from llguidance import LLMatcher
 
-from handler_core.errors import RequestError
+from handler_core.engine.sampling.grammar_cost import check_patterns, compiles_in_time
+from handler_core.engine.types import Grammar
+from handler_core.errors import LimitError, RequestError
 from handler_core.params import CONSTRAINTS, Params
 from handler_core.vocabulary import Vocabulary
 
-# Fuel bounds the work that compiling a grammar, or one mask, may take. Terse errors do not quote the text so far.
+# Fuel bounds most of the work that one mask may take. Terse errors do not quote the text so far.
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+_MASK_SECONDS = 0.5  # of CPU time; an ordinary mask takes a thousandth
+_KEPT_GRAMMARS = 32
+_TOO_COSTLY = "is too deep or too complex to follow; simplify it"
+
+
+@dataclass
+class Constraint:
+    """Where one reply stands in its grammar."""
+
+    matcher: LLMatcher
+    slow_masks: list[float] = field(default_factory=list)  # of all its copies, so that only the first pays for one
+
+    def copy(self) -> "Constraint":
+        return Constraint(self.matcher.deep_copy(), self.slow_masks)
+
+    def forbidden(self) -> torch.Tensor:
+        if self.slow_masks:
+            raise LimitError(_TOO_COSTLY, "the constraint")
+        started = time.thread_time()
+        allowed = self.matcher.compute_logit_bias()
+        if (seconds := time.thread_time() - started) > _MASK_SECONDS:
+            self.slow_masks.append(seconds)
+        self._raise_if_failed()
+        return torch.frombuffer(bytearray(allowed), dtype=torch.uint8) == 0
+
+    def advance(self, token: int) -> bool:
+        """True when the grammar allows nothing more."""
+        self.matcher.consume_token(token)
+        self._raise_if_failed()
+        return self.matcher.is_stopped()
+
+    def _raise_if_failed(self) -> None:
+        if self.matcher.is_error():
+            raise RequestError(f"the constraint cannot be followed: {self.matcher.get_error()[:200]}")
 
 
 class Grammars:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
+        self._first = lru_cache(_KEPT_GRAMMARS)(self._build)
 
-    def compile(self, params: Params) -> str | None:
+    def compile(self, params: Params, prompt_ids: list[int]) -> Grammar | None:
         """The grammar that the parameters ask for. Runs on the caller's thread, so a slow one holds up nobody else."""
         given = [name for name in CONSTRAINTS if getattr(params, name) not in (None, ())]
         if not given:
             return None
         if len(given) > 1:
             raise RequestError(f"cannot be combined with {given[1]}", given[0])
-        try:
-            grammar = _source(params)
-        except ValueError as error:
-            raise RequestError(str(error), given[0]) from None
         if not self._vocabulary.tokenizer.is_fast:
             raise RequestError("needs a model with a tokenizer.json", given[0])
-        if problem := llguidance.LLMatcher.validate_grammar(grammar, self._tokenizer, limits=_LIMITS):
-            raise RequestError(problem[:400], given[0])
-        return grammar
+        text = params.constraint_prefix
+        prefix = b"" if text is None else text.encode() + self._vocabulary.partial_character(prompt_ids)
+        try:
+            check_patterns(getattr(params, given[0]))
+            for source in _sources(params):
+                if not compiles_in_time(source):
+                    raise LimitError(_TOO_COSTLY)
+                if self._first(grammar := Grammar(source, prefix)):
+                    return grammar
+        except ValueError as error:
+            raise (LimitError if isinstance(error, LimitError) else RequestError)(str(error)[:400], given[0]) from None
+        raise RequestError("the reply so far does not fit it, so it cannot go on from there", given[0])
 
-    def start(self, grammar: str) -> "Constraint":
-        return Constraint(llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS))
+    def start(self, grammar: Grammar) -> Constraint:
+        first = self._first(grammar)
+        assert first
+        return first.copy()
+
+    def _build(self, grammar: Grammar) -> Constraint | None:
+        """None where the prefix does not fit."""
+        matcher = LLMatcher(self._tokenizer, grammar.source, log_level=0, limits=_LIMITS)
+        if matcher.is_error():
+            raise RequestError(matcher.get_error())
+        tokens = self._tokenizer.tokenize_bytes(grammar.prefix) if grammar.prefix else []
+        if tokens and matcher.try_consume_tokens(tokens) < len(tokens):
+            return None
+        constraint = Constraint(matcher)
+        constraint.forbidden()  # its copies start with what this works out
+        return constraint
 
     @cached_property
     def _tokenizer(self) -> llguidance.LLTokenizer:
@@ -47,38 +107,15 @@ class Grammars:
         return llguidance.hf.from_tokenizer(vocabulary.tokenizer, size, sorted(vocabulary.eos_ids) or None)
 
 
-def _source(params: Params) -> str:
+def _sources(params: Params) -> Iterator[str]:
+    """The best first."""
     if params.regex is not None:
-        return llguidance.LLMatcher.grammar_from_regex(params.regex)
-    if params.json_schema is not None:
-        # With free white space, a small model can fill its whole budget with it.
-        spacing: Any = {
-            "whitespace_flexible": False,
-            "item_separator": ", ",
-            "key_separator": ": ",
-        }
-        return llguidance.LLMatcher.grammar_from_json_schema(params.json_schema, defaults=spacing)
-    literals = (json.dumps(choice, ensure_ascii=False) for choice in params.choices)
-    return llguidance.LLMatcher.grammar_from_lark("start: CHOICE\nCHOICE: " + " | ".join(literals))
-
-
-class Constraint:
-    """Where one reply stands in its grammar."""
-
-    def __init__(self, matcher: llguidance.LLMatcher) -> None:
-        self._matcher = matcher
-
-    def forbidden(self) -> torch.Tensor:
-        allowed = self._matcher.compute_logit_bias()
-        self._raise_if_failed()
-        return torch.frombuffer(bytearray(allowed), dtype=torch.uint8) == 0
-
-    def advance(self, token: int) -> bool:
-        """True when the grammar allows nothing more."""
-        self._matcher.consume_token(token)
-        self._raise_if_failed()
-        return self._matcher.is_stopped()
-
-    def _raise_if_failed(self) -> None:
-        if self._matcher.is_error():
-            raise RequestError(f"the constraint cannot be followed: {self._matcher.get_error()[:200]}")
+        yield LLMatcher.grammar_from_regex(params.regex)
+    elif params.json_schema is not None:
+        # With free white space, a small model can fill its whole budget with it. Typed text may need some.
+        fixed: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+        free: Any = {"whitespace_pattern": r"[ \t\r\n]{1,24}"}
+        yield from (LLMatcher.grammar_from_json_schema(params.json_schema, defaults=each) for each in (fixed, free))
+    else:
+        literals = (json.dumps(choice, ensure_ascii=False) for choice in params.choices)
+        yield LLMatcher.grammar_from_lark("start: CHOICE\nCHOICE: " + " | ".join(literals))

@@ -1,0 +1,32 @@
+// The editor of sets. Its value is a JSON list of rows, of which the first is common to all sets.
+const list = element.querySelector(".sets");
+const controlsOf = (section) => [...section.querySelectorAll("[name]")];
+const rows = () => [...list.children].map((section) => Object.fromEntries(controlsOf(section).map((each) => [each.name, each.value])));
+
+function draw(shown) {
+  list.replaceChildren(...shown.map((row) => {
+    const section = element.querySelector("template").content.firstElementChild.cloneNode(true);
+    for (const control of controlsOf(section)) control.value = row[control.name] ?? "";
+    return section;
+  }));
+}
+
+function freeName(stem, taken) {
+  let number = 2;
+  while (taken.some((row) => row.name === `${stem} ${number}`)) number++;
+  return `${stem} ${number}`;
+}
+
+element.addEventListener("input", () => (props.value = JSON.stringify(rows())));
+element.addEventListener("click", ({ target }) => {
+  const changed = rows();
+  const at = [...list.children].indexOf(target.closest(".set"));
+  if (target.dataset.do === "add") changed.push({ name: freeName("set", changed) });
+  else if (target.dataset.do === "remove") changed.splice(at, 1);
+  else if (target.dataset.do === "duplicate") changed.splice(at + 1, 0, { ...changed[at], name: freeName(changed[at].name, changed) });
+  else return;
+  draw(changed);
+  props.value = JSON.stringify(rows());
+});
+watch("value", () => props.value !== JSON.stringify(rows()) && draw(JSON.parse(props.value)));
+draw(JSON.parse(props.value));

@@ -1,0 +1,90 @@
+"""The data of a new run: a file, a built-in set or an earlier run's prompts, and how it is read."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any, get_args
+
+import gradio as gr
+from gradio.utils import get_upload_folder
+from pydantic import ValidationError
+
+from evals.cases import Case
+from evals.datasets import BUILT_IN_SETS
+from evals.datasets.options import AnswerAs
+from evals.runs.folder import RunFolder
+from handler_core.errors import RequestError
+from playground.eval.run_store import Visitor
+from playground.eval.wording import LABELS
+from playground.widgets import Values, on, packed, stored, unpacked
+
+
+class DataPicker:
+    def __init__(self, visitor: Visitor) -> None:
+        self._visitor = visitor
+        self.source = stored({})  # one of upload, built_in and run, to its name
+        self.added = stored([])  # exchanges from the other tabs
+        file = gr.File(label="JSONL, JSON, YAML, CSV, xlsx, Parquet or text", height=144)
+        with gr.Row(elem_classes="transfer"):
+            built_in = {name: gr.Button(f"Use the {name} set", size="sm") for name in BUILT_IN_SETS}
+            clear = gr.Button("Clear the prompts", size="sm")
+        self.options: dict[str, Any] = {}
+        with gr.Row(elem_classes="compact"):
+            for name in ("prompt_field", "reference_field", "id_field"):
+                self.options[name] = gr.Textbox(label=LABELS[name], placeholder="found by its name", min_width=140)
+        with gr.Row(elem_classes="compact"):
+            self.options["limit"] = gr.Textbox(label=LABELS["limit"], placeholder="all", min_width=140)
+            self.options["split"] = gr.Textbox(label=LABELS["split"], placeholder="the first", min_width=140)
+            answers = [("found from the file", ""), *get_args(AnswerAs)]
+            self.options["answer_as"] = gr.Dropdown(answers, label=LABELS["answer_as"], min_width=200)
+        self.options["skip_bad_rows"] = gr.Checkbox(label=LABELS["skip_bad_rows"], container=False)
+        self.fields = {"source": self.source, "added": self.added} | self.options
+
+        def uploaded(values: Values) -> Values:
+            inside = Path(values[file]).resolve().relative_to(Path(get_upload_folder()).resolve())
+            return {self.source: packed({"upload": inside.as_posix()}), file: None}
+
+        on(file.upload, uploaded, [file], [self.source, file])
+        for name, button in built_in.items():
+            on(
+                button.click,
+                partial(self.reset, {"built_in": name}),
+                [self.source],
+                [self.source, *self.options.values()],
+            )
+        on(clear.click, lambda values: self.reset({}) | {self.added: packed([])}, [self.source], self.fields.values())
+
+    def reset(self, source: dict[str, str], values: Values | None = None) -> Values:
+        return {self.source: packed(source)} | {each: each.value for each in self.options.values()}
+
+    def earlier_run(self, values: Values) -> RunFolder | None:
+        name = unpacked(values[self.source], {}).get("run")
+        return self._visitor.store(values).open(name) if name else None
+
+    def file(self, values: Values) -> tuple[Path | None, str | None]:
+        """With the name of the data, where that is not the file's."""
+        if folder := self.earlier_run(values):
+            return prompts_file(folder), folder.manifest().source
+        match unpacked(values[self.source], {}):
+            case {"built_in": str(name)} if name in BUILT_IN_SETS:
+                return BUILT_IN_SETS[name], None
+            case {"upload": str(name)}:
+                uploads = Path(get_upload_folder()).resolve()
+                if (
+                    "\0" in name
+                    or not (file := (uploads / name).resolve()).is_relative_to(uploads)
+                    or not file.is_file()
+                ):
+                    raise RequestError("The uploaded file has expired. Upload it again.")
+                return file, None
+        return None, None
+
+    def added_cases(self, values: Values) -> list[Case]:
+        try:
+            return [*map(Case.model_validate, unpacked(values[self.added], []))]
+        except ValidationError:
+            raise RequestError("The added exchanges cannot be read. Press “Clear the prompts”.") from None
+
+
+def prompts_file(folder: RunFolder) -> Path:
+    is_tuning = folder.manifest().spec.get("tune") and folder.tuning_cases_file.exists()
+    return folder.tuning_cases_file if is_tuning else folder.cases_file

@@ -1,0 +1,112 @@
+"""Between the Eval tab and the playground: exchanges go there, and sets and outputs come back."""
+
+import html
+from functools import partial
+from typing import Any
+
+import gradio as gr
+
+from evals.analysis.results import Results
+from evals.export import ExportSpec
+from evals.runs.records import RunSet
+from evals.runs.tasks import parameters_of
+from handler_core.core import Core
+from handler_core.errors import HandlerError, RequestError
+from handler_core.templates import list_names
+from playground.eval.tab import EvalTab
+from playground.panel.panel import Panel
+from playground.tabs.base import GenerationTab
+from playground.tabs.chat import ChatTab
+from playground.tabs.completion import CompletionTab
+from playground.tabs.continuation import ContinuationTab
+from playground.widgets import Values, notice, on, packed
+
+
+class Links:
+    def __init__(
+        self,
+        core: Core,
+        evaluation: EvalTab,
+        panel: Panel,
+        tabs: gr.Tabs,
+        chat: ChatTab,
+        completion: CompletionTab,
+        continuation: ContinuationTab,
+    ) -> None:
+        self._core, self._panel, self._tabs = core, panel, tabs
+        self._data, self._results = evaluation.form.data, evaluation.results
+        self._chat, self._completion, self._continuation = playground = chat, completion, continuation
+        for tab in playground:
+            added = self._data.added
+            on(tab.to_eval.click, partial(self._add_exchange, tab), [*tab.inputs, added], [added, *tab.outputs])
+        inputs = [*self._results.inputs, *(each for tab in playground for each in tab.inputs)]
+        outputs = [tabs, self._results.message, panel.presets.stored, *panel.components, chat.setup_fold]
+        outputs += [each for tab in playground for each in tab.outputs]
+        on([self._results.top.apply, self._results.replies.apply], self._clicked, inputs, outputs)
+
+    def _add_exchange(self, tab: GenerationTab, values: Values) -> Values:
+        transcript = tab.transcript(values)
+        try:
+            added = [*self._data.added_cases(values), tab.as_case(values)]
+        except HandlerError as error:
+            transcript.error = str(error)
+            return tab.redraw(transcript)
+        gr.Info(f"Added to the Eval tab's prompts, with the reply as its reference ({len(added)} so far).")
+        return {self._data.added: packed([case.model_dump(exclude_defaults=True) for case in added])}
+
+    def _clicked(self, values: Values, click: gr.EventData) -> Values:
+        try:
+            if click._data.get("action") == "output":
+                return self._open_output(values, click._data)
+            results, chosen = self._results.chosen(values)
+            spec = ExportSpec(chosen, [*results.cases.values()])
+            return (
+                self._save_preset(results, spec) if click._data.get("action") == "preset" else self._use(spec, values)
+            )
+        except HandlerError as error:
+            gr.Warning(html.escape(str(error)))  # the button may be far from the view's own message
+            return {self._results.message: notice(error)}
+
+    def _save_preset(self, results: Results, spec: ExportSpec) -> Values:
+        name = f"{results.name}: {spec.chosen.name}"
+        said = f"Saved the preset “{name}” in this browser."
+        if parts := spec.prompt_parts:
+            said += f" A preset holds only parameters, and not the set's {list_names(parts)}."
+        saved = self._panel.presets.save(name, self._panel.as_preset(spec.parameters))
+        return saved | {self._results.message: notice(said, "info")}
+
+    def _use(self, spec: ExportSpec, values: Values) -> Values:
+        """As its export would answer."""
+        shown = self._parameters(spec.chosen, spec.parameters)
+        if spec.mode == "raw":
+            return (
+                shown
+                | self._completion.apply(self._completion.with_recipe(spec.recipe), values)
+                | self._select(self._completion)
+            )
+        tools = spec.cases[0].tools if all(case.tools == spec.cases[0].tools for case in spec.cases) else []
+        result = self._chat.with_recipe(spec.recipe.model_copy(update={"system": spec.system}), tools)
+        fold = {self._chat.setup_fold: gr.Accordion(open=bool(spec.prompt_parts or tools))}
+        return shown | self._chat.apply(result, values) | self._select(self._chat) | fold
+
+    def _open_output(self, values: Values, click: Any) -> Values:
+        """The next reply repeats the output. Later ones get fresh seeds."""
+        results, _ = self._results.shown(values)
+        places = {(each.set, str(each.repeat)): each for each in results.by_case.get(str(click.get("case")), ())}
+        if not (output := places.get((str(click.get("set")), str(click.get("repeat"))))):
+            raise RequestError("That output is no longer part of the run.")
+        case, chosen = results.cases[output.case_id], results.set_named(output.set)
+        shown = self._parameters(chosen, chosen.info.defaults if chosen.info else {}, parameters_of(case, chosen))
+        prompt = case.to_send(chosen.recipe)
+        tab = self._completion if isinstance(prompt, str) else self._continuation if prompt.prefill else self._chat
+        loaded = tab.apply(tab.loaded(prompt), values)
+        tab.transcript(values).next_seed = output.seed
+        return shown | loaded | self._select(tab)
+
+    def _parameters(self, chosen: RunSet, *layers: dict[str, Any]) -> Values:
+        if chosen.info and chosen.info.model != self._core.info.model:
+            gr.Warning(html.escape(f"{chosen.name} ran on {chosen.info.model}. Here {self._core.info.model} answers."))
+        return self._panel.show(*layers, {"seed": None})
+
+    def _select(self, tab: GenerationTab) -> Values:
+        return {self._tabs: gr.Tabs(selected=tab.title)}

@@ -1,0 +1,68 @@
+"""The Runs view: one line a run, and the state of the run that is open."""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from evals.analysis.recommendation import recommend
+from evals.runs.folder import RunFolder
+from evals.runs.progress import Progress
+from handler_core.errors import HandlerError
+from playground.eval.jobs import EvalJobs
+from playground.eval.run_store import RunStore, RunVersion, results_of
+from playground.widgets import render
+
+_RUNS_PER_PAGE = 20
+
+
+@dataclass(frozen=True)
+class RunLine:
+    state: str
+    date: str = ""
+    data: str = ""
+    sets: tuple[str, ...] = ()
+    result: str = ""
+    progress: Progress | None = None  # while it runs
+
+
+def runs_html(store: RunStore, jobs: EvalJobs, page: int) -> str:
+    names = store.names()
+    page = min(max(page, 0), max(0, len(names) - 1) // _RUNS_PER_PAGE)
+    shown = names[page * _RUNS_PER_PAGE :][:_RUNS_PER_PAGE]
+    lines = {name: _line(RunFolder(store.root / name), jobs) for name in shown}
+    return render("runs.html", lines=lines, page=page, has_more=len(names) > (page + 1) * _RUNS_PER_PAGE)
+
+
+def status_html(store: RunStore, jobs: EvalJobs, name: str) -> str:
+    return render("status.html", name=name, line=_line(store.open(name), jobs)) if name in store.names() else ""
+
+
+def _line(folder: RunFolder, jobs: EvalJobs) -> RunLine:
+    try:
+        if job := jobs.running().get(folder.path):
+            return replace(
+                _described(folder), state="Stopping" if job.stop.is_set() else "Running", progress=job.progress
+            )
+        line = _ended(RunVersion.of(folder))
+    except (HandlerError, OSError) as damage:
+        return RunLine("Cannot be read", result=str(damage) if isinstance(damage, HandlerError) else "")
+    return replace(line, state="Failed", result=error) if (error := jobs.last_error(folder)) else line
+
+
+def _described(folder: RunFolder) -> RunLine:
+    manifest = folder.manifest()
+    date = manifest.updated[:16].replace("T", " ")
+    return RunLine("", f"{date} UTC", manifest.source, tuple(each.name for each in manifest.sets))
+
+
+@lru_cache(maxsize=1024)
+def _ended(version: RunVersion) -> RunLine:
+    results = results_of(version)
+    line = _described(results.folder)
+    if results.is_finished:
+        return replace(line, state="Done", result=results.tuning_conclusion or recommend(results).sentence)
+    planned = sum(map(results.planned, results.set_names))
+    is_searching = results.manifest.spec.get("tune") and not results.outputs
+    done = (
+        "Its search is not finished." if is_searching else f"{len(results.outputs):,} of {planned:,} outputs are done."
+    )
+    return replace(line, state="Stopped", result=done)

@@ -1,0 +1,71 @@
+"""What the Results view shows. The browser holds it, so the view is a function of this and of the run folder."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from evals.analysis.results import Results, Show
+from handler_core.templates import as_text
+from playground.widgets import unpacked
+
+_MAX_SLICES = 100
+
+
+class Selection(BaseModel):
+    run: str = ""
+    score: str = ""
+    baseline: str = ""
+    by: str = ""
+    slice: str = ""
+    show: Show = "all"
+    search: str = ""
+    page: int = 0
+    opened: str = ""  # a case
+    chosen: str = ""  # the set to ship; empty for the recommended one
+    target: Literal["endpoint", "space", "generation-config"] = "endpoint"
+    rival: str = ""  # of the baseline, while voting
+
+    @classmethod
+    def read(cls, text: object) -> "Selection":
+        try:
+            return cls.model_validate(unpacked(text, {}))
+        except ValidationError:
+            return cls()
+
+    def within(self, results: Results) -> "Selection":
+        """With only names that the run has."""
+        names = results.set_names
+        baseline = self.baseline if self.baseline in names else names[0]
+        others = [name for name in names if name != baseline]
+        return self.model_copy(
+            update={
+                "score": self.score if self.score in results.manifest.scorers else results.score_named(None),
+                "baseline": baseline,
+                "chosen": self.chosen if self.chosen in names else "",
+                "rival": self.rival and (self.rival if self.rival in others else "".join(others[:1])),
+            }
+        )
+
+    def case_ids(self, results: Results) -> list[str]:
+        """Those that pass the filters."""
+        part = results.slices(self.by).get(self.slice) if self.by and self.slice else None
+        ids = results.matrix(self.score, self.show, self.baseline).index
+        wanted = self.search.strip().casefold()
+        return [id for id in ids if (not part or id in part.cases) and (not wanted or _mentions(results, id, wanted))]
+
+
+def slice_columns(results: Results) -> list[str]:
+    """The columns in which rows share values."""
+    values: dict[str, set[str]] = {}
+    for case in results.cases.values():
+        for name, value in case.columns.items():
+            if len(seen := values.setdefault(name, set())) <= _MAX_SLICES:
+                seen.update(as_text(each).strip() for each in (value if isinstance(value, list) and value else [value]))
+    return [name for name, seen in values.items() if 1 < len(seen) < min(_MAX_SLICES, len(results.cases))]
+
+
+def _mentions(results: Results, id: str, wanted: str) -> bool:
+    case, outputs = results.cases[id], results.by_case.get(id, ())
+    texts: list[Any] = [id, case.transcript, case.headline, *case.references]
+    texts += [text for each in outputs for text in (each.text, each.error, *each.earlier_texts, *each.reasons.values())]
+    return any(wanted in text.casefold() for text in texts if text)

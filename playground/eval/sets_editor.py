@@ -1,0 +1,77 @@
+"""The editor of a new run's sets. Its value is rows of text: what all sets start from, and then each set."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import gradio as gr
+
+from evals.sets import by_name, format_values, parse_values
+from handler_core.errors import RequestError
+from playground.eval.wording import LABELS
+from playground.widgets import Values, asset, packed, render, unpacked
+
+_OWN_COLUMNS = ("system", "template", "prefill", "shots", "mode")
+_STARTING_SETS: dict[str, Any] = {"greedy": {"temperature": 0}, "warm": {"temperature": 0.7, "top_p": 0.9}}
+
+Sets = Mapping[str, Mapping[str, Any]]
+
+
+class SetsEditor:
+    def __init__(self) -> None:
+        self.rows = gr.HTML(
+            as_rows({}, _STARTING_SETS),
+            html_template=render("sets.html", labels=LABELS),
+            js_on_load=asset("sets.js"),
+            apply_default_css=False,
+            elem_id="sets",
+        )
+
+    def read(self, values: Values) -> tuple[dict[str, Any], dict[str, Any]]:
+        """What is common to all, and the sets by name."""
+        common, *rows = self._rows(values)
+        named = [(row.get("name", "").strip() or f"set {number}", row) for number, row in enumerate(rows, 1)]
+        return _values(common, "All sets"), by_name([(name, _values(row, f"Set {name!r}")) for name, row in named])
+
+    def with_set(self, values: Values, stem: str, own: Mapping[str, Any]) -> Values:
+        rows = self._rows(values)
+        taken = {row.get("name") for row in rows}
+        name = next(name for number in range(1, len(rows) + 2) if (name := f"{stem} {number}") not in taken)
+        return {self.rows: packed([*rows, _row(name, own)])}
+
+    def _rows(self, values: Values) -> list[dict[str, str]]:
+        rows = [row for row in unpacked(values[self.rows], []) if isinstance(row, dict)]
+        return [{name: str(text) for name, text in row.items()} for row in rows] or [{}]
+
+
+def as_rows(common: Mapping[str, Any], sets: Sets) -> str:
+    return packed([_row("", common), *(_row(name, own) for name, own in sets.items())])
+
+
+def factored(sets: Sets) -> tuple[dict[str, Any], Sets]:
+    """What all sets share is taken out of each, so that a change of it reaches them all."""
+    first, *others = sets.values()
+    common = {
+        name: value for name, value in first.items() if all(name in each and each[name] == value for each in others)
+    }
+    return common, {name: {key: value for key, value in own.items() if key not in common} for name, own in sets.items()}
+
+
+def _row(name: str, values: Mapping[str, Any]) -> dict[str, str]:
+    """An empty cell gives nothing, so an empty text is written among the parameters, as `system=""`."""
+    own = {key: value for key, value in values.items() if key in _OWN_COLUMNS and value != ""}
+    cells = {
+        key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for key, value in own.items()
+    }
+    return cells | {"name": name, "parameters": format_values({key: values[key] for key in values if key not in own})}
+
+
+def _values(row: dict[str, str], label: str) -> dict[str, Any]:
+    try:
+        values = parse_values(row.get("parameters", ""))
+        own = {name: row[name] for name in _OWN_COLUMNS if row.get(name)}
+        if twice := sorted(own.keys() & values.keys()):
+            raise RequestError("is also given among the parameters; keep one", LABELS[twice[0]])
+    except RequestError as error:
+        raise RequestError(str(error), label) from None
+    return values | own | (parse_values(f"shots={own['shots']}") if "shots" in own else {})

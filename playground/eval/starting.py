@@ -1,0 +1,68 @@
+"""Starts a new run in a folder of its own, or goes on with one that was stopped."""
+
+import re
+import shutil
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+from evals.analysis.results import Results
+from evals.runs.folder import RunFolder
+from evals.runs.plan import Plan, make_plan
+from evals.spec import Spec
+from handler_core.core import Core
+from handler_core.errors import RequestError
+from playground.eval.data_picker import prompts_file
+from playground.eval.jobs import EvalJob, EvalJobs
+from playground.eval.run_store import RunStore
+
+_EARLIER_RUNS = 4  # on the same data, in which outputs are looked for
+_KEPT_OF_A_SPEC = ("scorers", "tune", "until_sure", "margin", "budget", "judge", "forgetting")
+
+
+def start_new(jobs: EvalJobs, store: RunStore, plan: Plan, name: str, edited: RunFolder | None) -> EvalJob:
+    """A run that fails before it has written anything leaves no folder."""
+    stem = re.sub(r"[^\w.-]+", "-", Path(plan.source).stem)[:40].strip(".-") or "run"
+    folder = store.new_folder(name or (f"{stem}-tuned" if plan.spec.tune else stem))
+    try:
+        return _start(jobs, store, plan, folder, edited)
+    finally:
+        if not folder.exists:
+            shutil.rmtree(folder.path, ignore_errors=True)
+
+
+def resume(core: Core, jobs: EvalJobs, store: RunStore, results: Results) -> EvalJob:
+    manifest, loaded = results.manifest, core.info
+    for info in filter(None, (each.info for each in manifest.sets)):
+        same_adapters = info.adapters.items() <= loaded.adapters.items()
+        if (info.model, info.revision, info.precision) != (
+            loaded.model,
+            loaded.revision,
+            loaded.precision,
+        ) or not same_adapters:
+            raise RequestError(
+                f"It ran on other weights ({info.model}, {info.precision}) than are loaded. Use “Edit and run again”."
+            )
+    given = {name: manifest.spec.get(name) for name in _KEPT_OF_A_SPEC} | {
+        "repeats": manifest.repeats,
+        "seed": manifest.seed,
+    }
+    given["sets"] = {each.name: each.values_on(loaded.model) for each in manifest.sets}
+    spec = Spec.from_web(str(prompts_file(results.folder)), given)
+    plan = make_plan(spec, core.settings, from_web=True, source=manifest.source)
+    return _start(
+        jobs, store, replace(plan, notes=manifest.notes, train_overlap=manifest.train_overlap), results.folder, None
+    )
+
+
+def _start(jobs: EvalJobs, store: RunStore, plan: Plan, folder: RunFolder, edited: RunFolder | None) -> EvalJob:
+    earlier = {each.path: each for each in filter(None, [edited, *islice(store.on_data(plan.source), _EARLIER_RUNS)])}
+    busy = jobs.running()
+    job = EvalJob(
+        folder, store.check_quota, [each for path, each in earlier.items() if path not in (folder.path, *busy)]
+    )
+    jobs.start(plan, job)
+    job.has_started.wait()
+    if job.error:
+        raise job.error
+    return job

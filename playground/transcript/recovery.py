@@ -1,0 +1,33 @@
+"""Brings a transcript back after a reload: whole where this server still has it, and else from the browser's text."""
+
+import secrets
+from typing import Any
+from weakref import WeakValueDictionary
+
+from handler_core.messages import parse_message, valid_text
+from handler_core.settings import Limits
+from playground.transcript.turns import RAW, Transcript, Turn
+
+_known: WeakValueDictionary[str, Transcript] = WeakValueDictionary()  # for as long as Gradio keeps their sessions
+
+
+def snapshot(transcript: Transcript) -> dict[str, Any]:
+    return {"id": transcript.id, "turns": [turn.message | {"suffix": turn.suffix} for turn in transcript.turns]}
+
+
+def recover(transcript: Transcript, saved: dict[str, Any], limits: Limits) -> None:
+    """It gets an id of its own, since a duplicated browser tab brings the same snapshot."""
+    transcript.id = secrets.token_hex(16)
+    _known[transcript.id] = transcript
+    if before := _known.get(str(saved.get("id"))):
+        transcript.turns, transcript.earlier, transcript.next_seed = before.turns, before.earlier[:], before.next_seed
+    elif isinstance(turns := saved.get("turns"), list):
+        transcript.turns = tuple(map(_turn, turns[: limits.max_messages + 1]))
+
+
+def _turn(saved: object) -> Turn:
+    if isinstance(saved, dict) and saved.get("role") == RAW:
+        return Turn(
+            RAW, valid_text(saved.get("content"), "the text"), suffix=valid_text(saved.get("suffix"), "the text")
+        )
+    return Turn.of(parse_message(saved, "the saved conversation"))

@@ -1,0 +1,219 @@
+"""The playground across reloads, lost connections, Undo and double clicks."""
+
+import json
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from handler_core.params import MAX_SEED
+from tests.helpers import served, user, wait_until
+from tests.models import tiny_core
+
+SCHEMA = {
+    "properties": {"city": {"type": "string", "maxLength": 8}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+# A preset with top_k=33, in the first release's form and under its key.
+FIRST_RELEASE_PRESETS = (
+    "AAAAAAAAAAAAAAAAAAAAAA==:"
+    "U2FsdGVkX1/+P374dK3UW1jYRFmI8qonW1nqgK9j3Ofv7kgfgBJOlA+yRbP8OVAICx8nnaHGhyqu0ZB5o+dNi8J6E50xWD4Y1GXkEd799xQ="
+)
+
+
+@pytest.fixture(scope="module")
+def url():
+    with served(tiny_core()) as url:
+        yield url
+
+
+def port_of(url):
+    return int(url.split(":")[-1].strip("/"))
+
+
+def test_a_reload_a_dropped_network_a_restart_and_an_ended_login(visit):
+    with served(tiny_core(api_key="quince")) as url:
+        me = visit(url, password="quince")
+        typed = {"max_new_tokens": "4000", "temperature": "3", "top_k": "500", "seed": str(MAX_SEED)}
+        me.unfold("Constraints")
+        me.set(regex="[a-z]{5}", **typed)
+        me.say("first")
+        before = me.texts()
+        me.set(Message="a draft")
+        me.reload()
+        me.unfold("Constraints")
+        for label, value in (typed | {"Message": "a draft", "regex": "[a-z]{5}"}).items():
+            expect(me.field(label)).to_have_value(value)
+        expect(me.tab.get_by_role("button", name="show tokens")).to_be_visible()
+        assert me.texts() == before
+
+        me.page.evaluate("window.wasNotReloaded = true")
+        me.page.context.set_offline(True)
+        me.press("Send")
+        expect(me.page.locator("#connection")).to_contain_text("try again")
+        me.page.wait_for_timeout(2500)
+        me.page.context.set_offline(False)
+        me.write("Send")
+        assert me.texts()[:3] == [*before, "a draft"] and me.page.evaluate("window.wasNotReloaded")
+        before = me.texts()
+    with served(tiny_core(api_key="quince"), port=port_of(url)):
+        me.set(Message="third")
+        me.press("Send")
+        me.page.get_by_role("button", name="Log in again").click()
+        me.log_in("quince")
+        expect(me.field("Message")).to_have_value("third")
+        expect(me.tab.locator(".turn")).to_have_count(4)
+        me.write("Send")
+        assert me.texts()[:5] == [*before, "third"]
+
+
+def test_undo_reverses_whatever_was_done_last(visit, url):
+    me = visit(url)
+    me.set(max_new_tokens=3)
+    me.say("one")
+    me.say("two")
+    whole = me.texts()
+    me.tab.locator(".user [data-action=edit]").first.click()
+    me.field("Edit this turn").fill(" ")
+    me.press("save")
+    expect(me.tab.locator(".notice.error")).to_contain_text("cannot be empty")
+    me.field("Edit this turn").fill("changed")
+    me.write("save")
+    me.upload(json.dumps({"messages": [{"role": "system", "content": "S"}, *user("u")]}), "c.jsonl")
+    expect(me.field("Message")).to_have_value("u")
+    me.write("Undo")
+    expect(me.field("Message")).to_have_value("")
+    me.write("Undo")
+    assert me.texts() == whole
+    me.set(Message="a draft")
+    me.write("Undo")
+    expect(me.field("Message")).to_have_value("two\n\na draft")
+
+    me.open("Continuation").press("Reasoning")
+    expect(me.field("Start of the reply")).to_have_value(re.compile("<think>"))
+    me.set(seed=1, temperature=1)
+    first = me.write("Step")
+    expect(me.tab.locator(".reasoning .new")).to_be_visible()
+    me.set(**{"Start of the reply": " and so"})
+    assert me.write("Step").startswith(first + " and so")
+    assert me.write("Undo") == first
+    me.set(**{"Start of the reply": ""})
+    me.press("Undo")
+    expect(me.field("User message")).to_have_value("What is 12 times 12?")
+    expect(me.field("Start of the reply")).to_have_value("<think>Twelve times twelve is")
+
+
+def test_a_double_click_sends_once(visit, url):
+    me = visit(url)
+    me.set(max_new_tokens=40, Message="once")
+    me.tab.get_by_role("button", name="Send").dblclick(delay=60)
+    expect(me.tab.locator(".assistant [data-action=edit]")).to_be_visible()
+    assert len(me.texts()) == 2 and not me.tab.locator(".notice.error").count()
+
+
+def test_a_schema_holds_through_a_prefill_steps_and_a_branch(visit, url):
+    me = visit(url).open("Continuation")
+    me.unfold("Constraints")
+    me.set(
+        json_schema=json.dumps(SCHEMA),
+        **{"User message": "a", "Start of the reply": '{"city": "S', "Tokens per step": 2},
+    )
+    me.write("Step")
+    assert json.loads(me.write("Continue again"))["city"].startswith("S")
+    me.press("show tokens")
+    me.tab.locator(".token").nth(1).click()
+    me.write(me.tab.locator(".alternatives [data-action]:not(.chosen):not(:has-text('constraint'))").first)
+    me.press("show text")
+    expect(me.tab.locator(".token")).to_have_count(0)
+    assert json.loads(me.texts()[-1])["city"].startswith("S")
+
+
+def test_healing_keeps_the_length_of_its_step(visit, smol):
+    with served(smol) as url:
+        me = visit(url).open("Continuation")
+        me.set(
+            **{
+                "User message": "Describe France.",
+                "Start of the reply": "The capital of France is ",
+                "Tokens per step": 6,
+            }
+        )
+        me.write("Step")
+        me.write("Heal it and try again")
+        expect(me.tab.locator(".assistant .figures")).to_contain_text("length · 6 tokens")
+
+
+def save_preset(me, name, **values):
+    me.set(**values, **{"Preset name": name})
+    me.panel.get_by_role("button", name="Save preset").click()
+    expect(me.panel).to_contain_text(f"Saved {name}.")
+
+
+def test_presets_of_two_browser_tabs_keep_their_seeds_and_share_one_side_by_side(visit, url):
+    me = visit(url)
+    other = visit(url, beside=me)
+    for each, name, seed in ((me, "one", 1234567890123456789), (other, "two", MAX_SEED)):
+        each.unfold("Your presets")
+        save_preset(each, name, seed=seed, temperature=1.5)
+    me.reload()
+    for name, seed in (("two", MAX_SEED), ("one", 1234567890123456789)):
+        me.choose("Preset", name)
+        expect(me.field("seed")).to_have_value(str(seed))
+
+    me.unfold("Constraints")
+    me.set(seed=7, regex="[0-9]{6}")
+    me.field("Preset").click()
+    me.page.locator("h1").click()
+    me.choose("Side by side with", "two")
+    me.field("Side by side with").blur()
+    me.say("a")
+    columns = me.tab.locator(".variants section").all_inner_texts()
+    assert len(columns) == 2 and all(re.search(r"\n\d{6}\n.*seed 7\b", each) for each in columns), columns
+
+
+def test_a_preset_of_the_first_release_loads(visit, url):
+    me = visit(url)
+    me.page.evaluate("stored => localStorage.setItem('handler-lab-presets', stored)", FIRST_RELEASE_PRESETS)
+    me.reload()
+    me.choose("Preset", "mine")
+    expect(me.field("top_k")).to_have_value("33")
+
+
+def test_markdown_is_safe_and_tool_calls_are_shown(visit, url):
+    text = (
+        "**b** <img src=x onerror='window.ran=1'> ![i](http://127.0.0.1:9/i) [j](javascript:x)\n```py\n  if a < b:\n```"
+    )
+    call = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+    messages = [*user("a"), {"role": "assistant", "content": text}, *user("b")]
+    row = {
+        "messages": [
+            *messages,
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": "rain"},
+        ]
+    }
+    me = visit(url)
+    me.upload(json.dumps(row), "c.jsonl")
+    expect(me.tab.locator(".markdown strong")).to_have_text("b")
+    assert me.tab.locator(".markdown pre").text_content() == "  if a < b:\n"
+    assert (
+        not me.tab.locator(".markdown :is(img, [href^=javascript])").count() and me.page.evaluate("window.ran") is None
+    )
+    expect(me.tab.locator(".call")).to_contain_text('Calls weather{ "city": "Oslo" }')
+    assert me.texts()[1] == text and json.loads(me.download("Download").read_text()) == row
+
+
+def test_a_stream_redraws_only_its_own_turn(visit, url):
+    me = visit(url)
+    messages = [{"role": role, "content": "a"} for _ in range(10) for role in ("user", "assistant")]
+    me.upload(json.dumps({"messages": messages}), "c.jsonl")
+    expect(me.tab.locator(".turn")).to_have_count(20)
+    me.unfold("Stopping")
+    me.set(max_new_tokens=150, min_new_tokens=150, Message="b")
+    me.press("Send")
+    expect(me.tab.locator(".turn")).to_have_count(22)
+    wait_until(
+        lambda: me.tab.locator(".turns").evaluate("box => box.scrollHeight - box.scrollTop - box.clientHeight < 40")
+    )
+    assert me.tab.locator(".turns > :last-child .turn").count() == 1
