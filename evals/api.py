@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from evals.analysis import formats, report
 from evals.analysis.downloads import output_rows
+from evals.analysis.recommendation import recommend
 from evals.analysis.results import Results, readable
 from evals.backends.loader import BackendLoader
 from evals.runs.context import EvalContext
@@ -61,7 +62,8 @@ class Run:
 
     def _repr_html_(self) -> str:
         style = (report.TEMPLATES / "results.css").read_text(encoding="utf-8")
-        return f"<style>{style}</style>{report.conclusion(self._results)}{report.tables(self._results)}"
+        conclusion = report.conclusion(self._results, recommend(self._results))
+        return f"<style>{style}</style>{conclusion}{report.tables(self._results)}"
 
 
 def evaluate(

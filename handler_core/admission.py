@@ -26,6 +26,8 @@ def check_raw_parameters(parameters: object, limits: Limits) -> None:
             if isinstance(value, list | tuple | dict):
                 limits.enforce("max_list_items", len(value), str(name)[:60])
         limits.enforce_depth(parameters, "parameters")
+        for name in ("bad_words_ids", "sequence_bias"):  # their entries are lists again
+            limits.enforce("max_grammar_chars", len(str(parameters.get(name))), name)
 
 
 def check_params(params: Params, limits: Limits, vocabulary: Vocabulary) -> None:

@@ -8,10 +8,12 @@ import secrets
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakSet
 
 from handler_core.admission import check_params, check_prompts, check_raw_parameters
 from handler_core.engine.drivers import Driver, Submission, ThreadDriver, run_on_temporary_thread
 from handler_core.engine.engine import Engine
+from handler_core.engine.sampling.ngrams import Ngrams
 from handler_core.engine.types import Request
 from handler_core.engine.zerogpu import ZeroGpuDriver
 from handler_core.errors import BusyError, LimitError, RequestError
@@ -45,7 +47,7 @@ class Core:
         loaded = loaded or run(lambda: load(settings))
         self.adapters = loaded.adapters
         by_tokenizer = {id(each): each for each in loaded.tokenizers.values()}
-        prompters = {key: Prompter(Vocabulary(each, loaded.model)) for key, each in by_tokenizer.items()}
+        prompters = {key: Prompter(Vocabulary(each, loaded.model), settings) for key, each in by_tokenizer.items()}
         self._prompters = {
             name: prompters[id(each)]
             for name, each in loaded.tokenizers.items()
@@ -60,6 +62,7 @@ class Core:
         self.driver: Driver = ZeroGpuDriver(self.engine) if on_zero_gpu() else ThreadDriver(self.engine)
         self.on_finish: list[Callable[[Reply], None]] = []
         self._admitting = threading.Lock()
+        self._callers_streams: WeakSet[Stream] = WeakSet()
         template = json.dumps(self.vocabulary.tokenizer.chat_template).encode()
         quantization = settings.quantization or quantization_of(loaded.model.config)
         self.info = ModelInfo(
@@ -106,7 +109,9 @@ class Core:
     def prepare_all(self, items: Sequence[tuple[Prompt, object]], **options: bool) -> list[Request]:
         """Validate, enforce the limits and tokenize, on the caller's thread. The cheap checks of all items go first."""
         check_prompts([prompt for prompt, _ in items], self.settings)
-        resolved = [self._resolve(parameters) for _, parameters in items]
+        distinct = {id(parameters): parameters for _, parameters in items}  # a batch shares one object
+        by_id = {key: self._resolve(parameters) for key, parameters in distinct.items()}
+        resolved = [by_id[id(parameters)] for _, parameters in items]
         self.settings.enforce("max_batch_items", sum(params.n for params in resolved), "inputs times n")
         return [self._request(prompt, params, **options) for (prompt, _), params in zip(items, resolved, strict=True)]
 
@@ -139,9 +144,15 @@ class Core:
             ids, Params(), 0, adapter, score_from=start, distributions=among, generates=False, background=True
         )
 
-    def stream(self, requests: list[Request], *, raises: bool = True) -> Stream:
-        """Start the requests. Unless `raises` is off, reading the stream raises the first error of any reply."""
-        stream = Stream(self._admit, self._report, raises=raises)
+    def stream(self, requests: list[Request], *, raises: bool = True, caller: str = "") -> Stream:
+        """Start the requests. Unless `raises` is off, reading the stream raises the first error of any reply.
+
+        Requests that name one `caller` share that caller's part of the seats and of the queue.
+        """
+        stream = Stream(self._admit, self._report, raises=raises, caller=caller)
+        if caller:
+            with self._admitting:
+                self._callers_streams.add(stream)
         if requests:
             stream.add(requests)
         return stream
@@ -191,12 +202,14 @@ class Core:
 
         starts_reply = isinstance(prompt, Chat) and not prompt.prefill
         heals = params.token_healing and not starts_reply and len(ids) > 1 and bool(self.vocabulary.extensions(ids[-1]))
+        prompt_ids = ids[:-1] if heals else ids
         return Request(
-            prompt_ids=ids[:-1] if heals else ids,
+            prompt_ids=prompt_ids,
             params=params,
             seed=secrets.randbelow(2**31) if params.seed is None else params.seed,
             adapter=self.adapters.choose(params.adapter, params.adapter_scale),
             grammar=self.engine.grammars.compile(params, ids),
+            prompt_ngrams=Ngrams.of(prompt_ids, params.no_repeat_ngram_size) if params.no_repeat_ngram_size else None,
             healed=ids[-1] if heals else None,
             starts_reply=starts_reply,
             starts_in_reasoning=prompter.starts_in_reasoning(prompt, ids),
@@ -214,6 +227,14 @@ class Core:
                 raise BusyError(
                     f"the queue of {self.settings.max_queue} replies is full (HANDLER_MAX_QUEUE); try again"
                 )
+            if limited and self.settings.is_public:
+                own = sum(
+                    each.unfinished
+                    for each in self._callers_streams
+                    if each.caller == submission.caller and each.is_open
+                )
+                if own and own + submission.size > self.settings.max_caller_queue:
+                    raise BusyError(f"you have {own} replies under way already (HANDLER_MAX_CALLER_QUEUE); try again")
             self.driver.submit(submission)
 
     def _report(self, reply: Reply) -> None:

@@ -14,9 +14,10 @@ class HandlerError(Exception):
     status = 500
 
     def __init__(self, message: str, field: str | None = None) -> None:
-        super().__init__(message, field)
-        self.message = message
-        self.field = field
+        # Either may quote a caller's half of a surrogate pair, which no response could carry.
+        self.message = message.encode(errors="backslashreplace").decode()
+        self.field = field and field.encode(errors="backslashreplace").decode()
+        super().__init__(self.message, self.field)
 
     def __str__(self) -> str:
         return f"{self.field}: {self.message}" if self.field else self.message

@@ -9,8 +9,10 @@ from handler_core.chat_template import ChatTemplate
 from handler_core.errors import RequestError
 from handler_core.messages import valid_text
 from handler_core.prompts import NO_TEMPLATE, Chat, Prompt
+from handler_core.settings import Limits
 from handler_core.vocabulary import Vocabulary
 
+_TEMPLATE_GROWTH = 2  # a template may write a variable or a tool once for every message
 _INFILL_TOKENS = (
     ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),  # StarCoder
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),  # Qwen coder, CodeGemma
@@ -21,7 +23,8 @@ _INFILL_TOKENS = (
 class Prompter:
     """Encodes prompts for one tokenizer. What it had to change, or finds suspect, comes back as warnings."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, limits: Limits) -> None:
+        self._limits = limits
         self.vocabulary = vocabulary
         self._tokenizer = vocabulary.tokenizer
         self.has_template = bool(self._tokenizer.chat_template)
@@ -86,6 +89,7 @@ class Prompter:
         if not self.has_template:
             raise RequestError(NO_TEMPLATE, "messages")
         text, warnings = self.template.render(chat, variables)
+        self._limits.enforce("max_prompt_chars", len(text) // _TEMPLATE_GROWTH, "half of what the chat template wrote")
         # Appended here, not by the template, which may trim it; and encoded as one text, as it was in training.
         ids = self.vocabulary.encode(valid_text(text + chat.prefill, "messages"))
         if not ids:

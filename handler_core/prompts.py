@@ -6,6 +6,7 @@ from typing import Any
 
 from handler_core.errors import RequestError
 from handler_core.messages import Message, parse_message, valid_text
+from handler_core.settings import Limits
 
 NO_TEMPLATE = "This model has no chat template, so it cannot take a conversation. Raw completion works."
 
@@ -19,9 +20,11 @@ class Chat:
     tools: list[Any] = field(default_factory=list)
 
     @classmethod
-    def parse(cls, raw: object, prefill: object = "") -> "Chat":
+    def parse(cls, raw: object, prefill: object = "", limits: Limits | None = None) -> "Chat":
         if not isinstance(raw, list | tuple) or not raw:
             raise RequestError("should be a list of at least one {role, content} object", "messages")
+        if limits and len(raw) > limits.max_messages + 1:  # the last may be the start of the reply
+            limits.enforce("max_messages", len(raw), "messages")
         messages = [parse_message(item, f"messages[{index}]") for index, item in enumerate(raw)]
         return cls(messages, valid_text(prefill, "prefill"))
 

@@ -59,11 +59,15 @@ class Limits(BaseSettings):
     max_stop_strings: int = _setting(64, "Stop strings in a request.", ge=1)
     max_stop_chars: int = _setting(1000, "Characters in one stop string.", ge=1)
     max_list_items: int = _setting(2000, "Entries in any other list parameter, such as `avoid`.", ge=1)
-    max_grammar_chars: int = _setting(100_000, "Characters in a regex, a schema, `choices` or `avoid`.", ge=1)
+    max_grammar_chars: int = _setting(
+        100_000, "Characters in a regex, a schema, `choices`, `avoid` or `bad_words_ids`.", ge=1
+    )
     max_batch_items: int = _setting(256, "Replies asked for by one request: its inputs times `n`.", ge=1)
     max_queue: int = _setting(1024, "Replies waiting or running; past it, a request gets 429.", ge=1)
+    max_caller_queue: int = _setting(256, "Of those, replies for one address, on a public app.", ge=1)
     max_web_outputs: int = _setting(20_000, "Outputs in an eval started from the web.", ge=1)
-    max_web_evals: int = _setting(4, "Evals started from the web that run at one time.", ge=1)
+    max_web_chars: int = _setting(100_000_000, "Characters in all prompts of such an eval, with its judge's.", ge=1)
+    max_web_evals: int = _setting(4, "Evals from the web that run at one time. In public, an address gets half.", ge=1)
     max_visitor_bytes: int = _setting(200_000_000, "Bytes of runs that one visitor of a public app keeps.", ge=1)
     max_public_bytes: int = _setting(10_000_000_000, "Bytes of all visitors' runs, and again of all uploads.", ge=1)
     max_visitor_hours: float = _setting(24, "Hours that a visitor's run is kept after its last change.", gt=0)

@@ -76,10 +76,16 @@ class Stream:
     """
 
     def __init__(
-        self, submit: Callable[[Submission], None], on_finish: Callable[[Reply], None], *, raises: bool
+        self,
+        submit: Callable[[Submission], None],
+        on_finish: Callable[[Reply], None],
+        *,
+        raises: bool,
+        caller: str = "",
     ) -> None:
         self.replies: dict[int, Reply] = {}
         self.unfinished = 0
+        self.caller = caller
         self._submit = submit
         self._on_finish = on_finish
         self._raises = raises
@@ -91,7 +97,7 @@ class Stream:
 
     def add(self, requests: list[Request]) -> int:
         """Start more requests, and return the index of their first reply."""
-        submission = Submission(requests, self._next_index, self._put, self._cancelled)
+        submission = Submission(requests, self._next_index, self._put, self._cancelled, self.caller)
         replies = [Reply(each, sample_seed(each, sample)) for each in requests for sample in range(each.params.n)]
         self._submit(submission)
         self.replies.update(enumerate(replies, submission.first_index))
@@ -114,10 +120,10 @@ class Stream:
                 self._on_finish(reply)
 
     def __iter__(self) -> Iterator[Chunk]:
-        while self._open:
+        while self.is_open:
             self._arrived.clear()
             yield from self.arrived()
-            if self._open and not self._chunks:
+            if self.is_open and not self._chunks:
                 self._arrived.wait()
 
     async def batches(self, pause: float = 0, heartbeat: float | None = None) -> AsyncIterator[list[Chunk]]:
@@ -134,14 +140,14 @@ class Stream:
                         loop.call_soon_threadsafe(event.set)
 
         self._wake = wake
-        while self._open:
+        while self.is_open:
             arrived.clear()
             ended.clear()
             if chunks := list(self.arrived()):
                 yield chunks
-                if self._open:
+                if self.is_open:
                     await _wait_for(ended, None if pause == math.inf else pause)
-            elif self._open and not await _wait_for(arrived, heartbeat):
+            elif self.is_open and not await _wait_for(arrived, heartbeat):
                 yield []
 
     def arrived(self) -> Iterator[Chunk]:
@@ -160,7 +166,7 @@ class Stream:
             yield chunk
 
     @property
-    def _open(self) -> bool:
+    def is_open(self) -> bool:
         return self.unfinished > 0 and not self._cancelled.is_set()
 
     def _put(self, chunk: Chunk) -> None:

@@ -26,6 +26,7 @@ from handler_core.stream import Reply
 from playground.eval.jobs import EvalJob, EvalJobs
 from playground.eval.run_store import check_quota
 from playground.transcript.generation import HEARTBEAT_SECONDS
+from playground.widgets import caller
 
 Updates = AsyncGenerator[Any, None]
 
@@ -35,7 +36,7 @@ _UPDATE_SECONDS = 0.05
 def add_endpoints(core: Core, jobs: EvalJobs) -> None:
     def chat(messages: list[dict], parameters: dict | None = None) -> Updates:
         """Answer a conversation. Streams the reply so far, and ends with its finish reason, counts and seed."""
-        return _generate(core, Chat.parse(messages), parameters)
+        return _generate(core, Chat.parse(messages, limits=core.settings), parameters)
 
     def complete(prompt: str | list[int], parameters: dict | None = None) -> Updates:
         """Go on from raw text or token ids. Streams like /chat."""
@@ -43,7 +44,7 @@ def add_endpoints(core: Core, jobs: EvalJobs) -> None:
 
     def continue_reply(messages: list[dict], prefill: str = "", parameters: dict | None = None) -> Updates:
         """Go on from the start of the assistant's reply. Streams like /chat; the text is the new part."""
-        return _generate(core, Chat.parse(messages, prefill or "").continued(), parameters)
+        return _generate(core, Chat.parse(messages, prefill or "", core.settings).continued(), parameters)
 
     def handler(request: dict | list) -> Updates:
         """What the Inference Endpoints handler answers."""
@@ -75,7 +76,7 @@ def _add(name: str, start: Callable[..., Updates]) -> None:
 
 
 async def _generate(core: Core, prompt: Prompt, parameters: object) -> Updates:
-    with core.stream([await run_in_threadpool(core.prepare, prompt, parameters)]) as stream:
+    with core.stream([await run_in_threadpool(core.prepare, prompt, parameters)], caller=caller()) as stream:
         async for _ in stream.batches(_UPDATE_SECONDS, HEARTBEAT_SECONDS):
             samples = [_described(reply) for reply in stream.replies.values()]
             yield samples[0] | ({"samples": samples} if len(samples) > 1 else {})
@@ -97,7 +98,7 @@ async def _handle(core: Core, body: object) -> Updates:
     """Yields None while it works, since Gradio can cancel only at a yield."""
     try:
         call = await run_in_threadpool(HandlerCall, core, body)
-        with core.stream(call.requests) as stream:
+        with core.stream(call.requests, caller=caller()) as stream:
             async for response in call.wait(stream, HEARTBEAT_SECONDS):
                 yield response
     except HandlerError as error:

@@ -18,7 +18,7 @@ from playground.guard import GradioGuard
 from playground.page import build_page
 from playground.widgets import ASSETS, asset
 
-_MAX_RUNNING_EVENTS = 256  # Gradio's cap on running events; the engine has its own, and batches them
+_MAX_RUNNING_EVENTS = 1024  # Gradio's cap, which one caller's streams must not fill; the engine has its own
 
 
 @contextmanager

@@ -12,10 +12,12 @@ from typing import Any
 
 import gradio as gr
 import jinja2
+from gradio.context import LocalContext
 from gradio.utils import get_upload_folder
 
 from evals.analysis import report
 from handler_core.errors import HandlerError
+from handler_core.serving.http import address_of
 
 ASSETS = Path(__file__).with_name("assets")
 Values = dict[Any, Any]  # component to value: what an event gets, and what it gives back
@@ -99,6 +101,12 @@ def on(
     """An event of the page, whose handler takes and returns `Values`."""
     options = {"show_progress": "hidden", "trigger_mode": "multiple"} | options
     return gr.on(triggers, handler, set(inputs), list(dict.fromkeys(outputs)), api_visibility="private", **options)
+
+
+def caller() -> str:
+    """The address that the running event came from."""
+    request = LocalContext.request.get(None)
+    return address_of(request) if request else ""
 
 
 def new_download(name: str) -> Path:

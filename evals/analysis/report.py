@@ -9,7 +9,7 @@ from rapidfuzz.distance import Indel
 
 from evals.analysis import plot
 from evals.analysis.breakdowns import breakdowns
-from evals.analysis.recommendation import recommend
+from evals.analysis.recommendation import Recommendation, recommend
 from evals.analysis.results import Results, readable
 from evals.analysis.verdicts import within
 from evals.analysis.voting import vote_notes
@@ -40,10 +40,10 @@ def marked(text: str, other: str) -> list[tuple[str, bool]]:
     ]
 
 
-def conclusion(results: Results, score: str | None = None) -> str:
+def conclusion(results: Results, recommendation: Recommendation) -> str:
     """The recommendation and the findings."""
     lines = [*filter(None, [results.tuning_conclusion]), *vote_notes(results)]
-    return templates.get_template("recommendation.html").render(recommendation=recommend(results, score), lines=lines)
+    return templates.get_template("recommendation.html").render(recommendation=recommendation, lines=lines)
 
 
 def tables(results: Results, score: str | None = None, baseline: str | None = None, by: str | None = None) -> str:
@@ -91,7 +91,7 @@ def report(
     return templates.get_template("report.html").render(
         results=results,
         score=score,
-        overview=conclusion(results, score) + tables(results, score, baseline, by),
+        overview=conclusion(results, recommend(results, score)) + tables(results, score, baseline, by),
         models=list(dict.fromkeys(_model_line(each.info) for each in results.manifest.sets if each.info)),
         rows=[(results.cases[id], table.loc[id], side_by_side(results, id, baseline)) for id in ids],
     )

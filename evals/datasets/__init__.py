@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from evals.datasets.options import ReadOptions
 from evals.datasets.row import is_filled
 from evals.datasets.rows import read_rows
 from evals.datasets.text import display_name
-from handler_core.errors import RequestError
+from handler_core.errors import LimitError, RequestError
 from handler_core.settings import Limits
 from handler_core.templates import field_name, list_names
 
@@ -48,7 +49,15 @@ def read_cases(data: Path | list[Any], options: ReadOptions, limits: Limits) -> 
     """`data` is a file, a dataset's id or folder, or rows as a JSON file would hold them."""
     found = PromptSet(display_name(data) if isinstance(data, Path) else "the data")
     reader = _Reader(found, options)
-    for number, (line, row) in enumerate(read_rows(data, options, limits, found.notes), 1):
+    rows = read_rows(data, options, limits, found.notes)
+    if options.max_rows is not None and not options.skip_bad_rows:  # counting is much faster than understanding
+        if len(first := list(islice(rows, options.max_rows + 1))) > options.max_rows:
+            raise LimitError(
+                f"{found.name} has more than {options.max_rows:,} rows. With these sets and repeats, that is past the "
+                f"limit of {limits.max_web_outputs:,} outputs (HANDLER_MAX_WEB_OUTPUTS). Take fewer with --limit."
+            )
+        rows = iter(first)
+    for number, (line, row) in enumerate(rows, 1):
         try:
             if isinstance(row, RequestError):
                 raise row

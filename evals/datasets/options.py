@@ -29,6 +29,7 @@ class ReadOptions:
     subset: str | None = None
     templates: tuple[str | None, ...] = (None,)  # those of the sets, which every row must fit; None needs a prompt
     limit: int | None = None
+    max_rows: int | None = None  # that an eval from the web has room for
     skip_bad_rows: bool = False
     profile: Profile = field(default_factory=Profile)  # how a logged handler request was understood
 

@@ -19,6 +19,7 @@ from handler_core.templates import field_name, list_names
 
 _HUB_ID = re.compile(r"([\w-]+/[\w-]+(?:\.\d[\w-]*)*)(?::(\w+))?")
 _OTHER_FORMATS = (".xls", ".ods", ".numbers", ".zip", ".tar", ".bz2", ".xz", ".zst", ".arrow", ".xml", ".html", ".toml")
+_YAML_GROWTH = 20  # its parser is that much slower and larger than those of the other formats
 
 
 def read_rows(source: Path | list[Any], options: ReadOptions, limits: Limits, notes: list[str]) -> Rows:
@@ -60,6 +61,7 @@ def _text_rows(text: str, suffix: str, name: str, options: ReadOptions, limits: 
         return _unwrapped(json_rows(text, limits), options, notes)
     starts = re.match(r"(?:\s*(?:---|#.*)\n)*\s*(?:- +(\w+):\s|\w+:\s*\n\s*- )", text[:10_000])
     if suffix in (".yaml", ".yml") or (starts and (starts[1] or "vars") in (*names, "vars", "id", "description")):
+        limits.enforce("max_unpacked_bytes", _YAML_GROWTH * len(text), "the YAML file, once it is read")
         found = parse_yaml(text)
         rows = found if isinstance(found, list) else [found] if found else []
         return _unwrapped(_given_rows(rows, limits), options, notes)

@@ -61,7 +61,9 @@ class Shots:
             source, count = Path(counted[1]), int(counted[2])
         else:
             source, count = Path(shots), None
-        options = replace(self.options, limit=count or MAX_SHOTS + 1, id_field=None, split=None, subset=None)
+        options = replace(
+            self.options, limit=count or MAX_SHOTS + 1, max_rows=None, id_field=None, split=None, subset=None
+        )
         cases = read_cases(source, options, self.limits).cases
         if len(cases) > MAX_SHOTS:
             raise RequestError(f"a prompt takes at most {MAX_SHOTS} examples; write FILE:5 for a file's first five")

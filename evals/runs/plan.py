@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from math import inf
 from pathlib import Path
 
 from evals.cases import Case
@@ -9,6 +10,7 @@ from evals.datasets import BUILT_IN_SETS, PromptSet, ReadOptions, read_cases
 from evals.datasets.choices import reference_under
 from evals.datasets.overlap import Overlap, overlap
 from evals.datasets.shots import Shots, own_rows_needed
+from evals.runs import web_limits
 from evals.runs.records import RunSet
 from evals.scorers import AUTO, Scoring
 from evals.sets import RECIPE_KEYS, EvalSet
@@ -47,12 +49,14 @@ def make_plan(
     spec: Spec, settings: Settings, *, from_web: bool = False, added: Sequence[Case] = (), source: str | None = None
 ) -> Plan:
     """From the web, a plan is held to the web's limits, and can name no file or code. `added` follow the data."""
+    if from_web:
+        web_limits.check_sets(spec, settings)
     sets = spec.all_sets
     variants = sets + _tuning_variants(spec, sets[0])
-    limit = spec.limit
-    if from_web:  # one row too many is enough to refuse the run, however long the file is
-        too_many = settings.max_web_outputs // (len(sets) * spec.repeats) + 1
-        limit = min(limit or too_many, too_many)
+    limit, max_rows = spec.limit, None
+    if from_web and (limit or inf) > (most := settings.max_web_outputs // (len(sets) * spec.repeats)):
+        # One row too many is enough to refuse the run, however long the file is.
+        limit, max_rows = most + 1, most + own_rows_needed(variants)
     options = ReadOptions(
         prompt_field=spec.prompt_field,
         reference_field=spec.reference_field,
@@ -62,6 +66,7 @@ def make_plan(
         subset=spec.subset,
         templates=tuple(dict.fromkeys(each.template or None for each in variants)),
         limit=limit and limit + own_rows_needed(variants),
+        max_rows=max_rows,
         skip_bad_rows=spec.skip_bad_rows,
         profile=load_profile(settings.profile),
     )
@@ -89,7 +94,11 @@ def make_plan(
     plan = Plan(
         spec, source or found.name, cases, [], scoring, shots, notes, overlap(cases, trained) if trained else {}
     )
-    return replace(plan, sets=[plan.completed(each) for each in sets])
+    plan = replace(plan, sets=[plan.completed(each) for each in sets])
+    if from_web:
+        tried = [*plan.sets, *map(plan.completed, variants[len(sets) :])]
+        web_limits.check_prompts(cases, tried, scoring, spec.repeats, settings)
+    return plan
 
 
 def _data(data: str | list[object]) -> Path | list[object]:

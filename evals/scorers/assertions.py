@@ -1,6 +1,8 @@
 """A row's own checks, as promptfoo's users write them. Only kinds that read text are known, so no row runs code."""
 
 import re
+import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +12,13 @@ from rapidfuzz.distance import Levenshtein
 from evals.cases import Case
 from evals.scorers.structure import json_values, matches, same_json, schema_fault, whole_json
 from evals.scorers.types import Answer, Score, quoted
-from handler_core.errors import RequestError
+from handler_core.errors import LimitError, RequestError
 from handler_core.templates import as_text
+
+_COLUMN = re.compile(r"\{\{([^{}]{1,80})\}\}")
+_MAX_ASSERTIONS = 200  # of one row
+_MAX_CHARACTERS = 500_000
+_MAX_PATTERN_SECONDS = 2  # for compiling all rows' patterns, beside a thousandth for each row
 
 
 class Assertion(BaseModel):
@@ -82,6 +89,10 @@ _KINDS: dict[str, Callable[[str, Assertion], object]] = {
 
 def assertions_of(case: Case) -> list[Assertion]:
     try:
+        if _filled_size(case) > _MAX_CHARACTERS or len(case.assertions) > _MAX_ASSERTIONS:
+            raise LimitError(
+                f"is past the limit of {_MAX_ASSERTIONS} assertions, or {_MAX_CHARACTERS:,} characters in them"
+            )
         return [
             _checked(Assertion.model_validate(each | {"value": _filled(each.get("value"), case)}))
             for each in case.assertions
@@ -90,6 +101,16 @@ def assertions_of(case: Case) -> list[Assertion]:
         raise RequestError(f"row {case.id}: {RequestError.from_validation(error)}", "assert") from None
     except RequestError as error:
         raise RequestError(f"row {case.id}: {error}", "assert") from None
+
+
+def check_all(cases: list[Case]) -> bool:
+    """Whether any row has assertions. Raises for one that cannot be used."""
+    deadline, has_any = time.thread_time() + _MAX_PATTERN_SECONDS, False
+    for number, case in enumerate(cases):
+        has_any |= bool(assertions_of(case))
+        if time.thread_time() > deadline + number / 1000:
+            raise LimitError("the rows' patterns take too long to compile; simplify them", "assert")
+    return has_any
 
 
 def passes_assertions(answer: Answer) -> Score | None:
@@ -119,6 +140,12 @@ def _checked(check: Assertion) -> Assertion:
     return check
 
 
+def _filled_size(case: Case) -> int:
+    text = as_text(case.assertions)
+    names = Counter(name.strip() for name in _COLUMN.findall(text))
+    return len(text) + sum(uses * len(as_text(case.column(name))) for name, uses in names.items())
+
+
 def _filled(value: Any, case: Case) -> Any:
     """`{{name}}` stands for a column."""
 
@@ -129,4 +156,4 @@ def _filled(value: Any, case: Case) -> Any:
 
     if isinstance(value, list):
         return [_filled(each, case) for each in value]
-    return re.sub(r"\{\{([^{}]{1,80})\}\}", column, value, count=20) if isinstance(value, str) else value
+    return _COLUMN.sub(column, value) if isinstance(value, str) else value

@@ -65,9 +65,7 @@ def load(spec: str | Callable[..., Any], cases: list[Case], *, run_tests: bool, 
         case "json":
             return Scorer(name, lambda answer: structure.is_json(answer.text))
         case "assert":
-            _require(
-                [assertions.assertions_of(case) for case in cases], "assert needs an `assert` or `__expected` column"
-            )
+            _require([assertions.check_all(cases)], "assert needs an `assert` or `__expected` column")
             return Scorer(name, assertions.passes_assertions)
         case "tests":
             _require([run_tests], "tests runs what the model wrote, so it needs --run-tests on the command line")

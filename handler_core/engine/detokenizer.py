@@ -46,25 +46,33 @@ class StopScanner:
     def __init__(self, cut: tuple[str, ...], kept: tuple[str, ...]) -> None:
         self._cut = cut
         self._stops = cut + kept
-        self._longest = max(map(len, self._stops), default=0)
+        # No stop string starts before the first of these, and none that is cut off before the second.
+        self._possible = self._safe = 0
         self.text = ""
         self.matched: str | None = None
 
     def add(self, piece: str) -> None:
-        start = max(0, len(self.text) - self._longest)
         self.text += piece
         # The one that is complete first wins, so that the result does not depend on where tokens end.
-        found = [(at + len(stop), at, stop) for stop in self._stops if (at := self.text.find(stop, start)) >= 0]
+        found = [
+            (at + len(stop), at, stop) for stop in self._stops if (at := self.text.find(stop, self._possible)) >= 0
+        ]
         if found:
             end, at, self.matched = min(found)
             self.text = self.text[: at if self.matched in self._cut else end]
+        self._possible = self._first_start(self._stops, self._possible)
+        self._safe = self._first_start(self._cut, max(self._safe, self._possible))
 
     def looks_for(self, piece: str) -> bool:
         return any(piece in stop for stop in self._stops)
 
     def safe_length(self) -> int:
-        for at in range(max(0, len(self.text) - self._longest + 1), len(self.text)):
+        return self._safe
+
+    def _first_start(self, stops: tuple[str, ...], earliest: int) -> int:
+        """A place that has failed never fits again, so each is tried only until then."""
+        for at in range(earliest, len(self.text)) if stops else ():
             tail = self.text[at:]
-            if any(stop.startswith(tail) for stop in self._cut):
+            if any(stop.startswith(tail) for stop in stops):
                 return at
         return len(self.text)

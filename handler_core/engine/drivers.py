@@ -46,6 +46,7 @@ class Submission:
     first_index: int
     emit: Callable[[Chunk], None]  # called on the driver's thread, so it must not block
     cancelled: threading.Event
+    caller: str = ""
 
     @property
     def size(self) -> int:
@@ -54,7 +55,7 @@ class Submission:
     def add_to(self, engine: Engine) -> None:
         index = self.first_index
         for request in self.requests:
-            engine.add(request, index, self.emit, self.cancelled)
+            engine.add(request, index, self.emit, self.cancelled, self.caller)
             index += request.params.n
 
     def fail(self, error: HandlerError) -> None:

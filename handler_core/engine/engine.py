@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from handler_core.adapters import Adapter, Adapters
+from handler_core.engine.fairness import assign_turns, priority
 from handler_core.engine.runners import hf_generate
 from handler_core.engine.runners.batched import BatchedRunner
 from handler_core.engine.runners.lockstep import LockstepRunner
@@ -70,13 +71,19 @@ class Engine:
         return len(self.scheduler.sequences) + sum(map(len, tuple(self._unbatched)))
 
     def add(
-        self, request: Request, first_index: int, emit: Callable[[Chunk], None], cancelled: threading.Event
+        self,
+        request: Request,
+        first_index: int,
+        emit: Callable[[Chunk], None],
+        cancelled: threading.Event,
+        caller: str = "",
     ) -> None:
         samples = [
-            Sequence(request, sample, first_index + sample, self.vocabulary, emit, cancelled)
+            Sequence(request, sample, first_index + sample, self.vocabulary, emit, cancelled, caller)
             for sample in range(request.params.n)
         ]
         if request.generates and request.params.generate_options():
+            assign_turns(samples, chain(*self._unbatched))
             self._unbatched.append(samples)
         else:
             self.scheduler.add(samples)
@@ -88,7 +95,7 @@ class Engine:
         A call of `generate` is one long step. Between its tokens, `admit` may add requests, and the batch moves on.
         """
         if self._unbatched:
-            samples = min(self._unbatched, key=lambda each: each[0].request.background)
+            samples = min(self._unbatched, key=lambda each: priority(each[0]))
             self._run_unbatched(samples, admit)
             self._unbatched = [each for each in self._unbatched if each is not samples]
         self._step_batch()

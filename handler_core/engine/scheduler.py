@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from handler_core.adapters import Adapter
+from handler_core.engine.fairness import assign_turns, priority
 from handler_core.engine.kv.block_pool import SCRATCH_SLOT, BlockPool
 from handler_core.engine.sampling.speculation import propose_draft
 from handler_core.engine.sequence import Sequence
@@ -32,7 +33,7 @@ class Span:
 
 
 class Scheduler:
-    """First come, first served, with background work after all other. The last sequence is preempted first."""
+    """Requests take turns, with background work after all other. The last sequence is preempted first."""
 
     def __init__(
         self,
@@ -64,8 +65,8 @@ class Scheduler:
         return self.sequences[self.max_num_seqs :]
 
     def add(self, sequences: list[Sequence]) -> None:
-        self.sequences += sequences
-        self.sequences.sort(key=lambda each: each.request.background)
+        assign_turns(sequences, self.sequences)
+        self.sequences = sorted(self.sequences + sequences, key=priority)
 
     def schedule(self) -> list[Span]:
         for sequence in self.waiting:
@@ -75,8 +76,11 @@ class Scheduler:
             running = [each for each in running if each.slots or not each.request.background]
         spans: list[Span] = []
         ending_in: dict[int, Span] = {}
-        prefill_budget = self.max_prefill_tokens
+        shortest, reserved = self._reserve_for_shortest(running)
+        prefill_budget = self.max_prefill_tokens - reserved
         for place, sequence in enumerate(running):
+            if sequence is shortest:
+                prefill_budget += reserved
             self._reuse_prefix(sequence)
             identical = ending_in.get(self._next_slot(sequence) or -1)
             if identical and sequence.score_position is None:
@@ -119,6 +123,18 @@ class Scheduler:
         before = (min(self.max_num_seqs, len(self.sequences)), self.max_prefill_tokens)
         self.max_num_seqs, self.max_prefill_tokens = max(1, before[0] // 2), max(min(16, before[1]), before[1] // 2)
         return (self.max_num_seqs, self.max_prefill_tokens) != before
+
+    def _reserve_for_shortest(self, running: list[Sequence]) -> tuple[Sequence | None, int]:
+        """Up to half of a step's prefill, so that a short prompt does not wait for another request's long one."""
+        missing = {
+            each: count
+            for each in running
+            if (count := len(each.ids) - len(each.slots)) > 1 and not each.request.background
+        }
+        if len({each.cancelled for each in missing}) < 2:
+            return None, 0
+        shortest = min(missing, key=missing.__getitem__)
+        return shortest, min(missing[shortest], self.max_prefill_tokens // 2)
 
     def _span(self, sequence: Sequence, count: int, *, speculate: bool) -> Span:
         start = len(sequence.slots)

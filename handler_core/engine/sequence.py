@@ -28,6 +28,7 @@ class Sequence:
         vocabulary: Vocabulary,
         emit: Callable[[Chunk], None],
         cancelled: threading.Event,
+        caller: str = "",
     ) -> None:
         self.request = request
         self.params = params = request.params
@@ -44,7 +45,9 @@ class Sequence:
         self._scored = [Token(*vocabulary.label(request.prompt_ids[0]))] if request.score_from == 0 else []
         self.finished = False
         self.aborted = False
-        self.cancelled = cancelled
+        self.cancelled = cancelled  # shared by all replies of one stream
+        self.caller = caller
+        self.turn = 0
         self._index = index
         self._emit = emit
         self._begin()
@@ -54,6 +57,7 @@ class Sequence:
         # A prompt's last token is run only to generate from it.
         self.ids = list(request.prompt_ids) if request.generates else request.prompt_ids[:-1]
         self.constraint: Constraint | None = None
+        self.ngrams = request.prompt_ngrams and request.prompt_ngrams.continued()
         context = [] if request.starts_reply else request.prompt_ids
         if request.grammar and not request.grammar.prefix and self.vocabulary.partial_character(context):
             context = self.vocabulary.encode("a")  # the grammar starts afresh, so it never finishes that character
@@ -74,8 +78,10 @@ class Sequence:
     def append(self, id: int, logprob: float | None = None, alternatives: tuple[Alternative, ...] = ()) -> None:
         """Take the next token. An unwanted reply starts again, which leaves `new_count` at 0."""
         if self.avoided:
-            self.avoided.record(id, self.new_ids)
+            self.avoided.record(id)
         self.ids.append(id)
+        if self.ngrams:
+            self.ngrams.add_last(self.ids)
         ends = id in self.eos_ids and not self.params.ignore_eos
         special = ends or id in self.vocabulary.special_ids
         is_hidden = (
@@ -125,7 +131,7 @@ class Sequence:
         spellings = self._scanner.text, self._scanner.text.removesuffix(eos_text)
         if not self.avoided or not any(map(self.avoided.rejects, spellings)):
             self.finish(Finish(reason, self._scanner.matched))
-        elif self.avoided.exclude(self.new_ids):
+        elif self.avoided.exclude():
             self._begin()
         else:
             self.fail(RequestError("the model found no reply that is not on this list", "avoid"))

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from handler_core.adapters import Adapter
+from handler_core.engine.sampling.ngrams import Ngrams
 from handler_core.errors import HandlerError
 from handler_core.params import Params
 
@@ -23,6 +24,7 @@ class Request:
     seed: int
     adapter: Adapter | None = None
     grammar: Grammar | None = None
+    prompt_ngrams: Ngrams | None = None
     healed: int | None = None  # taken off the prompt's end; the first new token must start with it
     starts_reply: bool = False  # the new text opens a message, and does not continue the prompt's text
     starts_in_reasoning: bool = False

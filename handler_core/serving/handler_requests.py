@@ -55,7 +55,7 @@ def read_inputs(body: object, profile: Profile, limits: Limits) -> list[HandlerI
         parameters, options = _parameters(request, profile)
         items, is_list = _items(request, profile, limits)
         for item in items:
-            given = _input(item, profile)
+            given = _input(item, profile, limits)
             echo = item if isinstance(item, str) else given.chat.prefill
             try:
                 prompt = render(given, profile.recipe)
@@ -89,7 +89,7 @@ def _items(request: Mapping[str, Any], profile: Profile, limits: Limits) -> tupl
     return items, not one
 
 
-def _input(item: object, profile: Profile) -> Input:
+def _input(item: object, profile: Profile, limits: Limits) -> Input:
     """A string fills a template of one field, and an object fills any."""
     recipe = profile.recipe
     names = fields_in(recipe.template or "")
@@ -102,7 +102,7 @@ def _input(item: object, profile: Profile) -> Input:
         return _text_input([], fields, profile)
     if not isinstance(fields.get("messages"), list):
         raise RequestError("should be a string, a conversation, or a list of those", "inputs")
-    chat = replace(Chat.parse(fields["messages"]).continued(), tools=_tools(fields.get("tools")))
+    chat = replace(Chat.parse(fields["messages"], limits=limits).continued(), tools=_tools(fields.get("tools")))
     if len(names) == 1 and fields.keys() == {"messages"} and names != ["messages"] and chat.messages:
         fields = {names[0]: chat.messages[-1]["content"]}
     return Input(chat, "chat", fields)

@@ -1,10 +1,11 @@
 """What the HTTP protocols share: the key, the body, errors, server-sent events, and cancelling on a disconnect."""
 
 import asyncio
+import ipaddress
 import json
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from starlette.concurrency import run_in_threadpool
@@ -44,6 +45,20 @@ def is_key(settings: Settings, given: str) -> bool:
     return key is None or secrets.compare_digest(given.encode(errors="replace"), key.encode())
 
 
+def address_of(request: Any) -> str:
+    """The nearest public address. Only a proxy on a private network is believed about whom it forwards."""
+    hops = [*request.headers.get("x-forwarded-for", "").split(",")[-8:], request.client.host if request.client else ""]
+    address = "unknown"
+    for hop in reversed(hops):
+        with suppress(ValueError):
+            found = ipaddress.ip_address(hop.strip())
+            found = getattr(found, "ipv4_mapped", None) or found
+            address = str(found) if found.version == 4 else found.exploded[:19]  # one subscriber has a whole /64
+            if found.is_global:
+                break
+    return address
+
+
 def route(
     method: str, path: str, answer: Callable[[HttpRequest], Awaitable[Response]], settings: Settings, shape: ErrorShape
 ) -> Route:
@@ -67,7 +82,7 @@ def route(
 
 async def read_json(request: HttpRequest, limits: Limits) -> Any:
     try:
-        return limits.parse_json(await request.body(), "the body")
+        return await run_in_threadpool(limits.parse_json, await request.body(), "the body")
     except HTTPException as error:  # from BodyLimit
         raise TooLargeError(error.detail) from None
 
@@ -83,7 +98,7 @@ def generating(
 
     async def answer(request: HttpRequest) -> Response:
         call = await run_in_threadpool(prepare, core, await read_json(request, core.settings))
-        stream = core.stream(call.requests)
+        stream = core.stream(call.requests, caller=address_of(request))
         if call.streams:
             return EventStream(stream, call.events(stream), shape, last_event)
         async with _cancelled_on_disconnect(stream, request.receive):

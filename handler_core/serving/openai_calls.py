@@ -91,7 +91,7 @@ class ChatCall(_OpenAiCall):
     def __init__(self, core: Core, body: object) -> None:
         options, fields = split_options(ChatOptions, body)
         super().__init__(core, options)
-        chat = Chat.parse(fields.pop("messages", None))
+        chat = Chat.parse(fields.pop("messages", None), limits=core.settings)
         if options.add_generation_prompt == options.continue_final_message:
             raise RequestError("should be the opposite of continue_final_message", "add_generation_prompt")
         if options.continue_final_message:
@@ -155,7 +155,7 @@ class CompletionCall(_OpenAiCall):
     def __init__(self, core: Core, body: object) -> None:
         options, fields = split_options(CompletionOptions, body)
         super().__init__(core, options)
-        prompts = read_prompts(fields.pop("prompt", None))
+        prompts = read_prompts(fields.pop("prompt", None), core.settings)
         if options.suffix:
             prompts = [core.prompter().infill(valid_text(each, "prompt"), options.suffix) for each in prompts]
         self.prompt_only = options.echo and fields.get("max_tokens") == 0

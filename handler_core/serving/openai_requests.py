@@ -9,6 +9,7 @@ from handler_core.errors import RequestError
 from handler_core.params import BASE
 from handler_core.prompts import Prompt
 from handler_core.serving.openai_format import constraint_of_format
+from handler_core.settings import Limits
 
 # Bookkeeping that cannot change a reply.
 _WITHOUT_EFFECT = (
@@ -75,8 +76,9 @@ def split_options(schema: type[OptionsT], body: object) -> tuple[OptionsT, dict[
         raise RequestError.from_validation(error) from None
 
 
-def read_prompts(raw: object) -> list[Prompt]:
+def read_prompts(raw: object, limits: Limits) -> list[Prompt]:
     prompts: list[Any] = raw if isinstance(raw, list) and raw and not isinstance(raw[0], int) else [raw]
+    limits.enforce("max_batch_items", len(prompts), "inputs")
     if not all(isinstance(prompt, str | list) for prompt in prompts):
         raise RequestError("should be a string, a list of token ids, or a list of those", "prompt")
     return prompts

@@ -19,6 +19,7 @@ from evals.runs.progress import Progress
 from handler_core.core import Core
 from handler_core.errors import BusyError, unexpected
 from playground.transcript.generation import HEARTBEAT_SECONDS
+from playground.widgets import caller
 
 _QUOTA_SECONDS = 2
 _OUTPUT_BYTES = 500  # of a line of results.jsonl, without its text
@@ -30,6 +31,7 @@ class EvalJob:
     folder: RunFolder
     check_quota: Callable[[int], None]  # with the bytes that are about to be written
     earlier_runs: Sequence[RunFolder] = ()
+    caller: str = field(default_factory=caller)
     stop: threading.Event = field(default_factory=threading.Event)
     has_started: threading.Event = field(default_factory=threading.Event)  # or has failed to
     progress: Progress = field(default_factory=Progress)
@@ -72,9 +74,10 @@ class EvalJobs:
         with self._lock:
             if path in self._running:
                 raise BusyError("It is running already.")
-            if self._settings.is_public and any(each.parent == path.parent for each in self._running):
-                raise BusyError("A visitor runs one eval at a time. Wait, or stop the other under Runs.")
-            if len(self._running) >= (most := self._settings.max_web_evals):
+            own, most = sum(each.caller == job.caller for each in self._running.values()), self._settings.max_web_evals
+            if self._settings.is_public and own >= max(1, most // 2):
+                raise BusyError(f"{own} evals from your address are running already. Wait, or stop one under Runs.")
+            if len(self._running) >= most:
                 raise BusyError(f"{most} evals are running already (HANDLER_MAX_WEB_EVALS). Try again later.")
             self._running[path] = job
             self._errors.pop(path, None)

@@ -9,7 +9,6 @@ import gradio as gr
 from markupsafe import Markup
 
 from evals.analysis import downloads, report
-from evals.analysis.recommendation import recommend
 from evals.analysis.results import Results
 from evals.analysis.voting import preference_pairs
 from evals.export import TARGETS, ExportSpec
@@ -19,7 +18,7 @@ from handler_core.errors import HandlerError, RequestError
 from handler_core.settings import Settings
 from playground.eval import voting
 from playground.eval.jobs import EvalJobs
-from playground.eval.run_store import RunVersion, Visitor, results_of
+from playground.eval.run_store import RunVersion, Visitor, recommendation_of, results_of
 from playground.eval.selection import Selection, slice_columns
 from playground.eval.wording import reworded
 from playground.exporting import exported
@@ -82,7 +81,9 @@ class ResultsView:
 
     def chosen(self, values: Values) -> tuple[Results, RunSet]:
         results, selection = self.shown(values)
-        return results, results.set_named(selection.chosen or recommend(results, selection.score).leader)
+        return results, results.set_named(
+            selection.chosen or recommendation_of(RunVersion.of(results.folder), selection.score).leader
+        )
 
     def _draw(self, values: Values) -> Values:
         empty = {self._tables: "", self._filters: "", self.replies: ""}
@@ -152,9 +153,9 @@ class ResultsView:
 @lru_cache(maxsize=16)
 def _analysis(version: RunVersion, score: str, baseline: str, by: str) -> tuple[Markup, str, str, list[str]]:
     """All that the matrix's filters leave as it is."""
-    results = results_of(version)
-    conclusion, tables = report.conclusion(results, score), report.tables(results, score, baseline, by or None)
-    return Markup(conclusion), tables, recommend(results, score).leader, slice_columns(results)
+    results, recommendation = results_of(version), recommendation_of(version, score)
+    conclusion, tables = report.conclusion(results, recommendation), report.tables(results, score, baseline, by or None)
+    return Markup(conclusion), tables, recommendation.leader, slice_columns(results)
 
 
 def _matrix(results: Results, selection: Selection, ids: list[str]) -> str:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import gradio as gr
 
+from evals.analysis.recommendation import Recommendation, recommend
 from evals.analysis.results import Results
 from evals.runs.folder import RunFolder, StorageError, explained
 from handler_core.errors import RequestError
@@ -22,6 +23,7 @@ from playground.widgets import Values
 
 SWEEP_SECONDS = 600
 _VISITORS = "visitors"
+_reading = threading.Lock()  # several views ask for one run at once
 
 
 class RunVersion(NamedTuple):
@@ -36,12 +38,27 @@ class RunVersion(NamedTuple):
         return cls(folder.path, tuple(map(_stamp, files)))
 
 
-@lru_cache(maxsize=4)
 def results_of(version: RunVersion) -> Results:
+    with _reading:
+        return _read(version)
+
+
+def recommendation_of(version: RunVersion, score: str | None = None) -> Recommendation:
+    with _reading:
+        return _recommend(version, _read(version).score_named(score))
+
+
+@lru_cache(maxsize=4)
+def _read(version: RunVersion) -> Results:
     try:
         return Results(RunFolder(version.path))
     except OSError:
         raise StorageError("The run is being changed. Try again.") from None
+
+
+@lru_cache(maxsize=64)
+def _recommend(version: RunVersion, score: str) -> Recommendation:
+    return recommend(_read(version), score)
 
 
 class RunStore:

@@ -3,12 +3,11 @@
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from evals.analysis.recommendation import recommend
 from evals.runs.folder import RunFolder
 from evals.runs.progress import Progress
 from handler_core.errors import HandlerError
 from playground.eval.jobs import EvalJobs
-from playground.eval.run_store import RunStore, RunVersion, results_of
+from playground.eval.run_store import RunStore, RunVersion, recommendation_of, results_of
 from playground.widgets import render
 
 _RUNS_PER_PAGE = 20
@@ -59,7 +58,7 @@ def _ended(version: RunVersion) -> RunLine:
     results = results_of(version)
     line = _described(results.folder)
     if results.is_finished:
-        return replace(line, state="Done", result=results.tuning_conclusion or recommend(results).sentence)
+        return replace(line, state="Done", result=results.tuning_conclusion or recommendation_of(version).sentence)
     planned = sum(map(results.planned, results.set_names))
     is_searching = results.manifest.spec.get("tune") and not results.outputs
     done = (

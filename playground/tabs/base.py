@@ -169,7 +169,7 @@ class GenerationTab:
         updates: Values = {}
         try:
             self.transcript(values).error = ""
-            result = action(transcript, values) or ActionResult()
+            result = await run_in_threadpool(action, transcript, values) or ActionResult()
             if result.generates and result.turns:
                 sets = {"panel": self.panel.parameters(values)} if result.alone else self.panel.variants(values)
                 sets = {label: parameters | result.overrides for label, parameters in sets.items()}
@@ -211,9 +211,12 @@ class GenerationTab:
         is_repeat = press.inputs and all(now in (then, "") for then, now in zip(press.inputs, inputs, strict=True))
         if is_repeat and time.monotonic() - press.time < _DOUBLE_CLICK_SECONDS:
             return None
-        result = action(transcript, values)
         press.time, press.inputs = time.monotonic(), inputs
-        return result
+        try:
+            return action(transcript, values)
+        except HandlerError:
+            press.inputs = None
+            raise
 
     def _clicked(self, click: Any, transcript: Transcript, values: Values) -> ActionResult | None:
         try:

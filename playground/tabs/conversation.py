@@ -6,6 +6,7 @@ from pathlib import Path
 import gradio as gr
 
 from evals.datasets import ReadOptions, read_cases
+from handler_core.admission import check_prompts
 from handler_core.core import Core
 from handler_core.errors import RequestError
 from handler_core.prompts import NO_TEMPLATE, Chat
@@ -84,8 +85,8 @@ class ConversationTab(GenerationTab):
         if others:
             gr.Info("The file holds more, and only its first conversation was opened.")
         messages = case.input.chat.messages + [{"role": "assistant", "content": text} for text in case.references[:1]]
-        limits.enforce("max_messages", len(messages), "messages")
-        result = self.loaded(Chat(messages, tools=case.tools))
+        check_prompts([chat := Chat(messages, tools=case.tools)], limits)
+        result = self.loaded(chat)
         if not result.updates[self.message]:  # a draft stays
             del result.updates[self.message]
         return result

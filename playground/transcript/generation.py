@@ -12,6 +12,7 @@ from handler_core.errors import RequestError
 from handler_core.params import CONSTRAINTS
 from handler_core.prompts import Chat, Prompt
 from playground.transcript.turns import RAW, Replaced, Setup, Step, Transcript, Turn
+from playground.widgets import caller
 
 REDRAW_SECONDS = 0.1
 HEARTBEAT_SECONDS = 0.5  # Gradio closes a generator only at a yield
@@ -54,7 +55,7 @@ async def generate_turn(
     if sum(request.params.n for request in requests) > _MAX_COLUMNS:
         raise RequestError(f"at most {_MAX_COLUMNS} replies fit side by side; the APIs and evals take more", "n")
 
-    with core.stream(requests, raises=False) as stream:
+    with core.stream(requests, raises=False, caller=caller()) as stream:
         samples = [
             (label if request.params.n == 1 else f"{label}, sample {sample + 1}", parameters)
             for (label, parameters), request in zip(sets.items(), requests, strict=True)

@@ -18,7 +18,8 @@ from tests.helpers import app_process, user, wait_until
 from tests.models import generate, tiny_model, tiny_tokenizer
 
 REQUESTS, CLIENTS, TOKENS = int(os.environ.get("SOAK_REQUESTS", 300)), 32, 12
-HTTP_WAYS = ("", "v1/completions", "v1/chat/completions")
+HTTP_WAYS = ("", "v1/completions", "v1/chat/completions", "v1/responses")
+TOOLS = [{"type": "function", "function": {"name": "unused"}}]
 GRADIO_WAYS = ("/chat", "/complete", "/continue", "/handler", "/evaluate")
 
 
@@ -33,7 +34,9 @@ def references():
 
 
 def over_http(http, way, question, raw, parameters, fate, stream):
-    prompt = {"": {"inputs": raw}, "v1/completions": {"prompt": raw}}.get(way, {"messages": user(question)})
+    prompt = {"": {"inputs": raw}, "v1/completions": {"prompt": raw}, "v1/responses": {"input": question}}.get(
+        way, {"messages": user(question), "tools": TOOLS}
+    )
     timeout = httpx.Timeout(60, read=0.05 if fate == "cancelled" and not stream else 60)
     with (
         suppress(httpx.ReadTimeout) if fate == "cancelled" else nullcontext(),
@@ -42,7 +45,10 @@ def over_http(http, way, question, raw, parameters, fate, stream):
         assert response.status_code == (400 if fate == "invalid" else 200)
         if fate != "answered":
             return None
-        lines = [line.removeprefix("data: ") for line in response.iter_lines() if line and "[DONE]" not in line]
+        lines = [line.removeprefix("data: ") for line in response.iter_lines() if line.endswith(("}", "}]"))]
+        if way == "v1/responses":
+            last = json.loads(lines[-1])
+            return "".join(part["text"] for item in last.get("response", last)["output"] for part in item["content"])
         if way == "":
             last = json.loads(lines[-1])
             return (last if stream else last[0])["generated_text"]
@@ -58,7 +64,11 @@ def over_gradio(client, way, question, raw, parameters, fate):
         "/complete": [raw, parameters],
         "/continue": [user(question), "", parameters],
         "/handler": [{"inputs": raw, "parameters": parameters}],
-        "/evaluate": [[question], {"a": parameters}],
+        "/evaluate": [
+            [{"prompt": question, "__expected": "contains:a"}],
+            {"a": parameters, "b": parameters},
+            {"until_sure": True},
+        ],
     }
     job = client.submit(*arguments[way], api_name=way)
     if fate == "cancelled":
@@ -88,7 +98,8 @@ def test_soak(tiny_dir):
             fate = chance.choices(["answered", "cancelled", "invalid"], [7, 2, 1])[0]
             way, question = chance.choice([*HTTP_WAYS * 3, *GRADIO_WAYS]), chance.choice(list(expected))
             others = {
-                "cancelled": {"max_new_tokens": 400, "ignore_eos": True, "temperature": 1},
+                "cancelled": {"max_new_tokens": 400, "ignore_eos": True, "temperature": 1}
+                | chance.choice([{}, {"regex": f"[a-z ]{{{number % 50 + 300}}}"}]),
                 "invalid": {"top_p": 9},
             }
             asked = way, question, expected[question][0], {"max_new_tokens": TOKENS} | others.get(fate, {}), fate

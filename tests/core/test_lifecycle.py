@@ -171,3 +171,32 @@ def test_a_beam_search_holds_up_nobody_and_can_be_cancelled():
         assert reply(core, ids, max_new_tokens=8).ids == generate(tiny_model(), ids, 8)
         assert not list(search.arrived()) and core.driver.unfinished
     assert_drained(core)
+
+
+@pytest.mark.parametrize(("runner", "steps"), [("auto", 5), ("solo", 70)])
+def test_a_small_request_does_not_wait_behind_all_samples_of_another(runner, steps):
+    core = tiny_core(batch_size=8, runner=runner)
+    Stepped(core, PROMPTS[1], n=64, max_new_tokens=30, temperature=1, ignore_eos=True)
+    core.engine.step()
+    small = Stepped(core, PROMPTS[0], max_new_tokens=3)
+    for _ in range(steps):
+        core.engine.step()
+    assert small.ids == generate(tiny_model(), PROMPTS[0], 3)
+
+
+def test_a_short_prompt_does_not_wait_for_all_of_a_long_one():
+    core = tiny_core(step_tokens=16)
+    long, short = (Stepped(core, random_ids(length, length), max_new_tokens=1) for length in (400, 8))
+    core.engine.step()
+    assert short.finish and not long.finish
+
+
+def test_one_caller_cannot_fill_the_queue_of_a_public_app():
+    core = tiny_core(public=True, max_queue=20, max_caller_queue=8)
+    request = core.prepare(PROMPTS[0], LONG | {"n": 8})
+    with core.stream([request], caller="one"):
+        with pytest.raises(BusyError, match="HANDLER_MAX_CALLER_QUEUE"):
+            core.stream([request], caller="one")
+        core.stream([request], caller="other").close()
+    assert_drained(core)
+    core.stream([request], caller="one").close()

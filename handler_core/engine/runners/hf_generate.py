@@ -1,5 +1,7 @@
 """Requests with options that the engine lacks run outside the batch, through transformers' `generate`."""
 
+import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +16,7 @@ from handler_core.errors import RequestError
 from handler_core.params import CONSTRAINTS, FILTERS, Params
 
 _ENGINE_ONLY = ("presence_penalty", "frequency_penalty", "token_healing", "avoid", *CONSTRAINTS)
+_MAX_EXPONENT = 80  # of e, in float32
 
 
 def check_generate_options(params: Params) -> None:
@@ -22,6 +25,15 @@ def check_generate_options(params: Params) -> None:
         return
     if clash := next((name for name in _ENGINE_ONLY if name in params.changed()), None):
         raise RequestError(f"cannot be combined with {next(iter(options))}", clash)
+    if decay := params.exponential_decay_length_penalty:
+        start, factor = decay
+        if (
+            params.ignore_eos
+            or abs(start) > 2**31
+            or not 0 < factor <= 100
+            or min(params.min_new_tokens - start, 2**31) * math.log(factor) > _MAX_EXPONENT
+        ):
+            raise RequestError("overflows, or has no end token to favour", "exponential_decay_length_penalty")
     if 1 < params.num_beams < params.n:
         raise RequestError("cannot be more than num_beams", "n")
     if missing := next((name for name in options if not hasattr(GenerationConfig(), name)), None):
@@ -36,6 +48,7 @@ def run_generate(model: Any, sequences: list[Sequence], between_tokens: Callable
         prompt = torch.tensor([first.request.prompt_ids], device=model.device)
         with (
             _without_own_defaults(model),
+            _numeric_failures_explained(),
             torch.random.fork_rng(devices=[model.device] if model.device.type == "cuda" else []),
         ):
             torch.manual_seed(group[0].seed)
@@ -59,6 +72,16 @@ def _without_own_defaults(model: Any) -> Iterator[None]:
         yield
     finally:
         model.generation_config = own
+
+
+@contextmanager
+def _numeric_failures_explained() -> Iterator[None]:
+    try:
+        yield
+    except (OverflowError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search("probability tensor|multinomial|overflow", str(error)):
+            raise
+        raise RequestError("the parameters together overflow, or rule out every token") from None
 
 
 def score(model: Any, sequence: Sequence, ids: list[int], start: int) -> list[Token]:
@@ -110,6 +133,8 @@ class _StopCriteria(StoppingCriteria):
         stops = sequence.params.stop + sequence.params.stop_strings
         done = [sequence.cancelled.is_set() or sequence.aborted] * len(input_ids)
         if stops and not done[0]:
-            texts = map(sequence.vocabulary.decode, input_ids[:, len(sequence.request.prompt_ids) :].tolist())
+            longest = max(len(stop.encode()) for stop in stops)  # a token holds at least one byte
+            start = max(len(sequence.request.prompt_ids), input_ids.shape[1] - longest - 1)
+            texts = map(sequence.vocabulary.decode, input_ids[:, start:].tolist())
             done = [any(stop in text for stop in stops) for text in texts]
         return torch.tensor(done, device=input_ids.device)

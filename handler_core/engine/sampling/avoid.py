@@ -4,49 +4,74 @@ A reply is only known to be unwanted once it has ended. Its probability is then 
 path, and the sequence starts again. So no path is tried twice, and the others keep their relative odds.
 """
 
+import bisect
 import math
-from collections import defaultdict
+from dataclasses import dataclass, field
 
 import torch
 
 _SPARE_TRIES = 64  # one text can be spelled by several token paths
+_SPARE_TOKENS = 8192  # and white space around it can be of any length
+_MAX_TOKENS = 100_000  # of all tries together, since each is remembered
+
+
+@dataclass(slots=True)
+class _Node:
+    """The end of a path that has been tried."""
+
+    left: float = 1.0  # the share of its probability that is not ruled out
+    children: dict[int, "_Node"] = field(default_factory=dict)  # by token
 
 
 class AvoidedReplies:
     def __init__(self, texts: tuple[str, ...], temperature: float) -> None:
-        self._texts = {text.strip() for text in texts}
+        self._texts = sorted({text.strip() for text in texts})
         self._temperature = temperature
-        self._left: dict[tuple[int, ...], dict[int, float]] = defaultdict(dict)  # path > token > share not ruled out
-        self._steps: list[tuple[float, float]] = []  # per token: its probability, and what its alternatives have left
+        self._root = _Node()
+        self._node: _Node | None = self._root  # where this try stands, until it leaves the tried paths
+        self._steps: list[tuple[int, float, float]] = []  # each token, its probability, and what the others have left
+        self._tokens_left = _SPARE_TOKENS + min(16 * sum(map(len, self._texts)), _MAX_TOKENS)
         self.tries = 0
 
     def rejects(self, text: str) -> bool:
-        return text.strip() in self._texts
+        return self._first_from(text.strip()) == text.strip()
 
     def may_reject(self, start: str) -> bool:
-        start = start.strip()
-        return any(text.startswith(start) for text in self._texts)
+        text = self._first_from(start.strip())
+        return text is not None and text.startswith(start.strip())
 
-    def apply(self, logits: torch.Tensor, path: list[int]) -> None:
+    def apply(self, logits: torch.Tensor) -> None:
         self._probabilities = (logits.cpu().double() / self._temperature).softmax(-1)
-        for token, left in self._left.get(tuple(path), {}).items():
-            logits[token] += self._temperature * math.log(left) if left else -math.inf
+        for token, node in self._tried.items():
+            logits[token] += self._temperature * math.log(node.left) if node.left else -math.inf
 
-    def record(self, token: int, path: list[int]) -> None:
+    def record(self, token: int) -> None:
         alternatives = self._probabilities
         own = float(alternatives[token])
-        for other, left in self._left.get(tuple(path), {}).items():
-            alternatives[other] *= left
+        for other, node in self._tried.items():
+            alternatives[other] *= node.left
         alternatives[token] = 0
-        self._steps.append((own, float(alternatives.sum())))
+        self._steps.append((token, own, float(alternatives.sum())))
+        self._node = self._tried.get(token)
 
-    def exclude(self, path: list[int]) -> bool:
-        """Take the path out. False when nothing is left to try."""
+    def exclude(self) -> bool:
+        """Take this try's path out. False when nothing is left to try."""
+        path = [self._root]
+        for token, _, _ in self._steps:
+            path.append(path[-1].children.setdefault(token, _Node()))
         left = 0.0
-        for depth in reversed(range(len(path))):
-            self._left[tuple(path[:depth])][path[depth]] = left
-            own, alternatives = self._steps[depth]
+        for node, (_, own, alternatives) in zip(reversed(path), reversed(self._steps), strict=False):
+            node.left = left
             left = own * left + alternatives
-        self._steps.clear()
+        self._tokens_left -= len(self._steps)
+        self._node, self._steps = self._root, []
         self.tries += 1
-        return left > 0 and self.tries < _SPARE_TRIES + 4 * len(self._texts)
+        return left > 0 and self._tokens_left > 0 and self.tries < _SPARE_TRIES + 4 * len(self._texts)
+
+    @property
+    def _tried(self) -> dict[int, _Node]:
+        return self._node.children if self._node else {}
+
+    def _first_from(self, text: str) -> str | None:
+        at = bisect.bisect_left(self._texts, text)
+        return self._texts[at] if at < len(self._texts) else None

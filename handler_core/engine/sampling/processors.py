@@ -54,12 +54,10 @@ def presence_and_frequency_penalty(logits: Tensor, sequence: Sequence) -> None:
     logits[_index(counts, logits)] -= params.presence_penalty + params.frequency_penalty * uses
 
 
-@_when(lambda sequence: sequence.params.no_repeat_ngram_size)
+@_when(lambda sequence: sequence.ngrams)
 def no_repeat_ngram_size(logits: Tensor, sequence: Sequence) -> None:
-    ids, size = sequence.ids, sequence.params.no_repeat_ngram_size
-    start = ids[len(ids) - size + 1 :]
-    endings = {ids[end] for end in range(size - 1, len(ids)) if ids[end - size + 1 : end] == start}
-    logits[_index(endings, logits)] = -math.inf
+    assert sequence.ngrams
+    logits[_index(sequence.ngrams.endings(sequence.ids), logits)] = -math.inf
 
 
 @_when(lambda sequence: sequence.new_count < sequence.params.min_new_tokens)
@@ -89,7 +87,7 @@ def constraint(logits: Tensor, sequence: Sequence) -> None:
 @_when(lambda sequence: sequence.avoided)
 def avoid(logits: Tensor, sequence: Sequence) -> None:
     assert sequence.avoided
-    sequence.avoided.apply(logits, sequence.new_ids)
+    sequence.avoided.apply(logits)
 
 
 def _index(ids: Iterable[int], logits: Tensor) -> Tensor:

@@ -1,0 +1,24 @@
+"""The order in which replies get their seats: start-time fair queueing.
+
+Each request's replies take every turn from the current one on, so a new request goes beside the first replies of the
+others, and not behind their last. A caller's further requests each start one turn later.
+"""
+
+from collections.abc import Iterable
+
+from handler_core.engine.sequence import Sequence
+
+
+def assign_turns(samples: list[Sequence], present: Iterable[Sequence]) -> None:
+    first = samples[0]
+    rivals = [each for each in present if each.request.background == first.request.background]
+    now = min((each.turn for each in rivals), default=0)
+    siblings = [each.turn + 1 for each in rivals if each.cancelled is first.cancelled]
+    callers_others = {each.cancelled for each in rivals if each.caller == first.caller}
+    for turn, sequence in enumerate(samples, max(siblings, default=now + len(callers_others))):
+        sequence.turn = turn
+
+
+def priority(sequence: Sequence) -> tuple[bool, int]:
+    """The lowest goes first."""
+    return sequence.request.background, sequence.turn
