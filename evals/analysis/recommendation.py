@@ -42,7 +42,7 @@ def recommend(results: Results, score: str | None = None) -> Recommendation:
     votes = [each for each in tallies(results) if score == CLEAN or (score == PAIRWISE and each.corrected)]
     leader, is_sure, sentence = _by_votes(votes, results) if votes else _by_score(results, score, findings)
     if not results.is_finished:
-        sentence = f"Nothing to recommend yet: the run is not finished, and the lead of {leader} may not last."
+        sentence = "Nothing to recommend yet: the run is not finished, and the order of the sets may still change."
     return Recommendation(leader, is_sure and results.is_finished, sentence, findings)
 
 

@@ -4,6 +4,7 @@ const REPEAT_MILLISECONDS = 700;
 const toggled = new Map();
 const turns = () => element.closest(".turns");
 let following = true;
+let lastTop = 0;
 let lastOpened;
 let lastOnce = -Infinity;
 
@@ -34,8 +35,10 @@ element.addEventListener("click", (event) => {
 element.addEventListener("keydown", (event) => {
   if (event.key === "Enter" && event.target.matches("[data-action]:not(button)")) act(event);
 });
+// Only scrolling up stops it: the event of our own scrolling can come after the text has grown again.
 turns()?.addEventListener("scroll", ({ currentTarget: box }) => {
-  following = box.scrollHeight - box.scrollTop - box.clientHeight < 40;
+  following = box.scrollHeight - box.scrollTop - box.clientHeight < 40 || (following && box.scrollTop >= lastTop);
+  lastTop = box.scrollTop;
 });
 
 // A redraw resets what the visitor has folded, misses the values of controls, and does not follow growing text.

@@ -38,9 +38,10 @@ class EvalTab:
                 self.form = form = Form(core, panel, visitor)
             with gr.Tab("Runs", id="runs", render_children=True) as runs_tab:
                 self._runs_page, self._runs_message = stored(0), view(elem_id="runs-message")
-                self._runs, self._timer = view(elem_id="runs"), gr.Timer(1, active=False)
+                self._runs = view(elem_id="runs")
             with gr.Tab("Results", id="results", render_children=True):
                 self.results = results = ResultsView(core.settings, jobs, visitor)
+        self._timer = gr.Timer(1, active=False)  # inside a tab, it would not tick until that is first opened
         self._opening = [tab.select, runs_tab.select]
 
         inputs = [*form.inputs, *results.inputs]

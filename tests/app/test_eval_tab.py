@@ -156,11 +156,11 @@ def test_filters_downloads_and_votes_follow_the_screen_even_after_a_restart(visi
         me.press("preferences.jsonl")
         expect(me.tab.locator("#filter-message")).to_contain_text("No vote")
 
-        me.select("Vote blind: the baseline against", "a")
+        me.select("Vote blind: compare the baseline with", "a")
         shown = me.tab.locator("#pair section .text")
         expect(shown).to_have_count(2)
         other = shown.all_text_contents()
-        me.select("Vote blind: the baseline against", "b")
+        me.select("Vote blind: compare the baseline with", "b")
         expect(shown).not_to_have_text(other)
         preferred = shown.last.text_content()
         me.tab.get_by_role("button", name="B is better").evaluate(

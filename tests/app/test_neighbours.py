@@ -119,13 +119,22 @@ def test_no_request_hurts_the_one_beside_it(app, request_, parameters):
         (["a"], {"system": "s" * 100_000, "grid": {"top_k": [*range(900)]}}, "in common"),
         (["a"] * 500, {"scorers": ["judge:" + "r" * 200_000], "judge": "any"}, "MAX_WEB_CHARS"),
         ([{"q": "a" * 9000, "prompt": "a", "assert": [{"type": "equals", "value": "{{q}}" * 99}]}], {}, "assertions"),
-        (["a"], {"common": {"\ud800": 1}}, "unknown parameter"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
 )
 def test_a_costly_eval_is_refused(app, rows, options, said):
     with pytest.raises(AppError, match=said):
         Client(app.url, verbose=False).predict(rows, None, options, api_name="/evaluate")
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"), [("complete", ["a", {"\ud800": 1}]), ("evaluate", [["a"], None, {"common": {"\ud800": 1}}])]
+)
+def test_an_error_about_half_a_character_reaches_its_client(app, name, arguments):
+    with httpx.Client(base_url=app.url + "gradio_api/", headers={"Content-Type": "application/json"}) as http:
+        call = {"data": arguments, "fn_index": Client(app.url, verbose=False)._infer_fn_index(f"/{name}", None)}
+        http.post("queue/join", content=json.dumps(call | {"session_hash": name})).raise_for_status()
+        assert "unknown parameter" in http.get("queue/data", params={"session_hash": name}).text
 
 
 @pytest.mark.parametrize(

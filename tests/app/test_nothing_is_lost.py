@@ -156,6 +156,7 @@ def test_presets_of_two_browser_tabs_keep_their_seeds_and_share_one_side_by_side
     for each, name, seed in ((me, "one", 1234567890123456789), (other, "two", MAX_SEED)):
         each.unfold("Your presets")
         save_preset(each, name, seed=seed, temperature=1.5)
+    other.page.close()
     me.reload()
     for name, seed in (("two", MAX_SEED), ("one", 1234567890123456789)):
         me.choose("Preset", name)

@@ -12,7 +12,7 @@ from evals import evaluate, load_run
 from evals.sets import format_values
 from handler_core.core import Core
 from handler_core.settings import Settings
-from tests.app.test_eval_tab import status, upload
+from tests.app.test_eval_tab import lines, run
 from tests.evals.fakes import write_rows
 from tests.evals.test_cli import cli
 from tests.helpers import served
@@ -55,30 +55,24 @@ def test_all_five_give_the_same_outputs(tiny_dir, tmp_path, url, visit):
     assert essence(Client(url, verbose=False).predict(ROWS, SETS, OPTIONS, api_name="/evaluate")["outputs"]) == expected
 
     me = visit(url).open("Eval")
-    upload(me, file.read_text(), "p.jsonl")
+    me.upload(file.read_text(), "p.jsonl")
     expect(me.tab).to_contain_text("5 prompts")
-    me.unfold("How to read the file")
-    me.unfold("Grid, repeats and scoring")
-    me.set(
-        Grid=axis, Repeats=2, **{"Run seed": 3, "Few-shot examples": 1, "Values for every set": format_values(COMMON)}
-    )
+    me.cell(0, "parameters").fill(format_values(COMMON))
+    me.cell(0, "shots").fill("1")
+    me.set(Grid=axis, Repeats=2, **{"Run seed": 3})
     me.field("Scorers").fill(OPTIONS["scorers"][0])
     me.field("Scorers").press("Enter")
     me.field("Scorers").blur()
-    me.press("Run")
-    expect(status(me)).to_contain_text("Done: 32 of 32")
-    me.unfold("Download and export")
-    first = [json.loads(line) for line in me.download("results.jsonl").read_text().splitlines()]
+    expect(me.tab.locator("#size")).to_contain_text("32 outputs")
+    run(me, "p")
+    first = lines(me.download("results.jsonl"))
     assert essence(first) == expected and "regex" in first[0]["scores"]
 
-    me.page.reload()
-    me.open("Eval").choose("Open a run", "p-")
-    expect(me.tab).to_contain_text("4 prompts from p.jsonl")
-    me.press("Run")
-    expect(status(me)).to_contain_text("32 reused")
-    me.unfold("Download and export")
-    again = [json.loads(line) for line in me.download("results.jsonl").read_text().splitlines()]
-    assert [each["scores"] for each in again] == [each["scores"] for each in first]
+    me.press("Edit and run again")
+    expect(me.tab.locator("#form-message")).to_contain_text("Run makes a new run")
+    run(me, "p-2")
+    again = lines(me.download("results.jsonl"))
+    assert essence(again) == expected and [each["scores"] for each in again] == [each["scores"] for each in first]
 
 
 @pytest.mark.parametrize(

@@ -88,6 +88,7 @@ def test_nothing_of_an_avoided_reply_is_streamed(smol):
 @pytest.mark.parametrize("start", ['{"city": "S', '{"city":"Zü', '{\n  "city', '{"city": "Oslo"}', ""])
 def test_a_constraint_goes_on_from_its_prefix(smol, start):
     schema = {
+        "type": "object",
         "properties": {"city": {"type": "string", "maxLength": 9}},
         "required": ["city"],
         "additionalProperties": False,

@@ -130,8 +130,8 @@ def test_nan_in_the_pool_is_not_served_again(core):
 
 @pytest.mark.parametrize("method", ["forbidden", "advance"])
 def test_an_exception_in_a_grammar_fails_its_request_alone(core, monkeypatch, method):
-    monkeypatch.setattr(Constraint, method, lambda *_: 1 / 0)
     constrained = Stepped(core, PROMPTS[0], regex="[a-z]{9}")
+    monkeypatch.setattr(Constraint, method, lambda *_: 1 / 0)
     assert [each.ids for each in run_all(core)] == EXPECTED
     assert "ZeroDivisionError" in str(constrained.finish.error)
     assert_healthy(core)
