@@ -6,11 +6,11 @@ import numpy as np
 from numba import prange
 
 from handler_core.engine.kernels import simd
-from handler_core.engine.kernels.runtime import kernel
+from handler_core.engine.kernels.runtime import FEATURES, kernel
 from handler_core.engine.kernels.tile import MAX_ROWS, PANEL, WEIGHT_BYTES, Storage, multiply_tile
 
 _WITH_PRODUCTS = int(Storage.BFLOAT16_PRODUCTS)
-_PREFETCH_BYTES = 4096
+_PREFETCH_BYTES = 4096 if "avx512f" in FEATURES else 1024  # as measured on one CPU of each kind
 
 
 @kernel(parallel=True)
@@ -23,28 +23,29 @@ def matmul(matrix: Any, inputs: Any, output: Any, alpha: float, accumulates: int
         simd.store_bfloat16(simd.load(source + 4 * at), np.int64(narrowed.ctypes.data) + 2 * at)
     pair_bytes = 2 * PANEL * WEIGHT_BYTES[storage]
     tiles = -(-rows // MAX_ROWS)
-    for index in prange(panels):
+    # By tile and not by panel, so that the threads get equal shares of a narrow matrix.
+    for job in prange(panels * tiles):
+        index, tile = np.int64(job) // tiles, np.int64(job) % tiles
         start = np.int64(narrowed.ctypes.data) if storage == _WITH_PRODUCTS else source
         step = stride // 2 if storage == _WITH_PRODUCTS else stride
-        panel, column = weights + np.int64(index) * pairs * pair_bytes, np.int64(index) * PANEL * 4
-        for tile in range(tiles):
-            first, end = tile * rows // tiles, (tile + 1) * rows // tiles
-            # One tile reads ahead of itself. Several each fetch a share of the next panel while they compute.
-            ahead = panel + (_PREFETCH_BYTES if tiles == 1 else pairs * pair_bytes * (tiles + tile) // tiles)
-            target = np.int64(output.ctypes.data) + first * output.strides[0] + column
-            multiply_tile(
-                storage,
-                end - first,
-                panel,
-                pairs,
-                start + first * step,
-                step,
-                target,
-                output.strides[0],
-                scales + column,
-                biases + column,
-                ahead,
-                pair_bytes // tiles,
-                alpha,
-                accumulates,
-            )
+        panel, column = weights + index * pairs * pair_bytes, index * PANEL * 4
+        first, end = tile * rows // tiles, (tile + 1) * rows // tiles
+        # One tile reads ahead of itself. Several each fetch a share of the next panel while they compute.
+        ahead = panel + (_PREFETCH_BYTES if tiles == 1 else pairs * pair_bytes * (tiles + tile) // tiles)
+        target = np.int64(output.ctypes.data) + first * output.strides[0] + column
+        multiply_tile(
+            storage,
+            end - first,
+            panel,
+            pairs,
+            start + first * step,
+            step,
+            target,
+            output.strides[0],
+            scales + column,
+            biases + column,
+            ahead,
+            pair_bytes // tiles,
+            alpha,
+            accumulates,
+        )

@@ -35,7 +35,7 @@ class SampledToken:
 
 
 def sample(logits: torch.Tensor, sequences: list[Sequence], grammars: Grammars) -> list[SampledToken]:
-    """`logits` has one row a sequence."""
+    """`logits` has one row a sequence, and may be overwritten."""
     raw = logits.float()
     sampled = [SampledToken() for _ in sequences]
     if most := max(sequence.params.logprobs or 0 for sequence in sequences):
@@ -44,11 +44,12 @@ def sample(logits: torch.Tensor, sequences: list[Sequence], grammars: Grammars) 
         ):
             token.top_ids = ids[: sequence.params.logprobs or 0]
 
-    adjusted = raw.clone()
+    bests = raw.amax(-1)
+    adjusted = raw.clone() if any(sequence.params.logprobs is not None for sequence in sequences) else raw
     for row, sequence, token in zip(adjusted, sequences, sampled, strict=True):
         _process_row(row, sequence, token, grammars)
     by_filters: dict[Filters, list[int]] = defaultdict(list)
-    for row, (best, best_left) in enumerate(torch.stack([raw.amax(-1), adjusted.amax(-1)], -1).tolist()):
+    for row, (best, best_left) in enumerate(torch.stack([bests, adjusted.amax(-1)], -1).tolist()):
         if not math.isfinite(best):
             sampled[row].error = BrokenLogitsError()
         elif not sampled[row].error and not math.isfinite(best_left):
