@@ -25,7 +25,7 @@ _STORAGES = {
     torch.bfloat16: Storage.BFLOAT16,
     torch.int8: Storage.INT8,
 }
-_PANELS_PER_COPY = 32  # bounds the memory that packing takes on the way
+_PANELS_PER_COPY = 4  # larger temporaries fragment the heap, by gigabytes under int8
 
 
 def padded(width: int) -> int:
