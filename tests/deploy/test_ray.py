@@ -9,7 +9,7 @@ from evals.backends.cluster import RayBackend
 from evals.backends.local import LocalBackend
 from evals.runs.runner import run
 from handler_core.core import Core
-from handler_core.errors import RequestError
+from handler_core.errors import LoadError, RequestError
 from handler_core.settings import Settings
 from tests.evals.fakes import context_of, plan_of, questions, texts
 from tests.models import save_tiny
@@ -52,3 +52,10 @@ def test_a_cluster_takes_the_models_in_turn(tiny_dir, tmp_path, request):
         for options in ({}, {"ray": "local", "workers": 1})
     )
     assert spread == local and len(set(local)) == 4
+
+
+def test_a_cluster_without_cpus_is_named_as_the_cause(tiny_dir, request):
+    request.addfinalizer(ray.shutdown)
+    ray.init("local", num_cpus=0, include_dashboard=False, _node_ip_address="127.0.0.1")
+    with pytest.raises(LoadError, match="has a CPU"):
+        RayBackend("local", Settings(model=tiny_dir))
