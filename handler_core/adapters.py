@@ -141,6 +141,8 @@ class Adapters:
         base = {_unwrapped(key): value for key, value in self._peft.state_dict().items()}
         own = {}
         for key, saved in weights.items():
+            if ".modules_to_save." in key and key.replace(".modules_to_save.", ".") in weights:
+                continue  # peft saves a trained embedding layer twice, and loads it by its plain name
             if key not in expected and "lora_" not in key:
                 current = base.get(_unwrapped(key))
                 if current is not None and current.shape == saved.shape and torch.equal(saved.to(current), current):

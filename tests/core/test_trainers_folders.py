@@ -45,6 +45,7 @@ def grow(model):
     [
         {"modules_to_save": ["lm_head", "embed_tokens"], "save": {"save_embedding_layers": False}},
         {"save": {"save_embedding_layers": True}},
+        {"modules_to_save": ["lm_head"], "save": {"save_embedding_layers": True}},  # as TRL does for a cloned template
         {"trainable_token_indices": [VOCABULARY, VOCABULARY + 1], "save": {"save_embedding_layers": True}},
     ],
     ids=lambda config: next(iter(config)),
