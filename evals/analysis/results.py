@@ -176,6 +176,15 @@ class Results:
                 notes.append(
                     f"{len(failed):,} outputs {wording}. Case {failed[0].case_id}: {getattr(failed[0], field)}"
                 )
+        deciding = self.score_named(None)
+        unscored = [
+            each.case_id for each in self.outputs if not (each.error or each.score_error or deciding in each.scores)
+        ]
+        if unscored and deciding not in self.manifest.judged:
+            notes.append(
+                f"{len(set(unscored)):,} of {len(self.cases):,} prompts count in no mean of {deciding}, since it has "
+                f"nothing to check them against. The first is case {unscored[0]}."
+            )
         if thinking := sum("still_thinking" in each.faults for each in self.outputs):
             notes.append(f"{thinking:,} replies were cut off while thinking, and score 0. Raise max_new_tokens.")
         return notes

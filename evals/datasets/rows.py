@@ -57,6 +57,8 @@ def _unzipped(path: Path, limits: Limits) -> bytes:
 
 def _text_rows(text: str, suffix: str, name: str, options: ReadOptions, limits: Limits, notes: list[str]) -> Rows:
     names = options.header_names
+    if re.match(r"```\w*\n", text) and text.count("```") == 2 and text.rstrip().endswith("\n```"):
+        text = text[text.index("\n") : text.rindex("```")]  # copied from Markdown; the lines keep their numbers
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):
         return _unwrapped(json_rows(text, limits), options, notes)
     starts = re.match(r"(?:\s*(?:---|#.*)\n)*\s*(?:- +(\w+):\s|\w+:\s*\n\s*- )", text[:10_000])

@@ -246,3 +246,11 @@ def test_a_stray_quote_costs_only_its_row(tmp_path):
         "line 3",
         "line 7",
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.csv", 'question,answer\n"One, two?",4\nNo,010'), ("a.jsonl", "\n".join(map(json.dumps, ROWS)))],
+)
+def test_a_markdown_fence_around_a_file_is_no_row(tmp_path, name, text):
+    assert essence(saved(tmp_path, name, f"```{name[2:]}\n{text}\n```\n")) == essence(ROWS)

@@ -194,3 +194,9 @@ def test_the_general_set_is_varied_and_has_its_answers():
     cases = read_cases(BUILT_IN_SETS["general"], ReadOptions(), Limits()).cases
     assert len({case.question for case in cases}) == 200 and all(case.references for case in cases)
     assert len({case.column("topic") for case in cases}) >= 8
+
+
+def test_rows_without_a_reference_are_said_to_be_unscored(tmp_path):
+    cases = [*questions(3), Case(id="open", messages=user("q"))]
+    results = Results(run_into(tmp_path, Scripted(), cases, "a", "b:top_k=3", scorers=["exact"]))
+    assert any("1 of 4 prompts count in no mean of exact" in each and "case open" in each for each in results.notes)
