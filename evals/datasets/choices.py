@@ -1,7 +1,5 @@
 """Multiple choice: a row's options, and which of them its answer means."""
 
-import ast
-import json
 import re
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -10,7 +8,7 @@ from typing import Any
 
 from evals.cases import Case
 from evals.datasets.options import AnswerAs
-from evals.datasets.row import REFERENCE, Row, is_filled
+from evals.datasets.row import REFERENCE, Row, is_filled, parse_cell
 from handler_core.errors import RequestError
 from handler_core.recipe import Recipe
 from handler_core.templates import as_text
@@ -150,17 +148,12 @@ def letters_of(readings: Readings, ways: list[str]) -> list[str]:
 
 
 def _parsed(value: object) -> Any:
-    """A spreadsheet holds a list as JSON, as Python prints it, or as one option a line."""
+    """A spreadsheet holds a list as JSON, as Python prints it, one option a line, or with | between them."""
     if not isinstance(value, str):
         return value
-    if not value.lstrip().startswith(("[", "{")):
-        return [each.strip() for each in re.split(r"\n|\|", value) if each.strip()]
-    try:
-        if re.search(r"""['"]\s+['"]""", value) and "," not in re.sub(r"'[^']*'|\"[^\"]*\"", "", value):
-            raise ValueError("NumPy prints no commas, and Python would join the texts")
-        return json.loads(value) if value.lstrip()[1:].lstrip().startswith('"') else ast.literal_eval(value[:100_000])
-    except (ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-        raise RequestError("should be a JSON list", _OPTIONS) from None
+    if value.lstrip().startswith(("[", "{")):
+        return parse_cell(value, _OPTIONS)
+    return [each.strip() for each in value.split("\n" if "\n" in value.strip() else "|") if each.strip()]
 
 
 def _from_value(value: Any, name: str) -> Choices | None:

@@ -8,10 +8,11 @@ from pydantic import ValidationError
 
 from evals.cases import ID_FIELDS, Case, fields_of
 from evals.datasets.choices import Readings, read_choices
-from evals.datasets.conversations import is_message, read_conversation, read_history, split_rendered
-from evals.datasets.options import CONTEXTS, CONVERSATIONS, INSTRUCTIONS, PAIRS, QUESTIONS, TEXTS, ReadOptions
+from evals.datasets.conversations import is_message, read_conversation, read_history
+from evals.datasets.options import CONVERSATIONS, INSTRUCTIONS, QUESTIONS, ReadOptions
 from evals.datasets.references import ANSWERS, LABELS, read_assertions, read_references, read_tests, texts_of
 from evals.datasets.row import PROMPT, REFERENCE, Row
+from evals.datasets.user_turn import read_user_turn
 from handler_core.errors import RequestError
 from handler_core.messages import valid_text
 from handler_core.params import ALIASES, Params, clean, group_of, is_parameter
@@ -153,64 +154,19 @@ def _own_prompts(row: Row, options: ReadOptions) -> list[Parts]:
             raise RequestError("should be a list of {input, output} objects", "instances")
         row.take(PROMPT, *INSTRUCTIONS)
         rows = [Row(row.fields | each, row.limits) for each in instances]
-        return [_joined_parts(each) | {"references": read_references(each, None, None)} for each in rows]
-    return [_joined_parts(row)]
+        return [read_user_turn(each) | {"references": read_references(each, None, None)} for each in rows]
+    return [read_user_turn(row)]
 
 
 def _turns(turns: object, row: Row) -> Parts:
     if not isinstance(turns, list) or not all(isinstance(turn, str) for turn in turns) or not turns:
         return read_conversation(turns)
     given = row.take(REFERENCE, *ANSWERS)
-    references = given if isinstance(given, list) else [None] * (len(turns) - 1) + [given]
+    is_by_turn = isinstance(given, list) and len(given) <= len(turns)
+    references = given if is_by_turn else [None] * (len(turns) - 1) + [given]
     each = [texts_of(reference) for reference in [*references, *[None] * len(turns)][: len(turns)]]
     follow_ups = [{"content": turn, "references": own} for turn, own in zip(turns[1:], each[1:], strict=True)]
     return {"messages": [{"role": "user", "content": turns[0]}], "follow_ups": follow_ups, "references": each[0]}
-
-
-def _joined_parts(row: Row) -> Parts:
-    """One user turn of every field that is a part of the input."""
-    names = [name for name in (*INSTRUCTIONS, *TEXTS, *CONTEXTS, *QUESTIONS) if row.find([name])]
-    pair = next((pair for pair in PAIRS if all(row.find([name]) for name in pair)), ())
-    texts = {name: as_text(row.fields[name]) for name in names}
-    if not pair and (rendered := _rendered_chat(row, names)):
-        return rendered
-    asked = [texts[name] for name in names if name in (*INSTRUCTIONS, *QUESTIONS)]
-    if "text" in texts and any(each in texts["text"] for each in asked):
-        del texts["text"]  # the other fields again, formatted for training, with the answer
-    if "prompt" in texts:  # it is often made of the other fields
-        texts = {name: text for name, text in texts.items() if name == "prompt" or text not in texts["prompt"]}
-    parts = [text for name, text in texts.items() if row.take(PROMPT, name) is not None]
-    labelled = [f"{name.capitalize()}: {as_text(row.take(PROMPT, name))}" for name in pair]
-    if not (parts or labelled):
-        known = [
-            name
-            for name in (*QUESTIONS, *INSTRUCTIONS, *TEXTS, *CONTEXTS, *CONVERSATIONS, "inputs", "turns")
-            if name in row
-        ]
-        if known:
-            raise RequestError("is empty", known[0])
-        raise RequestError(
-            f"has no field such as prompt, messages or question; it has {row.names} (see --prompt-field)"
-        )
-    for name in texts.keys() & {*QUESTIONS, *TEXTS}:
-        valid_text(row.fields[name], "the prompt")
-    return {"text": "\n\n".join([*dict.fromkeys(parts), *filter(None, ["\n".join(labelled)])])}
-
-
-def _rendered_chat(row: Row, names: list[str]) -> Parts | None:
-    """A lone `text`, or DPO's `chosen` without a prompt, may hold the answer too. A dialogue to classify does not."""
-    name = "text" if names == ["text"] else "chosen" if not names else None
-    split = split_rendered(row.fields[name]) if name and isinstance(row.fields.get(name), str) else None
-    if not name or not split:
-        return None
-    other = row.find(each for each in (*ANSWERS, *LABELS) if each != name)
-    if other and as_text(row.fields[other]).strip() != split[1].strip():
-        return None
-    row.take("prompt and reference", name)
-    row.notes.append(
-        f"{name} holds a rendered chat: it is sent as raw text up to its last answer, which is the reference."
-    )
-    return {"prompt": split[0], "references": [split[1]]}
 
 
 def _text_or_conversation(value: object) -> Parts:
@@ -229,7 +185,10 @@ def _add_choices(parts: Parts, row: Row, options: ReadOptions) -> Readings | Non
     parts |= {"text": parts["text"] and choices.shown_after(parts["text"]), "options": choices.texts, "references": []}
     names = [field_name(options.reference_field)] if options.reference_field else (*ANSWERS, *LABELS)
     answer = None if choices.marked_right else row.take(REFERENCE, *names)
-    return choices.readings(answer) if answer is not None or choices.marked_right else None
+    readings = choices.readings(answer) if answer is not None or choices.marked_right else None
+    if readings and any(len(right) > 1 for right in readings.values()):
+        row.notes.append("Several options are right. A reply should pick one of them: picking several is wrong.")
+    return readings
 
 
 def _completed(parts: Parts, row: Row, options: ReadOptions) -> Parts:

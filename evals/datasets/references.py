@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from evals.datasets.conversations import answer_of, is_message
-from evals.datasets.row import REFERENCE, Row, is_filled
+from evals.datasets.row import REFERENCE, Row, is_filled, parse_cell
 from handler_core.errors import RequestError
 from handler_core.templates import as_text, field_name
 
@@ -15,6 +15,8 @@ ANSWERS = (
     *("answerkey", "answer_key", "answer_idx", "answer_index", "cop", "summary", "highlights"),
 )
 LABELS = ("label_text", "label_name", "label", "gold_label", "class", "intent", "sentiment")
+THRESHOLDS = ("_threshold", "threshold")
+_SEVERAL = ("answers", "references", "targets", "correct_answers")
 _VERDICTS = {"true": True, "1": True, "false": False, "0": False}
 _REPLIES = ("completion", "response", "output")
 _ASSERTION = re.compile(r"([a-z]+(?:-[a-z]+)*)(?:\(([\d.]+)\))?(?::(?!//)\s*(.*))?", re.DOTALL)
@@ -22,13 +24,13 @@ _ASSERTION = re.compile(r"([a-z]+(?:-[a-z]+)*)(?:\(([\d.]+)\))?(?::(?!//)\s*(.*)
 
 def read_references(row: Row, last_answer: str | None, field: str | None) -> list[str]:
     if field:
-        return texts_of(row.take(REFERENCE, field_name(field)))
+        return texts_of(_take_answers(row, field_name(field)))
     if (last_answer or row.find(_REPLIES)) and _is_rejected(row):
         row.notes.append("A reply that is labelled false is no reference.")
         return []
-    also = row.take(REFERENCE, "correct_answers")
+    also = _take_answers(row, "correct_answers")
     others = [each.strip() for each in also.split("; ")] if isinstance(also, str) else also
-    references = texts_of(row.take(REFERENCE, *ANSWERS)) + texts_of(others)
+    references = texts_of(_take_answers(row, *ANSWERS)) + texts_of(others)
     if not references and not last_answer:
         # A `category` beside a question is its topic, and beside a bare text it is what to predict.
         names = (
@@ -72,7 +74,22 @@ def read_assertions(row: Row) -> list[dict[str, Any]]:
     if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
         raise RequestError("should be a list of {type, value} objects", "assert")
     cells = [row.take("assertions", name) for name in row.fields if re.fullmatch(r"_expected\d*", name)]
-    return listed + [_assertion_of(as_text(cell)) for cell in cells if cell is not None]
+    if assertions := listed + [_assertion_of(as_text(cell)) for cell in cells if cell is not None]:
+        row.take("assertions", *THRESHOLDS)
+    return assertions
+
+
+def _take_answers(row: Row, *names: str) -> object:
+    """A list may be the one answer, or several right ones. Where the column's name does not tell, a note does."""
+    name, value = str(row.find(names)), row.take(REFERENCE, *names)
+    is_text_of_list = isinstance(value, str) and re.match(r"""\s*[\[{]\s*['"]""", value)
+    if is_text_of_list and name in _SEVERAL:
+        return parse_cell(value, name)
+    if is_text_of_list and value.lstrip().startswith("["):
+        row.notes.append(f"{name} holds a list as text, which is one reference. If any item is right, name it answers.")
+    if isinstance(value, list) and len(value) > 1 and isinstance(value[0], str) and name in _REPLIES:
+        row.notes.append(f"{name} is a list, of which any item is right. If the whole is the answer, write it as text.")
+    return value
 
 
 def _assertion_of(cell: str) -> dict[str, Any]:

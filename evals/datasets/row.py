@@ -1,5 +1,7 @@
 """One row's fields, and what each of them was used as."""
 
+import ast
+import json
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -53,3 +55,14 @@ class Row:
 
 def is_filled(value: object) -> bool:
     return bool(value.strip()) if isinstance(value, str) else value is not None and value != []
+
+
+def parse_cell(text: str, name: str) -> Any:
+    """A list or an object, as JSON or as Python prints it."""
+    try:
+        if re.search(r"""['"]\s+['"]""", text) and "," not in re.sub(r"'[^']*'|\"[^\"]*\"", "", text):
+            raise ValueError("NumPy prints no commas, and Python would join the texts")
+        is_json = text.lstrip()[1:].lstrip().startswith('"') and not re.search(r"""(?<!\\)",\s*'""", text)
+        return json.loads(text if is_json else json.dumps(ast.literal_eval(text.strip()[:100_000])))
+    except (ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+        raise RequestError("should be a JSON list", name) from None

@@ -64,7 +64,7 @@ def _text_rows(text: str, suffix: str, name: str, options: ReadOptions, limits: 
     starts = re.match(r"(?:\s*(?:---|#.*)\n)*\s*(?:- +(\w+):\s|\w+:\s*\n\s*- )", text[:10_000])
     if suffix in (".yaml", ".yml") or (starts and (starts[1] or "vars") in (*names, "vars", "id", "description")):
         limits.enforce("max_unpacked_bytes", _YAML_GROWTH * len(text), "the YAML file, once it is read")
-        found = parse_yaml(text)
+        found = parse_yaml(text, notes)
         rows = found if isinstance(found, list) else [found] if found else []
         return _unwrapped(_given_rows(rows, limits), options, notes)
     is_table = suffix in (".csv", ".tsv")

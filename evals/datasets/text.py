@@ -46,6 +46,16 @@ class _YamlLoader(yaml.SafeLoader):
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}
 
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self.respelled: dict[str, float] = {}  # such as 3.10
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        value = super().construct_object(node, deep)
+        if isinstance(value, float) and str(value) != node.value:
+            self.respelled[node.value] = value
+        return value
+
 
 for _tag, _pattern in {
     "bool": "true|false|True|False",
@@ -57,15 +67,21 @@ for _tag, _pattern in {
     _YamlLoader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(rf"(?:{_pattern})\Z"), None)
 
 
-def parse_yaml(text: str) -> Any:
+def parse_yaml(text: str, notes: list[str] | None = None) -> Any:
     try:
         loader = _YamlLoader(text)
         node = loader.get_single_node()
         if node and _expanded_size(node, {}) > len(text) + _MAX_ALIASED:
             raise LimitError("its YAML aliases expand too far")
-        return node and loader.construct_document(node)
+        value = node and loader.construct_document(node)
     except (yaml.YAMLError, RecursionError) as error:
         raise RequestError(f"not valid YAML: {' '.join(str(error).split())[:300]}") from None
+    if notes is not None and loader.respelled:
+        written, number = next(iter(loader.respelled.items()))
+        notes.append(
+            f"YAML reads {written[:40]} as the number {number}. Put such values in quotes to keep their spelling."
+        )
+    return value
 
 
 def _expanded_size(node: Any, known: dict[int, int]) -> int:

@@ -19,7 +19,7 @@ from handler_core.reasoning import Split, split_reasoning
 __all__ = ["AUTO", "BUILT_IN", "CLEAN", "Scoring", "runs_code"]
 
 AUTO = "auto"
-_VERSION = 2  # raise it when a built-in scorer changes, so that stored outputs are scored again
+_VERSION = 3  # raise it when a built-in scorer changes, so that stored outputs are scored again
 _STILL_THINKING = "it was cut off while thinking"
 
 

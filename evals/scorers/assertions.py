@@ -1,5 +1,6 @@
 """A row's own checks, as promptfoo's users write them. Only kinds that read text are known, so no row runs code."""
 
+import csv
 import re
 import time
 from collections import Counter
@@ -10,6 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 from rapidfuzz.distance import Levenshtein
 
 from evals.cases import Case
+from evals.datasets.references import THRESHOLDS
 from evals.scorers.structure import json_values, matches, same_json, schema_fault, whole_json
 from evals.scorers.types import Answer, Score, quoted
 from handler_core.errors import LimitError, RequestError
@@ -38,12 +40,11 @@ class Assertion(BaseModel):
 
     @property
     def texts(self) -> list[str]:
-        """A cell separates them with commas."""
-        return (
-            [*map(as_text, self.value)]
-            if isinstance(self.value, list)
-            else [each.strip() for each in self.text.split(",")]
-        )
+        """A cell separates them with commas, as a line of CSV does. An empty one would be in every reply."""
+        if isinstance(self.value, list):
+            return [text for each in self.value if (text := as_text(each))]
+        lines = csv.reader(self.text.splitlines(), skipinitialspace=True)
+        return [text for cells in lines for each in cells if (text := each.strip())]
 
     def passes(self, text: str) -> bool:
         return bool(_KINDS[self.kind](text, self)) != self.type.startswith("not-")
@@ -107,7 +108,9 @@ def check_all(cases: list[Case]) -> bool:
     """Whether any row has assertions. Raises for one that cannot be used."""
     deadline, has_any = time.thread_time() + _MAX_PATTERN_SECONDS, False
     for number, case in enumerate(cases):
-        has_any |= bool(assertions_of(case))
+        if assertions_of(case):
+            has_any = True
+            _threshold_of(case)
         if time.thread_time() > deadline + number / 1000:
             raise LimitError("the rows' patterns take too long to compile; simplify them", "assert")
     return has_any
@@ -121,7 +124,16 @@ def passes_assertions(answer: Answer) -> Score | None:
     failed = [each for each in checks if not each.passes(answer.text)]
     share = 1 - sum(each.weight for each in failed) / sum(each.weight for each in checks)
     reason = "; ".join(f"{each.type} {quoted(each.text) if each.text else ''}".strip() for each in failed)
-    return Score(float(share >= float(answer.case.column("threshold") or 1) - 1e-9), reason and f"fails {reason}")
+    return Score(float(share >= _threshold_of(answer.case) - 1e-9), reason and f"fails {reason}")
+
+
+def _threshold_of(case: Case) -> float:
+    cell = next(filter(None, (as_text(case.column(name)).strip() for name in THRESHOLDS)), "1")
+    if not re.fullmatch(r"0?[.,]\d+|0|1(?:[.,]0+)?", cell):
+        raise RequestError(
+            f"row {case.id}: its threshold is {quoted(cell)}, and should be a share from 0 to 1", "assert"
+        )
+    return float(cell.replace(",", "."))
 
 
 def _checked(check: Assertion) -> Assertion:
@@ -131,7 +143,8 @@ def _checked(check: Assertion) -> Assertion:
         )
     if check.text.startswith("file://"):
         raise RequestError("a value cannot come from a file; write it into the row")
-    if not check.text and check.kind not in ("equals", "is-json", "contains-json"):
+    values = check.texts if check.kind.endswith(("-all", "-any")) else check.text
+    if not values and check.kind not in ("equals", "is-json", "contains-json"):
         raise RequestError(f"{check.type} needs a value")
     if check.kind == "regex":
         matches("", check.text)

@@ -1,16 +1,20 @@
 """Which scorers suit the cases, and why."""
 
 import re
+from collections.abc import Callable
 from statistics import median
 
 from evals.cases import Case
 from evals.datasets.references import LABELS
-from evals.scorers import classes, numbers, structure
+from evals.scorers import choice, numbers, structure
 from evals.scorers.registry import CLEAN, TESTS, references_of
+from evals.scorers.types import quoted
 from handler_core.templates import as_text
 
 _FEW_CLASSES = 5
 _MAX_CLASSES = 500
+_MOST = 0.9  # so that an odd row does not change the scorer of all others
+_PROSE = re.compile(r"(?<![\\{])\b[^\W\d]{3}")
 _LATEX = re.compile(r"\\(?:boxed|[dt]?frac|sqrt|pi|left|cdot|infty)\b|\^\{?\d")
 
 
@@ -27,25 +31,28 @@ def _by_references(cases: list[Case], run_tests: bool) -> tuple[list[str], str]:
         return [TESTS], "the file has tests"
     if any(case.test and (case.entry_point or case.column("test_list")) for case in cases):
         return ["chrf" if references else CLEAN], "the file's tests run only with --run-tests"
-    if any(case.answer_schema for case in cases) and not _are_json(references):
+    are_json = _most(references, _is_json, "are JSON")
+    if any(case.answer_schema for case in cases) and not are_json:
         return ["json_schema", "json"], "the file has schemas"
     if not references:
         return [CLEAN], "the file has no references: it counts replies that end by themselves, without a fault"
-    if any(case.options for case in cases) or classes.are_letters(references):
+    if any(case.options for case in cases) or _are_letters(cases):
         return ["choice"], "the answers are options of multiple-choice questions"
     if any(_expects_call(case) for case in cases):
         return ["tool_calls"], "references are tool calls"
-    if _are_json(references):
+    if are_json:
         form = "json_schema" if any(case.answer_schema for case in cases) else "json"
-        return ["json_fields", form], "the references are JSON"
+        return ["json_fields", form], are_json
     different = len({each.strip().casefold() for each in references})
     is_short = median(len(each.split()) for each in references) <= 3
     if is_short and 1 < different <= _MAX_CLASSES and _is_labelled(cases):
         return ["label"], f"the references are labels of {different} classes"
-    if all(map(numbers.states_number, references)):
-        return ["number"], "every reference gives a number"
     if _are_mathematics(references):
         return ["math"], "the references are mathematical expressions"
+    if are_numbers := _most(references, numbers.states_number, "give a number"):
+        return ["number"], are_numbers
+    if not any(each.isalnum() for reference in references for each in reference):
+        return ["exact"], "the references are symbols"
     if is_short and 1 < different <= min(_MAX_CLASSES, max(_FEW_CLASSES, len(references) // 3)):
         return ["label"], f"the references are {different} classes"
     if is_short:
@@ -53,10 +60,21 @@ def _by_references(cases: list[Case], run_tests: bool) -> tuple[list[str], str]:
     return ["f1", "rouge_l", "chrf"], "the references are free text"
 
 
-def _are_json(references: list[str]) -> bool:
-    return bool(references) and all(
-        isinstance(next(iter(structure.whole_json(each)), None), dict | list) for each in references
-    )
+def _most(references: list[str], fits: Callable[[str], bool], claim: str) -> str:
+    """The claim as a reason, or nothing where too few references fit it."""
+    odd = [each for each in references if not fits(each)]
+    if not references or len(references) - len(odd) < _MOST * len(references):
+        return ""
+    exceptions = f", except {len(odd):,} of {len(references):,}, such as {quoted(odd[0])}" if odd else ""
+    return f"the references {claim}{exceptions}"
+
+
+def _is_json(reference: str) -> bool:
+    return isinstance(next(iter(structure.whole_json(reference)), None), dict | list)
+
+
+def _are_letters(cases: list[Case]) -> bool:
+    return all(choice.is_letter(each, case.question) for case in cases for each in references_of(case)[:1])
 
 
 def _expects_call(case: Case) -> bool:
@@ -70,7 +88,7 @@ def _is_labelled(cases: list[Case]) -> bool:
 
 
 def _are_mathematics(references: list[str]) -> bool:
-    def is_expression(text: str) -> bool:
-        return "\\boxed" in text or len(text.split()) <= 8
-
-    return any(map(_LATEX.search, references)) and all(map(is_expression, references))
+    """Some are LaTeX and no plain number, and most are not words."""
+    expressions = sum("\\boxed" in each or not _PROSE.search(each) for each in references)
+    has_latex = any(_LATEX.search(each) and not numbers.states_number(each) for each in references)
+    return has_latex and 2 * expressions > len(references)

@@ -9,6 +9,8 @@ from rapidfuzz.distance import LCSseq
 
 # Scripts written without spaces count each character as a word.
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
+# Each keeps the text's length. The lowercase of a dotted I would be two characters.
+_PLAIN = str.maketrans({"\u2212": "-", "\u2013": "-", "\u2019": "'", "\u0130": "I"})
 
 
 def exact(text: str, reference: str) -> float:
@@ -16,17 +18,19 @@ def exact(text: str, reference: str) -> float:
 
 
 def contains(text: str, reference: str) -> float:
-    return float(bool(mentions(folded(text), folded(reference))))
+    wanted = folded(reference.casefold())
+    return float(bool(whole_word_spans(text.casefold(), wanted.rstrip(".") or wanted)))
 
 
 def folded(text: str) -> str:
-    return " ".join(text.casefold().replace("\N{MINUS SIGN}", "-").split())
+    return " ".join(text.translate(_PLAIN).lower().split())
 
 
-def mentions(text: str, wanted: str) -> list[tuple[int, int]]:
-    """Where it stands as whole words: `n` is not in `lincoln`, nor `4` in `4.5` or `-4`. Both are `folded`."""
-    spans = []
-    for found in re.finditer(re.escape(wanted), text) if wanted else ():
+def whole_word_spans(text: str, wanted: str) -> list[tuple[int, int]]:
+    """`n` is not in `lincoln`, nor `4` in `4.5` or `-4`. `wanted` is `folded`."""
+    text, spans = text.translate(_PLAIN), []
+    pattern = r"\s+".join(map(re.escape, wanted.split()))
+    for found in re.finditer(pattern, text, re.IGNORECASE) if wanted else ():
         before, after = text[max(found.start() - 3, 0) : found.start()], text[found.end() : found.end() + 2]
         changes_number = wanted[0].isdigit() and re.search(r"(?<![\w)])(?:-\$?|\.)$", before)
         is_subtraction = wanted[0] == "-" and before[-1:].isalnum()

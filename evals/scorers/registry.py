@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from evals.cases import Case, digest
-from evals.scorers import assertions, classes, likelihood, matching, numbers, structure, symbolic
+from evals.scorers import assertions, choice, labels, likelihood, matching, numbers, structure, symbolic
 from evals.scorers.judge import DEFAULT_RUBRIC, JUDGE, PAIRWISE
 from evals.scorers.sandbox import passes_tests
 from evals.scorers.types import Answer, Score, ScoreFunction, Scorer
@@ -30,7 +30,7 @@ _AGAINST_REFERENCES: dict[str, ScoreFunction] = {
     "exact": _best_of(matching.exact),
     "contains": _best_of(matching.contains),
     "regex": _best_of(structure.matches),
-    "choice": classes.choice,
+    "choice": choice.choice,
     "number": numbers.same_number,
     "math": symbolic.same_expression,
     "f1": _best_of(matching.token_f1),
@@ -102,7 +102,7 @@ def _with_references(name: str, cases: list[Case]) -> Scorer:
         return Scorer(name, structure.fits_schema)
     if name == "label":
         names = sorted({each for case in cases for each in references_of(case)})
-        return Scorer(name, classes.label(names), digest(names))
+        return Scorer(name, labels.label(names), digest(names))
     return likelihood.loss() if name == "loss" else Scorer(name, _AGAINST_REFERENCES[name])
 
 

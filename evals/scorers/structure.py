@@ -19,6 +19,8 @@ from handler_core.tool_calls import calls_in_json, split_tool_calls
 _SCHEMA_SECONDS = 0.5
 _DECODER = json.JSONDecoder(parse_constant=int)  # `int` refuses NaN and Infinity
 _OPENING = re.compile(r'\{\s*["}]|\[\s*[\[{"\]]')
+_ANY_OPENING = re.compile(r'\{\s*["}]|\[')  # [1] is a list only where one is expected, and else a citation
+_CALL_MARK = re.compile(r"<tool_call>|<function|\[TOOL_CALLS\]|<\|python_tag\|>|^\s*\[\w+\(")
 _ANNOTATION = re.compile(
     r"[$].*|x-.*|title|description|default|examples|definitions|format|deprecated|then|else|nullable"
 )
@@ -73,12 +75,13 @@ def require_schema(reference: str) -> None:
 
 def json_fields(answer: Answer) -> Score | None:
     """The share of the reference's fields that the reply has with the same value. Nested fields count one by one."""
-    given = dict(_leaves(next(chain(whole_json(answer.text), json_values(answer.text)), None)))
     scores = []
     for reference in answer.references:
         wanted = next(iter(whole_json(reference)), None)
         if not isinstance(wanted, dict | list):
             raise RequestError(f"the reference {quoted(reference)} is no JSON object")
+        values = json_values(answer.text, _ANY_OPENING if isinstance(wanted, list) else _OPENING)
+        given = dict(_leaves(next(chain(whole_json(answer.text), values), None)))
         right = {path: path in given and same_json(given[path], value) for path, value in _leaves(wanted)}
         wrong = [path or "the whole" for path, is_right in right.items() if not is_right]
         reason = (
@@ -99,6 +102,8 @@ def calls_in(text: str) -> list[Any]:
 def tool_calls(answer: Answer) -> Score | None:
     """The same names and arguments, in any order. A reference without a call is met by a reply without one."""
     given, scores = calls_in(answer.text), []
+    if answer.references and not given and _CALL_MARK.search(answer.text):
+        return Score(0, "its call is not JSON with a name and arguments")
     for wanted in map(calls_in, answer.references):
         left = list(given)
         for call in wanted:
@@ -127,10 +132,10 @@ def whole_json(text: str) -> list[Any]:
         return []
 
 
-def json_values(text: str) -> Iterator[Any]:
+def json_values(text: str, openings: re.Pattern[str] = _OPENING) -> Iterator[Any]:
     """The objects and lists in a text, from its start. Of one that is broken, no inner part counts."""
     position = 0
-    while opening := _OPENING.search(text, position):
+    while opening := openings.search(text, position):
         try:
             value, position = _DECODER.raw_decode(text, opening.start())
             yield value

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from evals.scorers.statements import before_next_question
 from evals.scorers.types import Answer, Score
 from handler_core.errors import RequestError
 from handler_core.worker import Worker
@@ -14,7 +15,8 @@ _worker = Worker(Path(__file__).with_name("symbolic_worker.py"), _SECONDS)
 def same_expression(answer: Answer) -> Score | None:
     if not answer.references:
         return None
-    found = _worker.ask([answer.text[-_LAST_CHARACTERS:], [each[-_LAST_CHARACTERS:] for each in answer.references]])
+    text = before_next_question(answer.text)
+    found = _worker.ask([text[-_LAST_CHARACTERS:], [each[-_LAST_CHARACTERS:] for each in answer.references]])
     if found is None:
         return Score(0, f"its answer could not be compared within {_SECONDS} seconds")
     is_equal, given = found

@@ -77,6 +77,31 @@ def asked(reference):
         ("number", "The answer is 4 + 5 = 9, after 2 steps.", "9", 1),
         ("number", "The answer is 3 a day.\nSo 3*6=<<3*6=18>>18\nA: 18", "#### 18", 1),
         ("number", "1/0", "1", 0),
+        ("number", "The answer is \N{EN DASH}7.", "7", 0),
+        ("number", "Here is the answer:\n\n1. Left: 16 - 7 = 9\n2. Money: 9 * 2 = 18", "18", 1),
+        ("number", "**Answer:**\n\n16 - 7 = 9 eggs\n9 * 2 = 18", "18", 1),
+        ("number", "**Answer:**\n\n**18 dollars**\nIt took 2 steps.", "18", 1),
+        ("number", "Answer: 9 eggs x $2 = $18", "18", 1),
+        ("number", "The answer is 9 eggs because 16 - 9 = 7", "9", 1),
+        ("number", "The answer is 18.\n18 / 2 = 9", "18", 1),
+        ("number", r"The answer is \(18\), from 9 eggs.", "18", 1),
+        ("number", '{"answer": 18, "confidence": 0.9}', "18", 1),
+        ("number", "<answer>18</answer> in 2 steps", "18", 1),
+        ("number", "18\n\nShe sells 9 eggs at $2.", "18", 1),
+        ("number", "The answer is 18.\n\nQ: 3 and 2?\nA: The answer is 5.", "18", 1),
+        ("number", "She has 9.\nQuestion: and twice that?\n18", "18", 1),
+        ("number", "The answer is 18 or 19", "18", 0),
+        ("number", "18 or 19", "19", 0),
+        ("number", "The answer is 0.25 or 25%", "1/4", 1),
+        ("number", "The answer is 18 million", "18", 0),
+        ("number", "About $1.5 million", "1500000", 1),
+        (None, "12.5%", "12,5%", 1),
+        ("math", "The answer is 7.\n\nProblem: 1 + 1?\n\\boxed{2}", "7", 1),
+        ("contains", "It is O\N{RIGHT SINGLE QUOTATION MARK}Neill", "O'Neill.", 1),
+        ("contains", "STRASSE", "Straße", 1),
+        (None, "] ] ]", "] ]", 0),
+        (None, "Here:\n```json\n[1, 2]\n```", "[1, 2]", 1),
+        (None, 'See [1]: {"a": 2}', '{"a": 2}', 1),
         ("rouge_l", "the cat was under the bed", "the cat was found under the big bed", 6 / 7),
         ("rouge_l", "b a", "a b", 0.5),
     ],
@@ -103,7 +128,24 @@ def test_gsm8ks_own_solutions_are_right_also_in_the_form_of_openais_samples():
         *((text, "B") for text in ("A tree is an elm", "Not tin, but elm", "It is not A. The correct option is B")),
         ("A", "A"),
         ("A because it is hard", "A"),
+        ("The answer is A since tin grows", "A"),
         ("red elm", "C"),
+        ("B is incorrect. C is correct.", "C"),
+        ("Elm is tempting, but I pick C.", "C"),
+        ("A is wrong. It is the elm (B).", "B"),
+        ("Tin and red elm are wrong.\n\nFinal Answer: $B$", "B"),
+        ("Tin is a metal, and red elm is rare. So B is correct.", "B"),
+        ("The answer is B, and A is a metal", "B"),
+        ("B. elm\nTin is a metal.", "B"),
+        ("Elm. Tin is a metal.", "B"),
+        ("B\n\nQuestion: Which is a metal?\nA. tin\nB. elm\nAnswer: A", "B"),
+        ("Question: Which is a tree?\nAnswer: B", "B"),
+        ("答案是B", "B"),
+        *(
+            (text, None)
+            for text in ("B & C", "B\nC", "B, or maybe C", "B is correct. C is correct.", "Not B", "It is a")
+        ),
+        ("A. tin is a metal\nB. elm is a tree", None),
         *(
             (text, None)
             for text in ("A or B", "A, B", "tin or elm", "A. tin\nB. elm\nC. red elm", "I do not know", "E")
@@ -114,6 +156,62 @@ def test_the_option_that_a_reply_picks(text, picked):
     for letter in "ABC":
         rows = [{"question": "Which is a tree?", "choices": ["tin", "elm", "red elm"], "answer": letter}]
         assert value(rows, text) == (letter == picked)
+
+
+@pytest.mark.parametrize(
+    ("question", "options", "text"),
+    [
+        ("Which?", ["A dog", "A Roman coin"], "The answer is: A Roman coin"),
+        ("Which?", ["B. subtilis", "A. niger"], "A. niger"),
+        ("Which?", ["Vitamin B", "Vitamin A"], "It is vitamin A."),
+        ("Is it?", ["No", "Yes"], "Yes, there is no doubt"),
+        ("Which is false?", ["1 < 2", "2 < 1"], "B is wrong. A is correct."),
+    ],
+)
+def test_options_that_look_like_letters_or_verdicts(question, options, text):
+    assert value([{"question": question, "choices": options, "answer": "B"}], text) == 1
+
+
+def test_late_letters_are_options_where_the_question_lists_them():
+    listed = "Shape?\n" + "\n".join(f"({letter}) shape {n}" for n, letter in enumerate("ABCDEFGHIJK"))
+    assert value([{"input": listed, "target": each} for each in ("(K)", "(B)")], "The answer is K.") == 1
+    assert plan_for(asked("Y") + asked("N")).scoring.names[0] == "label"
+
+
+@pytest.mark.parametrize(
+    ("classes", "text", "named"),
+    [
+        ((True, False), "Yes, there is no doubt.", True),
+        ((True, False), "I have no idea.", None),
+        ((True, False), "No it is not", False),
+        ((True, False), "No\nThe passage says so.", False),
+        (("good", "bad", "fair"), "It is not at all good", None),
+        (("good", "bad", "fair"), "Good (not bad or fair)", "good"),
+        (("good", "bad", "fair"), "Not bad, good", "good"),
+        (("good", "bad", "fair"), "Good. It has no bad words.", "good"),
+        (("spam", "not spam"), "It isn't spam", "not spam"),
+        ((1.0, 0.0), "1", 1.0),
+        (("İade", "Kargo"), "İade", "İade"),
+    ],
+)
+def test_negations_and_spellings_of_classes(classes, text, named):
+    for right in classes:
+        assert value([{"text": "x", "label": each} for each in (right, *classes)], text) == (right == named)
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd", "scorer"),
+    [
+        ("{}", "12 apples", "number"),
+        ('{{"n": {}}}', "none", "json_fields"),
+        (r"\sqrt{{{}}}", "x^5 - x^4 + x^3 - x^2 + x - 1", "math"),
+        ("Town {}", "m^2", "contains"),
+    ],
+)
+def test_an_odd_reference_does_not_change_the_scorer(usual, odd, scorer):
+    scoring = plan_for([row for n in range(20) for row in asked(usual.format(n))] + asked(odd)).scoring
+    assert scoring.names[0] == scorer
+    assert scorer in ("math", "contains") or f"except 1 of 21, such as {odd!r}" in scoring.notes[0]
 
 
 @pytest.mark.parametrize("column", ["label", "answer"])
@@ -191,13 +289,21 @@ def test_tool_calls(text, expected):
 
 
 @pytest.mark.parametrize(
+    ("text", "expected"), [("Hi!", 1), ("<tool_call>{'name': 'weather'}</tool_call>", 0), ('[weather(city="Bern")]', 0)]
+)
+def test_a_broken_call_is_wrong_where_no_call_is_wanted(text, expected):
+    assert value(asked("Hello!"), text, "tool_calls") == expected
+
+
+@pytest.mark.parametrize(
     ("check", "passing", "failing"),
     [
         ("Paris", " Paris", "paris"),
         ("Note: 10:30", "Note: 10:30", "10:30"),
         ("contains: Par", "In Paris", "in paris"),
         ("not-icontains: {{city}}", "Bern", "PARIS"),
-        ("contains-any: a, b", "b", "c"),
+        ("contains-any: a, b,", "b", "c"),
+        ('contains-all: "1,000", m', "1,000 m", "1 000 m"),
         ({"type": "icontains-all", "value": ["a,", "b"]}, "A, B", "A B"),
         ("starts-with: Yes", "Yes, sir", "Oh Yes"),
         (r"regex: ^\d+$", "12", "12a"),
@@ -221,6 +327,13 @@ def test_all_of_a_rows_assertions_must_pass():
     assert (output.scores["assert"], output.reasons["assert"]) == (0, "fails contains 'b'")
 
 
+@pytest.mark.parametrize("threshold", [{"threshold": 0.5}, {"__threshold": "0,5"}])
+def test_a_threshold_lets_a_share_of_the_assertions_pass(threshold):
+    rows = [{"question": "?", "__expected1": "contains: a", "__expected2": "contains: b"} | threshold]
+    assert (value(rows, "a"), value(rows, "c")) == (1, 0)
+    assert "Not used" not in plan_for(rows).notes[0]
+
+
 @pytest.mark.parametrize(
     ("check", "cause"),
     [
@@ -229,6 +342,8 @@ def test_all_of_a_rows_assertions_must_pass():
         ({"assert": [{"type": "contains", "value": "file://x.py"}]}, "from a file"),
         ({"assert": [{"type": "contains", "value": "a", "transform": "output.trim()"}]}, "transform"),
         ({"__expected": "contains:"}, "needs a value"),
+        ({"__expected": "contains-all: ,"}, "needs a value"),
+        ({"__expected": "a", "threshold": 30}, "a share from 0 to 1"),
     ],
 )
 def test_an_assertion_that_we_cannot_check_is_an_error(check, cause):

@@ -97,6 +97,17 @@ def test_the_whole_file_settles_what_an_index_means_or_we_ask():
             user("Add 5\n\n5"),
             ["10"],
         ),
+        ({"prompt": "Translate.", "input": "ate"}, user("ate\n\nTranslate."), []),
+        ({"prompt": "Translate: ate", "input": "ate"}, user("Translate: ate"), []),
+        (
+            {"instruction": "Sum up", "text": "Sum up is a verb", "output": "No"},
+            user("Sum up\n\nSum up is a verb"),
+            ["No"],
+        ),
+        ({"question": "?", "answers": '["a", "b"]'}, user("?"), ["a", "b"]),
+        ({"question": "?", "answers": str(["O'Neill", "b"])}, user("?"), ["O'Neill", "b"]),
+        ({"question": "?", "answers": '{"text": ["a"], "answer_start": [1]}'}, user("?"), ["a"]),
+        ({"turns": ["?"], "reference": ["a", "b"]}, user("?"), ["a", "b"]),
         ({"instruction": "c", "output": "d", "history": [["a", "b"]]}, user("a") + said("b") + user("c"), ["d"]),
         ({"premise": "a", "hypothesis": "b", "label": "neutral"}, user("Premise: a\nHypothesis: b"), ["neutral"]),
         ({"text": "Fine", "label": 1, "label_text": "good"}, user("Fine"), ["good"]),
@@ -127,6 +138,21 @@ def test_the_whole_file_settles_what_an_index_means_or_we_ask():
 )
 def test_shapes(row, prompt, references):
     assert essence([row]) == [(prompt, references)]
+
+
+@pytest.mark.parametrize(
+    ("text", "note"),
+    [
+        ("- {prompt: 'Q: Who?', question: 'Who?'}", "question is not sent"),
+        ("- {question: 'Who?', text: 'Who? Red', answer: Red}", "text is not sent"),
+        ("- {question: 'Who?', answer: '[\"a\", \"b\"]'}", "a list as text, which is one reference"),
+        ("- {question: 'Who?', output: [a, b]}", "any item is right"),
+        ("- {question: 'Who?', choices: [x, y, z], answer: [A, C]}", "Several options are right"),
+        ("- {question: 'Which?', answer: 3.10}", "3.10 as the number 3.1"),
+    ],
+)
+def test_what_was_left_out_or_guessed_is_said(tmp_path, text, note):
+    assert note in " ".join(read(saved(tmp_path, "a.yaml", text)).notes)
 
 
 def test_a_conversation_keeps_its_tool_calls_and_results():
@@ -225,6 +251,7 @@ def test_limits_hold_for_the_unpacked_size(tmp_path):
     [
         ("a.csv", "Which is a tree?,tin,elm,oak,B\nWhat is read?,a cup,text,a bee,B\n", "no header"),
         ("a.txt", "Which is a tree?\ttin\telm\tB\nWhich is a metal?\ttin\telm\tA\n", "no header"),
+        ("a.csv", "question,answers\nWho?,['a' 'b']\n", "answers: should be a JSON list"),
         ("a.yaml", "- question: [a\n", "not valid YAML"),
         ("a.yaml", "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)), "aliases"),
         ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "several lists of rows: train, test"),

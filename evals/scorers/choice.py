@@ -1,0 +1,102 @@
+"""The option of a multiple-choice question that a reply picks."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from string import ascii_uppercase
+
+from evals.scorers.matching import folded
+from evals.scorers.mentions import Mention, mentions_in, names_in, spans_of
+from evals.scorers.statements import MARKUP, STATES, before_next_question
+from evals.scorers.types import Answer, Score
+
+_LETTER_REFERENCE = re.compile(r"\s*[(\[]?([A-Z])[)\].]?\s*", re.IGNORECASE)
+_LISTED_OPTION = re.compile(r"^[ \t]*\(?([A-Z])[.):]\s*(\S.*)$", re.MULTILINE)
+_DEFAULT_LETTERS = ascii_uppercase[:10]
+# "I" is a word too, and so is "A" at the start of a sentence.
+_LETTER = re.compile(
+    r"(?<![A-Za-z\d'\u2019°\\])"
+    r"(?:[AI](?! +(?!or\b|and\b|is\b|because\b)[a-z])|(?<=[a-z] )A|[B-HJ-Z]|[a-z](?=[).]|\W*\Z))"
+    r"(?![A-Za-z\d'\u2019]|[.-]\w)"
+)
+_OPENERS = rf"(?:{MARKUP}|[(\[{{]|\\text(?:bf)?|(?i:option|choice) )*"
+_OPENING = re.compile(_OPENERS)
+_PICKS = r"(?i:(?:option|choice)\**(?: is| would be|:)|\bI(?:'d| would| will)? (?:pick|choose|go with))"
+_STATED = re.compile(rf"(?:{STATES}|{_PICKS}|\\boxed){_OPENERS}\Z")
+_IS = r"[)*\"'.]* (?:is|are) (?:both |all |also )?"
+_CALLED_RIGHT = re.compile(rf"{_IS}(?:the )?(?:correct|right|best|answer)(?: \w+)?(?:[.,:;!\n]|\Z| because)")
+_CALLED_WRONG = re.compile(rf"{_IS}(?:incorrect|wrong|not (?:the )?(?:correct|right|answer))\b")
+_ENDS_SENTENCE = re.compile(r"[)*\"']*(?:[.!]\s|[.!]?\Z|\n| because)")
+_ASKS_FOR_THE_WRONG_ONE = re.compile(r"\b(?:not|except|false|incorrect|wrong|untrue)\b", re.IGNORECASE)
+
+
+def letter_of(reference: str) -> str | None:
+    found = _LETTER_REFERENCE.fullmatch(reference)
+    return found[1].upper() if found else None
+
+
+def is_letter(reference: str, question: str) -> bool:
+    """Late letters, such as Y and N, count only where the question lists them."""
+    letter = letter_of(reference)
+    return letter is not None and (letter in _DEFAULT_LETTERS or letter in dict(_LISTED_OPTION.findall(question)))
+
+
+def choice(answer: Answer) -> Score | None:
+    if not answer.references:
+        return None
+    options = dict(zip(ascii_uppercase, answer.case.options, strict=False)) or dict(
+        _LISTED_OPTION.findall(answer.sent.question)
+    )
+    by_text = {folded(text): letter for letter, text in options.items()}
+    right = {letter_of(each) or by_text.get(folded(each), "?") for each in answer.references}
+    question = _Question(
+        letters=options.keys() if options.keys() >= right else {*_DEFAULT_LETTERS, *right},
+        spellings={text.rstrip("."): letter for text, letter in by_text.items()},
+        asks_for_the_wrong_one=bool(_ASKS_FOR_THE_WRONG_ONE.search(_LISTED_OPTION.split(answer.case.question)[0])),
+    )
+    picked = question.picked_by(before_next_question(answer.text, question.picked_by))
+    if len(picked) != 1:
+        return Score(0, f"it picks several options: {', '.join(picked)}" if picked else "it picks no option")
+    return Score(float(picked[0] in right), f"it picks {picked[0]}")
+
+
+@dataclass
+class _Question:
+    letters: Collection[str]
+    spellings: dict[str, str]
+    asks_for_the_wrong_one: bool  # then calling an option wrong may pick it
+
+    def picked_by(self, text: str) -> list[str]:
+        """By the strongest sign: a stated answer, an option called right, one that opens the reply, any mention."""
+        mentions = self._mentions(text, with_lowercase=True)
+        stated = [each for each in mentions if _STATED.search(each.before)]
+        called_right = [each for each in mentions if self._is_called(_CALLED_RIGHT, each)]
+        return names_in(stated[-1:] or called_right or _leading(mentions) or self._mentions(text, with_lowercase=False))
+
+    def _mentions(self, text: str, *, with_lowercase: bool) -> list[Mention]:
+        """Without those that the text rules out."""
+        letters = [
+            (*found.span(), found[0].upper())
+            for found in _LETTER.finditer(text)
+            if (found[0].upper() if with_lowercase else found[0]) in self.letters
+        ]
+        mentions = mentions_in(text, [*letters, *spans_of(text, self.spellings)])
+        return [each for each in mentions if not (each.is_negated or self._is_called(_CALLED_WRONG, each))]
+
+    def _is_called(self, verdict: re.Pattern[str], mention: Mention) -> bool:
+        return not self.asks_for_the_wrong_one and bool(verdict.match(mention.after))
+
+
+def _leading(mentions: list[Mention]) -> list[Mention]:
+    """The mention that opens the reply. Where more lines open with a letter, it only goes through the options."""
+    if not mentions or not _OPENING.fullmatch((first := mentions[0]).text, 0, first.start):
+        return []
+    if not (_is_by_letter(first) or _ENDS_SENTENCE.match(first.after)):
+        return []
+    paragraph_end = (first.text + "\n\n").index("\n\n", first.end)
+    later = (each for each in mentions[1:] if each.start < paragraph_end and _is_by_letter(each))
+    return [first, *(each for each in later if each.before.rstrip(" (*").endswith("\n"))]
+
+
+def _is_by_letter(mention: Mention) -> bool:
+    return bool(_LETTER.match(mention.text, mention.start))

@@ -1,0 +1,82 @@
+"""Which of a few alternatives, such as options or classes, a text names, and which it rules out."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from evals.scorers.matching import folded, whole_word_spans
+
+Span = tuple[int, int, str]  # where the text names an alternative, and which
+
+_CONTEXT = 60  # characters on either side of a mention
+_NEGATION = re.compile(
+    r"(?:\b(?:not?|non|nor|neither|never|than|instead of)|n['\u2019]t)[ -]"
+    r"(?:(?:an?|the|option|about|be|seem|very|really|quite|entirely|at all) )*[(*\"']*$",
+    re.IGNORECASE,
+)
+_CONJUNCTION = re.compile(
+    r"[)*\"']*(?:,? (?:(?P<or>n?or)|and|&) (?:maybe |perhaps )?|(?P<comma>, ?)| ?/ ?)(?:option )?[(*\"']*",
+    re.IGNORECASE,
+)
+_SAME_AGAIN = re.compile(r"[^\w\n]{0,6}")  # as in "B. Paris"
+# The "no" of "no idea" is not an answer, and that of "no because" is.
+_DETERMINER = re.compile(r"no +(?!(?:because|since|as|but|or|and|for|i|it|he|she|th[ae]\w*|this)\b)\w", re.IGNORECASE)
+
+
+@dataclass
+class Mention:
+    """One alternative, or several that are named together, as in "A or B"."""
+
+    text: str
+    start: int
+    end: int
+    names: list[str]
+
+    @property
+    def before(self) -> str:
+        return self.text[max(0, self.start - _CONTEXT) : self.start]
+
+    @property
+    def after(self) -> str:
+        return self.text[self.end : self.end + _CONTEXT]
+
+    @property
+    def is_negated(self) -> bool:
+        return bool(_NEGATION.search(self.before))
+
+    def goes_on_with(self, other: "Mention") -> bool:
+        if other.names == self.names[-1:] and _SAME_AGAIN.fullmatch(self.text, self.end, other.start):
+            return True
+        joint = _CONJUNCTION.fullmatch(self.text, self.end, other.start)
+        if not joint or joint["or"]:
+            return bool(joint)
+        # A new clause starts in "not A, B" and in "it is B, and A is wrong".
+        return not (joint["comma"] and self.is_negated) and not other.after.startswith(" is ")
+
+
+def spans_of(text: str, spellings: Mapping[str, str]) -> Iterator[Span]:
+    """`spellings` leads from each `folded` way to write an alternative to its name."""
+    plain = folded(text)
+    for spelling, name in spellings.items():
+        for start, end in whole_word_spans(text, spelling) if spelling in plain else ():
+            if not (spelling == "no" and _DETERMINER.match(text, start)):
+                yield start, end, name
+
+
+def mentions_in(text: str, spans: Iterable[Span]) -> list[Mention]:
+    """Of "very good" and the "good" in it, the longer counts. Of equal spans, the first."""
+    found: list[Mention] = []
+    for start, end, name in sorted(spans, key=lambda span: (span[0], -span[1])):
+        if found and end <= found[-1].end:
+            continue
+        mention = Mention(text, start, end, [name])
+        if found and found[-1].goes_on_with(mention):
+            found[-1].names.append(name)
+            found[-1].end = end
+        else:
+            found.append(mention)
+    return found
+
+
+def names_in(mentions: Iterable[Mention]) -> list[str]:
+    return list(dict.fromkeys(name for each in mentions for name in each.names))

@@ -1,0 +1,19 @@
+"""Where a reply states its answer."""
+
+import re
+from collections.abc import Callable
+
+# The words before a stated answer, with the markup that may follow them.
+STATES = r"(?i:answer[*\"]*(?: is\b:?| would be\b|:|>)|answer\**(?=\n)|答案[是为]?[:\uff1a]?)"
+MARKUP = r"[\s*_$\"'`]|\\[(\[]"
+_NEXT_QUESTION = re.compile(r"\n[#* ]*(?:Q|Question|Problem|User|Human) ?\d*\**:")
+
+
+def states_answer(text: str) -> bool:
+    return bool(re.search(rf"{STATES}|\\boxed", text))
+
+
+def before_next_question(text: str, has_answer: Callable[[str], object] = states_answer) -> str:
+    """A base model may answer, and then make up another question and answer that too."""
+    first = _NEXT_QUESTION.split(text, maxsplit=1)[0]
+    return first if first != text and has_answer(first) else text
