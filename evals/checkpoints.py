@@ -3,8 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from evals.runs.records import Manifest
+from evals.spec import Spec
 from handler_core.errors import RequestError
 from handler_core.params import BASE
+from handler_core.templates import list_names
 from handler_core.training import Training, is_adapter
 
 
@@ -27,6 +30,29 @@ def spec_of_training(folder: Path, base: str | None) -> tuple[dict[str, Any], li
     if not base:
         notes.append("The training does not name its base, so that and drift are left out. Give it with --base.")
     return given | {"forgetting": True}, notes
+
+
+def notes_on_earlier_run(earlier: Manifest, training: Path, spec: Spec) -> list[str]:
+    """A trainer deletes old checkpoints, whose results stay. Refuses where those would not compare with the new."""
+    checkpoints = [each for each in earlier.sets if each.checkpoint and each.name != BASE]
+    for each in checkpoints:
+        source = Path(each.model or each.origin.adapters.get(each.name, ""))
+        if source.is_absolute() and source.exists() and not source.is_relative_to(training.resolve()):
+            raise RequestError(
+                f"holds the results of another training, such as {source}. Choose another folder.", "out"
+            )
+    gone = [each.name for each in checkpoints if each.name not in spec.sets]
+    if gone and earlier.spec.get("common") != spec.common:
+        raise RequestError(
+            f"holds {list_names(gone)}, which the training folder now lacks, under another prompt or other parameters. "
+            "Give those again, or choose another folder.",
+            "out",
+        )
+    return (
+        [f"{list_names(gone)} can no longer be exported: the training folder lacks it. Its results stay."]
+        if gone
+        else []
+    )
 
 
 def adapter_sets(names: list[str]) -> dict[str, dict[str, Any]]:

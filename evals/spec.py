@@ -183,20 +183,15 @@ def _resolved(name: str, value: Any, folder: Path) -> Any:
         return {key: _resolved(key, own, folder) for key, own in value.items()}
     if isinstance(value, list) and name != "data":
         return [_resolved(name, each, folder) for each in value]
-    if isinstance(value, str) and name in (
-        "data",
-        "out",
-        "model",
-        "base",
-        "profile",
-        "shots",
-        "scorers",
-        "train",
-        "judge",
-    ):
+    if name == "out" and value is not None:
+        return os.path.normpath(folder / str(value))
+    if isinstance(value, str) and name == "adapters":
+        label, equals, source = value.rpartition("=")
+        return f"{label}{equals}{_resolved('model', source, folder)}"
+    if isinstance(value, str) and name in ("data", "model", "base", "profile", "shots", "scorers", "train", "judge"):
         # A name that is no file there is a Hub id, or a built-in set, profile or scorer.
         file = re.sub(r":\w+$", "", value) if name in ("shots", "scorers") else value
-        is_path = name == "out" or Path(file).suffix in (".py", ".jsonl", ".csv") or os.path.exists(folder / file)  # noqa: PTH110
+        is_path = Path(file).suffix in (".py", ".jsonl", ".csv") or os.path.exists(folder / file)  # noqa: PTH110
         return os.path.normpath(folder / value) if is_path else value
     return value
 

@@ -20,6 +20,7 @@ _ENDINGS = {
     "equal": "The sets that were left are equal within {margin:g}.",
     "prompts": "The prompts ran out before more could be told.",
     "budget": "The budget ran out before more could be told.",
+    "rescored": "The run stopped by another score. To decide by this one, run it again until it is sure.",
 }
 
 
@@ -49,7 +50,8 @@ def recommend(results: Results, score: str | None = None) -> Recommendation:
 def _by_score(results: Results, score: str, findings: list[Finding]) -> tuple[str, bool, str]:
     """The leader was picked after looking, so its tests are corrected for every pair, and for every look."""
     scores, sequential = results.per_case(score).dropna(axis=1, how="all"), results.manifest.sequential
-    table, dropped = results.sign(score) * scores, sequential.dropped if sequential else {}
+    table = results.sign(score) * scores
+    dropped = sequential.dropped if sequential and score == results.score_named(None) else {}
     shared = table.drop(columns=list(dropped), errors="ignore").dropna()
     if shared.empty:
         return results.set_names[0], False, "Nothing to recommend: no prompt is scored in every set."
@@ -74,7 +76,7 @@ def _by_score(results: Results, score: str, findings: list[Finding]) -> tuple[st
     if not (others := [name for name in table if name != leader]):
         return leader, True, f"{leader} is the only set: {figure}."
 
-    is_last_left = len(ranked) == 1 and score == results.score_named(None)
+    is_last_left = len(ranked) == 1 and bool(dropped)
     beaten = [name for name in others if is_last_left or beats(leader, name)]
     close = [name for name in others if name not in (*beaten, *dropped, *collapsed, *overfitted)]
     if beaten:

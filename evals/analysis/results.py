@@ -20,7 +20,7 @@ from evals.analysis.statistics import estimate, pass_at
 from evals.cases import Case
 from evals.datasets.text import display_name
 from evals.runs.folder import RunFolder
-from evals.runs.records import TUNED, Output, RunSet
+from evals.runs.records import TUNED, Output, RunSet, scores_digest
 from evals.scorers import CLEAN
 from evals.scorers.faults import FAULTS
 from evals.scorers.matching import words
@@ -115,10 +115,15 @@ class Results:
 
     @cached_property
     def tuning_conclusion(self) -> str:
-        with suppress(OSError, ValueError, LookupError, TypeError):
+        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
             if TUNED in self.set_names and self.is_finished:
-                return str(json.loads(self.folder.tuning_file.read_bytes())["conclusion"])
+                record, scores = json.loads(self.folder.tuning_file.read_bytes()), self.scores_digest
+                return str(record["conclusion"]) if record.get("scores_digest", scores) == scores else ""
         return ""
+
+    @property
+    def scores_digest(self) -> str:
+        return scores_digest(self.outputs, self.score_named(None))
 
     @property
     def looks(self) -> int:

@@ -10,6 +10,7 @@ from evals.analysis.results import Results
 from evals.analysis.statistics import ALPHA, Difference, holm, paired, prompts_needed
 from evals.cases import Case
 from handler_core.errors import RequestError
+from handler_core.templates import list_names
 
 _SMALL_DIFFERENCE = 0.02  # what to size a study for, when none was seen
 
@@ -87,6 +88,12 @@ def between(
 ) -> list[Verdict]:
     """The new run's sets against the old run's of the same name, or against one baseline. Rows pair by content."""
     score = new.score_named(old.score_named(score))
+    rules = [
+        {each for each in run.manifest.spec.get("scorers", ()) if each.startswith(f"{score}:")} for run in (old, new)
+    ]
+    if all(rules) and rules[0] != rules[1]:
+        one, other = map(list_names, rules)
+        raise RequestError(f"{old.name} was scored by {one}, and {new.name} by {other}. Rescore one of them.")
     keyed = list(zip((old, new), _pairing(old, new), strict=True))
     before, after = (run.per_case(score).groupby(keys).mean() for run, keys in keyed)
     old_texts, new_texts = (run.texts.groupby(keys).first() for run, keys in keyed)
@@ -105,6 +112,18 @@ def between(
         for name, base in pairs.items()
     ]
     return _verdicts(compared, score, new.sign(score), max(old.looks, new.looks))
+
+
+def left_out(old: Results, new: Results, verdicts: list[Verdict], names: list[str]) -> list[str]:
+    """Notes on the prompts, and on those of the named sets, that `between` did not cover."""
+    notes = []
+    if (count := min(each.difference.count for each in verdicts)) < len(new.cases):
+        notes.append(
+            f"Only {count:,} of the {len(new.cases):,} prompts of {new.name} pair with a scored one of {old.name}."
+        )
+    if alone := [name for name in names if name not in {each.set for each in verdicts}]:
+        notes.append(f"Not compared, since {old.name} has no set of that name: {list_names(alone)}. See --baseline.")
+    return notes
 
 
 def _pairing(old: Results, new: Results) -> list[dict[str, str]]:

@@ -11,7 +11,7 @@ from typer import Argument, Option
 from evals.analysis.downloads import write_report
 from evals.analysis.results import Results
 from evals.backends.loader import BackendLoader
-from evals.checkpoints import spec_of_training
+from evals.checkpoints import notes_on_earlier_run, spec_of_training
 from evals.cli import options
 from evals.cli.display import note, progress_line, show_results
 from evals.runs.context import EvalContext
@@ -19,7 +19,7 @@ from evals.runs.execute import execute, plan_for_folder
 from evals.runs.folder import RunFolder, explained
 from evals.runs.plan import make_plan
 from evals.runs.tuning import DEFAULT_SPACE, Tuning
-from evals.sets import by_name, parse_set
+from evals.sets import by_name, parse_set, parse_values
 from evals.spec import SHORTHANDS, Spec, read_config, read_mapping
 from handler_core.errors import RequestError
 
@@ -153,7 +153,9 @@ def tune(
     stated = read_config(config) if config else {}
     search = {name: value for name in ("budget", "space") if (value := flags.pop(name))}
     flags["sets"] = [flags.pop("baseline") or "baseline"] if baseline or "sets" not in stated else None
-    _evaluate(*_spec(flags | {"tune": (stated.get("tune") or {}) | search}))
+    if not isinstance(in_config := stated.get("tune") or {}, dict):
+        raise RequestError("should be an object with budget and space", "tune")
+    _evaluate(*_spec(flags | {"tune": in_config | search}))
 
 
 def checkpoints(
@@ -195,9 +197,8 @@ def checkpoints(
     flags = dict(locals())
     given, notes = spec_of_training(training, flags.pop("base"))
     spec, out = _spec(flags | given)
-    earlier = RunFolder(out).manifest().sets if out and RunFolder(out).exists else []
-    if gone := [each.name for each in earlier if each.checkpoint and each.name not in spec.sets]:
-        notes.append(f"{', '.join(gone)} can no longer be exported: the training folder lacks it. Its results stay.")
+    if out and RunFolder(out).exists:
+        notes += notes_on_earlier_run(RunFolder(out).manifest(), training, spec)
     results = _evaluate(spec, out, notes)
     with explained(results.folder.path):
         write_report(results, curves := results.folder.path / "report.html")
@@ -211,13 +212,14 @@ def _spec(flags: dict[str, Any]) -> tuple[Spec, Path | None]:
     given = {name: value for name, value in flags.items() if name in (*Spec.model_fields, *SHORTHANDS) and value != []}
     for name in ("template", "prefill"):
         given[name] = given[name] and given[name].replace("\\n", "\n")
+    if given.get("common"):
+        given["common"] = {name: value for each in given["common"] for name, value in parse_values(each).items()}
     if given["shots"] and given["shots"].isdecimal():
         given["shots"] = int(given["shots"])
     if not (given["data"] or stated.get("data")):
         raise RequestError("Name a prompt file, or give `data` in --config.")
-    return Spec.of(stated | {"out": None, "progress": None}, given | {"system": given["system"] or None}), out and Path(
-        out
-    )
+    spec = Spec.of(stated | {"out": None, "progress": None}, given | {"system": given["system"] or None})
+    return spec, Path(out) if out else None
 
 
 def _evaluate(spec: Spec, out: Path | None, notes: Sequence[str] = ()) -> Results:

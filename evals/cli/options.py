@@ -54,9 +54,9 @@ Split = Annotated[str | None, _reading("A dataset's split, a workbook's sheet, o
 Subset = Annotated[str | None, _reading("A dataset's subset, such as `main`.")]
 SkipBadRows = Annotated[bool | None, _reading("Go on without rows that cannot be read.", "--skip-bad-rows")]
 
-Common = Annotated[str | None, _recipe("k=v,k=v that every set starts from.")]
+Common = Annotated[list[str] | None, _recipe("k=v,k=v that every set starts from. Repeatable.")]
 Template = Annotated[str | None, _recipe(r"Build the prompt from fields: 'Q: {question}\nA:'.")]
-System = Annotated[str | None, _recipe("A system prompt, in the place of the rows' own.")]
+System = Annotated[str | None, _recipe("A system prompt, in the place of the rows' own. For none: --common system=")]
 Shots = Annotated[str | None, _recipe("Few-shot examples: N of the data's rows, which are left out, or FILE[:N].")]
 Prefill = Annotated[str | None, _recipe("The start of every reply.")]
 Mode = Annotated[Literal["auto", "chat", "raw"] | None, _recipe("Send prompts as chat or as raw text.")]

@@ -13,7 +13,7 @@ from evals.analysis.findings import findings_of
 from evals.analysis.formats import FORMATS
 from evals.analysis.recommendation import recommend
 from evals.analysis.results import Results
-from evals.analysis.verdicts import between, within
+from evals.analysis.verdicts import between, left_out, within
 from evals.backends.loader import BackendLoader
 from evals.cli.display import note, progress_line, say, show_results, show_verdicts
 from evals.cli.options import Baseline, Folder, Judge, RunTests, Score, Scorers
@@ -75,11 +75,15 @@ def compare(
     verdicts = between(runs[0], runs[1], score, baseline, only) if newer else within(runs[0], score, baseline, only)
     for line in (f"{run.name}: {line}" for run in runs for line in run.problems):
         note(line)
+    judged = [verdict.set for verdict in verdicts] or [runs[-1].set_named(only).name]
+    if newer:
+        judged = [only] if only else runs[1].set_names
+        for line in left_out(runs[0], runs[1], verdicts, judged):
+            note(line)
     needs_pairs = min_score is None or margin is not None or fail_on == "not-better"
     if needs_pairs and (not verdicts or any(verdict.difference.count < 2 for verdict in verdicts)):
         raise RequestError("Nothing to compare: it takes two sets or two runs, with prompts that are scored in both.")
     show_verdicts(verdicts)
-    judged = [verdict.set for verdict in verdicts] or [runs[-1].set_named(only).name]
     checks = []
     if margin is not None:
         checks += [gates.margin_check(verdict, margin) for verdict in verdicts]

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
@@ -49,6 +50,13 @@ class _YamlLoader(yaml.SafeLoader):
     def __init__(self, text: str) -> None:
         super().__init__(text)
         self.respelled: dict[str, float] = {}  # such as 3.10
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        """PyYAML would keep only the last of two equal keys."""
+        keys = Counter(key.value for key, _ in node.value if isinstance(key.value, str)) if node.id == "mapping" else {}
+        if twice := [key for key, uses in keys.items() if uses > 1]:
+            raise RequestError(f"line {node.start_mark.line + 1}: the key {twice[0][:40]!r} stands twice")
+        return super().construct_mapping(node, deep)
 
     def construct_object(self, node: Any, deep: bool = False) -> Any:
         value = super().construct_object(node, deep)

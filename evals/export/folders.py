@@ -25,6 +25,10 @@ _ADAPTER_FILES = (
     "merges.txt",
     "added_tokens.json",
 )
+_NO_LAYOUT = (
+    "The evaluated prompts were put together from several columns. The export does not do that, so a request must "
+    "hold the whole prompt, as `cases` prints it. To ship the layout, evaluate with --template."
+)
 
 
 def write_endpoint(spec: ExportSpec, folder: Path) -> list[str]:
@@ -94,6 +98,7 @@ def _write_settings(spec: ExportSpec, folder: Path, files: dict[str, str]) -> li
         "parts": spec.prompt_parts,
         "fields": fields_in(spec.recipe.template or ""),
         "mode": spec.mode,
+        "layout_note": _NO_LAYOUT if spec.lacks_layout else "",
         "gradio": metadata.version("gradio"),
     }
     templates = jinja2.Environment(
@@ -123,6 +128,11 @@ def _request_notes(spec: ExportSpec) -> list[str]:
     notes, profile, carried = [], spec.chosen.origin.profile, ", ".join(spec.prompt_parts)
     sent = "a user's message" if spec.mode == "chat" else "raw text"
     notes.append(f"A string is sent as {sent}, as it was evaluated" + (f", with the {carried}." if carried else "."))
+    if spec.recipe.template and not spec.chosen.template:
+        (field,) = fields_in(spec.recipe.template)
+        notes.append(f"The text that all rows share is shipped as a template, so send only the {field}.")
+    if spec.lacks_layout:
+        notes.append(_NO_LAYOUT)
     if profile and profile.get("string_input", "raw") != spec.profile["string_input"]:
         mode = "raw" if spec.mode == "chat" else "chat"
         notes.append(f"The run's profile would have sent it otherwise. To keep that, evaluate with --mode {mode}.")
@@ -135,9 +145,7 @@ def _request_notes(spec: ExportSpec) -> list[str]:
         for inputs in map(spec.inputs_of, spec.cases)
         if not isinstance(inputs, str)
     ):
-        notes.append(
-            "Some rows have a system prompt, earlier turns or a prefill of their own: send those as a conversation."
-        )
+        notes.append("Some rows have a system prompt, earlier turns, a prefill or tools: send those as a conversation.")
     return notes
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from evals.cases import Case
+from evals.export.layout import is_assembled, shared_template
 from evals.runs.records import RunSet
 from evals.runs.tasks import parameters_of
 from handler_core.errors import RequestError
@@ -75,6 +76,7 @@ class ExportSpec:
     def recipe(self) -> Recipe:
         own = self.chosen.recipe
         shared = {"prefill": _shared(case.prefill for case in self.cases) or None}
+        shared["template"] = shared_template(self.cases)
         if self.mode == "raw":  # in a chat it is only the default, which a conversation's own replaces
             shared["system"] = self.system
         return own.model_copy(update={name: value for name, value in shared.items() if getattr(own, name) is None})
@@ -90,6 +92,11 @@ class ExportSpec:
             "prefill": recipe.prefill,
         }
         return [name for name, part in parts.items() if part]
+
+    @property
+    def lacks_layout(self) -> bool:
+        """Whether a client has to put its prompts together as the data's were."""
+        return not self.recipe.template and any(map(is_assembled, self.cases))
 
     @property
     def profile(self) -> dict[str, Any]:

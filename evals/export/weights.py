@@ -52,5 +52,6 @@ def _adapter_folder(spec: ExportSpec, source: str) -> Path:
 
 def _changed(source: str) -> RequestError:
     return RequestError(
-        f"These weights were not evaluated: {source} has changed or gone since the run. Evaluate it again first."
+        f"These weights were not evaluated: {source} has changed or gone since the run. "
+        "Evaluate it again first, or export another set."
     )

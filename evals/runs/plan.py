@@ -16,7 +16,7 @@ from evals.scorers import AUTO, Scoring
 from evals.sets import RECIPE_KEYS, EvalSet
 from evals.spec import Spec
 from handler_core.errors import RequestError
-from handler_core.profiles import load_profile
+from handler_core.profiles import Profile, load_profile
 from handler_core.recipe import Example, Recipe
 from handler_core.settings import Settings
 
@@ -78,6 +78,8 @@ def make_plan(
     notes = [found.describe_columns(), *found.notes, *notes] if found.roles else found.notes + notes
     if found.faults:
         notes.append(f"{len(found.faults):,} rows were skipped:\n{found.describe_faults()}")
+    if spec.adapters:
+        notes += _notes_on_unused_adapters(spec, settings, [*variants, *cases, options.profile])
     if from_web:
         settings.enforce("max_web_outputs", len(cases) * len(sets) * spec.repeats, "prompts times sets times repeats")
     if any(each.mode == "raw" for each in variants) and (
@@ -121,6 +123,17 @@ def _training_cases(name: str, options: ReadOptions, limits: Settings, notes: li
     skipped = f"; {len(found.faults):,} more could not be read" if found.faults else ""
     notes.append(f"The prompts were looked for among {len(found.cases):,} rows of {found.name}{skipped}.")
     return found.cases
+
+
+def _notes_on_unused_adapters(spec: Spec, settings: Settings, pickers: list[EvalSet | Case | Profile]) -> list[str]:
+    picked = [each.parameters.get("adapter") for each in pickers] + (
+        spec.tune.space.get("adapter", []) if spec.tune else []
+    )
+    return [
+        f"No set picks the adapter {name}, so it is not evaluated. Give a set adapter={name}."
+        for name in settings.adapters
+        if name not in picked
+    ]
 
 
 def _tuning_variants(spec: Spec, baseline: EvalSet) -> list[EvalSet]:

@@ -1,10 +1,12 @@
 """What a run folder holds. A change here needs a new format version and a migration."""
 
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from evals.cases import digest
 from evals.sets import EvalSet
 from handler_core.model_info import ModelInfo
 from handler_core.params import BASE
@@ -77,7 +79,7 @@ class Sequential(BaseModel):
     margin: float
     prompts: dict[str, int] = {}  # how many each set is due
     dropped: dict[str, str] = {}  # each beaten set, to the one that beat it
-    ending: Literal["winner", "equal", "prompts", "budget"] | None = None
+    ending: Literal["winner", "equal", "prompts", "budget", "rescored"] | None = None
 
 
 class Manifest(BaseModel):
@@ -135,6 +137,11 @@ class Output(Generated):
     def belongs_to(self, case_key: str | None) -> bool:
         """`case_key` is that of the case with this output's id, if there is one."""
         return case_key is not None and self.case_key in ("", case_key)
+
+
+def scores_digest(outputs: Iterable[Output], score: str) -> str:
+    """A conclusion that was drawn from these scores holds only while this stays the same."""
+    return digest(sorted((each.set, each.key, each.scores[score]) for each in outputs if score in each.scores))
 
 
 class Judgement(BaseModel):

@@ -2,6 +2,7 @@
 
 from evals.runs.context import EvalContext
 from evals.runs.judging import Judge
+from evals.runs.records import scores_digest
 from evals.scorers import Scoring
 from evals.spec import Spec
 from handler_core.errors import RequestError
@@ -17,8 +18,8 @@ def rescore(spec: Spec, context: EvalContext) -> None:
         )
         by_id, sets = {case.id: case for case in cases}, {each.name: each for each in manifest.sets}
         keys = {case.id: case.key for case in cases}
-        outputs, spare = [], folder.spare_outputs()
-        for output in folder.outputs():
+        earlier, outputs, spare = folder.outputs(), [], folder.spare_outputs()
+        for output in earlier:
             if output.set in sets and output.belongs_to(keys.get(output.case_id)):
                 output = output.model_copy(update={"case_key": keys[output.case_id]})
                 case, eval_set = by_id[output.case_id], sets[output.set]
@@ -39,4 +40,8 @@ def rescore(spec: Spec, context: EvalContext) -> None:
             "notes": scoring.notes + [note for note in manifest.notes if not note.startswith("Scored by")],
             "spec": manifest.spec | spec.model_dump(include={"scorers", "run_tests", "judge"}),
         }
+        sequential = manifest.sequential
+        if sequential and scores_digest(earlier, manifest.scorers[0]) != scores_digest(outputs, scoring.names[0]):
+            ending = sequential.ending and "rescored"
+            manifest.sequential = sequential.model_copy(update={"dropped": {}, "ending": ending})
         folder.commit(manifest.model_copy(update=changed), cases, outputs, spare)

@@ -13,6 +13,7 @@ from evals.runs.progress import Progress
 from evals.runs.records import Manifest, Output, RunSet, Sequential
 from evals.runs.tasks import check_template, planned_outputs
 from handler_core.errors import RequestError
+from handler_core.templates import list_names
 
 
 def run(plan: Plan, context: EvalContext, *, keep_other_sets: bool = False) -> Progress:
@@ -49,12 +50,7 @@ class RunState:
         self._earlier = {each.name: each for each in context.folder.manifest().sets} if context.folder.exists else {}
         self._judge = Judge(context, model, plan.cases) if (model := plan.spec.judge_set) else None
         self._forgetting = Forgetting(context, [*self._earlier.values()]) if plan.spec.forgetting else None
-        named = {each.name: each for each in plan.sets}
-        if keep_other_sets and self._earlier.keys() - named.keys():
-            for name, each in self._earlier.items():
-                if name in named or self._is_finished(each):
-                    self._sets[name] = each
-        self._sets |= named
+        self._arrange_sets(keep_other_sets)
         reused = sum(map(len, self.outputs.values()))
         self.progress = Progress(total=plan.size + reused, reused=reused)
 
@@ -79,6 +75,22 @@ class RunState:
             )
             self.outputs = {name: [each for each in outputs if each.set == name] for name in self.outputs}
             self.commit()
+
+    def _arrange_sets(self, keep_others: bool) -> None:
+        """The first of several named sets is the baseline. A lone one joins the run under the baseline that it has."""
+        named = {each.name: each for each in self._plan.sets}
+        others = [name for name in self._earlier if name not in named]
+        kept = [name for name in others if keep_others and self._is_finished(self._earlier[name])]
+        order = [*named][:1] if len(named) > 1 else []
+        order += [name for name in self._earlier if name in (*named, *kept)] if kept else []
+        self._sets = {name: named.get(name) or self._earlier[name] for name in [*order, *named]}
+        if kept:
+            baseline = next(iter(self._sets))
+            self._notes.append(f"Kept from before, as they were run: {list_names(kept)}. The baseline is {baseline}.")
+        if others and not keep_others:
+            self._notes.append(
+                f"No longer shown: {list_names(others)}. Their outputs are kept, should you name them again."
+            )
 
     def _needs_no_model(self, recorded: RunSet) -> bool:
         is_whole = len(self.outputs.get(recorded.name, ())) == len(self._plan.cases) * self._plan.spec.repeats

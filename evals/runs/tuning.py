@@ -79,6 +79,8 @@ def tune(plan: Plan, context: EvalContext) -> Tuning | None:
     assert plan.spec.tune
     budget, space = plan.spec.tune.budget, distributions(plan.spec.tune.space)
     notes = [f"Tuning starts from {plan.sets[0].name} alone; the other sets were not run."] if plan.sets[1:] else []
+    if plan.spec.repeats > 1:
+        notes.append("A tuning samples each prompt once, so repeats was not used.")
     plan = replace(plan, sets=plan.sets[:1], spec=plan.spec.model_copy(update={"repeats": 1}), notes=plan.notes + notes)
     if not plan.scoring.needs_text:
         raise RequestError("a tuning's budget is in generated tokens, so add a scorer that reads the replies", "scorer")
@@ -109,6 +111,7 @@ def tune(plan: Plan, context: EvalContext) -> Tuning | None:
         tokens = search.spent + sum({each.key: each.new_tokens for each in results.outputs}.values())
         tuning = Tuning(winner, within(results)[0], len(search.trials), tokens)
         record = {"conclusion": str(tuning), "budget": budget, "tokens": tokens, "trials": search.trials}
+        record["scores_digest"] = results.scores_digest
         context.folder.replace(context.folder.tuning_file, [json.dumps(record, indent=2), "\n"])
         return tuning
 

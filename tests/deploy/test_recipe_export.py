@@ -9,8 +9,11 @@ import sys
 import pytest
 
 from evals import evaluate
+from evals.datasets import ReadOptions, read_cases
 from handler_core.errors import RequestError
 from handler_core.recipe import Recipe
+from handler_core.settings import Limits
+from tests.evals.fakes import Scripted, run_into
 from tests.evals.test_cli import cli
 from tests.helpers import user
 from tests.models import save_adapter, save_tiny
@@ -30,6 +33,7 @@ RECIPES = {
     "prefill": (ROWS, {"prefill": "It is"}, "the user"),
     "all raw": (RAW, {"shots": 1, "system": "S", "template": "{prompt}:", "prefill": " x"}, "the user"),
     "shared": ([row | {"system": "Own.", "prefill": "x", "repetition_penalty": 1.5} for row in ROWS], {}, "the user"),
+    "instruction": ([{"instruction": "a {b", "input": row["question"]} for row in ROWS], {}, "the user"),
     "conversation": ([{"messages": user("a")}, {"messages": SYSTEM + TURNS}], {"system": "New."}, SYSTEM + TURNS),
 }
 CLIENT = """
@@ -69,6 +73,17 @@ def test_the_handler_writes_the_evaluated_reply_and_its_readmes_request_works(ti
     answers = answers_of(exchanges)
     assert [own["generated_text"] for own, _ in answers] == expected and len(set(expected)) == len(RECIPES)
     assert "system prompt was replaced" in answers[-1][0]["warning"] and "warning" not in answers[2][0]
+
+
+@pytest.mark.parametrize(
+    ("rows", "is_said"),
+    [([row | {"choices": ["a", row["hint"][1]]} for row in ROWS], True), (ROWS, False), ([{"messages": TURNS}], False)],
+    ids=["multiple choice", "questions", "conversations"],
+)
+def test_a_layout_that_is_not_shipped_is_said(tmp_path, rows, is_said):
+    run_into(tmp_path / "run", Scripted(), read_cases(rows, ReadOptions(), Limits()).cases, "a")
+    said = " ".join(cli("export", tmp_path / "run", "--out", tmp_path / "out").stdout.split())
+    assert {"hold the whole prompt" in each for each in (said, (tmp_path / "out/README.md").read_text())} == {is_said}
 
 
 def test_verify_notices_a_recipe_that_is_not_applied(tiny_dir, tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 from evals import load_run
 from evals.datasets import BUILT_IN_SETS
 from handler_core.core import Core
+from handler_core.errors import RequestError
 from handler_core.settings import Settings
 from handler_core.training import with_checkpoints
 from tests.evals.fakes import write_rows
@@ -64,6 +65,11 @@ def test_adapters_are_measured_as_peft_runs_them_and_only_new_ones_again(tiny_di
     assert "checkpoint-10" not in said and any(
         "checkpoint-2 " in note for note in load_run(tmp_path / "run").to_dict()["notes"]
     )
+    with pytest.raises(RequestError, match="checkpoint-2, which the training folder now lacks, under another prompt"):
+        cli(*command, "--system", "Be brief.")
+    shutil.copytree(tmp_path / "training", tmp_path / "other")
+    with pytest.raises(RequestError, match="another training"):
+        cli("checkpoints", tmp_path / "other", *command[2:])
 
     core = Core(with_checkpoints(Settings(model=str(tmp_path / "training"))))
     assert {"checkpoint-10", "checkpoint-20"} <= {*core.info.adapters}

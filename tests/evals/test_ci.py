@@ -62,6 +62,26 @@ def test_two_runs_of_one_file_pair_under_any_recipe(tmp_path, changed):
     assert "on 9 prompts" in cli("compare", tmp_path / "old", tmp_path / "new").stdout
 
 
+def test_the_first_named_set_is_the_baseline_also_in_a_folder_with_earlier_ones(tmp_path):
+    backend = Scripted(lambda task: "yes" if int(task.case_id) < task.parameters["top_k"] else "no")
+    for sets in (["v1:top_k=2", "v2:top_k=60"], ["v2:top_k=60", "v3:top_k=30"], ["v4:top_k=59"]):
+        run_into(tmp_path, backend, rows(60), *sets, keep_other_sets=True)
+    done = cli("compare", tmp_path, "--set", "v3", "--margin", 0.05)
+    assert done.exit_code == 1 and "v3 is worse than v2" in done.stdout
+    assert "The baseline is v2" in cli("report", tmp_path, "--format", "md").stdout
+
+
+def test_what_two_runs_do_not_share_is_said_and_still_gated(tmp_path):
+    old, new = passing(tmp_path / "old", 4, ["a"], a=4), passing(tmp_path / "new", 60, ["a", "b"], a=60, b=2)
+    done = cli("compare", old, new, "--min-score", 0.8)
+    assert done.exit_code == 1 and "b misses 0.8" in done.stdout
+    assert "Only 4 of the 60 prompts" in done.stderr and "no set of that name: b" in done.stderr
+    for folder, pattern in ((old, "^yes$"), (new, "y")):
+        cli("rescore", folder, "--scorer", f"regex:{pattern}")
+    with pytest.raises(RequestError, match="Rescore one of them"):
+        cli("compare", old, new)
+
+
 def test_formats_and_slices(tmp_path):
     passing(tmp_path, 40, ["old", "<n|ew>\x07"], old=35, new=15)
 

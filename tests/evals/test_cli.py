@@ -7,12 +7,20 @@ import pytest
 from typer.testing import CliRunner
 
 from evals.cli import app
+from evals.runs.folder import RunFolder
+from evals.spec import read_config
+from handler_core.errors import RequestError
 from tests.evals.fakes import Scripted, questions, run_into, texts, write_rows
 from tests.helpers import ROOT, user, wait_until
 
 
 def cli(*arguments):
     return CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)
+
+
+def saved(folder, config):
+    (folder / "eval.yaml").write_text(config)
+    return folder / "eval.yaml"
 
 
 def process(*arguments):
@@ -76,3 +84,20 @@ def test_report_and_rescore(tmp_path):
     printed = cli("rescore", tmp_path, "--scorer", "f1").stdout
     assert "0.667" in printed and "[red]a" in printed and "\x1b" not in printed
     assert cli("report", tmp_path).exit_code == 0 and "very same outputs" in (tmp_path / "report.html").read_text()
+
+
+def test_nothing_that_was_typed_is_lost_in_silence(tmp_path):
+    with pytest.raises(RequestError, match="the key 'a' stands twice"):
+        cli("run", "example", "--config", saved(tmp_path, "sets:\n  a: {}\n  a: {top_k: 1}"))
+    with pytest.raises(RequestError, match="tune: should be an object"):
+        cli("tune", "example", "--config", saved(tmp_path, "tune: 5"))
+    (tmp_path / "ad").mkdir()
+    config = saved(tmp_path, "out: 2024\nadapters: [mine=ad]")
+    assert read_config(config) == {"out": str(tmp_path / "2024"), "adapters": [f"mine={tmp_path / 'ad'}"]}
+    assert "No set picks the adapter mine" in cli("cases", "example", "--config", config).stderr
+
+
+def test_common_values_add_up(tiny_dir, tmp_path):
+    flags = ["--common", "temperature=0", "--common", "max_new_tokens=2", "--limit", 1, "--model", tiny_dir]
+    cli("run", "example", *flags, "--out", tmp_path)
+    assert RunFolder(tmp_path).manifest().sets[0].parameters == {"temperature": 0, "max_new_tokens": 2}

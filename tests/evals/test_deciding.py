@@ -22,7 +22,7 @@ from evals.datasets.overlap import overlap
 from evals.runs.execute import execute
 from evals.runs.records import Generated
 from handler_core.settings import Limits
-from tests.evals.fakes import Scripted, context_of, plan_of, questions, run_into, texts
+from tests.evals.fakes import Scripted, context_of, plan_of, questions, rescore, run_into, texts
 from tests.helpers import user
 
 NINE = [f"s{n}:top_k={n + 2}" for n in range(9)]
@@ -115,6 +115,16 @@ def test_until_sure_also_stops_at_the_margin_and_the_budget(tmp_path, options, s
     backend = Scripted(lambda task: f"answer {task.case_id}")
     results = Results(run_into(tmp_path, backend, numbered(1000), *NINE[:2], until_sure=True, **options))
     assert said in recommend(results).sentence and len(backend.asked) < 400
+
+
+def test_a_set_that_was_dropped_by_one_score_counts_again_by_another(tmp_path):
+    backend = Scripted(lambda task: f"answer {task.case_id}" if task.parameters["top_k"] == 2 else f"sorry {task.key}")
+    run_into(tmp_path, backend, numbered(60), "earlier:top_k=9")
+    folder = run_into(tmp_path, backend, numbered(60), *NINE[:2], until_sure=True, scorers=["exact", "regex:sorry"])
+    assert recommend(Results(folder)).set == "s0" and recommend(Results(folder), "regex").set == "s1"
+    assert any(note.startswith("No longer shown: earlier") for note in Results(folder).notes)
+    rescore(folder, ["regex:sorry"])
+    assert recommend(Results(folder)).set == "s1" and "stopped by another score" in recommend(Results(folder)).sentence
 
 
 def kinds(results):

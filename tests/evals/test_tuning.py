@@ -9,7 +9,7 @@ from evals.runs.folder import RunFolder
 from evals.runs.tuning import distributions, tune
 from evals.sets import parse_grid
 from handler_core.errors import RequestError
-from tests.evals.fakes import Scripted, context_of, plan_of, questions
+from tests.evals.fakes import Scripted, context_of, plan_of, questions, rescore
 
 SPACE = ["temperature=0.1:1.5", "top_p=0.5:1"]
 CASES = questions(200)
@@ -40,6 +40,13 @@ def test_it_gets_near_a_known_optimum_with_a_third_of_the_grids_tokens(tmp_path,
     results = Results(RunFolder(tmp_path))
     searched = {task.case_id for task in backend.asked[: -len(results.outputs)]}
     assert results.set_names == ["baseline", "tuned"] and not searched & results.cases.keys()
+
+
+def test_the_conclusion_holds_only_for_the_scores_that_it_came_from(tmp_path):
+    tuning, folder = tuned(tmp_path, Scripted(peaked), 8000), RunFolder(tmp_path)
+    for scorer, conclusion in (("regex:no", ""), ("exact", str(tuning))):
+        rescore(folder, [scorer])
+        assert Results(folder).tuning_conclusion == conclusion
 
 
 def test_on_pure_noise_it_rarely_declares_a_winner(tmp_path):
