@@ -145,6 +145,8 @@ def _value(name: str, written: str) -> Any:
     try:
         value = json.loads(written)
     except (ValueError, RecursionError):
+        if name == "choices" and "," in written:
+            raise RequestError('write a list as JSON, such as ["yes", "no"]', name) from None
         return written if name in ("regex", "model", "shots") else written.replace("\\n", "\n")
     if name in _TEXT_VALUED:
         return value if isinstance(value, str) else written

@@ -46,12 +46,12 @@ class _StoppedError(Exception):
 class Tuning:
     winner: RunSet
     verdict: Verdict
-    trials: int
+    candidates: int
     tokens: int
 
     def __str__(self) -> str:
         values = format_values(self.winner.values)
-        spent = f"{self.trials} candidates, {self.tokens:,} tokens"
+        spent = f"{self.candidates} candidates, {self.tokens:,} tokens"
         if self.verdict.outcome == "better":
             return f"Found better parameters, confirmed on prompts that the search never saw: {values} ({spent})."
         return f"Nothing beat the baseline on prompts that the search never saw. Its best try was {values} ({spent})."
@@ -109,7 +109,8 @@ def tune(plan: Plan, context: EvalContext) -> Tuning | None:
             return None
         results = Results(context.folder)
         tokens = search.spent + sum({each.key: each.new_tokens for each in results.outputs}.values())
-        tuning = Tuning(winner, within(results)[0], len(search.trials), tokens)
+        candidates = {format_values(each["values"]) for each in search.trials}
+        tuning = Tuning(winner, within(results)[0], len(candidates), tokens)
         record = {"conclusion": str(tuning), "budget": budget, "tokens": tokens, "trials": search.trials}
         record["scores_digest"] = results.scores_digest
         context.folder.replace(context.folder.tuning_file, [json.dumps(record, indent=2), "\n"])

@@ -34,7 +34,7 @@ window.handlerLab = (() => {
 
   // Gradio sends no more events once it has lost a stream, but people go on typing.
   addEventListener("input", ({ target }) => {
-    const name = target.matches("textarea") && names?.[target.closest(".block")?.id];
+    const name = target.matches("textarea[data-testid=textbox]") && names?.[target.closest(".block")?.id];
     if (name) keep(name, target.value);
   });
   // The second click of two would send again. The server checks too, but can be late.
@@ -67,5 +67,5 @@ window.handlerLab = (() => {
     }
   };
 
-  return { keep, restore };
+  return { keep, saved, restore };
 })();

@@ -8,6 +8,9 @@ let lastTop = 0;
 let lastOpened;
 let lastOnce = -Infinity;
 
+// An edit that was neither saved nor cancelled comes back when its turn is edited again.
+const draftName = (box) => `edit of ${box.defaultValue}`;
+
 function copy(code) {
   getSelection().selectAllChildren(code); // without HTTPS there is no clipboard, but Ctrl+C still works
   navigator.clipboard?.writeText(code.textContent);
@@ -16,7 +19,9 @@ function copy(code) {
 function act(event) {
   const target = event.target.closest("[data-action]");
   if (!target) return;
-  const data = { ...target.dataset, text: target.closest(".editor")?.querySelector("textarea").value };
+  const box = target.closest(".editor")?.querySelector("textarea");
+  const data = { ...target.dataset, text: box?.value };
+  if (box) handlerLab.keep(draftName(box), null);
   if (data.action === "copy") return copy(target.closest("section").querySelector("pre"));
   if ("once" in data) { // the second click of two would land on what the first has brought
     if (event.timeStamp - lastOnce < REPEAT_MILLISECONDS) return;
@@ -32,6 +37,7 @@ element.addEventListener("click", (event) => {
   if (fold) toggled.set(fold.dataset.fold, !fold.open);
   act(event);
 });
+element.addEventListener("input", ({ target }) => target.matches(".editor textarea") && handlerLab.keep(draftName(target), target.value));
 element.addEventListener("keydown", (event) => {
   if (event.key === "Enter" && event.target.matches("[data-action]:not(button)")) act(event);
 });
@@ -45,6 +51,7 @@ turns()?.addEventListener("scroll", ({ currentTarget: box }) => {
 watch("value", () => requestAnimationFrame(() => {
   for (const fold of element.querySelectorAll("details")) fold.open = toggled.get(fold.dataset.fold) ?? fold.open;
   for (const control of element.querySelectorAll("[data-value]:not(input:focus)")) control.value = control.dataset.value;
+  for (const box of element.querySelectorAll(".editor textarea")) box.value = handlerLab.saved(draftName(box)) ?? box.value;
   const opened = element.querySelector(".alternatives, .editor, .case");
   if (opened && opened.textContent !== lastOpened) opened.scrollIntoView({ block: "nearest" });
   if (following && turns() && !turns().querySelector(".alternatives, .editor")) turns().scrollTop = turns().scrollHeight;

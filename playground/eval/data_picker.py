@@ -51,7 +51,7 @@ class DataPicker:
                 [self.source],
                 [self.source, *self.options.values()],
             )
-        on(clear.click, lambda values: self.reset({}) | {self.added: packed([])}, [self.source], self.fields.values())
+        on(clear.click, lambda values: self.reset({}) | self.with_added([]), [self.source], self.fields.values())
 
     def reset(self, source: dict[str, str], values: Values | None = None) -> Values:
         return {self.source: packed(source)} | {each: each.value for each in self.options.values()}
@@ -77,6 +77,13 @@ class DataPicker:
                     raise RequestError("The uploaded file has expired. Upload it again.")
                 return file, None
         return None, None
+
+    def with_added(self, cases: list[Case]) -> Values:
+        return {self.added: packed([case.model_dump(exclude_defaults=True) for case in cases])}
+
+    def after_rename(self, name: str, renamed: str, values: Values) -> Values:
+        is_source = unpacked(values[self.source], {}) == {"run": name}
+        return {self.source: packed({"run": renamed})} if is_source else {}
 
     def added_cases(self, values: Values) -> list[Case]:
         try:

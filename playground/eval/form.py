@@ -23,7 +23,7 @@ from playground.eval.sets_editor import SetsEditor, as_rows, factored
 from playground.eval.wording import LABELS, error_text, reworded
 from playground.panel.panel import Panel
 from playground.transcript.display import token_runs
-from playground.widgets import Values, notice, on, packed, render, show_errors_in, unpacked, view
+from playground.widgets import Values, notice, on, render, show_errors_in, unpacked, view
 
 _PREVIEWED = 3
 _TUNING_BUDGET = 50_000
@@ -89,8 +89,8 @@ class Form:
     def run_name(self, values: Values) -> str:
         return (values[self._options["name"]] or "").strip()
 
-    def filled_from(self, results: Results, name: str) -> Values:
-        """The form that makes this run again."""
+    def filled_from(self, results: Results, name: str, values: Values) -> Values:
+        """The form that makes this run again, with the exchanges that have been added since."""
         manifest, notes = results.manifest, [f"Run makes a new run. {name} stays as it is, and lends its outputs."]
         tune, scorers = manifest.spec.get("tune") or {}, manifest.spec.get("scorers", [])
         if manifest.judge and not any(each.partition(":")[0] in (JUDGE, PAIRWISE) for each in scorers):
@@ -110,10 +110,13 @@ class Form:
         if tune.get("space"):
             own["space"] = "\n".join(_axis(name, choices) for name, choices in tune["space"].items())
         sets = {each.name: each.values_on(self._core.info.model) for each in manifest.sets}
+        in_run = {case.content_digest for case in results.cases.values()}
+        added = [case for case in self.data.added_cases(values) if case.content_digest not in in_run]
         return (
             self.data.reset({"run": name})
             | {field: own.get(key, field.value) for key, field in self._options.items()}
-            | {self.data.added: packed([]), self._sets.rows: as_rows(*factored(sets))}
+            | self.data.with_added(added)
+            | {self._sets.rows: as_rows(*factored(sets))}
             | {self.message: notice(" ".join(notes), "info")}
         )
 

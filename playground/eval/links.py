@@ -19,7 +19,7 @@ from playground.tabs.base import GenerationTab
 from playground.tabs.chat import ChatTab
 from playground.tabs.completion import CompletionTab
 from playground.tabs.continuation import ContinuationTab
-from playground.widgets import Values, notice, on, packed
+from playground.widgets import Values, notice, on
 
 
 class Links:
@@ -51,8 +51,9 @@ class Links:
         except HandlerError as error:
             transcript.error = str(error)
             return tab.redraw(transcript)
-        gr.Info(f"Added to the Eval tab's prompts, with the reply as its reference ({len(added)} so far).")
-        return {self._data.added: packed([case.model_dump(exclude_defaults=True) for case in added])}
+        reference = "with the reply as its reference" if added[-1].references else "all as a prompt, with no reference"
+        gr.Info(f"Added to the Eval tab's prompts, {reference} ({len(added)} so far).")
+        return self._data.with_added(added)
 
     def _clicked(self, values: Values, click: gr.EventData) -> Values:
         try:

@@ -141,13 +141,11 @@ class ResultsView:
             raise RequestError("There is no such download.")
         with explained(Path("the downloads")):
             writers[name](file := new_download(name))
-        is_filtered = len(ids) < len(results.cases) and name != "preferences.jsonl"
-        return (
-            file,
-            f"{name} lists the {len(ids):,} of {len(results.cases):,} prompts that pass the filters."
-            if is_filtered
-            else "",
-        )
+        if len(ids) == len(results.cases):
+            return file, ""
+        if name == "preferences.jsonl":
+            return file, f"{name} holds all votes, whatever the filters."
+        return file, f"{name} lists the {len(ids):,} of {len(results.cases):,} prompts that pass the filters."
 
 
 @lru_cache(maxsize=16)

@@ -1,6 +1,7 @@
 """The editor of a new run's sets. Its value is rows of text: what all sets start from, and then each set."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from playground.eval.wording import LABELS
 from playground.widgets import Values, asset, packed, render, unpacked
 
 _OWN_COLUMNS = ("system", "template", "prefill", "shots", "mode")
+_NEW_LINE = re.compile(r",? ?\n(?= *\w+ *=)")  # separates parameters, as a comma does
 _STARTING_SETS: dict[str, Any] = {"greedy": {"temperature": 0}, "warm": {"temperature": 0.7, "top_p": 0.9}}
 
 Sets = Mapping[str, Mapping[str, Any]]
@@ -68,7 +70,7 @@ def _row(name: str, values: Mapping[str, Any]) -> dict[str, str]:
 
 def _values(row: dict[str, str], label: str) -> dict[str, Any]:
     try:
-        values = parse_values(row.get("parameters", ""))
+        values = parse_values(_NEW_LINE.sub(",", row.get("parameters", "")))
         own = {name: row[name] for name in _OWN_COLUMNS if row.get(name)}
         if twice := sorted(own.keys() & values.keys()):
             raise RequestError("is also given among the parameters; keep one", LABELS[twice[0]])

@@ -55,7 +55,7 @@ class EvalTab:
             (results.status, results.message),
             (results.top, results.message),
         ):
-            on(clicked.select, self._click_handler(place), results.inputs, [*outputs, *form.fields.values()])
+            on(clicked.select, self._click_handler(place), inputs, [*outputs, *form.fields.values()])
 
     @property
     def kept_fields(self) -> dict[str, Any]:
@@ -141,7 +141,9 @@ class EvalTab:
             case "open":
                 updates |= self._opened(name)
             case "edit":
-                updates |= self.form.filled_from(store.results(name), name) | {self._views: gr.Tabs(selected="new")}
+                updates |= self.form.filled_from(store.results(name), name, values) | {
+                    self._views: gr.Tabs(selected="new")
+                }
             case "stop":
                 if job := self._jobs.running().get(store.open(name).path):
                     job.stop.set()
@@ -150,6 +152,7 @@ class EvalTab:
             case "rename":
                 renamed = store.rename(name, str(click.get("text")).strip())
                 updates |= self.results.opened(renamed) if is_open else {}
+                updates |= self.form.data.after_rename(name, renamed, values)
             case "delete":
                 store.delete(name)
                 updates |= self.results.opened("") if is_open else {}

@@ -6,6 +6,7 @@ from evals.analysis.results import Results
 from evals.analysis.voting import next_pair, tallies
 from evals.cases import digest
 from evals.runs.folder import as_line
+from evals.runs.records import Vote
 from handler_core.errors import RequestError
 from playground.eval.selection import Selection
 from playground.widgets import notice, render
@@ -16,14 +17,14 @@ _WINNERS = {"a": 0, "tie": None, "b": 1}
 def ballot(results: Results, selection: Selection, is_running: bool) -> str:
     if is_running:
         return notice("Voting starts once the run has ended or is stopped.", "info")
-    pair, votes = next_pair(results, selection.baseline, selection.rival), results.folder.votes()
+    pair = next_pair(results, selection.baseline, selection.rival)
     return render(
         "vote.html",
         pair=pair,
         token=pair and digest(pair.case_id, pair.keys),
         case=pair and results.as_sent(pair.case_id, selection.baseline),
         tallies=tallies(results),
-        count=len(votes),
+        count=len(_positions(results.folder.votes(), selection)),
     )
 
 
@@ -31,10 +32,17 @@ def cast(results: Results, selection: Selection, click: Any) -> None:
     folder = results.folder
     with folder.locked():
         if click.get("action") == "undo":
-            if str(len(votes := folder.votes())) == click.get("count"):
-                folder.replace(folder.votes_file, map(as_line, votes[:-1]))
+            own = _positions(votes := folder.votes(), selection)
+            if own and str(len(own)) == click.get("count"):
+                del votes[own[-1]]
+                folder.replace(folder.votes_file, map(as_line, votes))
             return
         pair = next_pair(results, selection.baseline, selection.rival)
         if not pair or click.get("pair") != digest(pair.case_id, pair.keys) or click.get("action") not in _WINNERS:
             raise RequestError("That pair has a vote already, or is no longer shown. This click was not counted.")
         folder.append(folder.votes_file, pair.model_copy(update={"winner": _WINNERS[click["action"]]}))
+
+
+def _positions(votes: list[Vote], selection: Selection) -> list[int]:
+    """Of the votes between the two sets on screen."""
+    return [at for at, vote in enumerate(votes) if {*vote.sets} == {selection.baseline, selection.rival}]

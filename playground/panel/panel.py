@@ -147,12 +147,17 @@ class Panel:
         if name not in self.presets.built_in:
             return {}
         adapter = self.controls["adapter"].component  # a built-in preset is about decoding, not about weights
-        return self.show(self.presets.built_in[name]) | {adapter: gr.skip()}
+        return self.show(self.presets.built_in[name]) | {adapter: gr.skip(), self._name: ""}
 
     def _save(self, values: Values) -> Values:
         name = (values[self._name] or "").strip()
         saved = self.presets.save(name, self.as_preset(self._core.info.defaults, self.parameters(values)))
-        return saved | {self._preset: name, self._message: notice(f"Saved {name}.", "info")}
+        said = (
+            f"Saved {name}, in the place of its earlier values."
+            if name in self.presets.own(values)
+            else f"Saved {name}."
+        )
+        return saved | {self._preset: name, self._message: notice(said, "info")}
 
     def _delete(self, values: Values) -> Values:
         name = (values[self._name] or "").strip()

@@ -136,8 +136,8 @@ class GenerationTab:
         updates = {}
         for name, (before, after) in transcript.undo().items():
             now = values[self.fields[name]] or ""
-            if now == after or not after:
-                updates[self.fields[name]] = before if now in (after, before) else f"{before}\n\n{now}"
+            typed_since = "" if now in (after, before) else now
+            updates[self.fields[name]] = "\n\n".join(filter(None, [before, typed_since]))
         values.update(updates)  # so that this is no step of its own
         return ActionResult(updates=updates)
 

@@ -63,4 +63,6 @@ class ContinuationTab(ConversationTab):
         return ActionResult((*turns, Turn("assistant", prefill)), {self.message: "", self._prefill: ""}, generates=True)
 
     def _step(self, transcript: Transcript, values: Values) -> ActionResult:
-        return replace(self._start(transcript, values), overrides={"max_new_tokens": values[self._step_tokens] or 1})
+        if (tokens := values[self._step_tokens] or 1) < 1:
+            raise RequestError("should be at least 1", "Tokens per step")
+        return replace(self._start(transcript, values), overrides={"max_new_tokens": tokens})

@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 
 from evals import load_run
 from evals.datasets import BUILT_IN_SETS
+from evals.runs.folder import RunFolder
 from handler_core.core import Core
 from handler_core.settings import Settings
 from handler_core.training import with_checkpoints
@@ -123,6 +124,34 @@ def test_nothing_overwrites_a_run_and_a_new_one_reuses_its_outputs(visit, core, 
         assert sorted(each.name for each in tmp_path.iterdir()) == ["kept 问题", "sums-2"]
 
 
+def test_typed_sets_and_added_exchanges_outlive_a_reload_an_edit_and_a_rename(visit, core, tmp_path):
+    with served(core, runs_dir=tmp_path) as url:
+        me = visit(url).open("Eval")
+        me.upload(ROWS)
+        me.cell(1, "parameters").fill("stop=END\ntemperature=0")
+        me.cell(2, "system").fill("Be brief.")
+        me.page.wait_for_timeout(300)
+        me.cell(2, "system").dispatch_event("input")  # one that changes nothing is followed by no save of the whole
+        me.reload()
+        expect(me.cell(2, "system")).to_have_value("Be brief.")
+        run(me, "sums")
+        assert RunFolder(tmp_path / "sums").manifest().sets[0].parameters == {"stop": ["END"], "temperature": 0}
+
+        me.open("Chat").set(max_new_tokens=2)
+        me.say("one more")
+        me.press("Add to the eval")
+        expect(me.page.get_by_text("1 so far")).to_be_visible()
+        me.open("Eval").press("Edit and run again")
+        expect(me.tab.locator("#form-message")).to_contain_text("sums stays")
+        me.view("Runs")
+        me.page.on("dialog", lambda dialog: dialog.accept("renamed"))
+        me.press("Rename")
+        expect(me.tab.locator(".runs h4")).to_have_text(["renamed"])
+        me.view("New run")
+        run(me, "sums")
+        assert len(load_run(tmp_path / "sums").outputs) == 14
+
+
 def test_filters_downloads_and_votes_follow_the_screen_even_after_a_restart(visit, tmp_path):
     cases = [case.model_copy(update={"columns": {"kind": f"k{int(case.id) % 2}"}}) for case in questions(40)]
     fails = {2: range(0), 3: range(12), 4: range(30, 40)}
@@ -169,6 +198,10 @@ def test_filters_downloads_and_votes_follow_the_screen_even_after_a_restart(visi
         expect(me.tab.locator("#pair")).to_contain_text("in 1 blind vote")
         assert [row["chosen"][0]["content"] for row in lines(me.download("preferences.jsonl"))] == [preferred]
         assert [{*vote.sets} for vote in folder.votes()] == [{"b", "c"}]
+        me.select("Vote blind: compare the baseline with", "a")
+        expect(shown).to_have_text(other)
+        expect(me.tab.get_by_role("button", name="Undo the last vote")).to_have_count(0)
+        me.select("Vote blind: compare the baseline with", "b")
         me.press("Undo the last vote")
         expect(shown.last).to_have_text(preferred)
         assert not folder.votes()

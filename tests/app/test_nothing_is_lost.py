@@ -104,6 +104,28 @@ def test_undo_reverses_whatever_was_done_last(visit, url):
     expect(me.field("Start of the reply")).to_have_value("<think>Twelve times twelve is")
 
 
+def test_a_replaced_draft_and_an_unsaved_edit_come_back(visit, url):
+    me = visit(url)
+    me.set(max_new_tokens=3)
+    me.say("one")
+    me.set(Message="my draft")
+    me.press("Explain")
+    expect(me.field("Message")).not_to_have_value("my draft")
+    me.set(Message="typed since")
+    me.press("Undo")
+    expect(me.field("Message")).to_have_value("my draft\n\ntyped since")
+
+    edit = me.tab.locator(".user [data-action=edit]")
+    edit.click()
+    me.field("Edit this turn").fill("unsaved")
+    me.reload()
+    edit.click()
+    expect(me.field("Edit this turn")).to_have_value("unsaved")
+    me.press("cancel")
+    edit.click()
+    expect(me.field("Edit this turn")).to_have_value("one")
+
+
 def test_a_double_click_sends_once(visit, url):
     me = visit(url)
     me.set(max_new_tokens=40, Message="once")

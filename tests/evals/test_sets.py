@@ -42,6 +42,7 @@ def test_a_grid_follows_the_named_sets():
         (["a:temperature=0,7"], [], "temperature"),
         (["a:template=No field"], [], "names no field"),
         (["a:n=2"], [], "repeats"),
+        (["a:choices=yes,no"], [], "write a list as JSON"),
         (["a", "a"], [], "two sets"),
         ([], ["top_k"], "name=value"),
         ([], [f"{name}={','.join(map(str, range(1, 40)))}" for name in ("top_k", "seed")], "limit"),
