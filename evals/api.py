@@ -112,6 +112,6 @@ def load_run(folder: StrPath) -> Run:
 
 def _rows(data: Any) -> Any:
     if isinstance(data, pd.DataFrame):
-        table = data.convert_dtypes(convert_boolean=False).astype(object)  # so that a gap does not turn 4 into 4.0
+        table = data.convert_dtypes().astype(object)  # so that a gap does not turn 4 into 4.0
         return table.where(table.notna(), float("nan")).to_dict("records")
     return list(data) if isinstance(data, Iterable) and not isinstance(data, str | Mapping) else data

@@ -125,6 +125,17 @@ def test_the_python_api(tiny_dir, tmp_path):
         evaluate(ROWS, repeat=2)
 
 
+def test_a_data_frame_gives_the_cases_that_its_rows_give(tiny_dir):
+    rows = [{"question": "q0", "answer": True, "level": 4}, {"question": "q1", "answer": False, "level": 0}]
+    listed, framed = (
+        evaluate(data, {"a": {"template": "{question} {answer} {level}"}}, model=tiny_dir, **SHORT).outputs
+        for data in (rows, pd.DataFrame(rows))
+    )
+    assert framed["reference"].tolist() == listed["reference"].tolist()
+    assert framed["reference"].str.lower().tolist() == ["true", "false"]
+    assert framed["text"].tolist() == listed["text"].tolist()
+
+
 def test_a_config_is_relative_to_its_file_and_flags_win(tiny_dir, tmp_path, monkeypatch):
     (home := tmp_path / "project").mkdir()
     (home / "tiny").symlink_to(tiny_dir)
