@@ -28,6 +28,7 @@ from handler_core.sources import (
     find_adapter,
     hub_options,
     version_of,
+    weights_source,
 )
 
 logger = logging.getLogger(__name__)
@@ -96,10 +97,11 @@ def _load_model(name: str, revision: str | None, settings: Settings, adapters: l
     # Any other adapter's weights would be rounded to the base's type.
     stored = _stored_dtype(name, revision) if all(each.is_plain for each in adapters) else torch.float32
     options |= placement_of(settings, config, stored) | {"output_loading_info": True} | compat.config_argument(config)
-    model, report = kind.from_pretrained(name, **options)
+    source = weights_source(name, revision)
+    model, report = kind.from_pretrained(source, **options)
     if any(re.search(prefix, key) for prefix in _WRAPPER_PREFIXES for key in report["unexpected_keys"]):
         del model
-        model, report = kind.from_pretrained(name, **options, key_mapping=_WRAPPER_PREFIXES)
+        model, report = kind.from_pretrained(source, **options, key_mapping=_WRAPPER_PREFIXES)
     if any("lora_" in key for key in report["unexpected_keys"]):
         raise LoadError(f"{name} holds LoRA weights that were not merged. Save it after peft's merge_and_unload().")
     if missing := sorted(key for key in report["missing_keys"] if not _NOT_TEXT.search(key)):

@@ -73,7 +73,16 @@ def version_of(name: str, revision: str | None) -> str:
     """A Hub model's commit, or a folder's fingerprint."""
     if Path(name).is_dir():
         return model_fingerprint(Path(name))
-    return Path(cached_file(name, "config.json", **hub_options(name, revision)) or "").parent.name
+    return _folder_of(name, revision).name
+
+
+def weights_source(name: str, revision: str | None) -> str:
+    """Without the Hub, the cached folder: given an id, transformers asks the Hub for an adapter even then."""
+    return str(_folder_of(name, revision)) if hub_options(name, revision)["local_files_only"] else name
+
+
+def _folder_of(name: str, revision: str | None) -> Path:
+    return Path(cached_file(name, "config.json", **hub_options(name, revision)) or "").parent
 
 
 @cache

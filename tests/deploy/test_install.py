@@ -67,6 +67,7 @@ def test_a_wheel_and_a_git_url_install_the_same_files_which_work_without_a_netwo
         ).json()
         assert answer["choices"][0]["message"]["content"] == real_reply(SMOL, user("Hi"), 4)
         assert "Handler Lab" in httpx.get(app.url + "config").text
+        assert "The Hub cannot be reached" in app.log() and "Retrying" not in app.log()
     evaluate = tmp_path / "git/bin/handler-eval"
     call(
         evaluate,
