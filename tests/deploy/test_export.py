@@ -89,9 +89,8 @@ def test_the_export_runs_on_the_stock_containers_libraries(smol, gpt2, adapter_d
 
     script = Path(__file__).with_name("in_container.py")
     command = [CONTAINER_PYTHON, "-I", script, tmp_path / "out", ROOT / "tests/handler-cases.jsonl"]
-    done = subprocess.run(
-        command, cwd=tmp_path, env=os.environ | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True, check=False
-    )
+    variables = {"HF_HUB_OFFLINE": "1", "NUMBA_CACHE_LOCATOR_CLASSES": ""}  # the kernels must compile there too
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     found = json.loads(done.stdout)
     assert found["versions"] == ["4.51.3", "0.15.1"] and not found["has_gradio"] and found["wrong_cases"] == []
@@ -137,7 +136,7 @@ def test_a_repository_that_transformers_5_saved_writes_the_same_in_the_container
         ids = tokenizer.apply_chat_template(user("Tell a long story."), add_generation_prompt=True)["input_ids"]
         expected.append(generate(model, ids, 48, eos_token_id=-1))
     done = subprocess.run(
-        [CONTAINER_PYTHON, "-I", "-c", IN_CONTAINER, *folders], cwd=tmp_path, capture_output=True, text=True
+        [CONTAINER_PYTHON, "-P", "-c", IN_CONTAINER, *folders], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-3000:]
     assert json.loads(done.stdout) == expected

@@ -51,7 +51,7 @@ print(json.dumps(answers))
 
 def answers_of(exchanges):
     """From a new process, which has only the first folder's copy of our code."""
-    command = [sys.executable, "-I", "-c", CLIENT, exchanges[0][0]]
+    command = [sys.executable, "-P", "-c", CLIENT, exchanges[0][0]]
     return json.loads(subprocess.run(command, input=json.dumps(exchanges), capture_output=True, text=True).stdout)
 
 
