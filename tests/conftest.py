@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.util import find_spec
 
@@ -26,6 +27,10 @@ collect_ignore = ["app", "deploy"] if _MISSING else []
 def pytest_terminal_summary(terminalreporter):
     if _MISSING:
         terminalreporter.line("SKIPPED tests/app and tests/deploy: pip install -r requirements/dev.txt")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # as the app does, so that no collection walks the libraries
 
 
 def pytest_runtest_setup(item):

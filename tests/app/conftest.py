@@ -4,18 +4,20 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.app.visitor import Visitor
+from tests.app.visitor import TIMEOUT_MS, Visitor
 from tests.helpers import require
 
-expect.set_options(timeout=20_000)
+expect.set_options(timeout=TIMEOUT_MS)
+BROWSERS = ("chromium-headless-shell", "chromium", "google-chrome")  # the first takes the least CPU
+OFFLINE = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 
 
 @pytest.fixture(scope="module")
 def browser():
     with sync_playwright() as playwright:
-        path = shutil.which("chromium") or shutil.which("google-chrome") or playwright.chromium.executable_path
+        path = next(filter(None, map(shutil.which, BROWSERS)), playwright.chromium.executable_path)
         require(Path(path).exists(), "Chromium on the PATH, or `playwright install chromium`")
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-background-networking"])
+        yield playwright.chromium.launch(executable_path=path, args=OFFLINE)
 
 
 @pytest.fixture

@@ -49,6 +49,7 @@ def test_a_reload_a_dropped_network_a_restart_and_an_ended_login(visit):
         assert me.texts() == before
 
         me.page.evaluate("window.wasNotReloaded = true")
+        me.wait_for_answers()  # a connection that breaks during an event has its own test
         me.page.context.set_offline(True)
         me.press("Send")
         expect(me.page.locator("#connection")).to_contain_text("try again")
@@ -66,6 +67,23 @@ def test_a_reload_a_dropped_network_a_restart_and_an_ended_login(visit):
         expect(me.tab.locator(".turn")).to_have_count(4)
         me.write("Send")
         assert me.texts()[:5] == [*before, "third"]
+
+
+def test_a_connection_that_breaks_during_a_reply_loses_no_text(visit, url):
+    me = visit(url)
+    me.set(max_new_tokens=3)
+    me.say("first")
+    before = me.texts()
+    me.set(Message="second")
+    me.wait_for_answers()
+    me.page.route("**/queue/data?*", lambda route: route.abort(), times=1)
+    with me.page.expect_navigation():  # Gradio reloads the page once it reaches the server again
+        me.press("Send")
+        expect(me.page.get_by_text("Connection to the server was lost")).to_be_visible()
+    expect(me.field("Message")).to_have_value("second")
+    expect(me.tab.locator(".turn")).to_have_count(4)  # the message had reached the server
+    me.say("third")
+    assert me.texts()[:2] == before and me.texts()[2::2] == ["second", "third"]
 
 
 def test_undo_reverses_whatever_was_done_last(visit, url):

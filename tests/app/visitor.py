@@ -5,16 +5,22 @@ from playwright.sync_api import expect
 
 from tests.helpers import wait_until
 
+TIMEOUT_MS = 60_000  # long, since the browser shares two cores with the app and with other tests
+_EVENT_URL = re.compile(r"/gradio_api/(queue/|upload\?)")
+
 
 class Visitor:
     """The page, as a person uses it."""
 
     def __init__(self, context, url, password=None):
-        context.route(re.compile(r"^https?://(?!127\.0\.0\.1)"), lambda route: route.abort())
         self.page = context.new_page()
-        self.page.set_default_timeout(20_000)
+        self.page.set_default_timeout(TIMEOUT_MS)
         self.script_errors = []
         self.page.on("pageerror", lambda error: self.script_errors.append(error))
+        self.open_requests = set()
+        self.page.on("request", lambda request: _EVENT_URL.search(request.url) and self.open_requests.add(request))
+        for ending in ("requestfinished", "requestfailed"):
+            self.page.on(ending, lambda request: self.open_requests.discard(request))
         self.page.goto(url)
         if password:
             self.log_in(password)
@@ -86,6 +92,7 @@ class Visitor:
     def upload(self, text, name="sums.csv"):
         file = {"name": name, "mimeType": "text/plain", "buffer": text.encode()}
         self.tab.locator("#new-run input[type=file], [data-testid=Upload-upload-button]").set_input_files(file)
+        self.wait_for_answers()
 
     def view(self, title):
         self.tab.get_by_role("tab", name=title, exact=True).click()
@@ -99,7 +106,17 @@ class Visitor:
 
     def reload(self):
         self.page.reload()
+        self.open_requests.clear()  # those of the old page never report their end
         expect(self.tab).to_be_visible()
+
+    def wait_for_answers(self):
+        """Until the page waits for no event. One event can start another, so it looks twice."""
+
+        def is_idle():
+            self.page.wait_for_timeout(400)
+            return not self.open_requests
+
+        wait_until(lambda: is_idle() and is_idle())
 
     def download(self, button):
         with self.page.expect_download() as download:
