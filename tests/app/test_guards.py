@@ -185,7 +185,7 @@ def test_health_tells_of_a_model_that_keeps_failing(core, url, monkeypatch, capl
     assert httpx.post(url, json={"inputs": "a", "max_tokens": 2}).is_success and httpx.get(url + "health").is_success
 
 
-@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("ending", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
 def test_a_signal_ends_open_requests_with_an_error(tmp_path, ending):
     with app_process("--model", save_tiny(tmp_path, max_position_embeddings=20000)) as app:
         with httpx.stream(

@@ -69,6 +69,7 @@ def test_a_reload_a_dropped_network_a_restart_and_an_ended_login(visit):
         assert me.texts()[:5] == [*before, "third"]
 
 
+@pytest.mark.slow
 def test_a_connection_that_breaks_during_a_reply_loses_no_text(visit, url):
     me = visit(url)
     me.set(max_new_tokens=3)
@@ -122,6 +123,7 @@ def test_undo_reverses_whatever_was_done_last(visit, url):
     expect(me.field("Start of the reply")).to_have_value("<think>Twelve times twelve is")
 
 
+@pytest.mark.slow
 def test_a_replaced_draft_and_an_unsaved_edit_come_back(visit, url):
     me = visit(url)
     me.set(max_new_tokens=3)
@@ -190,6 +192,7 @@ def save_preset(me, name, **values):
     expect(me.panel).to_contain_text(f"Saved {name}.")
 
 
+@pytest.mark.slow
 def test_presets_of_two_browser_tabs_keep_their_seeds_and_share_one_side_by_side(visit, url):
     me = visit(url)
     other = visit(url, beside=me)

@@ -44,6 +44,7 @@ def test_two_workers_equal_one_process_also_when_one_is_killed(tiny_dir, tmp_pat
         cluster.check({"adapter": "none"})
 
 
+@pytest.mark.slow
 def test_a_cluster_takes_the_models_in_turn(tiny_dir, tmp_path, request):
     request.addfinalizer(ray.shutdown)
     sets = {"one": {"model": tiny_dir}, "two": {"model": save_tiny(tmp_path, seed=1)}}
