@@ -66,7 +66,7 @@ def check_exists(name: str, revision: str | None) -> None:
     """Raise as loading would for a name that leads nowhere, without reading any weights."""
     if not find_adapter(name, revision):
         with explained(name):
-            cached_file(name, "config.json", **hub_options(name, revision))
+            _folder_of(name, revision)
 
 
 def version_of(name: str, revision: str | None) -> str:
