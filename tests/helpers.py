@@ -95,7 +95,7 @@ def reply(core, prompt, **parameters):
     return core.generate([core.prepare(prompt, parameters)])[0]
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition, seconds=20):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "timed out"

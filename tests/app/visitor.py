@@ -58,7 +58,7 @@ class Visitor:
             return wanted.is_visible()
 
         wanted = self.page.get_by_role("option", name=option).first
-        wait_until(offered)
+        wait_until(offered, TIMEOUT_MS / 1000)
         wanted.click()
 
     def unfold(self, title):
@@ -116,7 +116,7 @@ class Visitor:
             self.page.wait_for_timeout(400)
             return not self.open_requests
 
-        wait_until(lambda: is_idle() and is_idle())
+        wait_until(lambda: is_idle() and is_idle(), TIMEOUT_MS / 1000)
 
     def download(self, button):
         with self.page.expect_download() as download:
