@@ -38,8 +38,8 @@ def serve(
     print(f"Loading {settings.model}", flush=True)
     if on_zero_gpu():
         import spaces  # noqa: F401  It must come before anything touches CUDA.
+    from evals.training.trainer_folder import with_checkpoints
     from handler_core.core import Core
-    from handler_core.training import with_checkpoints
     from playground.server import serving
 
     core = Core(with_checkpoints(settings))

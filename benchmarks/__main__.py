@@ -12,7 +12,7 @@ from benchmarks import peers
 from benchmarks.ours import Ours
 from benchmarks.timing import print_bandwidth_limit, print_table, time_in_turns
 from benchmarks.workloads import WORKLOADS
-from handler_core.devices import choose_device
+from handler_core.models.devices import choose_device
 from handler_core.settings import Settings
 
 _TRANSFORMERS = {"generate": peers.Generate, "padded": peers.Padded, "continuous": peers.Continuous}

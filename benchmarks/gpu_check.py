@@ -22,7 +22,7 @@ from benchmarks.random_models import SHAPES, save_model
 from benchmarks.timing import print_bandwidth_limit, print_table, time_in_turns
 from benchmarks.workloads import load_workload
 from handler_core.core import Core
-from handler_core.devices import choose_device
+from handler_core.models.devices import choose_device
 from handler_core.settings import Settings
 
 _NEW_TOKENS = 16

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
 from benchmarks.workloads import BenchmarkRequest, Measurement, Workload
-from handler_core.devices import choose_device, choose_dtype
+from handler_core.models.devices import choose_device, choose_dtype
 from handler_core.settings import Settings
 
 _PADDED_BATCH = 16

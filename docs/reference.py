@@ -8,7 +8,7 @@ from typing import Any
 
 from handler_core.params import ALIASES, Params, group_of, valid_range
 from handler_core.profiles import PROFILES, Profile
-from handler_core.recipe import Recipe
+from handler_core.prompts.recipe import Recipe
 from handler_core.settings import DEFAULT_MODEL, Limits, Settings, variable_of
 
 _GENERATED = "<!-- Written by `make docs` from the code. -->"

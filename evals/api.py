@@ -10,16 +10,16 @@ from typing import Any
 import pandas as pd
 from tqdm.auto import tqdm
 
-from evals.analysis import formats, report
-from evals.analysis.downloads import output_rows
 from evals.analysis.recommendation import recommend
 from evals.analysis.results import Results, readable
 from evals.backends.loader import BackendLoader
+from evals.execution import execute, plan_for_folder
+from evals.reports import formats, report
+from evals.reports.downloads import output_rows
 from evals.runs.context import EvalContext
-from evals.runs.execute import execute, plan_for_folder
-from evals.runs.folder import RunFolder
 from evals.runs.progress import Progress
-from evals.spec import Spec
+from evals.store.folder import RunFolder
+from evals.types.spec import Spec
 
 StrPath = str | os.PathLike[str]
 Scorer = str | Callable[[str, dict[str, Any]], Any]

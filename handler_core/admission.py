@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 from handler_core.engine.runners.hf_generate import check_generate_options
 from handler_core.errors import RequestError
+from handler_core.models.vocabulary import Vocabulary
 from handler_core.params import CONSTRAINTS, Params
 from handler_core.prompts import Chat, Prompt, characters_in
 from handler_core.settings import Limits
-from handler_core.vocabulary import Vocabulary
 
 
 def check_prompts(prompts: list[Prompt], limits: Limits) -> None:

@@ -17,16 +17,16 @@ from handler_core.engine.sampling.ngrams import Ngrams
 from handler_core.engine.types import Request
 from handler_core.engine.zerogpu import ZeroGpuDriver
 from handler_core.errors import BusyError, LimitError, RequestError
-from handler_core.generation_config import model_defaults
-from handler_core.loading import Loaded, load, quantization_of
-from handler_core.model_info import ModelInfo
+from handler_core.models.generation_config import model_defaults
+from handler_core.models.info import ModelInfo
+from handler_core.models.loading import Loaded, load, quantization_of
+from handler_core.models.vocabulary import Vocabulary
 from handler_core.params import Params, clean, merge, resolve
 from handler_core.profiles import Profile, load_profile
-from handler_core.prompter import Prompter
 from handler_core.prompts import Chat, Prompt
+from handler_core.prompts.encoder import PromptEncoder
 from handler_core.settings import Settings, on_zero_gpu
 from handler_core.stream import Reply, Stream
-from handler_core.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -47,14 +47,14 @@ class Core:
         loaded = loaded or run(lambda: load(settings))
         self.adapters = loaded.adapters
         by_tokenizer = {id(each): each for each in loaded.tokenizers.values()}
-        prompters = {key: Prompter(Vocabulary(each, loaded.model), settings) for key, each in by_tokenizer.items()}
-        self._prompters = {
-            name: prompters[id(each)]
+        encoders = {key: PromptEncoder(Vocabulary(each, loaded.model), settings) for key, each in by_tokenizer.items()}
+        self._encoders = {
+            name: encoders[id(each)]
             for name, each in loaded.tokenizers.items()
             if name or not self.adapters.base_is_changed
         }
-        self.vocabulary = self.prompter().vocabulary
-        self.vocabulary.eos_ids = frozenset().union(*(each.vocabulary.eos_ids for each in self._prompters.values()))
+        self.vocabulary = self.encoder().vocabulary
+        self.vocabulary.eos_ids = frozenset().union(*(each.vocabulary.eos_ids for each in self._encoders.values()))
         self._model_defaults, warnings = model_defaults(loaded.model, settings)
         for warning in warnings:
             logger.warning(warning)
@@ -71,10 +71,10 @@ class Core:
             base=loaded.base,
             dtype=str(self.engine.runner_choice.dtype).removeprefix("torch."),
             quantization=quantization,
-            template=hashlib.sha256(template).hexdigest()[:16] if self.prompter().has_template else "",
+            template=hashlib.sha256(template).hexdigest()[:16] if self.encoder().has_template else "",
             context=self.engine.context,
             adapters={name: adapter.digest for name, adapter in self.adapters.loaded.items()},
-            adapter_templates={name: self.prompter(name).has_template for name in self.adapters.loaded},
+            adapter_templates={name: self.encoder(name).has_template for name in self.adapters.loaded},
             default_adapter=self.adapters.default,
             defaults=self.defaults(self.profile),
             token_ids={
@@ -99,9 +99,9 @@ class Core:
     def defaults(self, profile: Profile) -> dict[str, Any]:
         return merge(profile.fallback_parameters, self._model_defaults, profile.parameters)
 
-    def prompter(self, adapter: str | None = None) -> Prompter:
+    def encoder(self, adapter: str | None = None) -> PromptEncoder:
         chosen = self.adapters.choose(adapter)
-        return self._prompters[chosen.name if chosen else None]
+        return self._encoders[chosen.name if chosen else None]
 
     def prepare(self, prompt: Prompt, parameters: object = None, **options: bool) -> Request:
         return self.prepare_all([(prompt, parameters)], **options)[0]
@@ -119,7 +119,7 @@ class Core:
         """A background request for the logprobs of `text` after the prompt. Sampling parameters do not count."""
         check_prompts([prompt], self.settings)
         given = self._resolve(parameters)
-        ids, start, warnings = self.prompter(given.adapter).encode_continuation(
+        ids, start, warnings = self.encoder(given.adapter).encode_continuation(
             prompt, text, given.chat_template_kwargs, ends_turn=ends_turn
         )
         self.settings.enforce("max_prompt_tokens", len(ids), "prompt tokens")
@@ -182,8 +182,8 @@ class Core:
         score_prompt: bool = False,
         keep_end: bool = False,
     ) -> Request:
-        prompter = self.prompter(params.adapter)
-        ids, warnings = prompter.encode(prompt, params.chat_template_kwargs)
+        encoder = self.encoder(params.adapter)
+        ids, warnings = encoder.encode(prompt, params.chat_template_kwargs)
         context = min(self.engine.context, params.max_length or self.engine.context)
         keep = params.truncate or len(ids)
         if keep_end:
@@ -212,7 +212,7 @@ class Core:
             prompt_ngrams=Ngrams.of(prompt_ids, params.no_repeat_ngram_size) if params.no_repeat_ngram_size else None,
             healed=ids[-1] if heals else None,
             starts_reply=starts_reply,
-            starts_in_reasoning=prompter.starts_in_reasoning(prompt, ids),
+            starts_in_reasoning=encoder.starts_in_reasoning(prompt, ids),
             score_from=0 if score_prompt else None,
             background=background,
             dropped_tokens=dropped,

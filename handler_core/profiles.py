@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from handler_core.errors import LoadError, RequestError
 from handler_core.params import clean
-from handler_core.recipe import Recipe
+from handler_core.prompts.recipe import Recipe
 
 
 class Profile(BaseModel):

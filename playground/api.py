@@ -11,16 +11,16 @@ from typing import Any
 import gradio as gr
 from starlette.concurrency import run_in_threadpool
 
-from evals.analysis.formats import as_dict
 from evals.analysis.results import Results
-from evals.runs.folder import RunFolder
+from evals.reports.formats import as_dict
 from evals.runs.plan import Plan, make_plan
-from evals.spec import Spec
+from evals.store.folder import RunFolder
+from evals.types.spec import Spec
 from handler_core.core import Core
 from handler_core.engine.types import Token
 from handler_core.errors import HandlerError, RequestError
-from handler_core.messages import valid_text
 from handler_core.prompts import Chat, Prompt
+from handler_core.prompts.messages import valid_text
 from handler_core.serving.handler import HandlerCall, returned_or_raised
 from handler_core.stream import Reply
 from playground.eval.jobs import EvalJob, EvalJobs

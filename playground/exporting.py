@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from evals.export import ExportSpec, export
-from evals.runs.folder import explained
+from evals.store.folder import explained
 from handler_core.settings import Settings
 from playground.widgets import new_download
 

@@ -15,7 +15,7 @@ import jinja2
 from gradio.context import LocalContext
 from gradio.utils import get_upload_folder
 
-from evals.analysis import report
+from evals.reports import report
 from handler_core.errors import HandlerError
 from handler_core.serving.http import address_of
 

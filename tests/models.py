@@ -6,9 +6,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
-from handler_core.adapters import Adapters
 from handler_core.core import Core
-from handler_core.loading import Loaded
+from handler_core.models.adapters import Adapters
+from handler_core.models.loading import Loaded
 from handler_core.settings import Settings
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

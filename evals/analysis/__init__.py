@@ -1,1 +1,1 @@
-"""What a stored run says: statistics, verdicts and reports. Needs no model."""
+"""What a stored run says: statistics, verdicts, findings and the recommendation. Needs no model."""

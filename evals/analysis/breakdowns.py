@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from evals.runs.records import Output
+from evals.types.records import Output
 
 _MAX_ROWS = 40
 

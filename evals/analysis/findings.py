@@ -8,10 +8,10 @@ from statistics import fmean
 from evals.analysis.results import Results
 from evals.analysis.statistics import ALPHA, paired
 from evals.analysis.voting import tallies
-from evals.runs.records import NOT_GENERATED, RunSet
 from evals.scorers.matching import words
+from evals.types.records import NOT_GENERATED, RunSet
 from handler_core.params import BASE
-from handler_core.templates import list_names
+from handler_core.wording import list_names
 
 COLLAPSE, DRIFT, OVERFIT = "collapse", "drift", "overfit"
 _MIN_PROMPTS = 8

@@ -12,7 +12,7 @@ from evals.analysis.statistics import ALPHA, paired
 from evals.analysis.voting import Tally, tallies
 from evals.scorers import CLEAN
 from evals.scorers.judge import PAIRWISE
-from handler_core.templates import list_names
+from handler_core.wording import list_names
 
 _SURE = f"with {1 - ALPHA:.0%} confidence"
 _LEVEL = 0.8 * ALPHA  # Student's test only approximates pass or fail, so some of the 5% is held back

@@ -17,15 +17,16 @@ from rapidfuzz.distance import Indel
 
 from evals.analysis.breakdowns import label_measures
 from evals.analysis.statistics import estimate, pass_at
-from evals.cases import Case
 from evals.datasets.text import display_name
-from evals.runs.folder import RunFolder
-from evals.runs.records import TUNED, Output, RunSet, scores_digest
 from evals.scorers import CLEAN
 from evals.scorers.faults import FAULTS
 from evals.scorers.matching import words
+from evals.store.folder import RunFolder
+from evals.types.cases import Case
+from evals.types.records import TUNED, Output, RunSet, scores_digest
 from handler_core.errors import HandlerError, RequestError
-from handler_core.templates import as_text, list_names
+from handler_core.prompts.fields import as_text
+from handler_core.wording import list_names
 
 _MAX_SLICES = 100
 _MAX_WARNINGS = 10

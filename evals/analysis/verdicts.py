@@ -8,9 +8,9 @@ import pandas as pd
 
 from evals.analysis.results import Results
 from evals.analysis.statistics import ALPHA, Difference, holm, paired, prompts_needed
-from evals.cases import Case
+from evals.types.cases import Case
 from handler_core.errors import RequestError
-from handler_core.templates import list_names
+from handler_core.wording import list_names
 
 _SMALL_DIFFERENCE = 0.02  # what to size a study for, when none was seen
 

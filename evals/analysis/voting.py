@@ -11,8 +11,8 @@ from typing import Any
 
 from evals.analysis.results import Results
 from evals.analysis.statistics import Difference, Estimate, corrected_rate, estimate, sign_test
-from evals.runs.records import Vote
 from evals.scorers.judge import PAIRWISE
+from evals.types.records import Vote
 from handler_core.errors import RequestError
 
 _MIN_VOTES_TO_CORRECT = 5

@@ -5,13 +5,13 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from evals.runs.records import Generated, Origin, RunSet
 from evals.scorers.types import Continuation
-from evals.sets import EvalSet
+from evals.types.records import Generated, Origin, RunSet
+from evals.types.sets import EvalSet
 from handler_core.errors import RequestError
-from handler_core.messages import Message
-from handler_core.model_info import ModelInfo
+from handler_core.models.info import ModelInfo
 from handler_core.prompts import Chat
+from handler_core.prompts.messages import Message
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from statistics import fmean
 from typing import Any, ClassVar
 
 from evals.backends.http import Connection
-from evals.runs.records import Generated
+from evals.types.records import Generated
 from handler_core.errors import RequestError
-from handler_core.messages import parse_tool_call
 from handler_core.params import BASE, FILTERS, Params, resolve
 from handler_core.prompts import Chat
-from handler_core.tool_calls import as_one_text
+from handler_core.prompts.messages import parse_tool_call
+from handler_core.replies.tool_calls import as_one_text
 
 _NEUTRAL = Params().model_dump(mode="json")
 _PENALTIES = ("presence_penalty", "frequency_penalty")

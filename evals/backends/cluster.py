@@ -10,9 +10,9 @@ from typing import Any
 import evals
 import handler_core
 from evals.backends import Task
-from evals.runs.records import Generated, Origin
+from evals.types.records import Generated, Origin
 from handler_core.errors import HandlerError, LoadError
-from handler_core.model_info import ModelInfo
+from handler_core.models.info import ModelInfo
 from handler_core.settings import Settings
 
 _RESTARTS = 3

@@ -9,9 +9,9 @@ from typing import Any
 from evals.backends import Task
 from evals.backends.apis import HandlerApi, HandlerLabApi, LlamaCppApi, OpenAiApi, TgiApi, VllmApi
 from evals.backends.http import Connection
-from evals.runs.records import Generated, Origin
+from evals.types.records import Generated, Origin
 from handler_core.errors import LoadError, RequestError
-from handler_core.model_info import ModelInfo
+from handler_core.models.info import ModelInfo
 
 _BY_OWNER = {"handler-lab": HandlerLabApi, "vllm": VllmApi, "llamacpp": LlamaCppApi}
 

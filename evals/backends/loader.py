@@ -9,15 +9,15 @@ from evals.backends import Backend
 from evals.backends.cluster import RayBackend
 from evals.backends.endpoint import EndpointBackend
 from evals.backends.http import host_of
-from evals.runs.records import RunSet
-from evals.sets import EvalSet
-from evals.spec import Spec
+from evals.types.records import RunSet
+from evals.types.sets import EvalSet
+from evals.types.spec import Spec
 from handler_core.errors import RequestError
-from handler_core.fingerprints import model_fingerprint
+from handler_core.models.adapter_files import is_adapter
+from handler_core.models.fingerprints import model_fingerprint
 from handler_core.params import BASE
 from handler_core.profiles import load_profile
 from handler_core.settings import Settings
-from handler_core.training import is_adapter
 
 
 class Target(NamedTuple):
@@ -54,7 +54,7 @@ class BackendLoader:
         if target.endpoint:
             self._load(target).close()
         elif not self._spec.ray:  # there the model may be on the nodes alone
-            from handler_core.sources import check_exists
+            from handler_core.models.sources import check_exists
 
             settings = self._settings_of(target)
             check_exists(settings.model, settings.revision)

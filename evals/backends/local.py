@@ -9,16 +9,16 @@ from statistics import fmean
 from typing import Any
 
 from evals.backends import Task
-from evals.cases import digest
-from evals.runs.records import NOT_GENERATED, Generated, Origin
 from evals.scorers.types import Continuation
+from evals.types.cases import digest
+from evals.types.records import NOT_GENERATED, Generated, Origin
 from handler_core.core import Core
 from handler_core.engine.types import Request
 from handler_core.errors import BusyError, RequestError
 from handler_core.prompts import Chat
-from handler_core.reply_parser import has_response_template, parser_for
+from handler_core.replies.parser import has_response_template, parser_for
+from handler_core.replies.tool_calls import as_one_text
 from handler_core.stream import Reply, Stream
-from handler_core.tool_calls import as_one_text
 
 
 class LocalBackend:
@@ -129,7 +129,7 @@ def _generated(core: Core, reply: Reply, task: Task) -> Generated:
         "first_token": {each.text: each.logprob for token in reply.tokens[:1] for each in reversed(token.alternatives)},
     }
     generated = Generated.model_validate(reply.summary() | measures)
-    request, vocabulary = reply.request, core.prompter(reply.request.params.adapter).vocabulary
+    request, vocabulary = reply.request, core.encoder(reply.request.params.adapter).vocabulary
     if isinstance(task.prompt, Chat) and has_response_template(vocabulary):
         parts = parser_for(vocabulary, request, task.prompt.tools).feed(reply.as_chunk())
         is_cut_off = reply.finish_reason == "length"

@@ -8,19 +8,20 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from evals.analysis.downloads import write_report
 from evals.analysis.results import Results
 from evals.backends.loader import BackendLoader
-from evals.checkpoints import notes_on_earlier_run, spec_of_training
 from evals.cli import options
+from evals.cli.config import read_config, read_mapping
 from evals.cli.display import note, progress_line, show_results
+from evals.execution import execute, plan_for_folder
+from evals.reports.downloads import write_report
 from evals.runs.context import EvalContext
-from evals.runs.execute import execute, plan_for_folder
-from evals.runs.folder import RunFolder, explained
 from evals.runs.plan import make_plan
-from evals.runs.tuning import DEFAULT_SPACE, Tuning
-from evals.sets import by_name, parse_set, parse_values
-from evals.spec import SHORTHANDS, Spec, read_config, read_mapping
+from evals.store.folder import RunFolder, explained
+from evals.strategies.tuning import DEFAULT_SPACE, Tuning
+from evals.training.checkpoints import notes_on_earlier_run, spec_of_training
+from evals.types.sets import by_name, parse_set, parse_values
+from evals.types.spec import SHORTHANDS, Spec
 from handler_core.errors import RequestError
 
 

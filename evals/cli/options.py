@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from evals.backends.http import KEY_VARIABLE
-from evals.datasets.options import AnswerAs as AnswerForm
 from evals.scorers import BUILT_IN
+from evals.types.spec import AnswerAs as AnswerForm
 
 
 def _in_panel(panel: str) -> Any:

@@ -8,21 +8,21 @@ from typer import Argument, Exit, Option
 
 from evals import export as exporting
 from evals.analysis import gates
-from evals.analysis.downloads import write_csv, write_preferences, write_report
 from evals.analysis.findings import findings_of
-from evals.analysis.formats import FORMATS
 from evals.analysis.recommendation import recommend
 from evals.analysis.results import Results
 from evals.analysis.verdicts import between, left_out, within
 from evals.backends.loader import BackendLoader
 from evals.cli.display import note, progress_line, say, show_results, show_verdicts
 from evals.cli.options import Baseline, Folder, Judge, RunTests, Score, Scorers
+from evals.execution import stored_scorers
 from evals.export.verify import verify as replay
+from evals.reports.downloads import write_csv, write_preferences, write_report
+from evals.reports.formats import FORMATS
 from evals.runs import rescoring
 from evals.runs.context import EvalContext
-from evals.runs.execute import stored_scorers
-from evals.runs.folder import RunFolder, explained
-from evals.spec import Spec
+from evals.store.folder import RunFolder, explained
+from evals.types.spec import Spec
 from handler_core.errors import RequestError
 
 

@@ -6,16 +6,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from evals.cases import Case
 from evals.datasets.choices import AnswerReader, Readings, letters_of
 from evals.datasets.formats import Understood, understand
 from evals.datasets.options import ReadOptions
 from evals.datasets.row import is_filled
 from evals.datasets.rows import read_rows
 from evals.datasets.text import display_name
+from evals.types.cases import Case
 from handler_core.errors import LimitError, RequestError
+from handler_core.prompts.fields import field_name
 from handler_core.settings import Limits
-from handler_core.templates import field_name, list_names
+from handler_core.wording import list_names
 
 __all__ = ["BUILT_IN_SETS", "PromptSet", "ReadOptions", "read_cases"]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from handler_core.errors import RequestError
 from handler_core.settings import Limits
-from handler_core.templates import list_names
+from handler_core.wording import list_names
 
 _USUAL_SPLITS = ("test", "validation", "dev", "eval")
 _MAX_BATCH_ROWS = 1024

@@ -6,12 +6,12 @@ from itertools import takewhile
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
-from evals.cases import Case
-from evals.datasets.options import AnswerAs
 from evals.datasets.row import REFERENCE, Row, is_filled, parse_cell
+from evals.types.cases import Case
+from evals.types.spec import AnswerAs
 from handler_core.errors import RequestError
-from handler_core.recipe import Recipe
-from handler_core.templates import as_text
+from handler_core.prompts.fields import as_text
+from handler_core.prompts.recipe import Recipe
 
 INSTRUCTION = "Answer with the letter of the correct option.\nAnswer:"
 _OPTIONS = "options"

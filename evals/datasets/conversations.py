@@ -5,9 +5,9 @@ import re
 from typing import Any
 
 from handler_core.errors import RequestError
-from handler_core.messages import Message
 from handler_core.prompts import Chat
-from handler_core.templates import as_text, field_name
+from handler_core.prompts.fields import as_text, field_name
+from handler_core.prompts.messages import Message
 
 _ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),

@@ -6,21 +6,21 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from evals.cases import ID_FIELDS, Case, fields_of
 from evals.datasets.choices import Readings, read_choices
 from evals.datasets.conversations import is_message, read_conversation, read_history
 from evals.datasets.options import CONVERSATIONS, INSTRUCTIONS, QUESTIONS, ReadOptions
 from evals.datasets.references import ANSWERS, LABELS, read_assertions, read_references, read_tests, texts_of
 from evals.datasets.row import PROMPT, REFERENCE, Row
 from evals.datasets.user_turn import read_user_turn
+from evals.types.cases import ID_FIELDS, Case, fields_of
 from handler_core.errors import RequestError
-from handler_core.messages import valid_text
 from handler_core.params import ALIASES, Params, clean, group_of, is_parameter
-from handler_core.recipe import with_system
+from handler_core.prompts.fields import as_text, field_name, fields_in, fill
+from handler_core.prompts.messages import valid_text
+from handler_core.prompts.recipe import with_system
 from handler_core.serving.handler_requests import read_inputs
 from handler_core.serving.openai_format import constraint_of_format
 from handler_core.settings import Limits
-from handler_core.templates import as_text, field_name, fields_in, fill
 
 Parts = dict[str, Any]  # some fields of a case
 

@@ -2,12 +2,10 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
 
+from evals.types.spec import AnswerAs
 from handler_core.profiles import Profile
-from handler_core.templates import field_name, fields_in
-
-AnswerAs = Literal["letter", "text", "index0", "index1"]
+from handler_core.prompts.fields import field_name, fields_in
 
 # The parts of one user turn. All that a row has are sent, in this order.
 INSTRUCTIONS = ("instruction",)

@@ -7,7 +7,7 @@ from typing import Literal
 
 from rapidfuzz import fuzz, process
 
-from evals.cases import Case
+from evals.types.cases import Case
 
 Overlap = Literal["exactly", "nearly"]
 

@@ -6,7 +6,7 @@ from typing import Any
 from evals.datasets.conversations import answer_of, is_message
 from evals.datasets.row import REFERENCE, Row, is_filled, parse_cell
 from handler_core.errors import RequestError
-from handler_core.templates import as_text, field_name
+from handler_core.prompts.fields import as_text, field_name
 
 ANSWERS = (
     *("references", "reference", "ideal", "target", "targets", "expected", "expected_output", "expected_answer"),

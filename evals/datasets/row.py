@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from handler_core.errors import RequestError
+from handler_core.prompts.fields import field_name
 from handler_core.settings import Limits
-from handler_core.templates import field_name, list_names
+from handler_core.wording import list_names
 
 PROMPT, REFERENCE = "prompt", "reference"
 

@@ -14,8 +14,9 @@ from evals.datasets import arrow, tables
 from evals.datasets.options import ReadOptions
 from evals.datasets.text import Rows, decoded, display_name, json_rows, parse_yaml, read_text
 from handler_core.errors import RequestError
+from handler_core.prompts.fields import field_name
 from handler_core.settings import Limits
-from handler_core.templates import field_name, list_names
+from handler_core.wording import list_names
 
 _HUB_ID = re.compile(r"([\w-]+/[\w-]+(?:\.\d[\w-]*)*)(?::(\w+))?")
 _OTHER_FORMATS = (".xls", ".ods", ".numbers", ".zip", ".tar", ".bz2", ".xz", ".zst", ".arrow", ".xml", ".html", ".toml")

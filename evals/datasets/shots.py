@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from evals.cases import Case
 from evals.datasets import ReadOptions, read_cases
-from evals.sets import EvalSet
+from evals.types.cases import Case
+from evals.types.sets import EvalSet
 from handler_core.errors import RequestError
 from handler_core.settings import Limits
 

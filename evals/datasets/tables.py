@@ -12,8 +12,9 @@ from typing import Any
 
 from evals.datasets.text import Rows
 from handler_core.errors import RequestError
+from handler_core.prompts.fields import field_name
 from handler_core.settings import Limits
-from handler_core.templates import field_name, list_names
+from handler_core.wording import list_names
 
 SEPARATORS = ",;\t|"
 _ROWS_ABOVE_HEADER = 20

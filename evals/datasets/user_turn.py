@@ -9,8 +9,8 @@ from evals.datasets.options import CONTEXTS, CONVERSATIONS, INSTRUCTIONS, PAIRS,
 from evals.datasets.references import ANSWERS, LABELS
 from evals.datasets.row import PROMPT, Row
 from handler_core.errors import RequestError
-from handler_core.messages import valid_text
-from handler_core.templates import as_text
+from handler_core.prompts.fields import as_text
+from handler_core.prompts.messages import valid_text
 
 
 def read_user_turn(row: Row) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from evals.export.folders import write_endpoint, write_space
 from evals.export.generation_config import write_generation_config
 from evals.export.spec import ExportSpec
 from evals.export.weights import check_unchanged
-from evals.runs.folder import StorageError
+from evals.store.folder import StorageError
 
 __all__ = ["TARGETS", "ExportSpec", "export"]
 

@@ -11,8 +11,8 @@ import jinja2
 
 from evals.export.spec import ExportSpec
 from evals.export.weights import folder_of, full_model
-from handler_core.fingerprints import LOCAL
-from handler_core.templates import fields_in
+from handler_core.models.fingerprints import LOCAL
+from handler_core.prompts.fields import fields_in
 
 _ROOT = Path(__file__).parents[2]  # a checkout, a Space, or site-packages
 _TEMPLATES = Path(__file__).with_name("templates")

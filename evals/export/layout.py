@@ -2,9 +2,9 @@
 
 import json
 
-from evals.cases import Case
 from evals.datasets.options import CONVERSATIONS
-from handler_core.templates import field_name, fields_in
+from evals.types.cases import Case
+from handler_core.prompts.fields import field_name, fields_in
 
 
 def is_assembled(case: Case) -> bool:

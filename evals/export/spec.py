@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from evals.cases import Case
 from evals.export.layout import is_assembled, shared_template
-from evals.runs.records import RunSet
 from evals.runs.tasks import parameters_of
+from evals.types.cases import Case
+from evals.types.records import RunSet
 from handler_core.errors import RequestError
-from handler_core.model_info import ModelInfo
+from handler_core.models.info import ModelInfo
 from handler_core.params import BASE, FILTERS, resolve
-from handler_core.recipe import Mode, Recipe
-from handler_core.templates import field_name, fields_in
+from handler_core.prompts.fields import field_name, fields_in
+from handler_core.prompts.recipe import Mode, Recipe
 
 
 @dataclass(frozen=True)

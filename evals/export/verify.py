@@ -11,9 +11,9 @@ from typing import Any
 
 from evals.analysis.results import Results
 from evals.backends.apis import read_handler_reply
-from evals.cases import Case
 from evals.export.spec import ExportSpec
-from evals.runs.records import NOT_GENERATED
+from evals.types.cases import Case
+from evals.types.records import NOT_GENERATED
 from handler_core.errors import HandlerError, RequestError
 
 _CASES = 8

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from evals.export.spec import ExportSpec
-from handler_core.adapter_files import base_model_of
 from handler_core.errors import RequestError
-from handler_core.fingerprints import LOCAL, adapter_fingerprint, model_fingerprint
+from handler_core.models.adapter_files import base_model_of
+from handler_core.models.fingerprints import LOCAL, adapter_fingerprint, model_fingerprint
 
 
 def folder_of(spec: ExportSpec, source: str) -> Path | None:
@@ -45,7 +45,7 @@ def check_unchanged(spec: ExportSpec) -> list[str]:
 def _adapter_folder(spec: ExportSpec, source: str) -> Path:
     if folder := folder_of(spec, source):
         return folder
-    from handler_core.sources import adapter_folder  # it imports torch, which takes seconds
+    from handler_core.models.sources import adapter_folder  # it imports torch, which takes seconds
 
     return adapter_folder(source)
 

@@ -1,1 +1,1 @@
-"""Planning, generating and storing a run."""
+"""From a spec to a plan, and the one loop that carries plans out."""

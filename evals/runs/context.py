@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from evals.backends import Backends, Task
-from evals.cases import digest
-from evals.runs.folder import RunFolder
 from evals.runs.progress import Progress
-from evals.runs.records import NOT_GENERATED, Generated, Output, RunSet
 from evals.runs.tasks import PlannedOutput
 from evals.scorers import Scoring
+from evals.store.folder import RunFolder
+from evals.types.cases import digest
+from evals.types.records import NOT_GENERATED, Generated, Output, RunSet
 from handler_core.errors import RequestError
 
 

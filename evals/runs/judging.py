@@ -6,19 +6,19 @@ from statistics import fmean
 from typing import Any
 
 from evals.backends import Task
-from evals.cases import Case, digest
 from evals.runs.context import EvalContext
 from evals.runs.progress import Progress
-from evals.runs.records import Judgement, Output, RunSet
 from evals.scorers import judge
 from evals.scorers.judge import PAIRWISE, Question
 from evals.scorers.types import Scorer, quoted
-from evals.sets import EvalSet
+from evals.types.cases import Case, digest
+from evals.types.records import Judgement, Output, RunSet
+from evals.types.sets import EvalSet
 from handler_core.errors import RequestError
 from handler_core.params import BASE
 from handler_core.prompts import Chat
-from handler_core.reasoning import split_reasoning
-from handler_core.recipe import Recipe
+from handler_core.prompts.recipe import Recipe
+from handler_core.replies.reasoning import split_reasoning
 
 _ALTERNATIVES = 20
 _REPLY_TOKENS = (2, 512)  # the second is for a judge that thinks or explains before it answers

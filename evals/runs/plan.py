@@ -5,19 +5,19 @@ from dataclasses import dataclass, field, replace
 from math import inf
 from pathlib import Path
 
-from evals.cases import Case
 from evals.datasets import BUILT_IN_SETS, PromptSet, ReadOptions, read_cases
 from evals.datasets.choices import reference_under
 from evals.datasets.overlap import Overlap, overlap
 from evals.datasets.shots import Shots, own_rows_needed
 from evals.runs import web_limits
-from evals.runs.records import RunSet
 from evals.scorers import AUTO, Scoring
-from evals.sets import RECIPE_KEYS, EvalSet
-from evals.spec import Spec
+from evals.types.cases import Case
+from evals.types.records import RunSet
+from evals.types.sets import RECIPE_KEYS, EvalSet
+from evals.types.spec import Spec
 from handler_core.errors import RequestError
 from handler_core.profiles import Profile, load_profile
-from handler_core.recipe import Example, Recipe
+from handler_core.prompts.recipe import Example, Recipe
 from handler_core.settings import Settings
 
 

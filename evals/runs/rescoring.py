@@ -2,9 +2,9 @@
 
 from evals.runs.context import EvalContext
 from evals.runs.judging import Judge
-from evals.runs.records import scores_digest
 from evals.scorers import Scoring
-from evals.spec import Spec
+from evals.types.records import scores_digest
+from evals.types.spec import Spec
 from handler_core.errors import RequestError
 
 

@@ -4,16 +4,16 @@ from contextlib import suppress
 from importlib import metadata
 from itertools import chain
 
-from evals.cases import Case
 from evals.runs.context import EvalContext, OutputCache
-from evals.runs.forgetting import Forgetting
 from evals.runs.judging import Judge
 from evals.runs.plan import Plan
 from evals.runs.progress import Progress
-from evals.runs.records import Manifest, Output, RunSet, Sequential
 from evals.runs.tasks import check_template, planned_outputs
+from evals.training.forgetting import Forgetting
+from evals.types.cases import Case
+from evals.types.records import Manifest, Output, RunSet, Sequential
 from handler_core.errors import RequestError
-from handler_core.templates import list_names
+from handler_core.wording import list_names
 
 
 def run(plan: Plan, context: EvalContext, *, keep_other_sets: bool = False) -> Progress:

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from evals.backends import Task
-from evals.cases import Case, digest
-from evals.runs.records import Generated, Output, RunSet
-from evals.sets import EvalSet
-from evals.spec import Spec
+from evals.types.cases import Case, digest
+from evals.types.records import Generated, Output, RunSet
+from evals.types.sets import EvalSet
+from evals.types.spec import Spec
 from handler_core.errors import RequestError
 from handler_core.params import BASE, FILTERS, MAX_SEED, merge, resolve
 from handler_core.prompts import NO_TEMPLATE
-from handler_core.recipe import Recipe
+from handler_core.prompts.recipe import Recipe
 
 _CASES_PER_BLOCK = 32
 _PREFIX_CHARACTERS = 300

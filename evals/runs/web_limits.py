@@ -3,11 +3,11 @@
 import json
 from math import prod
 
-from evals.cases import Case
-from evals.runs.records import RunSet
 from evals.scorers import Scoring
 from evals.scorers.registry import references_of
-from evals.spec import Spec
+from evals.types.cases import Case
+from evals.types.records import RunSet
+from evals.types.spec import Spec
 from handler_core.prompts import characters_in
 from handler_core.settings import Limits
 

@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
-from evals.cases import Case, digest
-from evals.runs.records import NOT_GENERATED, Generated, Output, RunSet
 from evals.scorers import automatic
 from evals.scorers.faults import faults_of
 from evals.scorers.judge import PAIRWISE
 from evals.scorers.registry import BUILT_IN, CLEAN, TESTS, load, runs_code, without_reasoning
 from evals.scorers.types import Answer, Continuation, Score, Scorer
+from evals.types.cases import Case, digest
+from evals.types.records import NOT_GENERATED, Generated, Output, RunSet
 from handler_core.errors import RequestError
-from handler_core.reasoning import Split, split_reasoning
+from handler_core.replies.reasoning import Split, split_reasoning
 
 __all__ = ["AUTO", "BUILT_IN", "CLEAN", "Scoring", "runs_code"]
 

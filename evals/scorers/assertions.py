@@ -10,12 +10,12 @@ from typing import Any
 from pydantic import BaseModel, Field, ValidationError
 from rapidfuzz.distance import Levenshtein
 
-from evals.cases import Case
 from evals.datasets.references import THRESHOLDS
 from evals.scorers.structure import json_values, matches, same_json, schema_fault, whole_json
 from evals.scorers.types import Answer, Score, quoted
+from evals.types.cases import Case
 from handler_core.errors import LimitError, RequestError
-from handler_core.templates import as_text
+from handler_core.prompts.fields import as_text
 
 _COLUMN = re.compile(r"\{\{([^{}]{1,80})\}\}")
 _MAX_ASSERTIONS = 200  # of one row

@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable
 from statistics import median
 
-from evals.cases import Case
 from evals.datasets.references import LABELS
 from evals.scorers import choice, numbers, structure
 from evals.scorers.registry import CLEAN, TESTS, references_of
 from evals.scorers.types import quoted
-from handler_core.templates import as_text
+from evals.types.cases import Case
+from handler_core.prompts.fields import as_text
 
 _FEW_CLASSES = 5
 _MAX_CLASSES = 500

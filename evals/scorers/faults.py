@@ -3,7 +3,7 @@
 import re
 import zlib
 
-from handler_core.reasoning import Split, split_reasoning
+from handler_core.replies.reasoning import Split, split_reasoning
 
 FAULTS = ("cut_off", "empty", "looping", "leaking", "still_thinking")
 

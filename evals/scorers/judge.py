@@ -4,9 +4,9 @@ import math
 import re
 from dataclasses import dataclass
 
-from evals.cases import Case
-from evals.runs.records import Generated
-from handler_core.reasoning import split_reasoning
+from evals.types.cases import Case
+from evals.types.records import Generated
+from handler_core.replies.reasoning import split_reasoning
 
 JUDGE = "judge"  # the probability that a reply meets the rubric
 PAIRWISE = "pairwise"  # 1 for a win against the first set, 0 for a loss, and a half for a tie

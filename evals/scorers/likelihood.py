@@ -2,9 +2,9 @@
 
 from string import ascii_uppercase
 
-from evals.cases import Case
 from evals.datasets.choices import is_shown
 from evals.scorers.types import Answer, Continuation, Score, Scorer
+from evals.types.cases import Case
 from handler_core.errors import RequestError
 
 

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from evals.cases import Case, digest
 from evals.scorers import assertions, choice, labels, likelihood, matching, numbers, structure, symbolic
 from evals.scorers.judge import DEFAULT_RUBRIC, JUDGE, PAIRWISE
 from evals.scorers.sandbox import passes_tests
 from evals.scorers.types import Answer, Score, ScoreFunction, Scorer
-from evals.spec import function_name
+from evals.types.cases import Case, digest
+from evals.types.spec import function_name
 from handler_core.errors import RequestError
-from handler_core.reasoning import split_reasoning
+from handler_core.replies.reasoning import split_reasoning
 
 CLEAN = "clean"  # 1 for a reply without a fault
 TESTS = "tests"

@@ -13,7 +13,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from evals.cases import Case
+from evals.types.cases import Case
 
 _SECONDS = 10
 _LIMITS = f"""\

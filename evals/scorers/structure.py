@@ -13,8 +13,8 @@ from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from evals.scorers.types import Answer, Score, quoted
 from handler_core.errors import RequestError
-from handler_core.templates import list_names
-from handler_core.tool_calls import calls_in_json, split_tool_calls
+from handler_core.replies.tool_calls import calls_in_json, split_tool_calls
+from handler_core.wording import list_names
 
 _SCHEMA_SECONDS = 0.5
 _DECODER = json.JSONDecoder(parse_constant=int)  # `int` refuses NaN and Infinity

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from evals.cases import Case
+from evals.types.cases import Case
 
 
 class Continuation(NamedTuple):

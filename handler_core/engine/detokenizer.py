@@ -1,6 +1,6 @@
 """From new token ids to text that is safe to show: whole characters, and nothing of a stop string."""
 
-from handler_core.vocabulary import Vocabulary
+from handler_core.models.vocabulary import Vocabulary
 
 _BROKEN = "\ufffd"
 _WINDOW = 8

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from handler_core.adapters import Adapter, Adapters
 from handler_core.engine.fairness import assign_turns, priority
 from handler_core.engine.runners import hf_generate
 from handler_core.engine.runners.batched import BatchedRunner
@@ -22,8 +21,9 @@ from handler_core.engine.scheduler import Scheduler, Span
 from handler_core.engine.sequence import Sequence
 from handler_core.engine.types import Chunk, Request
 from handler_core.errors import GenerationError, HandlerError, unexpected
+from handler_core.models.adapters import Adapter, Adapters
+from handler_core.models.vocabulary import Vocabulary
 from handler_core.settings import Settings, on_zero_gpu
-from handler_core.vocabulary import Vocabulary
 
 _LOCKSTEP_TOKENS = 2**15  # of all running sequences together
 _UNBOUNDED_CONTEXT = 2**17  # for models that state none, such as Mamba

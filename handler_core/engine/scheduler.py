@@ -4,11 +4,11 @@ from array import array
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from handler_core.adapters import Adapter
 from handler_core.engine.fairness import assign_turns, priority
 from handler_core.engine.kv.block_pool import SCRATCH_SLOT, BlockPool
 from handler_core.engine.sampling.speculation import propose_draft
 from handler_core.engine.sequence import Sequence
+from handler_core.models.adapters import Adapter
 
 _MAX_SPECULATING = 4  # in a larger batch, extra rows are no longer nearly free
 

@@ -11,8 +11,8 @@ from handler_core.engine.sampling.avoid import AvoidedReplies
 from handler_core.engine.sampling.grammar import Constraint
 from handler_core.engine.types import Alternative, Chunk, Finish, Request, Token
 from handler_core.errors import HandlerError, RequestError
+from handler_core.models.vocabulary import Vocabulary
 from handler_core.params import MAX_SEED
-from handler_core.vocabulary import Vocabulary
 
 
 def sample_seed(request: Request, sample: int) -> int:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from handler_core.adapters import Adapter
 from handler_core.engine.sampling.ngrams import Ngrams
 from handler_core.errors import HandlerError
+from handler_core.models.adapters import Adapter
 from handler_core.params import Params
 
 

@@ -8,14 +8,14 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from handler_core.errors import RequestError
-from handler_core.messages import Message
 from handler_core.params import is_parameter
 from handler_core.profiles import Profile
 from handler_core.prompts import Chat, Prompt, characters_in
-from handler_core.recipe import Input, render
+from handler_core.prompts.fields import fields_in
+from handler_core.prompts.messages import Message
+from handler_core.prompts.recipe import Input, render
 from handler_core.serving.tgi_format import constraint_of_grammar
 from handler_core.settings import Limits
-from handler_core.templates import fields_in
 
 logger = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from typing import Any
 from handler_core.core import Core
 from handler_core.engine.types import Alternative, Chunk, Token
 from handler_core.errors import RequestError
-from handler_core.messages import valid_text
 from handler_core.prompts import Chat
-from handler_core.reply_parser import Parts, ReplyParser, TemplateParser, parser_for
+from handler_core.prompts.messages import valid_text
+from handler_core.replies.parser import Parts, ReplyParser, TemplateParser, parser_for
 from handler_core.serving.call import Call
 from handler_core.serving.http import EVENT_SECONDS
 from handler_core.serving.openai_requests import (
@@ -105,7 +105,7 @@ class ChatCall(_OpenAiCall):
             parameters["logprobs"] = options.top_logprobs
         self._tools = Tools.read(options.tools, options.tool_choice)
         self.requests = [self._tools.prepare(core, chat, with_reasoning_effort(parameters, options.reasoning_effort))]
-        self._vocabulary = core.prompter(self.requests[0].params.adapter).vocabulary
+        self._vocabulary = core.encoder(self.requests[0].params.adapter).vocabulary
         self._max_calls = None if options.parallel_tool_calls else 1
         self._parsers: dict[int, ReplyParser | TemplateParser] = {}
         self._calls: Counter[int] = Counter()
@@ -157,7 +157,7 @@ class CompletionCall(_OpenAiCall):
         super().__init__(core, options)
         prompts = read_prompts(fields.pop("prompt", None), core.settings)
         if options.suffix:
-            prompts = [core.prompter().infill(valid_text(each, "prompt"), options.suffix) for each in prompts]
+            prompts = [core.encoder().infill(valid_text(each, "prompt"), options.suffix) for each in prompts]
         self.prompt_only = options.echo and fields.get("max_tokens") == 0
         parameters = read_parameters(core, fields, options)
         if self.prompt_only:

@@ -5,13 +5,13 @@ import uuid
 from dataclasses import dataclass, replace
 from typing import Any
 
-from handler_core import reasoning, tool_calls
 from handler_core.core import Core
 from handler_core.engine.types import Request
 from handler_core.errors import RequestError
-from handler_core.messages import ToolCall
 from handler_core.params import CONSTRAINTS
 from handler_core.prompts import Chat
+from handler_core.prompts.messages import ToolCall
+from handler_core.replies import reasoning, tool_calls
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Tools:
         # The call starts as the model was trained to start one, after any reasoning that the template opened.
         free = core.prepare(chat, parameters)
         prefill = f"{reasoning.CLOSE}\n\n" if free.starts_in_reasoning else ""
-        if tool_calls.OPEN in core.prompter(free.params.adapter).template.source:
+        if tool_calls.OPEN in core.encoder(free.params.adapter).template.source:
             prefill += f"{tool_calls.OPEN}\n"
         try:
             return core.prepare(

@@ -8,10 +8,10 @@ import gradio as gr
 from gradio.utils import get_upload_folder
 from pydantic import ValidationError
 
-from evals.cases import Case
 from evals.datasets import BUILT_IN_SETS
-from evals.datasets.options import AnswerAs
-from evals.runs.folder import RunFolder
+from evals.store.folder import RunFolder
+from evals.types.cases import Case
+from evals.types.spec import AnswerAs
 from handler_core.errors import RequestError
 from playground.eval.run_store import Visitor
 from playground.eval.wording import LABELS

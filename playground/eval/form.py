@@ -5,18 +5,18 @@ from typing import Any
 import gradio as gr
 
 from evals.analysis.results import Results
-from evals.checkpoints import adapter_sets
 from evals.runs.plan import Plan, make_plan
-from evals.runs.records import TUNED
 from evals.runs.tasks import parameters_of
-from evals.runs.tuning import DEFAULT_SPACE
 from evals.scorers import AUTO, BUILT_IN
 from evals.scorers.judge import JUDGE, PAIRWISE
-from evals.sets import format_values
-from evals.spec import Spec
+from evals.strategies.tuning import DEFAULT_SPACE
+from evals.training.checkpoints import adapter_sets
+from evals.training.trainer_folder import checkpoint_names
+from evals.types.records import TUNED
+from evals.types.sets import format_values
+from evals.types.spec import Spec
 from handler_core.core import Core
 from handler_core.errors import HandlerError, RequestError
-from handler_core.training import checkpoint_names
 from playground.eval.data_picker import DataPicker
 from playground.eval.run_store import Visitor
 from playground.eval.sets_editor import SetsEditor, as_rows, factored

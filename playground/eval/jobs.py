@@ -11,11 +11,11 @@ from pathlib import Path
 
 from evals.backends import LoadedBackend
 from evals.backends.local import LocalBackend
+from evals.execution import execute
 from evals.runs.context import EvalContext
-from evals.runs.execute import execute
-from evals.runs.folder import RunFolder, case_line
 from evals.runs.plan import Plan
 from evals.runs.progress import Progress
+from evals.store.folder import RunFolder, case_line
 from handler_core.core import Core
 from handler_core.errors import BusyError, unexpected
 from playground.transcript.generation import HEARTBEAT_SECONDS

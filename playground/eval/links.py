@@ -8,11 +8,11 @@ import gradio as gr
 
 from evals.analysis.results import Results
 from evals.export import ExportSpec
-from evals.runs.records import RunSet
 from evals.runs.tasks import parameters_of
+from evals.types.records import RunSet
 from handler_core.core import Core
 from handler_core.errors import HandlerError, RequestError
-from handler_core.templates import list_names
+from handler_core.wording import list_names
 from playground.eval.tab import EvalTab
 from playground.panel.panel import Panel
 from playground.tabs.base import GenerationTab

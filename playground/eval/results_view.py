@@ -8,12 +8,12 @@ from typing import Any
 import gradio as gr
 from markupsafe import Markup
 
-from evals.analysis import downloads, report
 from evals.analysis.results import Results
 from evals.analysis.voting import preference_pairs
 from evals.export import TARGETS, ExportSpec
-from evals.runs.folder import explained
-from evals.runs.records import RunSet
+from evals.reports import downloads, report
+from evals.store.folder import explained
+from evals.types.records import RunSet
 from handler_core.errors import HandlerError, RequestError
 from handler_core.settings import Settings
 from playground.eval import voting

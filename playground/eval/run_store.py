@@ -16,7 +16,7 @@ import gradio as gr
 
 from evals.analysis.recommendation import Recommendation, recommend
 from evals.analysis.results import Results
-from evals.runs.folder import RunFolder, StorageError, explained
+from evals.store.folder import RunFolder, StorageError, explained
 from handler_core.errors import RequestError
 from handler_core.settings import Settings
 from playground.widgets import Values

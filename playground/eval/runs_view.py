@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from evals.runs.folder import RunFolder
 from evals.runs.progress import Progress
+from evals.store.folder import RunFolder
 from handler_core.errors import HandlerError
 from playground.eval.jobs import EvalJobs
 from playground.eval.run_store import RunStore, RunVersion, recommendation_of, results_of

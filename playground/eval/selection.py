@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from evals.analysis.results import Results, Show
-from handler_core.templates import as_text
+from handler_core.prompts.fields import as_text
 from playground.widgets import unpacked
 
 _MAX_SLICES = 100

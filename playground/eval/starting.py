@@ -7,9 +7,9 @@ from itertools import islice
 from pathlib import Path
 
 from evals.analysis.results import Results
-from evals.runs.folder import RunFolder
 from evals.runs.plan import Plan, make_plan
-from evals.spec import Spec
+from evals.store.folder import RunFolder
+from evals.types.spec import Spec
 from handler_core.core import Core
 from handler_core.errors import RequestError
 from playground.eval.data_picker import prompts_file

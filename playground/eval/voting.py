@@ -4,9 +4,9 @@ from typing import Any
 
 from evals.analysis.results import Results
 from evals.analysis.voting import next_pair, tallies
-from evals.cases import digest
-from evals.runs.folder import as_line
-from evals.runs.records import Vote
+from evals.store.folder import as_line
+from evals.types.cases import digest
+from evals.types.records import Vote
 from handler_core.errors import RequestError
 from playground.eval.selection import Selection
 from playground.widgets import notice, render

@@ -7,10 +7,10 @@ from typing import Any
 import gradio as gr
 
 from evals.backends import Backend
-from evals.cases import digest
 from evals.export import TARGETS, ExportSpec
-from evals.runs.records import RunSet
-from evals.sets import parse_values
+from evals.types.cases import digest
+from evals.types.records import RunSet
+from evals.types.sets import parse_values
 from handler_core.core import Core
 from handler_core.params import BASE, CONSTRAINTS, Params, clean, group_of, resolve
 from playground.exporting import exported

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from handler_core.errors import RequestError
-from handler_core.vocabulary import Vocabulary
+from handler_core.models.vocabulary import Vocabulary
 from playground.transcript.turns import Transcript, Turn
 from playground.widgets import Values
 

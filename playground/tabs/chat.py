@@ -6,8 +6,8 @@ import gradio as gr
 
 from handler_core.errors import RequestError
 from handler_core.prompts import Chat
-from handler_core.recipe import Input, Recipe, render
-from handler_core.templates import fields_in, fill
+from handler_core.prompts.fields import fields_in, fill
+from handler_core.prompts.recipe import Input, Recipe, render
 from playground.tabs.actions import ActionResult, clear, stop
 from playground.tabs.conversation import ConversationTab
 from playground.transcript.turns import Transcript, Turn

@@ -3,7 +3,7 @@
 import gradio as gr
 
 from handler_core.prompts import Chat
-from handler_core.recipe import Input, Recipe, render
+from handler_core.prompts.recipe import Input, Recipe, render
 from playground.tabs.actions import ActionResult, go_on, stop
 from playground.tabs.base import GenerationTab
 from playground.transcript.turns import RAW, Transcript, Turn
@@ -27,7 +27,7 @@ class CompletionTab(GenerationTab):
             info="With this, the model fills in the middle.",
             lines=2,
             elem_classes="exact",
-            visible=self.core.prompter().infill_tokens is not None,
+            visible=self.core.encoder().infill_tokens is not None,
         )
         self.fields |= {"prompt": self._prompt, "suffix": self._suffix}
         with gr.Row(elem_classes="buttons"):

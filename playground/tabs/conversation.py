@@ -26,7 +26,7 @@ class ConversationTab(GenerationTab):
         self.wire(self._upload.upload, self._open, self._upload)
 
     def add_transcript(self) -> None:
-        if not self.core.prompter().has_template:
+        if not self.core.encoder().has_template:
             view(notice(NO_TEMPLATE, "warning"))
         with gr.Accordion(self.setup_title, open=False) as self.setup_fold:
             self.add_setup()

@@ -11,9 +11,9 @@ from rapidfuzz.distance import Prefix
 from handler_core.core import Core
 from handler_core.engine.types import Alternative, Token
 from handler_core.prompts import NO_TEMPLATE, Chat
-from handler_core.reasoning import split_reasoning
-from handler_core.reply_parser import Parts, has_response_template, parser_for
-from handler_core.tool_calls import split_tool_calls
+from handler_core.replies.parser import Parts, has_response_template, parser_for
+from handler_core.replies.reasoning import split_reasoning
+from handler_core.replies.tool_calls import split_tool_calls
 from playground.transcript.markdown import markdown_html
 from playground.transcript.turns import Step, Transcript, Turn
 from playground.widgets import render
@@ -64,8 +64,8 @@ def prompt_view_html(core: Core, step: Step | None) -> str:
 
 
 def model_warnings(core: Core) -> list[str]:
-    vocabulary = core.prompter().vocabulary
-    if not core.prompter().has_template:
+    vocabulary = core.encoder().vocabulary
+    if not core.encoder().has_template:
         return [NO_TEMPLATE, *core.info.warnings]
     if vocabulary.end_of_turn is None or vocabulary.end_of_turn in vocabulary.configured_eos:
         return core.info.warnings

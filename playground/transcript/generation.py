@@ -25,7 +25,7 @@ def prompt_of(core: Core, turns: tuple[Turn, ...], setup: Setup, *, written: boo
     *history, last = turns
     start = last.text if written else last.typed
     if last.role == RAW:
-        return core.prompter().infill(last.typed, last.suffix) + start[len(last.typed) :] if last.suffix else start
+        return core.encoder().infill(last.typed, last.suffix) + start[len(last.typed) :] if last.suffix else start
     return replace(Chat.parse(setup.messages(tuple(history)), start), tools=setup.tools)
 
 

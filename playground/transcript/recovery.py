@@ -4,7 +4,7 @@ import secrets
 from typing import Any
 from weakref import WeakValueDictionary
 
-from handler_core.messages import parse_message, valid_text
+from handler_core.prompts.messages import parse_message, valid_text
 from handler_core.settings import Limits
 from playground.transcript.turns import RAW, Transcript, Turn
 

@@ -6,10 +6,10 @@ from typing import Any, cast
 from handler_core.engine.detokenizer import Detokenizer
 from handler_core.engine.types import Token
 from handler_core.errors import RequestError
-from handler_core.messages import Message
+from handler_core.models.vocabulary import Vocabulary
 from handler_core.prompts import Chat, Prompt
+from handler_core.prompts.messages import Message
 from handler_core.stream import Reply, Stream
-from handler_core.vocabulary import Vocabulary
 
 RAW = "raw"  # the role of the Completion tab's one turn
 _UNDO_STEPS = 50

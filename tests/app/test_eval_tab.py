@@ -10,10 +10,10 @@ from playwright.sync_api import expect
 
 from evals import load_run
 from evals.datasets import BUILT_IN_SETS
-from evals.runs.folder import RunFolder
+from evals.store.folder import RunFolder
+from evals.training.trainer_folder import with_checkpoints
 from handler_core.core import Core
 from handler_core.settings import Settings
-from handler_core.training import with_checkpoints
 from tests.app.test_nothing_is_lost import port_of
 from tests.evals.fakes import Scripted, questions, run_into, write_rows
 from tests.evals.test_checkpoints import GENERAL, checkpoint

@@ -13,7 +13,7 @@ from gradio_client.exceptions import AppError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evals.runs.folder import RunFolder
+from evals.store.folder import RunFolder
 from handler_core.core import Core
 from handler_core.errors import RequestError
 from handler_core.params import ALIASES, Params

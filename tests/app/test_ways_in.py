@@ -9,7 +9,7 @@ from gradio_client.exceptions import AppError
 from playwright.sync_api import expect
 
 from evals import evaluate, load_run
-from evals.sets import format_values
+from evals.types.sets import format_values
 from handler_core.core import Core
 from handler_core.settings import Settings
 from tests.app.test_eval_tab import lines, run

@@ -7,9 +7,9 @@ import pytest
 import torch
 from huggingface_hub.errors import GatedRepoError
 
-from handler_core import devices, sources
 from handler_core.core import Core
 from handler_core.errors import LoadError
+from handler_core.models import devices, sources
 from handler_core.settings import Settings
 from tests.helpers import ROOT, reply
 from tests.models import random_ids, save_tiny, tiny_core, tiny_model

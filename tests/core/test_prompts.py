@@ -118,6 +118,6 @@ def test_token_healing(smol):
 def test_fill_in_the_middle_needs_its_tokens(core):
     coder = tiny_core(tokenizer=tiny_tokenizer(extra=["<fim_prefix>", "<fim_suffix>", "<fim_middle>"]))
     a, b = coder.vocabulary.encode("a"), coder.vocabulary.encode("b")
-    assert coder.prepare(coder.prompter().infill("a", "b")).prompt_ids == [BOS, 3, *a, 4, *b, 5]
+    assert coder.prepare(coder.encoder().infill("a", "b")).prompt_ids == [BOS, 3, *a, 4, *b, 5]
     with pytest.raises(RequestError, match="fill-in-the-middle"):
-        core.prompter().infill("a", "b")
+        core.encoder().infill("a", "b")

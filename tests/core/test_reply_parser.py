@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from handler_core.engine.types import Chunk, Finish
 from handler_core.errors import RequestError
 from handler_core.prompts import Chat
-from handler_core.reply_parser import Parts, ReplyParser, parser_for
+from handler_core.replies.parser import Parts, ReplyParser, parser_for
 from tests.core.test_text import scripted
 from tests.helpers import user
 from tests.models import TEMPLATE, tiny_core, tiny_tokenizer

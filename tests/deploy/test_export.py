@@ -11,11 +11,11 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from evals.backends.local import LocalBackend
-from evals.cases import Case
 from evals.export import ExportSpec, export
-from evals.runs.folder import StorageError
-from evals.runs.records import RunSet
-from evals.sets import parse_set
+from evals.store.folder import StorageError
+from evals.types.cases import Case
+from evals.types.records import RunSet
+from evals.types.sets import parse_set
 from handler_core.core import Core
 from handler_core.settings import Settings
 from tests.evals.fakes import questions, run_into

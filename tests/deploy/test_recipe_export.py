@@ -11,7 +11,7 @@ import pytest
 from evals import evaluate
 from evals.datasets import ReadOptions, read_cases
 from handler_core.errors import RequestError
-from handler_core.recipe import Recipe
+from handler_core.prompts.recipe import Recipe
 from handler_core.settings import Limits
 from tests.evals.fakes import Scripted, run_into
 from tests.evals.test_cli import cli
@@ -91,7 +91,7 @@ def test_verify_notices_a_recipe_that_is_not_applied(tiny_dir, tmp_path, monkeyp
     exported(tmp_path, ROWS, {"system": "Classify.", "template": "{question} {hint}"}, tiny_dir)
     assert "3 of 3" in cli("export", tmp_path / "run", "--out", tmp_path / "right", "--verify").stdout
     monkeypatch.setattr("evals.export.spec.ExportSpec.system", None)
-    monkeypatch.setattr("evals.runs.records.RunSet.recipe", property(lambda own: Recipe(template=own.template)))
+    monkeypatch.setattr("evals.types.records.RunSet.recipe", property(lambda own: Recipe(template=own.template)))
     done = cli("export", tmp_path / "run", "--out", tmp_path / "wrong", "--verify")
     assert done.exit_code == 1 and "0 of 3" in done.stdout
 

@@ -1,16 +1,16 @@
 import json
 
 from evals.backends import LoadedBackend
-from evals.cases import Case
+from evals.execution import execute
 from evals.runs import rescoring
 from evals.runs.context import EvalContext
-from evals.runs.execute import execute
-from evals.runs.folder import RunFolder
 from evals.runs.plan import Plan
-from evals.runs.records import Generated, Origin, RunSet
 from evals.scorers import Scoring
-from evals.spec import Spec
-from handler_core.model_info import ModelInfo
+from evals.store.folder import RunFolder
+from evals.types.cases import Case
+from evals.types.records import Generated, Origin, RunSet
+from evals.types.spec import Spec
+from handler_core.models.info import ModelInfo
 
 
 class Scripted:

@@ -5,13 +5,13 @@ import threading
 
 import pytest
 
-from evals.analysis.formats import as_dict
-from evals.analysis.report import report
 from evals.analysis.results import Results
+from evals.reports.formats import as_dict
+from evals.reports.report import report
 from evals.runs.plan import make_plan
-from evals.runs.records import Output
 from evals.scorers import symbolic
-from evals.spec import Spec
+from evals.types.records import Output
+from evals.types.spec import Spec
 from handler_core.errors import RequestError
 from handler_core.settings import Settings
 from tests.evals.fakes import Scripted, run_into

@@ -8,10 +8,10 @@ from transformers import AutoModelForCausalLM
 
 from evals import load_run
 from evals.datasets import BUILT_IN_SETS
+from evals.training.trainer_folder import with_checkpoints
 from handler_core.core import Core
 from handler_core.errors import RequestError
 from handler_core.settings import Settings
-from handler_core.training import with_checkpoints
 from tests.evals.fakes import write_rows
 from tests.evals.test_cli import cli
 from tests.helpers import user

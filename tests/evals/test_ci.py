@@ -7,7 +7,7 @@ import pytest
 from markdown_it import MarkdownIt
 from scipy import stats
 
-from evals.cases import Case
+from evals.types.cases import Case
 from handler_core.errors import RequestError
 from tests.evals.fakes import Scripted, run_into
 from tests.evals.test_cli import cli

@@ -7,8 +7,8 @@ import pytest
 from typer.testing import CliRunner
 
 from evals.cli import app
-from evals.runs.folder import RunFolder
-from evals.spec import read_config
+from evals.cli.config import read_config
+from evals.store.folder import RunFolder
 from handler_core.errors import RequestError
 from tests.evals.fakes import Scripted, questions, run_into, texts, write_rows
 from tests.helpers import ROOT, user, wait_until

@@ -12,7 +12,7 @@ from evals.datasets import ReadOptions, read_cases
 from evals.datasets.choices import INSTRUCTION
 from evals.runs.plan import make_plan
 from evals.scorers import sandbox
-from evals.spec import Spec
+from evals.types.spec import Spec
 from handler_core.errors import RequestError
 from handler_core.settings import Limits, Settings
 from tests.evals.fakes import write_rows

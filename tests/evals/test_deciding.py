@@ -9,18 +9,18 @@ import pandas as pd
 import pytest
 
 from evals.analysis import elimination
-from evals.analysis.formats import as_dict
 from evals.analysis.recommendation import _by_score, recommend
-from evals.analysis.report import report
 from evals.analysis.results import Results
 from evals.analysis.statistics import corrected_rate
 from evals.analysis.verdicts import within
 from evals.analysis.voting import next_pair, preference_pairs, tallies, vote_notes
-from evals.cases import Case
 from evals.datasets import BUILT_IN_SETS, ReadOptions, read_cases
 from evals.datasets.overlap import overlap
-from evals.runs.execute import execute
-from evals.runs.records import Generated
+from evals.execution import execute
+from evals.reports.formats import as_dict
+from evals.reports.report import report
+from evals.types.cases import Case
+from evals.types.records import Generated
 from handler_core.settings import Limits
 from tests.evals.fakes import Scripted, context_of, plan_of, questions, rescore, run_into, texts
 from tests.helpers import user

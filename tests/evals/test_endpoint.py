@@ -9,7 +9,7 @@ import pytest
 from evals.backends import http
 from evals.backends.endpoint import EndpointBackend
 from evals.backends.local import LocalBackend
-from evals.cases import Case, Turn
+from evals.types.cases import Case, Turn
 from handler_core.errors import HandlerError, RequestError
 from tests.evals.fakes import questions, run_into, texts
 from tests.helpers import served, user

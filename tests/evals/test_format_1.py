@@ -10,9 +10,9 @@ from evals import load_run
 from evals.analysis.results import Results
 from evals.analysis.verdicts import between
 from evals.analysis.voting import tallies
-from evals.runs.execute import plan_for_folder
-from evals.runs.folder import RunFolder
-from evals.spec import Spec
+from evals.execution import plan_for_folder
+from evals.store.folder import RunFolder
+from evals.types.spec import Spec
 from tests.evals.fakes import Scripted, questions, run_into
 from tests.evals.test_cli import cli
 from tests.evals.test_tuning import peaked, tuned
@@ -22,7 +22,7 @@ HERE = Path(__file__).parent
 
 @pytest.fixture
 def folder(tmp_path):
-    return RunFolder(Path(shutil.copytree(HERE / "format-1", tmp_path / "run")))
+    return RunFolder(Path(shutil.copytree(HERE / "stored/1-plain", tmp_path / "run")))
 
 
 def test_a_run_opens_whole_and_resumes_without_work(folder):
@@ -35,7 +35,7 @@ def test_a_run_opens_whole_and_resumes_without_work(folder):
     assert json.loads(folder.manifest_file.read_text())["format_version"] == 2
 
 
-@pytest.mark.parametrize("name", ["format-1", "format-1-tuning"])
+@pytest.mark.parametrize("name", ["stored/1-plain", "stored/1-tuned"])
 def test_reading_rewrites_nothing(tmp_path, name):
     path = Path(shutil.copytree(HERE / name, tmp_path / "run"))
     for command in (
@@ -51,7 +51,7 @@ def test_reading_rewrites_nothing(tmp_path, name):
 
 
 def test_a_tuning_resumes_without_work_to_the_same_conclusion(tmp_path):
-    path = Path(shutil.copytree(HERE / "format-1-tuning", tmp_path / "run"))
+    path = Path(shutil.copytree(HERE / "stored/1-tuned", tmp_path / "run"))
     conclusion = json.loads((path / "tuning.json").read_text())["conclusion"]
     assert str(tuned(path, backend := Scripted(peaked), 900, questions(8))) == conclusion and not backend.asked
 

@@ -4,13 +4,13 @@ import re
 import pytest
 import torch
 
-from evals.analysis.formats import as_dict
 from evals.analysis.results import Results
 from evals.analysis.voting import next_pair, tallies
 from evals.backends.local import LocalBackend
-from evals.cases import Case
-from evals.runs.records import Generated
+from evals.reports.formats import as_dict
 from evals.scorers import judge
+from evals.types.cases import Case
+from evals.types.records import Generated
 from tests.evals.fakes import Scripted, run_into
 from tests.helpers import user
 from tests.models import SMOL, reference_model

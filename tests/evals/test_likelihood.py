@@ -10,7 +10,7 @@ from evals.analysis.recommendation import recommend
 from evals.analysis.results import Results
 from evals.analysis.verdicts import within
 from evals.backends.local import LocalBackend
-from evals.cases import Case
+from evals.types.cases import Case
 from handler_core.errors import RequestError
 from handler_core.prompts import Chat
 from tests.core.test_exactness import count_rows

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from evals.datasets import BUILT_IN_SETS, ReadOptions, read_cases
 from evals.runs.plan import make_plan
-from evals.spec import Spec
+from evals.types.spec import Spec
 from handler_core.errors import RequestError
 from handler_core.settings import Limits, Settings
 from tests.helpers import JSON_VALUES, PROMPTSETS, needs_promptsets, user

@@ -11,7 +11,7 @@ import pytest
 from evals import evaluate, load_run
 from evals.backends import local
 from evals.runs.plan import make_plan
-from evals.spec import Spec
+from evals.types.spec import Spec
 from handler_core.errors import LoadError, RequestError
 from handler_core.prompts import Chat
 from handler_core.settings import Settings

@@ -4,12 +4,12 @@ import tracemalloc
 
 import pytest
 
-from evals.analysis.downloads import write_csv, write_jsonl, write_report
-from evals.analysis.report import marked, report
 from evals.analysis.results import Results
 from evals.analysis.verdicts import within
 from evals.analysis.voting import next_pair, preference_pairs, tallies
-from evals.cases import Case, Turn
+from evals.reports.downloads import write_csv, write_jsonl, write_report
+from evals.reports.report import marked, report
+from evals.types.cases import Case, Turn
 from tests.evals.fakes import Scripted, questions, run_into
 from tests.helpers import user
 

@@ -7,11 +7,11 @@ import pytest
 
 from evals.analysis.results import Results
 from evals.backends.local import LocalBackend
-from evals.cases import Case, Turn
-from evals.runs.folder import RunFolder, StorageError
+from evals.store.folder import RunFolder, StorageError
+from evals.types.cases import Case, Turn
 from handler_core.core import Core
 from handler_core.errors import RequestError
-from handler_core.recipe import Recipe
+from handler_core.prompts.recipe import Recipe
 from handler_core.settings import Settings
 from tests.evals.fakes import Scripted, questions, rescore, run_into, texts
 from tests.helpers import assert_drained, reply, user

@@ -4,11 +4,11 @@ import socket
 import pytest
 import sacrebleu
 
-from evals.cases import Case, Turn
 from evals.datasets import ReadOptions, read_cases
-from evals.runs.records import Output, RunSet
 from evals.scorers import Scoring, sandbox
 from evals.scorers.faults import faults_of
+from evals.types.cases import Case, Turn
+from evals.types.records import Output, RunSet
 from handler_core.errors import RequestError
 from handler_core.settings import Limits
 from tests.helpers import PROMPTSETS, needs_promptsets

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from evals.backends.endpoint import EndpointBackend
-from evals.cases import Case
+from evals.types.cases import Case
 from handler_core.errors import HandlerError, RequestError
 from tests.evals.fakes import questions, run_into
 from tests.helpers import user

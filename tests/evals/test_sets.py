@@ -1,7 +1,8 @@
 import pytest
 
-from evals.sets import format_values, parse_values
-from evals.spec import Spec, read_mapping
+from evals.cli.config import read_mapping
+from evals.types.sets import format_values, parse_values
+from evals.types.spec import Spec
 from handler_core.errors import RequestError
 
 

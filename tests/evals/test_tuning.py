@@ -5,9 +5,9 @@ import threading
 import pytest
 
 from evals.analysis.results import Results
-from evals.runs.folder import RunFolder
-from evals.runs.tuning import distributions, tune
-from evals.sets import parse_grid
+from evals.store.folder import RunFolder
+from evals.strategies.tuning import distributions, tune
+from evals.types.sets import parse_grid
 from handler_core.errors import RequestError
 from tests.evals.fakes import Scripted, context_of, plan_of, questions, rescore
 

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from handler_core.adapters import Adapter
 from handler_core.engine.kernels import simd
 from handler_core.engine.kernels.attention import Contexts, Heads, KernelBatch, attend
 from handler_core.engine.kernels.matmul import matmul
@@ -16,6 +15,7 @@ from handler_core.engine.kernels.tile import PANEL
 from handler_core.engine.kernels.weights import Matrix, padded
 from handler_core.engine.runners.fused_llama import sliding_window_of
 from handler_core.engine.runners.linear import low_rank_updates
+from handler_core.models.adapters import Adapter
 
 _ROPE_BLOCK = 1024
 

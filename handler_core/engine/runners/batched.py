@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from handler_core import compat
-from handler_core.adapters import Adapter, Adapters
 from handler_core.engine.kv.attention import Batch, KVCache
 from handler_core.engine.runners.cuda_graphs import DecodeGraphs
 from handler_core.engine.scheduler import Span
+from handler_core.models.adapters import Adapter, Adapters
 
 Forward = Callable[[Any, Adapter | None], Tensor]
 

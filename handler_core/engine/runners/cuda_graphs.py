@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from handler_core.adapters import Adapter
 from handler_core.engine.kv.attention import AttentionGroup, Batch, KVCache
 from handler_core.engine.kv.block_pool import PAD_SLOT, SCRATCH_SLOT
 from handler_core.engine.runners.tolerance import agrees
 from handler_core.engine.scheduler import Span
+from handler_core.models.adapters import Adapter
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, silu
 
-from handler_core.adapters import Adapter
 from handler_core.engine.kv.attention import Batch
 from handler_core.engine.runners.linear import FusedLinear
+from handler_core.models.adapters import Adapter
 
 # By class, not by the names of the parts: Granite and others have the same parts and scale them differently.
 _LAYERS = ("LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer")

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from handler_core.adapters import Adapter
+from handler_core.models.adapters import Adapter
 
 
 class FusedLinear:

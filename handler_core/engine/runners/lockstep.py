@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from handler_core import compat
-from handler_core.adapters import Adapter, Adapters
 from handler_core.engine.scheduler import Span
 from handler_core.engine.sequence import Sequence
+from handler_core.models.adapters import Adapter, Adapters
 
 _MAX_PREFILL_TOKENS = 8192  # in one pass, padding included
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from handler_core.adapters import Adapter, Adapters
 from handler_core.engine.kv.block_pool import RESERVED_SLOTS
 from handler_core.engine.runners.batched import BatchedRunner, UnsupportedAttentionError
 from handler_core.engine.runners.lockstep import LockstepRunner
 from handler_core.engine.runners.tolerance import agrees
 from handler_core.engine.scheduler import Span
+from handler_core.models.adapters import Adapter, Adapters
 
 _LENGTH = 12
 _MAX_ADAPTERS = 3  # a training folder may bring dozens of the same shape

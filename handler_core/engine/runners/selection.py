@@ -8,8 +8,6 @@ from typing import Any
 import torch
 
 from handler_core import compat
-from handler_core.adapters import Adapters
-from handler_core.devices import uses_kernels
 from handler_core.engine.kv.attention import Batch, KVCache
 from handler_core.engine.runners.batched import BatchedRunner, Forward, HfForward
 from handler_core.engine.runners.cuda_graphs import CudaCapture, DecodeGraphs
@@ -17,6 +15,8 @@ from handler_core.engine.runners.fused_llama import FusedLlama, is_llama_style
 from handler_core.engine.runners.lockstep import LockstepRunner
 from handler_core.engine.runners.probe import CAPACITY, Probe
 from handler_core.engine.runners.solo import SoloRunner
+from handler_core.models.adapters import Adapters
+from handler_core.models.devices import uses_kernels
 from handler_core.settings import Settings, on_zero_gpu
 
 logger = logging.getLogger(__name__)

@@ -15,8 +15,8 @@ from llguidance import LLMatcher
 from handler_core.engine.sampling.grammar_cost import check_patterns, compiles_in_time
 from handler_core.engine.types import Grammar
 from handler_core.errors import LimitError, RequestError
+from handler_core.models.vocabulary import Vocabulary
 from handler_core.params import CONSTRAINTS, Params
-from handler_core.vocabulary import Vocabulary
 
 # Fuel bounds most of the work that one mask may take. Terse errors do not quote the text so far.
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)

@@ -1,0 +1,74 @@
+"""A run as files to take away."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from evals.analysis.results import Results
+from evals.analysis.voting import preference_pairs
+from evals.reports.report import report
+from evals.store.folder import as_line
+from evals.types.cases import Case
+
+_SIGNED_NUMBER = re.compile(r" *[+-](?:[0-9][0-9,]*(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?%? *")
+_PLAIN_FIELDS = ("finish_reason", "seed", "prompt_tokens", "new_tokens", "mean_logprob", "tokens_per_second", "error")
+
+
+def write_jsonl(results: Results, path: Path) -> None:
+    with path.open("w", encoding="utf-8", newline="\n") as file:
+        file.writelines(map(as_line, results.outputs))
+
+
+def output_rows(results: Results, score: str | None = None) -> Iterator[dict[str, Any]]:
+    """One flat row an output. Later turns have columns of their own: `prompt_2`, `reference_2`, `text_2`."""
+    turns = 1 + max((len(case.follow_ups) for case in results.cases.values()), default=0)
+    has_history = any(_history(case) for case in results.cases.values())
+    for output in results.outputs:
+        case = results.as_sent(output.case_id, output.set)
+        row: dict[str, Any] = {"case_id": output.case_id, "set": output.set, "repeat": output.repeat}
+        if has_history:
+            row["history"] = _history(results.cases[output.case_id])
+        prompts = [case.question, *(turn.content for turn in case.follow_ups)]
+        references = [" | ".join(each) for each in (case.references, *(turn.references for turn in case.follow_ups))]
+        columns = {"prompt": prompts, "reference": references, "text": [*output.earlier_texts, output.text]}
+        for turn in range(turns):
+            for name, cells in columns.items():
+                row[f"{name}_{turn + 1}" if turn else name] = cells[turn] if turn < len(cells) else ""
+        others = {"faults": " ".join(output.faults)} | {name: getattr(output, name) for name in _PLAIN_FIELDS}
+        for name in results.manifest.scorers:
+            row[f"{name} score" if name in row or name in others else name] = output.scores.get(name)
+        yield row | {"reason": output.reasons.get(results.score_named(score), "")} | others
+
+
+def write_csv(results: Results, path: Path, score: str | None = None) -> None:
+    with path.open("w", encoding="utf-8-sig", newline="") as file:  # without the mark, Excel guesses the encoding
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        for number, row in enumerate(output_rows(results, score)):
+            if number == 0:
+                writer.writerow(map(_escape_formula, row))
+            writer.writerow(map(_escape_formula, row.values()))
+
+
+def write_report(results: Results, path: Path, *shown: Any) -> None:
+    """`shown` are the further arguments of `report`."""
+    path.write_text(report(results, *shown), encoding="utf-8", errors="replace")
+
+
+def write_preferences(results: Results, path: Path) -> None:
+    path.write_text("".join(json.dumps(pair) + "\n" for pair in preference_pairs(results)), encoding="utf-8")
+
+
+def _history(case: Case) -> str:
+    """The turns of a conversation before its last."""
+    earlier = [message for message in (case.messages or [])[:-1] if message["role"] != "system"]
+    return "\n\n".join(f"{message['role']}: {message['content']}" for message in earlier)
+
+
+def _escape_formula(cell: object) -> object:
+    """A spreadsheet would run text that starts like a formula. A signed number is none."""
+    if not isinstance(cell, str) or _SIGNED_NUMBER.fullmatch(cell):
+        return cell
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")) else cell

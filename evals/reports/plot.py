@@ -1,0 +1,150 @@
+"""Lays out a run's plots. As SVG they need no script and follow the page's theme, and they are as narrow as a phone."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import pandas as pd
+
+from evals.types.records import RunSet
+from evals.types.sets import format_values
+
+WIDTH, HEIGHT = 360, 220
+LEFT, RIGHT, TOP, BOTTOM = 44, 352, 10, 178
+_INSET = 22  # between the axes and the outer points
+_DODGE = 5  # between the points of two series, so that their intervals do not hide each other
+_CHARACTER_WIDTH = 7
+
+
+class _Value(NamedTuple):
+    name: str
+    x: float
+    mean: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Point:
+    x: float
+    y: float
+    low: float
+    high: float
+    title: str
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    x_title: str
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    series: dict[str, list[Point]]
+    joined: bool  # whether x is a quantity, so that a line between points means something
+
+
+def plots(summary: pd.DataFrame, sets: list[RunSet], score: str) -> list[Plot]:
+    """Curves over the step for checkpoints; otherwise the score against the swept parameter, or by set."""
+    sets = [each for each in sets if not math.isnan(summary.loc[each.name, "low"])]
+    title = f"{score}, with 95% intervals"
+    if len(sets) < 2:
+        return []
+    if "step" in summary and summary["step"].count() > 1:
+        steps = summary["step"].dropna().to_dict()
+        curves = {
+            title: {score: "mean"},
+            "loss": {"held-out": "loss", "training": "training_loss"},
+            "score on the general set": {"": "general"},
+            "drift from the base, in nats a token": {"": "drift"},
+        }
+        values = {
+            name: {label: _values(summary, column, steps) for label, column in own.items()}
+            for name, own in curves.items()
+        }
+        return [_lay_out(name, "step", own) for name, own in values.items() if any(own.values())]
+    if not (swept := _swept_parameter(sets)):
+        places = {each.name: float(at) for at, each in enumerate(sets)}
+        return [_lay_out(title, "set", {"": _values(summary, "mean", places)})]
+    series: dict[str, dict[str, float]] = {}
+    for each in sets:
+        series.setdefault(_other_values(each, sets, swept), {})[each.name] = each.parameters[swept]
+    return [_lay_out(title, swept, {label: _values(summary, "mean", places) for label, places in series.items()})]
+
+
+def _swept_parameter(sets: list[RunSet]) -> str | None:
+    """The number that all sets state, with the most different values."""
+    numbers = [{name: value for name, value in each.parameters.items() if type(value) in (int, float)} for each in sets]
+    counts = {
+        name: len({each[name] for each in numbers}) for name in numbers[0] if all(name in each for each in numbers)
+    }
+    return max(counts, key=counts.__getitem__) if max(counts.values(), default=0) > 1 else None
+
+
+def _values(summary: pd.DataFrame, column: str, places: dict[str, float]) -> list[_Value]:
+    columns = ["mean", "low", "high"] if column == "mean" else [column] * 3
+    rows = summary.reindex(columns=columns).dropna()
+    return sorted(
+        (_Value(name, x, *rows.loc[name]) for name, x in places.items() if name in rows.index), key=lambda each: each.x
+    )
+
+
+def _lay_out(title: str, x_title: str, series: dict[str, list[_Value]]) -> Plot:
+    series = {label: own for label, own in series.items() if own}
+    values = [each for own in series.values() for each in own]
+    first, last = min(each.x for each in values), max(each.x for each in values)
+    y_ticks = _round_ticks(min(each.low for each in values), max(each.high for each in values))
+
+    def x_of(place: float) -> float:
+        return _scaled(place, first, last, LEFT + _INSET, RIGHT - _INSET)
+
+    def y_of(value: float) -> float:
+        return _scaled(value, y_ticks[0], y_ticks[-1], BOTTOM, TOP)
+
+    points = {}
+    for at, (label, own) in enumerate(series.items()):
+        dodge = _DODGE * (at - (len(series) - 1) / 2) if any(each.low < each.high for each in own) else 0
+        points[label] = [
+            Point(
+                x_of(each.x) + dodge, y_of(each.mean), y_of(each.low), y_of(each.high), f"{each.name}: {each.mean:.3f}"
+            )
+            for each in own
+        ]
+    room = max(5, (RIGHT - LEFT) // _CHARACTER_WIDTH // len(values) - 1)
+    labels = {x_of(each.x): _shortened(each.name, room) if x_title == "set" else f"{each.x:g}" for each in values}
+    return Plot(
+        title, x_title, _that_fit(labels), [(y_of(tick), f"{tick:g}") for tick in y_ticks], points, x_title != "set"
+    )
+
+
+def _shortened(name: str, room: int) -> str:
+    """Names often differ only at their end."""
+    return name if len(name) <= room else f"{name[: room // 2]}…{name[-((room - 1) // 2) :]}"
+
+
+def _that_fit(labels: dict[float, str]) -> list[tuple[float, str]]:
+    kept, free_from = [], -math.inf
+    for x, label in sorted(labels.items()):
+        half = _CHARACTER_WIDTH * (len(label) + 0.5) / 2
+        if x - half >= free_from:
+            kept.append((x, label))
+            free_from = x + half
+    return kept
+
+
+def _other_values(own: RunSet, sets: list[RunSet], swept: str) -> str:
+    differing = {
+        name: value for name, value in own.values.items() if any(each.values.get(name) != value for each in sets)
+    }
+    return format_values({name: value for name, value in differing.items() if name != swept})
+
+
+def _round_ticks(low: float, high: float) -> list[float]:
+    rough = max(high - low, 1e-3) / 5
+    unit = 10 ** math.floor(math.log10(rough))
+    step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
+    first = math.floor(round(low / step, 6))
+    return [round(at * step, 9) for at in range(first, max(math.ceil(round(high / step, 6)), first + 1) + 1)]
+
+
+def _scaled(value: float, low: float, high: float, start: float, end: float) -> float:
+    return round(start + (value - low) / (high - low or 1) * (end - start), 1)

@@ -1,0 +1,1 @@
+"""Run folders, of this format and of earlier ones."""

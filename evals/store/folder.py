@@ -1,0 +1,188 @@
+"""A run on disk. Outputs are appended as they finish, and every other change replaces all its files together.
+
+Such a change writes each file as NAME.next, the manifest last. Once that one exists the change counts: readers prefer
+the .next files, and the next writer finishes renaming them.
+"""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, ValidationError
+
+from evals.store.migration import upgraded
+from evals.types.cases import Case
+from evals.types.records import FORMAT_VERSION, Judgement, Manifest, Output, Vote
+from handler_core.errors import HandlerError, RequestError
+
+Record = TypeVar("Record", bound=BaseModel)
+
+
+class StorageError(HandlerError):
+    """A run folder cannot be read or written."""
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest_file = path / "manifest.json"
+        self.cases_file = path / "cases.jsonl"
+        self.results_file = path / "results.jsonl"
+        self.spare_file = path / "spare.jsonl"  # outputs that are not part of the run now, kept for reuse
+        self.votes_file = path / "votes.jsonl"
+        self.judgements_file = path / "judgements.jsonl"
+        self.drift_file = path / "drift.npz"  # the base's distributions on the general set
+        self.tuning_file = path / "tuning.json"
+        self.tuning_cases_file = path / "tuning-cases.jsonl"  # all of them; cases.jsonl has those that were held back
+
+    @property
+    def exists(self) -> bool:
+        return self._current(self.manifest_file).is_file()
+
+    def manifest(self) -> Manifest:
+        if not self.exists:
+            raise StorageError(f"{self.path.name} is not a run folder: it has no manifest.json.")
+        try:
+            fields = json.loads(self._current(self.manifest_file).read_bytes())
+            if fields["format_version"] > FORMAT_VERSION:
+                raise StorageError(f"{self.path.name} was written by a newer Handler Lab. Upgrade to open it.")
+            return Manifest.model_validate(upgraded(fields))
+        except (ValueError, KeyError, TypeError):
+            raise StorageError(f"{self.path.name}/manifest.json is damaged, or is not ours.") from None
+
+    def cases(self) -> list[Case]:
+        return list(_read(self._current(self.cases_file), Case))
+
+    def outputs(self) -> list[Output]:
+        return list(_read(self._current(self.results_file), Output))
+
+    def spare_outputs(self) -> list[Output]:
+        return list(_read(self._current(self.spare_file), Output))
+
+    def votes(self) -> list[Vote]:
+        return list(_read(self.votes_file, Vote))
+
+    def judgements(self) -> list[Judgement]:
+        return list(_read(self.judgements_file, Judgement))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The right to write. The system takes it back from a process that is killed."""
+        if self.exists:
+            self.manifest()
+        elif taken := [file.name for file in (self.cases_file, self.results_file) if file.exists()]:
+            raise StorageError(f"{self.path.name} is not a run folder, and its {taken[0]} would be overwritten.")
+        lock = FileLock(self.path / ".lock", timeout=0)
+        with explained(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except Timeout:
+                raise StorageError(
+                    f"Another run is writing to {self.path.name}. Wait, or choose another folder."
+                ) from None
+        try:
+            self._finish_commit()
+            yield
+        finally:
+            lock.release()
+
+    def commit(self, manifest: Manifest, cases: list[Case], outputs: Iterable[Output], spare: Iterable[Output]) -> None:
+        """Afterwards the folder holds all of these, or else all that it held before."""
+        fields = manifest.model_dump() | {"format_version": FORMAT_VERSION}
+        try:
+            if (lines := list(map(as_line, spare))) or self.spare_file.exists():
+                self.replace(_next(self.spare_file), lines)
+            self.replace(_next(self.cases_file), map(case_line, cases))
+            self.replace(_next(self.results_file), map(as_line, outputs))
+            self.replace(_next(self.manifest_file), [json.dumps(fields, indent=2, default=str), "\n"])
+        finally:
+            self._finish_commit()
+
+    def replace(self, file: Path, lines: Iterable[str]) -> None:
+        draft = file.with_suffix(".draft")
+        with explained(self.path):
+            try:
+                with draft.open("w", encoding="utf-8", newline="\n") as opened:
+                    opened.writelines(lines)
+                    opened.flush()
+                    os.fsync(opened.fileno())
+                draft.replace(file)
+            finally:
+                draft.unlink(missing_ok=True)
+
+    def append(self, file: Path, record: BaseModel) -> None:
+        with explained(self.path), file.open("a+b") as opened:
+            if size := opened.tell():
+                opened.seek(size - 1)
+                if opened.read(1) != b"\n":
+                    opened.seek(0)
+                    whole, newline, last = opened.read().rpartition(b"\n")
+                    if _is_json(last):
+                        opened.write(b"\n")
+                    else:  # half a line, which a kill or a full disk left
+                        opened.truncate(len(whole + newline))
+            opened.write(as_line(record).encode())
+
+    def _current(self, file: Path) -> Path:
+        is_pending = _next(self.manifest_file).exists() and _next(file).exists()
+        return _next(file) if is_pending else file
+
+    def _finish_commit(self) -> None:
+        """Complete a change that counts, or remove what is left of one that does not."""
+        counts = _next(self.manifest_file).exists()
+        with explained(self.path):
+            for file in (self.spare_file, self.cases_file, self.results_file, self.manifest_file):
+                if counts and _next(file).exists():
+                    _next(file).replace(file)
+                _next(file).unlink(missing_ok=True)
+
+
+def _next(file: Path) -> Path:
+    return file.with_name(f"{file.name}.next")
+
+
+def _is_json(line: bytes) -> bool:
+    try:
+        json.loads(line)
+    except ValueError:
+        return False
+    return True
+
+
+@contextmanager
+def explained(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = f"Cannot write to {folder.resolve().name}: {error.strerror}."
+        raise StorageError(f"{cause} What was finished is kept; run again to go on.") from None
+
+
+def case_line(case: Case) -> str:
+    return json.dumps(case.as_json(with_columns=True)) + "\n"
+
+
+def as_line(record: BaseModel) -> str:
+    # ASCII, so that no reader can take a U+2028 for the end of the line.
+    fields: dict[str, Any] = record.model_dump(mode="json")
+    first = {name: fields[name] for name in ("case_id", "set", "repeat") if name in fields}
+    return json.dumps(first | fields, allow_nan=False) + "\n"
+
+
+def _read(file: Path, record: type[Record]) -> Iterator[Record]:
+    if not file.exists():
+        return
+    with file.open("rb") as opened:
+        for number, line in enumerate(opened, 1):
+            try:
+                if line.strip():
+                    yield record.model_validate_json(line)
+            except ValidationError as error:
+                if line.endswith(b"\n"):  # otherwise it is being written, or a kill cut it short
+                    cause = RequestError.from_validation(error)
+                    raise StorageError(f"{file.name}, line {number}, is damaged ({cause}). Remove that line.") from None

@@ -1,0 +1,1 @@
+"""What to ask the evaluator next: everything, more prompts until it is sure, or a search."""

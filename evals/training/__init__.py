@@ -1,0 +1,1 @@
+"""A training's checkpoints, and what they have forgotten."""

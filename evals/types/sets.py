@@ -1,0 +1,158 @@
+"""Sets: each is a whole recipe, from the model to the decoding parameters. Also the way they are typed."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import pairwise, product
+from math import prod
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, NonNegativeInt, ValidationError
+
+from handler_core.errors import RequestError
+from handler_core.params import ALIASES, clean, is_parameter
+from handler_core.prompts.fields import fields_in
+from handler_core.prompts.messages import valid_text
+from handler_core.prompts.recipe import Mode
+
+RECIPE_KEYS = ("model", "endpoint", "system", "template", "shots", "prefill", "mode")
+_MAX_SETS = 1000
+_TEXT_VALUED = ("model", "endpoint", "system", "template", "prefill", "regex", "adapter")
+_LIST_VALUED = ("stop", "stop_strings", "choices", "avoid")
+_STRING = r'"(?:[^"\\]|\\.)*"'
+
+Text = Annotated[str, AfterValidator(lambda text: valid_text(text, ""))]
+
+
+class EvalSet(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: Text
+    parameters: dict[str, Any] = {}
+    model: str | None = None
+    endpoint: str | None = None  # empty asks for a local model, where the run's default is a server
+    system: Text | None = None
+    template: Text | None = None
+    shots: NonNegativeInt | str | list[Any] | None = None  # a number of the data's own rows, FILE[:COUNT], or rows
+    prefill: Text | None = None
+    mode: Mode | None = None
+
+    @classmethod
+    def of(cls, name: str, values: object) -> Self:
+        """`values` holds parameters and any of `RECIPE_KEYS`."""
+        try:
+            if not isinstance(values, Mapping):
+                raise RequestError("should be an object of names and values")
+            parameters = clean({key: value for key, value in values.items() if key not in RECIPE_KEYS})
+            if parameters.pop("n", 1) != 1:
+                raise RequestError("use repeats for more samples", "n")
+            recipe = {
+                key: values[key] for key in RECIPE_KEYS if key in values and (key, values[key]) != ("mode", "auto")
+            }
+            try:
+                made = cls(name=name, parameters=parameters, **recipe)
+            except ValidationError as error:
+                raise RequestError.from_validation(error) from None
+            if made.template and not fields_in(made.template):
+                raise RequestError("names no field, so every prompt would be the same. Write {column}.", "template")
+            return made
+        except RequestError as error:
+            raise RequestError(str(error), f"set {repr(name)[:80]}") from None
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return self.parameters | {key: getattr(self, key) for key in RECIPE_KEYS if getattr(self, key) is not None}
+
+
+def parse_set(text: str) -> tuple[str, dict[str, Any]]:
+    """`NAME:k=v,k=v`. Without a name, the values are the name."""
+    name, _, values = text.partition(":")
+    key, equals, _ = (part.strip() for part in name.partition("="))
+    if equals and (is_parameter(key) or key in RECIPE_KEYS or not values):
+        name, values = "", text
+    return name.strip() or values.strip() or "default", parse_values(values)
+
+
+def by_name(named: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    if twice := [name for name, uses in Counter(name for name, _ in named).items() if uses > 1]:
+        raise RequestError(f"two sets are named {twice[0]!r}")
+    return dict(named)
+
+
+def parse_values(text: str) -> dict[str, Any]:
+    """`k=v,k=v`. A comma ends a value only where another `k=` follows, so a system prompt may hold commas."""
+    pairs: list[str] = []
+    for part in _split(text.strip().removesuffix(",")):
+        if re.match(r"\s*\w+\s*=", part):
+            pairs.append(part)
+        elif pairs:
+            pairs[-1] += f",{part}"
+        elif part.strip():
+            raise RequestError(f"write parameters as name=value,name=value, not {repr(text)[:80]}")
+    named = [pair.partition("=") for pair in pairs]
+    return {name.strip(): _value(name.strip(), value) for name, _, value in named}
+
+
+def format_values(values: Mapping[str, Any]) -> str:
+    """What `parse_values` reads back."""
+    return ", ".join(f"{name}={_written(value)}" for name, value in values.items())
+
+
+def parse_axis(spec: str) -> tuple[str, list[Any]]:
+    """`k=v1,v2`."""
+    name, equals, values = (part.strip() for part in spec.partition("="))
+    if not (name and equals and values):
+        raise RequestError(f"write a grid as name=value,value, not {repr(spec)[:80]}")
+    return name, [_value(name, value) for value in _split(values) if value.strip()]
+
+
+def parse_grid(axes: Sequence[str]) -> dict[str, list[Any]]:
+    parsed = [parse_axis(axis) for axis in axes]
+    if len({ALIASES.get(name, name) for name, _ in parsed}) < len(parsed):
+        raise RequestError("the grid names a parameter twice")
+    return dict(parsed)
+
+
+def combine(sets: Mapping[str, Any], grid: Mapping[str, list[Any]], common: Mapping[str, Any]) -> list[EvalSet]:
+    """The named sets, then one for each point of the grid, all on top of the `common` values."""
+    grid_size = prod(map(len, grid.values())) if grid else 0
+    if (count := len(sets) + grid_size) > _MAX_SETS:
+        raise RequestError(f"{count:,} sets are past the limit of {_MAX_SETS:,}")
+    points = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())] if grid else []
+    named = [(name, EvalSet.of(name, {} if values is None else values).values) for name, values in sets.items()]
+    named += [(",".join(format_values({key: point[key]}) for key in point), point) for point in points]
+    return [EvalSet.of(name, {**common, **values}) for name, values in (by_name(named) or {"default": {}}).items()]
+
+
+def _split(text: str) -> list[str]:
+    """At the commas outside JSON strings and pairs of brackets. A bracket that is never closed is plain text."""
+    pieces = re.findall(rf"{_STRING}|[^,\"\[\]{{}}]+|.", text, re.DOTALL)
+    commas: list[int] = []
+    opened: list[int] = []  # for each open bracket, how many commas came before it
+    for at, piece in enumerate(pieces):
+        if piece == ",":
+            commas.append(at)
+        elif piece in ("[", "{"):
+            opened.append(len(commas))
+        elif piece in ("]", "}") and opened:
+            del commas[opened.pop() :]
+    return ["".join(pieces[start + 1 : end]) for start, end in pairwise([-1, *commas, len(pieces)])]
+
+
+def _value(name: str, written: str) -> Any:
+    written = written.strip()
+    try:
+        value = json.loads(written)
+    except (ValueError, RecursionError):
+        if name == "choices" and "," in written:
+            raise RequestError('write a list as JSON, such as ["yes", "no"]', name) from None
+        return written if name in ("regex", "model", "shots") else written.replace("\\n", "\n")
+    if name in _TEXT_VALUED:
+        return value if isinstance(value, str) else written
+    return written if name in _LIST_VALUED and not isinstance(value, str | list) else value
+
+
+def _written(value: Any) -> str:
+    bare = isinstance(value, str) and re.fullmatch(r"[A-Za-z][\w.-]*", value) and value not in ("true", "false", "null")
+    return value if bare else json.dumps(value, ensure_ascii=False)

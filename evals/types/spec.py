@@ -1,0 +1,187 @@
+"""The spec of an eval. The command line, a config file, Python, `/evaluate` and the Eval tab each only build one."""
+
+import difflib
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from evals.types.sets import EvalSet, by_name, combine, parse_grid, parse_set, parse_values
+from handler_core.errors import RequestError
+from handler_core.settings import Settings
+
+AnswerAs = Literal["letter", "text", "index0", "index1"]
+
+# Each stands for the same key under `common`.
+SHORTHANDS = ("system", "template", "shots", "prefill", "mode")
+# What a visitor may give. The others name a path, a URL, a model to load or code to run.
+_WEB_KEYS = {
+    *("sets", "grid", "common", "repeats", "seed", "scorers", "tune", *SHORTHANDS),
+    *("until_sure", "margin", "budget", "judge", "forgetting"),
+    *("limit", "prompt_field", "reference_field", "id_field", "answer_as", "split", "skip_bad_rows"),
+}
+
+
+class Tune(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    budget: int = Field(100_000, ge=1)  # generated tokens
+    space: dict[str, list[Any]] = {}  # each name to its choices, or to one "low:high"
+
+    @field_validator("space", mode="before")
+    @classmethod
+    def _as_typed(cls, space: Any) -> Any:
+        return _axes(space)
+
+
+class Spec(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    data: str | list[Any]  # a path, a dataset's id, a built-in set's name, or rows
+    limit: int | None = Field(None, ge=1)
+    prompt_field: str | None = None
+    reference_field: str | None = None
+    id_field: str | None = None
+    answer_as: AnswerAs | None = None
+    split: str | None = None
+    subset: str | None = None
+    skip_bad_rows: bool = False
+
+    sets: dict[str, Any] = {}
+    grid: dict[str, list[Any]] = {}
+    common: dict[str, Any] = {}
+    repeats: int = Field(1, ge=1)
+    seed: int = Field(0, ge=0)
+    tune: Tune | None = None
+    until_sure: bool = False
+    margin: float | None = Field(None, ge=0, allow_inf_nan=False)
+    budget: int | None = Field(None, ge=1)  # generated tokens
+
+    scorers: list[str | Callable[..., Any]] = Field([], max_length=20)
+    run_tests: bool = False
+    judge: str | None = None  # a model, or a server's URL with an optional #MODEL
+    train: str | None = None  # the training data, in which no test row should stand
+    forgetting: bool = False  # also measure each set on the general set, and its drift from the set `base`
+
+    model: str | None = None
+    revision: str | None = None
+    base: str | None = None
+    adapters: dict[str, str] | list[str] = {}
+    dtype: str | None = None
+    quantization: str | None = None
+    profile: str | None = None
+    endpoint: str | None = None
+    concurrency: int = Field(8, ge=1)
+    ray: str | None = None
+    workers: int | None = Field(None, ge=1)
+
+    @classmethod
+    def of(cls, *sources: Mapping[str, Any]) -> "Spec":
+        """A later source wins, key by key, and within `common` name by name. None is not given."""
+        merged: dict[str, Any] = {}
+        for source in sources:
+            given = {name: _with_text_paths(name, value) for name, value in source.items() if value is not None}
+            shorthands = {name: given.pop(name) for name in SHORTHANDS if name in given}
+            common = merged.get("common", {}) | shorthands | _values(given.pop("common", {}))
+            merged |= given | {"common": common}
+        _refuse_unknown(merged, {*cls.model_fields, *SHORTHANDS})
+        try:
+            return cls.model_validate(merged)
+        except ValidationError as error:
+            raise RequestError.from_validation(error) from None
+
+    @classmethod
+    def from_web(cls, data: str | list[Any], options: Mapping[str, Any]) -> "Spec":
+        """`data` must be the server's own path, or rows."""
+        if unsafe := sorted(cls.model_fields.keys() & options.keys() - _WEB_KEYS):
+            raise RequestError("cannot be set from the web, which uses what the owner has loaded", unsafe[0])
+        return cls.of(options, {"data": data})
+
+    @property
+    def all_sets(self) -> list[EvalSet]:
+        return combine(self.sets, self.grid, self.common)
+
+    @property
+    def judge_set(self) -> EvalSet | None:
+        if not self.judge:
+            return None
+        if not re.match("https?://", self.judge):
+            return EvalSet(name="the judge", model=self.judge, endpoint="")
+        url, _, model = self.judge.partition("#")
+        return EvalSet(name="the judge", model=model or None, endpoint=url)
+
+    def settings(self) -> Settings:
+        return Settings.read(
+            **self.model_dump(include={"model", "revision", "base", "adapters", "dtype", "quantization", "profile"})
+        )
+
+    def stored(self) -> dict[str, Any]:
+        """As JSON. Rows are in the run's cases.jsonl, and a function is known only by its name."""
+        scorers = [each if isinstance(each, str) else f"python:{function_name(each)}" for each in self.scorers]
+        data = self.data if isinstance(self.data, str) else None
+        return {"data": data} | self.model_dump(exclude={"data", "scorers"}) | {"scorers": scorers}
+
+    @model_validator(mode="after")
+    def _one_way_to_stop(self) -> "Spec":
+        if self.until_sure and self.tune:
+            raise ValueError("until_sure cannot be combined with tune, which has a budget of its own")
+        if not self.until_sure and (self.margin is not None or self.budget):
+            raise ValueError("margin and budget say when until_sure stops, so give that too")
+        return self
+
+    @field_validator("sets", mode="before")
+    @classmethod
+    def _named(cls, sets: Any) -> Any:
+        if isinstance(sets, list) and all(isinstance(each, str) for each in sets):
+            return by_name([parse_set(each) for each in sets])
+        if not isinstance(sets, Mapping):
+            raise ValueError("should map each set's name to its values")
+        return {str(name): parse_values(own) if isinstance(own, str) else own for name, own in sets.items()}
+
+    @field_validator("grid", mode="before")
+    @classmethod
+    def _grid_as_typed(cls, grid: Any) -> Any:
+        return _axes(grid)
+
+    @field_validator("scorers", mode="before")
+    @classmethod
+    def _one_or_several(cls, scorers: Any) -> Any:
+        return [scorers] if isinstance(scorers, str) or callable(scorers) else scorers
+
+
+def function_name(function: Callable[..., Any]) -> str:
+    return getattr(function, "__name__", type(function).__name__).strip("<>")
+
+
+def _with_text_paths(name: str, value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if name == "data":
+        return value
+    if isinstance(value, Mapping):
+        return {key: _with_text_paths(key, own) for key, own in value.items()}
+    return [_with_text_paths(name, each) for each in value] if isinstance(value, list | tuple) else value
+
+
+def _values(common: object) -> dict[str, Any]:
+    if not isinstance(common, str | dict):
+        raise RequestError("should be an object of names and values", "common")
+    return parse_values(common) if isinstance(common, str) else common
+
+
+def _axes(axes: Any) -> Any:
+    """As a mapping, or typed as on the command line."""
+    if isinstance(axes, list) and all(isinstance(axis, str) for axis in axes):
+        return parse_grid(axes)
+    if isinstance(axes, dict) and all(values != [] for values in axes.values()):
+        return {name: values if isinstance(values, list) else [values] for name, values in axes.items()}
+    raise ValueError("should map each name to a list of its values")
+
+
+def _refuse_unknown(given: Mapping[str, Any], known: set[str]) -> None:
+    for name in given.keys() - known:
+        close = difflib.get_close_matches(str(name)[:60], known, n=1)
+        advice = f"did you mean {close[0]}?" if close else "a parameter goes under `common` or in a set"
+        raise RequestError(f"unknown option; {advice}", str(name)[:60])

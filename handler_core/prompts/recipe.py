@@ -1,0 +1,82 @@
+"""From an input to the prompt that is sent. An eval and the exported handler both call `render`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from handler_core.errors import RequestError
+from handler_core.prompts import Chat
+from handler_core.prompts.fields import fill
+from handler_core.prompts.messages import Message
+from handler_core.wording import list_names
+
+Mode = Literal["chat", "raw"]
+
+
+class Example(BaseModel):
+    """A few-shot example, with its template already filled in."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    input: str
+    output: str
+
+
+class Recipe(BaseModel):
+    """What is put around an input. A part that is None leaves the input's own, and an empty one removes it."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    system: str | None = None
+    template: str | None = None
+    examples: list[Example] = []
+    prefill: str | None = None
+    mode: Mode | None = None
+
+
+@dataclass(frozen=True)
+class Input:
+    """What a row or a client gives. Raw text is one user message, in raw mode."""
+
+    chat: Chat
+    mode: Mode = "chat"
+    fields: Mapping[str, Any] = field(default_factory=dict)
+
+
+def render(given: Input, recipe: Recipe) -> str | Chat:
+    messages = given.chat.messages
+    if recipe.template:
+        history = messages[:-1] if messages and messages[-1]["role"] == "user" else messages
+        messages = [*history, {"role": "user", "content": fill(recipe.template, given.fields)}]
+    elif not messages:
+        raise RequestError(f"has no prompt, and there is no template to make one of {list_names(given.fields)}")
+    if recipe.system is not None:
+        messages = with_system(messages, recipe.system)
+    prefill = given.chat.prefill if recipe.prefill is None else recipe.prefill
+    start = next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    is_raw = (recipe.mode or given.mode) == "raw"
+    examples = [message for example in recipe.examples for message in _as_messages(example, prefill, is_raw)]
+    messages = [*messages[:start], *examples, *messages[start:]]
+    if is_raw:
+        return "\n\n".join(message["content"] for message in messages) + prefill
+    return Chat(messages, prefill, given.chat.tools)
+
+
+def with_system(messages: list[Message], system: str) -> list[Message]:
+    others = [message for message in messages if message["role"] != "system"]
+    return [{"role": "system", "content": system}, *others] if system else others or messages
+
+
+def followed_by(text: str, answer: str) -> str:
+    """With a space between them, unless either has white space there."""
+    return f"{text} {answer}" if text[-1:].strip() and answer[:1].strip() else text + answer
+
+
+def _as_messages(example: Example, prefill: str, is_raw: bool) -> list[Message]:
+    """Its answer starts with the prefill, as the reply will."""
+    answer = example.output if example.output.startswith(prefill) else followed_by(prefill, example.output)
+    if is_raw:
+        return [{"role": "user", "content": example.input + answer if prefill else followed_by(example.input, answer)}]
+    return [{"role": "user", "content": example.input}, {"role": "assistant", "content": answer}]

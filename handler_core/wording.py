@@ -1,0 +1,47 @@
+"""The parts of messages. A hint names an option, which each way in words in its own terms."""
+
+import shlex
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+Wording = Callable[[str, Any], str]  # of an option, and its value or None
+
+
+def as_key(option: str, value: Any) -> str:
+    return f"{option}={'...' if value is None else repr(value)}"
+
+
+def as_flag(option: str, value: Any) -> str:
+    flag = {"scorers": "--scorer", "adapters": "--adapter", "sets": "--set"}.get(option, f"--{option}")
+    return flag.replace("_", "-") + ("" if value is None or value is True else f" {shlex.quote(str(value))}")
+
+
+@dataclass(frozen=True)
+class Hint:
+    """What to do, and with which option: "Choose another sheet" with `split`. Its values are alternatives."""
+
+    action: str
+    option: str
+    values: tuple[Any, ...] = (None,)
+
+    def worded(self, wording: Wording) -> str:
+        return f"{self.action} with {' or '.join(wording(self.option, value) for value in self.values)}."
+
+
+def with_hint(text: str, hint: Hint | None, wording: Wording) -> str:
+    if hint is None:
+        return text
+    separator = "\n" if "\n" in text else " " if text.endswith((".", "?")) else ". "
+    return text + separator + hint.worded(wording)
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def list_names(names: Iterable[object]) -> str:
+    """For a message. Control characters are escaped, and other scripts are not."""
+    listed = list(names)
+    shown = ", ".join(repr(str(name)[:40])[1:-1] for name in listed[:20]) or "none"
+    return f"{shown} and {len(listed) - 20} more" if len(listed) > 20 else shown
