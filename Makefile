@@ -6,8 +6,10 @@ BIN := .venv/bin
 run: .venv/installed
 	$(BIN)/python app.py $(ARGS)
 
+# A worker with one thread on each core: most tests wait on Python, not on arithmetic.
+# In the files' own order, the long ones come early, so that the workers end together.
 test: .venv/installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n logical --maxprocesses 8 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 check: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -12,6 +12,7 @@ from typer import Option
 
 from handler_core.errors import LoadError
 from handler_core.settings import Settings, on_zero_gpu
+from handler_core.wording import as_flag
 
 
 def serve(
@@ -57,7 +58,7 @@ def main() -> None:
     try:
         command()
     except LoadError as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(f"Error: {error.worded(as_flag)}")
 
 
 if __name__ == "__main__":

@@ -66,6 +66,7 @@ def _settings() -> Iterable[str]:
         return [
             (f"`{variable_of(name)}`", _code(DEFAULT_MODEL if name == "model" else field.default), field.description)
             for name, field in fields.items()
+            if field.description
         ]
 
     yield "# Settings"

@@ -11,14 +11,15 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from evals.analysis.recommendation import recommend
-from evals.analysis.results import Results, readable
+from evals.analysis.results import Results
 from evals.backends.loader import BackendLoader
+from evals.context import EvalContext
 from evals.execution import execute, plan_for_folder
 from evals.reports import formats, report
 from evals.reports.downloads import output_rows
-from evals.runs.context import EvalContext
-from evals.runs.progress import Progress
+from evals.reports.summary import readable
 from evals.store.folder import RunFolder
+from evals.types.progress import Progress
 from evals.types.spec import Spec
 
 StrPath = str | os.PathLike[str]

@@ -1,24 +1,37 @@
-"""Carries out a plan: as a run, or as a tuning."""
+"""Chooses the strategy for a plan, and carries it out in a folder."""
 
+from contextlib import suppress
 from dataclasses import replace
 
-from evals.runs.context import EvalContext
+from evals.context import EvalContext, StoppedError
 from evals.runs.plan import Plan, make_plan
-from evals.runs.progress import Progress
-from evals.runs.runner import run
+from evals.runs.writer import RunWriter
 from evals.scorers import runs_code
 from evals.store.folder import RunFolder
-from evals.strategies.tuning import Tuning, tune
+from evals.strategies.everything import run_everything
+from evals.strategies.tuning import tune
 from evals.strategies.until_sure import run_until_sure
+from evals.training.forgetting import Forgetting, with_step
+from evals.types.notes import Note
+from evals.types.progress import Progress
 from evals.types.spec import Spec
 from handler_core.errors import RequestError
+from handler_core.wording import Hint
 
 
-def execute(plan: Plan, context: EvalContext, *, keep_other_sets: bool = False) -> Progress | Tuning | None:
-    """None for a tuning that was stopped."""
-    if plan.spec.until_sure:
-        return run_until_sure(plan, context)
-    return tune(plan, context) if plan.spec.tune else run(plan, context, keep_other_sets=keep_other_sets)
+def execute(plan: Plan, context: EvalContext, *, keep_other_sets: bool = False) -> Progress:
+    """Returns when the run has ended or was stopped. The folder says which."""
+    run = RunWriter(plan, context)
+    if plan.spec.compares_checkpoints:
+        run.measure = Forgetting(run).measured if plan.spec.forgetting else with_step
+    with suppress(StoppedError):
+        if plan.spec.tune:
+            tune(run)
+        elif plan.spec.until_sure:
+            run_until_sure(run)
+        else:
+            run_everything(run, keep_other_sets=keep_other_sets)
+    return run.progress
 
 
 def plan_for_folder(spec: Spec, folder: RunFolder) -> Plan:
@@ -31,8 +44,11 @@ def plan_for_folder(spec: Spec, folder: RunFolder) -> Plan:
     except RequestError as error:
         if error.field != "scorer":
             raise
-        plan, note = make_plan(spec, spec.settings()), f"The run was scored by {', '.join(kept)} before"
-        return replace(plan, notes=[*plan.notes, f"{note}. To keep that, name the scorers again."])
+        plan = make_plan(spec, spec.settings())
+        note = Note(
+            f"The run was scored by {', '.join(kept)} before.", Hint("To keep that, name them again", "scorers")
+        )
+        return replace(plan, notes=[*plan.notes, note])
     return plan
 
 
@@ -41,12 +57,14 @@ def _in_recorded_dtype(spec: Spec, folder: RunFolder) -> Spec:
     settings = spec.settings()
     if settings.dtype != "auto" or spec.endpoint or not folder.exists:
         return spec
-    models = {each.model or settings.model for each in spec.all_sets}
-    recorded = {each.info.dtype for each in folder.manifest().sets if each.info and each.info.model in models}
+    models = {eval_set.model or settings.model for eval_set in spec.all_sets}
+    recorded = {
+        eval_set.info.dtype for eval_set in folder.manifest().sets if eval_set.info and eval_set.info.model in models
+    }
     return spec.model_copy(update={"dtype": recorded.pop()}) if len(recorded) == 1 else spec
 
 
 def stored_scorers(folder: RunFolder) -> list[str]:
     """A folder may come from anyone, so it never makes us run code: such a scorer is left incomplete."""
     scorers = folder.manifest().spec.get("scorers", []) if folder.exists else []
-    return [f"{each}:" if runs_code(each) else each for each in scorers]
+    return [f"{scorer}:" if runs_code(scorer) else scorer for scorer in scorers]

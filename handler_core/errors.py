@@ -2,25 +2,41 @@
 
 import logging
 import traceback
+from typing import Self
 
 from pydantic import ValidationError
+
+from handler_core.wording import Hint, Wording, as_key, with_hint
 
 logger = logging.getLogger("handler_core")
 
 
 class HandlerError(Exception):
-    """Base of our errors. `field` names the part of the request that is at fault."""
+    """Base of our errors. `field` names the part of the request that is at fault, and `hint` an option that helps."""
 
     status = 500
 
-    def __init__(self, message: str, field: str | None = None) -> None:
+    def __init__(self, message: str, field: str | None = None, hint: Hint | None = None) -> None:
         # Either may quote a caller's half of a surrogate pair, which no response could carry.
         self.message = message.encode(errors="backslashreplace").decode()
         self.field = field and field.encode(errors="backslashreplace").decode()
-        super().__init__(self.message, self.field)
+        self.hint = hint
+        super().__init__(self.message, self.field, hint)
 
     def __str__(self) -> str:
+        return self.worded(as_key)
+
+    @property
+    def cause(self) -> str:
+        """The text without its hint."""
         return f"{self.field}: {self.message}" if self.field else self.message
+
+    def worded(self, wording: Wording) -> str:
+        return with_hint(self.cause, self.hint, wording)
+
+    def within(self, field: str) -> Self:
+        """The same error, as that of a larger part of the request."""
+        return type(self)(self.cause, field, self.hint)
 
 
 class RequestError(HandlerError, ValueError):
@@ -61,6 +77,6 @@ def unexpected(error: Exception) -> HandlerError:
     log gets the place; its text may quote a prompt, so it goes to neither.
     """
     if isinstance(error, HandlerError):
-        return type(error)(error.message, error.field)
+        return type(error)(error.message, error.field, error.hint)
     logger.error("%s raised at\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
     return GenerationError(f"generation failed with {type(error).__name__}; the server's log says where")

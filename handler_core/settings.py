@@ -141,11 +141,12 @@ class Settings(Limits):
     prefix_cache: bool = _setting(True, "Share the KV of equal prefixes, and the rows of equal sequences.")
     kernels: bool = _setting(True, "On a CPU, run on our compiled kernels, and not on torch's.")
     lean_layers: bool = _setting(True, "Run Llama-style models in one fused pass.")
-    shared_attention: bool = _setting(True, "Accepted, without effect.")
-    packed_weights: bool = _setting(True, "Accepted, without effect.")
-    plain_copies: bool = _setting(True, "Accepted, without effect.")
     speculation: bool = _setting(True, "Draft tokens from earlier text, and verify them in the same pass.")
     cuda_graphs: bool = _setting(True, "On one CUDA device, replay decode steps from captured graphs.")
+    # Programs may still pass these. They do nothing, and the manual lists only settings with a description.
+    shared_attention: bool = True
+    packed_weights: bool = True
+    plain_copies: bool = True
 
     @property
     def address(self) -> str:

@@ -9,7 +9,7 @@ Wording = Callable[[str, Any], str]  # of an option, and its value or None
 
 
 def as_key(option: str, value: Any) -> str:
-    return f"{option}={'...' if value is None else repr(value)}"
+    return f"{option}={'…' if value is None else repr(value)}"
 
 
 def as_flag(option: str, value: Any) -> str:

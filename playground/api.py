@@ -132,5 +132,9 @@ def _plan(core: Core, scratch: Path, prompts: object, sets: object, options: obj
 
 def _eval_result(folder: RunFolder) -> dict[str, Any]:
     results = Results(folder)
-    outputs = [output.model_dump(mode="json", exclude={"key", "case_key", "score_key"}) for output in results.outputs]
+    outputs = [
+        output.model_dump(mode="json", exclude={"key", "case_key", "score_key", "token_ids"})
+        | {"earlier_texts": [turn.text for turn in output.turns[:-1]]}
+        for output in results.outputs
+    ]
     return as_dict(results) | {"outputs": outputs}

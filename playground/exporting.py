@@ -8,6 +8,7 @@ from pathlib import Path
 from evals.export import ExportSpec, export
 from evals.store.folder import explained
 from handler_core.settings import Settings
+from playground.eval.wording import as_control
 from playground.widgets import new_download
 
 
@@ -20,4 +21,4 @@ def exported(spec: ExportSpec, target: str, settings: Settings) -> tuple[Path, s
             file = shutil.copy(files[0], new_download(files[0].name))
         else:
             file = shutil.make_archive(str(new_download(target)), "zip", scratch)
-    return Path(file), "\n".join(notes)
+    return Path(file), "\n".join(note.worded(as_control) for note in notes)

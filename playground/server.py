@@ -18,6 +18,8 @@ from playground.guard import GradioGuard
 from playground.page import build_page
 from playground.widgets import ASSETS, asset
 
+# Longer than clients and proxies keep an idle connection. At uvicorn's 5, one that httpx reuses may be reset.
+_KEEP_ALIVE_SECONDS = 75
 _MAX_RUNNING_EVENTS = 1024  # Gradio's cap, which one caller's streams must not fill; the engine has its own
 
 
@@ -54,6 +56,7 @@ def serving(core: Core) -> Iterator[str]:
         raise LoadError(
             f"Cannot listen on {settings.address}:{settings.port}. Is it in use? Choose another --port."
         ) from None
+    page.server.config.timeout_keep_alive = _KEEP_ALIVE_SECONDS
     try:
         with expiring_runs(settings):
             yield url

@@ -14,6 +14,7 @@ import pytest
 from hypothesis import strategies as st
 
 from handler_core.engine.drivers import ThreadDriver
+from handler_core.engine.sequence import Sequence
 from tests.models import generate
 
 ROOT = Path(__file__).parent.parent
@@ -93,6 +94,22 @@ def user(text):
 
 def reply(core, prompt, **parameters):
     return core.generate([core.prepare(prompt, parameters)])[0]
+
+
+def always_write(core, text, prompts=None):
+    """Make the engine answer every request with this text. `prompts` collects what the model was shown."""
+    ids = core.vocabulary.encode(text)
+
+    def submit(submission):
+        for index, request in enumerate(submission.requests, submission.first_index):
+            if prompts is not None:
+                prompts.append(core.vocabulary.decode(request.prompt_ids))
+            sequence = Sequence(request, index, 0, core.vocabulary, submission.emit, submission.cancelled)
+            for id in ids:
+                if not sequence.finished:
+                    sequence.append(id)
+
+    core.driver.submit = submit
 
 
 def wait_until(condition, seconds=20):

@@ -27,8 +27,8 @@ def looks(prompts: int) -> list[int]:
 
 def beaten(scores: Scores, sets: int, looks: int) -> dict[str, str]:
     """Each set that another is shown to beat, to the best of those. `sets` is how many the run began with."""
-    ranked = sorted(scores, key=lambda name: -np.nan_to_num(scores[name], nan=0).mean())
-    found = {name: "" for name in ranked[1:] if np.isnan(scores[name]).all()}  # every output failed
+    found = {name: "" for name, values in scores.items() if np.isnan(values).all()}  # every output failed
+    ranked = sorted((name for name in scores if name not in found), key=lambda name: -np.nanmean(scores[name]))
     for one, other in combinations(ranked, 2):
         difference = paired(*_scored_in_both(scores[one], scores[other]))
         if difference.p / 2 < ALPHA / sets / looks:

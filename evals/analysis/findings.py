@@ -1,7 +1,7 @@
 """What should make a reader doubt a result."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -9,7 +9,8 @@ from evals.analysis.results import Results
 from evals.analysis.statistics import ALPHA, paired
 from evals.analysis.voting import tallies
 from evals.scorers.matching import words
-from evals.types.records import NOT_GENERATED, RunSet
+from evals.types.cases import Case
+from evals.types.records import RunSet
 from handler_core.params import BASE
 from handler_core.wording import list_names
 
@@ -18,8 +19,6 @@ _MIN_PROMPTS = 8
 _NEARLY_ALL = 0.9
 _MANY_CUT_OFF = 0.2
 _FAR_DRIFT = 0.5  # nats a token
-_OF_CLASSES = ("label", "choice", "choice_logprob")
-_RIGHT_OR_WRONG = ("exact", "contains", "number", "math")
 
 
 @dataclass(frozen=True)
@@ -31,17 +30,21 @@ class Finding:
 
 def findings_of(results: Results, score: str | None = None) -> list[Finding]:
     score = results.score_named(score)
-    references = Counter(tuple(words(case.references[0])) for case in results.cases.values() if case.references)
+    references = _references(results.cases.values())
     found = list(_of_run(results, score))
-    for each in results.manifest.sets:
+    for eval_set in results.manifest.sets:
         checks = {
-            COLLAPSE: _collapse(results, each.name, score, references),
-            OVERFIT: _overfit(results, each),
-            DRIFT: _drift(results, each),
-            "cut_off": _cut_off(results, each),
+            COLLAPSE: _collapse(results, eval_set.name, score, references),
+            OVERFIT: _overfit(results, eval_set),
+            DRIFT: _drift(results, eval_set),
+            "cut_off": _cut_off(results, eval_set),
         }
-        found += [Finding(kind, each.name, message) for kind, message in checks.items() if message]
+        found += [Finding(kind, eval_set.name, message) for kind, message in checks.items() if message]
     return found
+
+
+def _references(cases: Iterable[Case]) -> Counter[tuple[str, ...]]:
+    return Counter(tuple(words(case.references[0])) for case in cases if case.references)
 
 
 def _of_run(results: Results, score: str) -> Iterator[Finding]:
@@ -62,26 +65,24 @@ def _of_run(results: Results, score: str) -> Iterator[Finding]:
             means.max(), "The sets may differ in nothing that matters here"
         )
         yield Finding("same_score", None, f"Every set has the same {score}, {means.max():.3f}. {cause}.")
-    if results.manifest.judged and not any(each.corrected for each in tallies(results)):
+    if results.manifest.judge and not any(tally.corrected for tally in tallies(results)):
         advice = "Thirty blind votes against the first set, in the Eval tab, would show how far it can be trusted."
         yield Finding("judge_unchecked", None, f"The judge, {results.manifest.judge}, is unchecked. {advice}")
 
 
 def _collapse(results: Results, name: str, score: str, references: Counter[tuple[str, ...]]) -> str:
-    outputs = [each for each in results.by_set[name] if not each.error]
-    if len(ids := {each.case_id for each in outputs}) < _MIN_PROMPTS:
+    outputs = [output for output in results.by_set[name] if not output.error]
+    if len(ids := {output.case_id for output in outputs}) < _MIN_PROMPTS:
         return ""
     if len(ids) < len(results.cases):
-        own = (results.cases[id].references for id in ids)
-        references = Counter(tuple(words(each[0])) for each in own if each)
+        references = _references(results.cases[id] for id in ids)
     majority = max(references.values()) / references.total() if references else 0.0
-    replies = Counter(
-        " ".join(each.text.split()).casefold().rstrip(".!") for each in outputs if each.finish_reason != NOT_GENERATED
-    )
+    replies = Counter(" ".join(output.text.split()).casefold().rstrip(".!") for output in outputs if output.has_reply)
     for text, count in replies.most_common(1):
         if count / len(outputs) >= max(_NEARLY_ALL, (1 + majority) / 2) and majority < 1:
             return f"{name} has collapsed: {count:,} of its {len(outputs):,} replies are {text[:60]!r}."
-    has_classes = score in _OF_CLASSES or (score in _RIGHT_OR_WRONG and 3 * len(references) <= references.total())
+    evidence, references_repeat = results.scores[score].evidence, 3 * len(references) <= references.total()
+    has_classes = evidence == "class" or (evidence == "match" and references_repeat)
     if has_classes and majority < 1 and (mean := results.per_case(score)[name].mean()) <= majority + 1e-9:
         return (
             f"{name} is no better than always naming the majority class: it scores {mean:.3f}, and that {majority:.3f}."
@@ -90,7 +91,7 @@ def _collapse(results: Results, name: str, score: str, references: Counter[tuple
 
 
 def _cut_off(results: Results, eval_set: RunSet) -> str:
-    endings = Counter(each.finish_reason for each in results.by_set[eval_set.name] if not each.error)
+    endings = Counter(output.finish_reason for output in results.by_set[eval_set.name] if not output.error)
     count, total = endings["length"], endings.total()
     if not count or count / total < _MANY_CUT_OFF or eval_set.parameters.get("ignore_eos"):
         return ""
@@ -104,19 +105,19 @@ def _cut_off(results: Results, eval_set: RunSet) -> str:
 
 def _overfit(results: Results, eval_set: RunSet) -> str:
     """Its held-out loss has risen since the best checkpoint, and its training loss has not."""
-    own = eval_set.checkpoint
-    if not (own and own.step and "loss" in results.manifest.lower_is_better):
+    checkpoint = eval_set.checkpoint
+    if not (checkpoint and checkpoint.step and (loss := results.score_by("likelihood"))):
         return ""
-    losses = results.per_case("loss")
+    losses = results.per_case(loss)
     earlier = {
-        each.name: each.checkpoint
-        for each in results.manifest.sets
-        if each.checkpoint and 0 < (each.checkpoint.step or 0) < own.step
+        other.name: other.checkpoint
+        for other in results.manifest.sets
+        if other.checkpoint and 0 < (other.checkpoint.step or 0) < checkpoint.step
     }
     if not len(means := losses[list(earlier)].mean().dropna()):
         return ""
     best = means.idxmin()
-    then, now = earlier[best].training_loss, own.training_loss
+    then, now = earlier[best].training_loss, checkpoint.training_loss
     both = losses[[eval_set.name, best]].dropna()
     rise = paired(both[eval_set.name], both[best])
     if then is None or now is None or now > then or rise.mean <= 0 or rise.p >= ALPHA:
@@ -128,15 +129,15 @@ def _overfit(results: Results, eval_set: RunSet) -> str:
 
 
 def _drift(results: Results, eval_set: RunSet) -> str:
-    own, base = eval_set.checkpoint, results.set_named(BASE).checkpoint if BASE in results.set_names else None
-    if not (own and base) or len(own.general) != len(base.general):
+    checkpoint, base = eval_set.checkpoint, results.set_named(BASE).checkpoint if BASE in results.set_names else None
+    if not (checkpoint and checkpoint.general and base) or len(checkpoint.general) != len(base.general):
         return ""
-    change = paired(own.general, base.general)
+    change = paired(checkpoint.general, base.general)
     has_forgotten = change.mean < 0 and change.p * len(results.set_names) < ALPHA
-    if not has_forgotten and (own.drift or 0) < _FAR_DRIFT:
+    if not has_forgotten and (checkpoint.drift or 0) < _FAR_DRIFT:
         return ""
-    drift = "" if own.drift is None else f" by {own.drift:.2f} nats a token"
+    drift = "" if checkpoint.drift is None else f" by {checkpoint.drift:.2f} nats a token"
     return (
-        f"{eval_set.name} has drifted from the base{drift}: on the general set it scores {fmean(own.general):.3f}, "
-        f"and the base {fmean(base.general):.3f}."
+        f"{eval_set.name} has drifted from the base{drift}: on the general set it scores "
+        f"{fmean(checkpoint.general):.3f}, and the base {fmean(base.general):.3f}."
     )

@@ -1,5 +1,6 @@
 """Which set to ship, and how sure that is."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from statistics import fmean
@@ -8,14 +9,12 @@ import pandas as pd
 
 from evals.analysis.findings import COLLAPSE, OVERFIT, Finding, findings_of
 from evals.analysis.results import Results
-from evals.analysis.statistics import ALPHA, paired
+from evals.analysis.statistics import ALPHA
+from evals.analysis.verdicts import Standings
 from evals.analysis.voting import Tally, tallies
-from evals.scorers import CLEAN
-from evals.scorers.judge import PAIRWISE
 from handler_core.wording import list_names
 
 _SURE = f"with {1 - ALPHA:.0%} confidence"
-_LEVEL = 0.8 * ALPHA  # Student's test only approximates pass or fail, so some of the 5% is held back
 _ENDINGS = {
     "equal": "The sets that were left are equal within {margin:g}.",
     "prompts": "The prompts ran out before more could be told.",
@@ -40,7 +39,10 @@ def recommend(results: Results, score: str | None = None) -> Recommendation:
     score = results.score_named(score)
     findings = findings_of(results, score)
     # A person's votes say more than the absence of faults, and more than a judge that they have checked.
-    votes = [each for each in tallies(results) if score == CLEAN or (score == PAIRWISE and each.corrected)]
+    evidence = results.scores[score].evidence
+    votes = [
+        tally for tally in tallies(results) if evidence == "faults" or (evidence == "preference" and tally.corrected)
+    ]
     leader, is_sure, sentence = _by_votes(votes, results) if votes else _by_score(results, score, findings)
     if not results.is_finished:
         sentence = "Nothing to recommend yet: the run is not finished, and the order of the sets may still change."
@@ -48,22 +50,17 @@ def recommend(results: Results, score: str | None = None) -> Recommendation:
 
 
 def _by_score(results: Results, score: str, findings: list[Finding]) -> tuple[str, bool, str]:
-    """The leader was picked after looking, so its tests are corrected for every pair, and for every look."""
     scores, sequential = results.per_case(score).dropna(axis=1, how="all"), results.manifest.sequential
     table = results.sign(score) * scores
-    dropped = sequential.dropped if sequential and score == results.score_named(None) else {}
+    standings = Standings(results, score)
+    beats, dropped = standings.beats, standings.dropped
     shared = table.drop(columns=list(dropped), errors="ignore").dropna()
     if shared.empty:
         return results.set_names[0], False, "Nothing to recommend: no prompt is scored in every set."
-    tests = max(1, len(table.columns) * (len(table.columns) - 1) // 2) * results.looks
-
-    def beats(one: str, other: str) -> bool:
-        both = table[[one, other]].dropna()
-        difference = paired(both[one], both[other])
-        return difference.mean > 0 and difference.p * tests < _LEVEL
-
     ranked = _ranked(results, shared)
-    collapsed, overfitted = ({each.set for each in findings if each.kind == kind} for kind in (COLLAPSE, OVERFIT))
+    collapsed, overfitted = (
+        {finding.set for finding in findings if finding.kind == kind} for kind in (COLLAPSE, OVERFIT)
+    )
     sound = [name for name in ranked if name not in collapsed and not beats(ranked[0], name)]
     if not sound:
         return (
@@ -76,8 +73,7 @@ def _by_score(results: Results, score: str, findings: list[Finding]) -> tuple[st
     if not (others := [name for name in table if name != leader]):
         return leader, True, f"{leader} is the only set: {figure}."
 
-    is_last_left = len(ranked) == 1 and bool(dropped)
-    beaten = [name for name in others if is_last_left or beats(leader, name)]
+    beaten = [name for name in others if beats(leader, name)]
     close = [name for name in others if name not in (*beaten, *dropped, *collapsed, *overfitted)]
     if beaten:
         parts = [f"Ship {leader} ({figure}): it is better than {list_names(beaten)}, {_SURE}."]
@@ -88,37 +84,40 @@ def _by_score(results: Results, score: str, findings: list[Finding]) -> tuple[st
     ):
         parts = [f"Ship any: all sets are the same, and wrote the very same outputs ({figure})."]
     else:
-        parts = [f"No set is shown to be better than another. If you must choose now, take {leader} ({figure})."]
+        first = results.set_names[0]
+        has_loser = any(beats(first, name) or beats(name, first) for name in results.set_names[1:])
+        claim = "No set is shown to be the best." if has_loser else "No set is shown to be better than another."
+        parts = [f"{claim} If you must choose now, take {leader} ({figure})."]
     if leader != ranked[0]:
         parts.append(
             f"{ranked[0]} scores as well or better, but has {'collapsed' if ranked[0] in collapsed else 'overfitted'}."
         )
     if sequential and sequential.ending in _ENDINGS:
         parts.append(_ENDINGS[sequential.ending].format(margin=sequential.margin))
-    if score == CLEAN:
+    if results.scores[score].evidence == "faults":
         parts.append("This counts only faults. For quality, add references, votes or a judge.")
     return leader, bool(beaten), " ".join(parts)
 
 
 def _ranked(results: Results, table: pd.DataFrame) -> list[str]:
     """The best first. The held-out loss breaks a tie."""
-    losses = results.per_case("loss").mean().fillna(0) if "loss" in results.manifest.lower_is_better else {}
+    losses = results.per_case(loss).mean().fillna(math.inf) if (loss := results.score_by("likelihood")) else {}
     return sorted(table, key=lambda name: (-round(table[name].mean(), 9), losses.get(name, 0)))
 
 
 def _by_votes(votes: list[Tally], results: Results) -> tuple[str, bool, str]:
     rates: dict[str, list[float]] = defaultdict(list)
-    for each in votes:
-        rates[each.first].append(each.rate.mean)
-        rates[each.second].append(1 - each.rate.mean)
+    for tally in votes:
+        rates[tally.first].append(tally.rate.mean)
+        rates[tally.second].append(1 - tally.rate.mean)
     leader = max(rates, key=lambda name: fmean(rates[name]))
     beaten = [
         loser
-        for each in votes
-        for winner, loser in [(each.first, each.second) if each.rate.mean > 0.5 else (each.second, each.first)]
-        if winner == leader and each.p * len(votes) < ALPHA
+        for tally in votes
+        for winner, loser in [(tally.first, tally.second) if tally.rate.mean > 0.5 else (tally.second, tally.first)]
+        if winner == leader and tally.p * len(votes) < ALPHA
     ]
-    by = "the judge, corrected by your votes" if any(each.corrected for each in votes) else "your blind votes"
+    by = "the judge, corrected by your votes" if any(tally.corrected for tally in votes) else "your blind votes"
     if beaten:
         parts = [f"Ship {leader}: by {by}, it is better than {list_names(beaten)}, {_SURE}."]
     else:

@@ -4,49 +4,61 @@ import copy
 import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
 from statistics import fmean
-from typing import Any, Literal
+from typing import Literal
 
-import numpy as np
 import pandas as pd
 from rapidfuzz.distance import Indel
 
-from evals.analysis.breakdowns import label_measures
 from evals.analysis.statistics import estimate, pass_at
 from evals.datasets.text import display_name
-from evals.scorers import CLEAN
+from evals.scorers.aggregates import AGGREGATES, Aggregate, Breakdown
 from evals.scorers.faults import FAULTS
 from evals.scorers.matching import words
+from evals.scorers.types import Score
 from evals.store.folder import RunFolder
+from evals.store.migration import inferred_state
 from evals.types.cases import Case
-from evals.types.records import TUNED, Output, RunSet, scores_digest
+from evals.types.outputs import Output, scores_digest
+from evals.types.records import TUNED, Checkpoint, Evidence, RunSet, RunState
 from handler_core.errors import HandlerError, RequestError
 from handler_core.prompts.fields import as_text
-from handler_core.wording import list_names
+from handler_core.wording import Wording, as_key, list_names
 
 _MAX_SLICES = 100
 _MAX_WARNINGS = 10
+_OPEN_PHASES = {
+    "search": "Its search has not ended.",
+    "forgetting": "The general set is not done.",
+    "scoring": "Its replies are not all scored.",
+}
 
 Show = Literal["all", "disagreements", "failures", "worse"]
 
 
 class Results:
-    def __init__(self, folder: RunFolder) -> None:
-        self.folder = folder
+    def __init__(self, folder: RunFolder, wording: Wording = as_key) -> None:
+        """`wording` is how the reader would give an option, which hints follow."""
+        self.folder, self.wording = folder, wording
         self.name = display_name(folder.path.resolve())
         self.manifest = folder.manifest()
         self.cases = {case.id: case for case in folder.cases()}
-        self.set_names = [each.name for each in self.manifest.sets]
+        self.set_names = [eval_set.name for eval_set in self.manifest.sets]
+        self.scores = self.manifest.scores
         case_places = {id: at for at, id in enumerate(self.cases)}
         set_places = {name: at for at, name in enumerate(self.set_names)}
         keys = {id: case.key for id, case in self.cases.items()}
+        current = (
+            output
+            for output in folder.outputs()
+            if output.set in set_places and output.belongs_to(keys.get(output.case_id))
+        )
         self.outputs = sorted(
-            (each for each in folder.outputs() if each.set in set_places and each.belongs_to(keys.get(each.case_id))),
-            key=lambda each: (case_places[each.case_id], set_places[each.set], each.repeat),
+            current, key=lambda output: (case_places[output.case_id], set_places[output.set], output.repeat)
         )
         self._is_slice = False
         self._tables: dict[str, pd.DataFrame] = {}
@@ -57,9 +69,13 @@ class Results:
         return self.manifest.sets[self.set_names.index(name) if name else 0]
 
     def score_named(self, name: str | None) -> str:
-        if name and name not in self.manifest.scorers:
-            raise RequestError(f"{self.name} has no score {name!r}; it has {', '.join(self.manifest.scorers)}")
-        return name or self.manifest.scorers[0]
+        if name and name not in self.scores:
+            raise RequestError(f"{self.name} has no score {name!r}; it has {', '.join(self.scores)}")
+        return name or next(iter(self.scores))
+
+    def score_by(self, evidence: Evidence) -> str | None:
+        """The first score that is evidence of this kind."""
+        return next((name for name, info in self.scores.items() if info.evidence == evidence), None)
 
     def raise_if_all_failed(self) -> None:
         if self.outputs and all(output.error for output in self.outputs):
@@ -108,11 +124,15 @@ class Results:
 
     def sign(self, score: str) -> int:
         """Times this, a higher score is better."""
-        return -1 if score in self.manifest.lower_is_better else 1
+        return self.scores[score].sign
 
     @property
     def notes(self) -> list[str]:
-        return [*filter(None, [self.tuning_conclusion]), *self.manifest.notes, *self.problems, *self.warnings]
+        return [*filter(None, [self.tuning_conclusion]), *self.remarks]
+
+    @property
+    def remarks(self) -> list[str]:
+        return [*(note.worded(self.wording) for note in self.manifest.notes), *self.problems, *self.warnings]
 
     @cached_property
     def tuning_conclusion(self) -> str:
@@ -129,7 +149,7 @@ class Results:
     @property
     def looks(self) -> int:
         """How often the run may have looked at its scores before it stopped."""
-        return self.manifest.sequential.looks if self.manifest.sequential else 1
+        return self.manifest.sequential.max_looks if self.manifest.sequential else 1
 
     def planned(self, name: str) -> int:
         sequential = self.manifest.sequential
@@ -138,27 +158,31 @@ class Results:
         return (sequential.prompts.get(name, 0) if sequential else len(self.cases)) * self.manifest.repeats
 
     @cached_property
-    def is_finished(self) -> bool:
-        manifest = self.manifest
-        is_judged = not manifest.judged or all(
-            each.error or each.score_error or manifest.judged[0] in each.scores or self._lacks_baseline(each)
-            for each in self.outputs
-        )
-        has_ended = not manifest.sequential or bool(manifest.sequential.ending)
-        is_tuned = not manifest.spec.get("tune") or TUNED in self.set_names
-        return is_judged and has_ended and is_tuned and len(self.outputs) >= sum(map(self.planned, self.set_names))
+    def state(self) -> RunState:
+        """As the folder records it. Generation is open again if outputs have gone since."""
+        state = self.manifest.state or inferred_state(self.manifest, self.outputs)
+        if len(self.outputs) < sum(map(self.planned, self.set_names)):
+            return state.model_copy(update={"phases": state.phases | {"generation": False}})
+        return state
 
-    def _lacks_baseline(self, output: Output) -> bool:
-        return any(each.error and each.set == self.set_names[0] for each in self.by_case[output.case_id])
+    @property
+    def is_finished(self) -> bool:
+        return not self.state.open_phases
+
+    @property
+    def what_is_left(self) -> str:
+        """Of a run that is not finished."""
+        outputs = f"{len(self.outputs):,} of {sum(map(self.planned, self.set_names)):,} outputs are done."
+        return _OPEN_PHASES.get(self.state.open_phases[0], outputs)
 
     @cached_property
     def texts(self) -> pd.DataFrame:
         """Prompts by sets: a hash of all that was written."""
         written: dict[str, dict[str, str]] = {name: {} for name in self.set_names}
-        for each in self.outputs:
-            if not each.error:
-                own = written[each.set]
-                own[each.case_id] = str(hash((own.get(each.case_id), each.text, *each.earlier_texts)))
+        for output in self.outputs:
+            if not output.error:
+                hashes = written[output.set]
+                hashes[output.case_id] = str(hash((hashes.get(output.case_id), *(turn.text for turn in output.turns))))
         return pd.DataFrame(written, index=list(self.cases), dtype=object)
 
     @cached_property
@@ -170,28 +194,29 @@ class Results:
 
     @cached_property
     def problems(self) -> list[str]:
-        planned, notes = sum(map(self.planned, self.set_names)), []
+        notes = []
+        if self.state.reason:
+            notes.append(f"The run failed. {self.state.reason.worded(self.wording)}")
         if not self.is_finished:
-            notes.append(
-                f"The run is not finished: {len(self.outputs):,} of {planned:,} outputs are done. Short replies finish "
-                "first, so these scores are biased, and the order of the sets may still change."
+            bias = (
+                " Short replies finish first, so these scores are biased, and the order of the sets may still change."
             )
-        problems = {"failed, and count in no score": "error", "could not be scored": "score_error"}
-        for wording, field in problems.items():
-            if failed := [each for each in self.outputs if getattr(each, field)]:
+            is_biased = self.state.open_phases[0] == "generation"
+            notes.append(f"The run is not finished. {self.what_is_left}{bias if is_biased else ''}")
+        for outcome, field in {"failed, and count in no score": "error", "could not be scored": "score_error"}.items():
+            if failed := [output for output in self.outputs if getattr(output, field)]:
                 notes.append(
-                    f"{len(failed):,} outputs {wording}. Case {failed[0].case_id}: {getattr(failed[0], field)}"
+                    f"{len(failed):,} outputs {outcome}. Case {failed[0].case_id}: {getattr(failed[0], field)}"
                 )
         deciding = self.score_named(None)
-        unscored = [
-            each.case_id for each in self.outputs if not (each.error or each.score_error or deciding in each.scores)
-        ]
-        if unscored and deciding not in self.manifest.judged:
+        scorable = (output for output in self.outputs if not (output.error or output.score_error))
+        unscored = [output.case_id for output in scorable if deciding not in output.scores]
+        if unscored and not self.scores[deciding].loads_model:
             notes.append(
                 f"{len(set(unscored)):,} of {len(self.cases):,} prompts count in no mean of {deciding}, since it has "
                 f"nothing to check them against. The first is case {unscored[0]}."
             )
-        if thinking := sum("still_thinking" in each.faults for each in self.outputs):
+        if thinking := sum(output.turns[-1].is_unfinished for output in self.outputs):
             notes.append(f"{thinking:,} replies were cut off while thinking, and score 0. Raise max_new_tokens.")
         return notes
 
@@ -211,9 +236,9 @@ class Results:
             return table[table.max(axis=1) - table.min(axis=1) > 1e-9]
         if show == "failures":
             failed = {
-                each.case_id
-                for each in self.outputs
-                if each.error or each.faults or (self.sign(score) > 0 and each.scores.get(score) == 0)
+                output.case_id
+                for output in self.outputs
+                if output.error or output.faults or (self.sign(score) > 0 and output.scores.get(score) == 0)
             }
             return table[table.index.isin(failed)]
         return table
@@ -226,26 +251,36 @@ class Results:
         }
         summary = pd.DataFrame([vars(each) for each in intervals.values()], index=self.set_names)
         summary = summary.rename(columns={"count": "prompts"}).join(self._pass_rates(score))
-        for other in self.manifest.scorers:
-            if other not in (score, CLEAN):
+        for other, info in self.scores.items():
+            if other != score and info.evidence != "faults":
                 summary[other if other not in summary else f"{other} score"] = self.per_case(other).mean()
-        if "loss" in self.manifest.lower_is_better:
-            summary["perplexity"] = np.exp(self.per_case("loss").mean().clip(upper=80))
-        if measured := {each.name: each.checkpoint for each in self.manifest.sets if each.checkpoint}:
-            rows = {
-                name: {
-                    "step": each.step,
-                    "training_loss": each.training_loss,
-                    "general": _mean(each.general),
-                    "drift": each.drift,
-                }
-                for name, each in measured.items()
-            }
-            summary = _joined(summary, pd.DataFrame.from_dict(rows, orient="index", dtype=float))
+        for aggregate, by_set in self._aggregates():
+            summary = _joined(summary, {name: aggregate.metrics(scores) for name, scores in by_set.items() if scores})
+        checkpoints = {eval_set.name: eval_set.checkpoint for eval_set in self.manifest.sets}
+        summary = _joined(
+            summary, {name: _measures(checkpoint) for name, checkpoint in checkpoints.items() if checkpoint}
+        )
         return _joined(summary, self._health)
 
+    def breakdowns(self) -> list[Breakdown]:
+        return [table for aggregate, by_set in self._aggregates() for table in aggregate.breakdowns(by_set)]
+
+    def _aggregates(self) -> Iterator[tuple[Aggregate, dict[str, list[Score]]]]:
+        """Those that the run's scorers declare, each with its scores by set."""
+        for score, info in self.scores.items():
+            if info.aggregate:
+                by_set = {
+                    name: [
+                        Score(output.scores[score], detail=output.details.get(score))
+                        for output in outputs
+                        if score in output.scores
+                    ]
+                    for name, outputs in self.by_set.items()
+                }
+                yield AGGREGATES[info.aggregate], by_set
+
     def _scores(self, score: str) -> pd.DataFrame:
-        rows = [(each.case_id, each.set, each.scores[score]) for each in self.outputs if score in each.scores]
+        rows = [(output.case_id, output.set, output.scores[score]) for output in self.outputs if score in output.scores]
         return pd.DataFrame(rows, columns=["case_id", "set", "value"])
 
     def _pass_rates(self, score: str) -> pd.DataFrame:
@@ -259,58 +294,38 @@ class Results:
         return rates
 
     @cached_property
-    def _health(self) -> pd.DataFrame:
-        rows: list[dict[str, Any]] = []
-        faults = [
-            name for name in FAULTS if name != "still_thinking" or any(name in each.faults for each in self.outputs)
-        ]
-        for outputs in self.by_set.values():
-            done = [each for each in outputs if not each.error]
-            if CLEAN not in self.manifest.scorers:  # no reply was wanted
-                rows.append({"errors": len(outputs) - len(done)})
-                continue
-            row = label_measures(done) | {fault: _mean([fault in each.faults for each in done]) for fault in faults}
-            if self.manifest.repeats > 1:
-                repeats = [(one, other) for one, other in pairwise(done) if one.case_id == other.case_id]
-                row["diversity"] = _mean([Indel.normalized_distance(words(a.text), words(b.text)) for a, b in repeats])
-            for field in ("mean_logprob", "new_tokens", "tokens_per_second"):
-                row[field] = _mean([getattr(each, field) for each in done])
-            rows.append(row | {"errors": len(outputs) - len(done)})
-        return pd.DataFrame(rows, index=self.set_names)
+    def _health(self) -> dict[str, dict[str, float]]:
+        has_thinking = any("still_thinking" in output.faults for output in self.outputs)
+        faults = [name for name in FAULTS if name != "still_thinking" or has_thinking]
+        rows = {}
+        for name, outputs in self.by_set.items():
+            done, row = [output for output in outputs if not output.error], {}
+            if self.score_by("faults"):  # otherwise no reply was wanted
+                row = {fault: _mean([fault in output.faults for output in done]) for fault in faults}
+                if self.manifest.repeats > 1:
+                    repeats = [(one, other) for one, other in pairwise(done) if one.case_id == other.case_id]
+                    row["diversity"] = _mean(
+                        [Indel.normalized_distance(words(a.text), words(b.text)) for a, b in repeats]
+                    )
+                for field in ("mean_logprob", "new_tokens", "tokens_per_second"):
+                    row[field] = _mean([getattr(output, field) for output in done])
+            rows[name] = row | {"errors": len(outputs) - len(done)}
+        return rows
 
 
-def _joined(summary: pd.DataFrame, measures: pd.DataFrame) -> pd.DataFrame:
+def _measures(checkpoint: Checkpoint) -> dict[str, float]:
+    measures = {"step": checkpoint.step, "training_loss": checkpoint.training_loss}
+    if checkpoint.general:
+        measures |= {"general": fmean(checkpoint.general), "drift": checkpoint.drift}
+    return {name: math.nan if value is None else float(value) for name, value in measures.items()}
+
+
+def _joined(summary: pd.DataFrame, by_set: dict[str, dict[str, float]]) -> pd.DataFrame:
     """A user's scorer may have the name of one of our measures."""
+    measures = pd.DataFrame(by_set.values(), index=list(by_set))
     return summary.join(measures.rename(columns=lambda name: f"{name} (built in)" if name in summary else name))
 
 
 def _mean(values: Sequence[float | None]) -> float:
     known = [value for value in values if value is not None]
     return fmean(known) if known else math.nan
-
-
-def readable(summary: pd.DataFrame, score: str) -> pd.DataFrame:
-    """The summary as text, with the interval beside its mean."""
-    styles = dict.fromkeys(FAULTS, "{:.0%}") | {"prompts": "{:,}", "errors": "{:,}", "mean_logprob": "{:.2f}"}
-    styles |= {"step": "{:.0f}", "new_tokens": "{:.0f}", "tokens_per_second": "{:.1f}"}
-    text = pd.DataFrame(
-        {
-            name: ["n/a" if pd.isna(value) else styles.get(name, "{:.3f}").format(value) for value in column]
-            for name, column in summary.items()
-        },
-        index=summary.index,
-    )
-    text.insert(1, "95% interval", (text.pop("low") + " to " + text.pop("high")).replace("n/a to n/a", "n/a"))
-    titles = {
-        "mean": score,
-        "training_loss": "training loss",
-        "general": "general set",
-        "cut_off": "cut off",
-        "still_thinking": "cut off while thinking",
-        "macro_f1": "macro-F1",
-        "majority": "majority baseline",
-        "mean_logprob": "logprob",
-        "new_tokens": "tokens",
-        "tokens_per_second": "tokens/s",
-    }
-    return text.drop(columns=[] if summary["errors"].any() else ["errors"]).rename(columns=titles)

@@ -1,7 +1,8 @@
 """Which set is better, in a sentence."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import pandas as pd
@@ -9,10 +10,12 @@ import pandas as pd
 from evals.analysis.results import Results
 from evals.analysis.statistics import ALPHA, Difference, holm, paired, prompts_needed
 from evals.types.cases import Case
+from evals.types.notes import Note
 from handler_core.errors import RequestError
-from handler_core.wording import list_names
+from handler_core.wording import Hint, list_names
 
 _SMALL_DIFFERENCE = 0.02  # what to size a study for, when none was seen
+LEVEL = 0.8 * ALPHA  # Student's test only approximates pass or fail, so some of the 5% is held back
 
 
 @dataclass(frozen=True)
@@ -26,12 +29,13 @@ class Verdict:
     set: str = ""  # the candidate's name in its own run
     sign: int = 1  # -1 where a lower score is better
     is_same: bool = False  # both wrote the very same outputs
+    is_shown: bool = False  # the difference is more than chance
 
     @property
     def outcome(self) -> Literal["better", "worse", "unclear", "same"]:
         if self.is_same:
             return "same"
-        return "unclear" if self.p >= ALPHA else "better" if self.sign * self.difference.mean > 0 else "worse"
+        return "unclear" if not self.is_shown else "better" if self.sign * self.difference.mean > 0 else "worse"
 
     @property
     def sentence(self) -> str:
@@ -54,6 +58,8 @@ class Verdict:
         p = "p < 0.001" if self.p < 0.001 else f"p = {self.p:.3f}"
         if self.comparisons > 1:
             p += " after Holm's correction"
+        if self.p < ALPHA and not self.is_shown:
+            p += ", which is too close to call"
         return (
             f"{self.score} {difference.mean:+.3f} (95%: {difference.low:+.3f} to {difference.high:+.3f}) "
             f"on {difference.count:,} prompts; {p}"
@@ -68,16 +74,51 @@ class _Pair(NamedTuple):
     has_equal_texts: bool
 
 
+class Standings:
+    """Which set of a run is shown to beat which. The verdicts and the recommendation both ask here, so they agree."""
+
+    def __init__(self, results: Results, score: str) -> None:
+        self._table = results.sign(score) * results.per_case(score)
+        self._first, sequential = results.set_names[0], results.manifest.sequential
+        self._against_first = {
+            verdict.set: verdict for verdict in _against(results, score, self._first, results.set_names)
+        }
+        self._tests = max(1, math.comb(self._table.count().astype(bool).sum(), 2)) * results.looks
+        self.dropped = sequential.dropped if sequential and score == results.score_named(None) else {}
+
+    def beats(self, one: str, other: str) -> bool:
+        """Sets are tested against the first as planned. Other pairs are picked after looking, so all pairs count."""
+        is_last_left = one not in self.dropped and len(self.dropped) == len(self._table.columns) - 1
+        both = self._table[[one, other]].dropna()
+        difference = paired(both[one], both[other])
+        if not difference.mean > 0:
+            return False
+        if self.dropped.get(other) == one or is_last_left:
+            return True
+        if self._first in (one, other):
+            return self._against_first[other if one == self._first else one].is_shown
+        return difference.p * self._tests < LEVEL
+
+
 def within(
     results: Results, score: str | None = None, baseline: str | None = None, only: str | None = None
 ) -> list[Verdict]:
-    """Each set against the baseline, which is the first unless it is named."""
+    """Each set against the baseline, which is the first unless it is named. A lone pair needs no correction."""
     score, baseline = results.score_named(score), results.set_named(baseline).name
+    if only:
+        return _against(results, score, baseline, [results.set_named(only).name])
+    standings = Standings(results, score)
+    return [
+        replace(verdict, is_shown=standings.beats(verdict.set, baseline) or standings.beats(baseline, verdict.set))
+        for verdict in _against(results, score, baseline, results.set_names)
+    ]
+
+
+def _against(results: Results, score: str, baseline: str, names: list[str]) -> list[Verdict]:
     table, texts = results.per_case(score), results.texts
-    others = [results.set_named(only).name] if only else results.set_names
     pairs = [
         _Pair(name, baseline, table[name], table[baseline], _are_equal(texts[name], texts[baseline]))
-        for name in others
+        for name in names
         if name != baseline
     ]
     return _verdicts(pairs, score, results.sign(score), results.looks)
@@ -114,15 +155,18 @@ def between(
     return _verdicts(compared, score, new.sign(score), max(old.looks, new.looks))
 
 
-def left_out(old: Results, new: Results, verdicts: list[Verdict], names: list[str]) -> list[str]:
+def left_out(old: Results, new: Results, verdicts: list[Verdict], names: list[str]) -> list[Note]:
     """Notes on the prompts, and on those of the named sets, that `between` did not cover."""
     notes = []
     if (count := min(each.difference.count for each in verdicts)) < len(new.cases):
         notes.append(
-            f"Only {count:,} of the {len(new.cases):,} prompts of {new.name} pair with a scored one of {old.name}."
+            Note(
+                f"Only {count:,} of the {len(new.cases):,} prompts of {new.name} pair with a scored one of {old.name}."
+            )
         )
     if alone := [name for name in names if name not in {each.set for each in verdicts}]:
-        notes.append(f"Not compared, since {old.name} has no set of that name: {list_names(alone)}. See --baseline.")
+        text = f"Not compared, since {old.name} has no set of that name: {list_names(alone)}."
+        notes.append(Note(text, Hint("Compare them all against one", "baseline")))
     return notes
 
 
@@ -166,6 +210,7 @@ def _verdicts(pairs: list[_Pair], score: str, sign: int, looks: int) -> list[Ver
             str(pair.scores.name),
             sign,
             pair.has_equal_texts and len(own) > 0 and bool((own == other).all()),
+            p < LEVEL,
         )
         for pair, (own, other), difference, p in zip(pairs, both, differences, adjusted, strict=True)
     ]

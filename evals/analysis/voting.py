@@ -11,7 +11,6 @@ from typing import Any
 
 from evals.analysis.results import Results
 from evals.analysis.statistics import Difference, Estimate, corrected_rate, estimate, sign_test
-from evals.scorers.judge import PAIRWISE
 from evals.types.records import Vote
 from handler_core.errors import RequestError
 
@@ -68,7 +67,7 @@ def _pair(results: Results, id: str, first: str, second: str) -> Vote | None:
     outputs = [each for each in results.by_case[id] if each.set in (first, second) and not (each.repeat or each.error)]
     outputs.sort(key=lambda each: each.key)  # a hash, so the sides are as good as shuffled
     # Only first turns: after them, the two no longer answer the same conversation.
-    texts = [results.as_sent(id, each.set).prefill + [*each.earlier_texts, each.text][0] for each in outputs]
+    texts = [results.as_sent(id, each.set).prefill + each.turns[0].text for each in outputs]
     if len(set(texts)) < 2:
         return None
     case = results.as_sent(id, first)
@@ -129,11 +128,12 @@ def _share(rate: Estimate) -> str:
 
 def _judges_points(results: Results, other: str) -> dict[str, float]:
     """For the first set, on the pairs that votes are drawn from."""
-    first = {each.case_id: each.text for each in results.by_set[results.set_names[0]] if not each.repeat}
+    score = results.score_by("preference") or ""
+    first = {output.case_id: output.text for output in results.by_set[results.set_names[0]] if not output.repeat}
     return {
-        each.case_id: 1 - each.scores[PAIRWISE]
-        for each in (results.by_set[other] if PAIRWISE in results.manifest.judged else ())
-        if not each.repeat and PAIRWISE in each.scores and each.text != first.get(each.case_id)
+        output.case_id: 1 - output.scores[score]
+        for output in results.by_set[other]
+        if not output.repeat and score in output.scores and output.text != first.get(output.case_id)
     }
 
 

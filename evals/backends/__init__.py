@@ -1,49 +1,15 @@
 """Where an eval's text comes from: a model in this process, a server, or a Ray cluster."""
 
 import threading
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Generator, Hashable, Sequence
+from typing import Any, Protocol, runtime_checkable
 
-from evals.scorers.types import Continuation
-from evals.types.records import Generated, Origin, RunSet
+from evals.types.outputs import Generated
+from evals.types.records import Origin, RunSet
 from evals.types.sets import EvalSet
+from evals.types.tasks import Task
 from handler_core.errors import RequestError
 from handler_core.models.info import ModelInfo
-from handler_core.prompts import Chat
-from handler_core.prompts.messages import Message
-
-
-@dataclass(frozen=True)
-class Task:
-    key: str
-    case_id: str
-    prompt: str | Chat
-    parameters: dict[str, Any]
-    follow_ups: tuple[str, ...] = ()
-    generates: bool = True
-    continuations: tuple[Continuation, ...] = ()  # whose likelihoods after the prompt are wanted
-    alternatives: int = 0  # of the first token, where the backend can tell them
-
-    def prompt_after(self, turns: Sequence[Generated]) -> str | Chat:
-        """The prompt of the next turn, given the replies so far."""
-        prompt = self.prompt
-        for turn, question in zip(turns, self.follow_ups, strict=False):
-            assert isinstance(prompt, Chat)
-            exchange: list[Message] = [
-                {"role": "assistant", "content": prompt.prefill + turn.text},
-                {"role": "user", "content": question},
-            ]
-            prompt = Chat(prompt.messages + exchange, tools=prompt.tools)
-        return prompt
-
-    def result(self, turns: Sequence[Generated]) -> Generated | None:
-        """All turns as one, once there is no further turn to ask for."""
-        *earlier, last = turns
-        if len(earlier) < len(self.follow_ups) and not last.error:
-            return None
-        whole = {"earlier_texts": [turn.text for turn in earlier], "new_tokens": sum(turn.new_tokens for turn in turns)}
-        return last.model_copy(update=whole)
 
 
 class Backend(Protocol):
@@ -53,11 +19,21 @@ class Backend(Protocol):
     def check(self, parameters: dict[str, Any]) -> None:
         """Raise if no prompt could run with these parameters."""
 
-    def generate(self, tasks: Sequence[Task], stop: threading.Event) -> Iterator[tuple[Task, Generated]]:
+    def generate(self, tasks: Sequence[Task], stop: threading.Event) -> Generator[tuple[Task, Generated]]:
         """Each task's result as it finishes. A task that fails alone gives a result with an error."""
 
     def close(self) -> None:
         """Free the model."""
+
+
+@runtime_checkable
+class OpenWeights(Protocol):
+    """A backend that can give whole distributions, which no server's API does."""
+
+    def distributions(
+        self, texts: Sequence[tuple[list[int], int]], among: Sequence[Any], parameters: dict[str, Any]
+    ) -> list[Any]:
+        """The `ids` and `logprobs` at each token of each text, from its start on. See `Request.distributions`."""
 
 
 class Backends(Protocol):

@@ -1,12 +1,13 @@
 """Each server's own words for a set. A server may ignore what it does not know, so the rest is refused, not sent."""
 
 import json
+from itertools import zip_longest
 from pathlib import PurePath
 from statistics import fmean
 from typing import Any, ClassVar
 
 from evals.backends.http import Connection
-from evals.types.records import Generated
+from evals.types.outputs import Generated, Turn
 from handler_core.errors import RequestError
 from handler_core.params import BASE, FILTERS, Params, resolve
 from handler_core.prompts import Chat
@@ -31,9 +32,11 @@ def _stated(parameters: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in resolved.items() if name in stated}
 
 
-def _mean(logprobs: list[float | None]) -> float | None:
-    known = [each for each in logprobs if each is not None]
-    return round(fmean(known), 4) if known else None
+def _generated(text: str, tokens: list[tuple[str | None, float | None]], **measures: Any) -> Generated:
+    """`tokens` are the text and the logprob of each, as far as the server gives them."""
+    known = [(piece or "", logprob) for piece, logprob in tokens if logprob is not None]
+    mean_logprob = round(fmean(logprob for _, logprob in known), 4) if known else None
+    return Generated(turns=[Turn.parse(text).with_logprob(known)], mean_logprob=mean_logprob, **measures)
 
 
 class OpenAiApi:
@@ -107,8 +110,11 @@ class OpenAiApi:
 
     def _read(self, reply: Any) -> Generated:
         choice, usage = reply["choices"][0], reply.get("usage") or {}
-        given = choice.get("logprobs") or {}
-        logprobs = given.get("token_logprobs") or [each["logprob"] for each in given.get("content") or ()]
+        stated = choice.get("logprobs") or {}
+        tokens = stated.get("content") or [
+            {"token": text, "logprob": logprob}
+            for text, logprob in zip_longest(stated.get("tokens") or (), stated.get("token_logprobs") or ())
+        ]
         message = choice.get("message") or {"content": choice["text"]}
         ending = choice.get("finish_reason") or "unknown"
         calls = [parse_tool_call(call, "the server's tool calls") for call in message.get("tool_calls") or ()]
@@ -119,17 +125,17 @@ class OpenAiApi:
             and not (message["content"] or calls)
         ):
             thought = "(not shown by the server)"
-        return Generated(
-            text=as_one_text(thought, message.get("content") or "", calls, is_cut_off=ending == "length"),
+        return _generated(
+            as_one_text(thought, message.get("content") or "", calls, is_cut_off=ending == "length"),
+            [(token.get("token"), token["logprob"]) for token in tokens],
             finish_reason=ending if ending in ("length", "unknown", "content_filter") else "stop",
             prompt_tokens=usage.get("prompt_tokens", 0),
             new_tokens=usage.get("completion_tokens", 0),
-            mean_logprob=_mean(logprobs),
             first_token={
-                each["token"]: each["logprob"]
-                for token in (given.get("content") or [])[:1]
-                for each in reversed(token.get("top_logprobs") or ())
-                if each["logprob"] is not None
+                alternative["token"]: alternative["logprob"]
+                for token in tokens[:1]
+                for alternative in reversed(token.get("top_logprobs") or ())
+                if alternative["logprob"] is not None
             },
         )
 
@@ -278,7 +284,8 @@ class TgiApi:
                 self._connection.post("/", {"inputs": self._as_text(prompt), "parameters": wanted})
             )
         for stop in fields.get("stop", ()):  # it keeps the stop string
-            generated.text = generated.text.partition(stop)[0]
+            turn = Turn.parse(generated.text.partition(stop)[0])
+            generated.turns = [turn.model_copy(update={"logprob": generated.turns[0].logprob})]
         return generated.model_copy(update={"warnings": generated.warnings + warnings})
 
     def _as_text(self, prompt: str | Chat) -> str:
@@ -318,11 +325,11 @@ def read_handler_reply(reply: Any) -> Generated:
     details = item.get("details") or {}
     ending = details.get("finish_reason") or item.get("finish_reason") or "unknown"
     unknown = "The server gave no details, so it is neither TGI nor a handler of ours, and may ignore parameters."
-    return Generated(
-        text=item["message"]["content"] if "message" in item else item["generated_text"],
+    return _generated(
+        item["message"]["content"] if "message" in item else item["generated_text"],
+        [(token.get("text"), token["logprob"]) for token in details.get("tokens", ())],
         finish_reason=ending if ending in ("length", "unknown") else "stop",
         prompt_tokens=details.get("input_length", 0),
         new_tokens=details.get("generated_tokens", 0),
-        mean_logprob=_mean([token["logprob"] for token in details.get("tokens", ())]),
         warnings=[*filter(None, [item.get("warning"), not details and unknown])],
     )

@@ -1,19 +1,22 @@
 """An eval spread over a Ray cluster, with one engine a worker."""
 
+import math
 import os
+import sys
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
-import evals
 import handler_core
-from evals.backends import Task
-from evals.types.records import Generated, Origin
+from evals.types.outputs import Generated
+from evals.types.records import Origin
+from evals.types.tasks import Task
 from handler_core.errors import HandlerError, LoadError
 from handler_core.models.info import ModelInfo
 from handler_core.settings import Settings
+from handler_core.wording import Hint
 
 _RESTARTS = 3
 _BATCHES_IN_FLIGHT = 2  # a worker's second batch keeps its engine full while the first one ends
@@ -51,7 +54,7 @@ class RayBackend:
         try:
             import ray
         except ImportError:
-            raise LoadError('--ray needs Ray: pip install ".[ray]"') from None
+            raise LoadError('needs Ray: pip install ".[ray]"', "ray") from None
         self._ray = ray
         self._max_num_seqs = settings.batch_size
         self._connect(address)
@@ -64,7 +67,7 @@ class RayBackend:
             raise LoadError(
                 f"{count} workers need as many {'GPUs' if gpus else 'CPUs'}; the cluster has {gpus or cpus}."
             )
-        per_node = -(-count // len(nodes))
+        per_node = math.ceil(count / len(nodes))
         threads = 1 if gpus else max(1, int(min(node["Resources"]["CPU"] for node in nodes)) // per_node)
         actor = ray.remote(_Worker).options(
             num_cpus=threads,
@@ -79,12 +82,15 @@ class RayBackend:
         described = self._get([worker.describe.remote() for worker in self._workers])
         self.info, self.origin = described[0]
         if any((info.revision, info.precision) != (self.info.revision, self.info.precision) for info, _ in described):
-            raise LoadError("The workers loaded different revisions or dtypes. Name a Hub model, and give --dtype.")
+            raise LoadError(
+                "The workers loaded different revisions or dtypes.",
+                hint=Hint("Name a Hub model, and fix its type", "dtype"),
+            )
 
     def check(self, parameters: dict[str, Any]) -> None:
         self._get(self._workers[0].check.remote(parameters))
 
-    def generate(self, tasks: Sequence[Task], stop: threading.Event) -> Iterator[tuple[Task, Generated]]:
+    def generate(self, tasks: Sequence[Task], stop: threading.Event) -> Generator[tuple[Task, Generated]]:
         size = max(1, min(self._max_num_seqs, len(tasks) // (2 * _BATCHES_IN_FLIGHT * len(self._workers))))
         batches = deque(_batches(tasks, size))
         idle = deque(self._workers * _BATCHES_IN_FLIGHT)
@@ -108,7 +114,12 @@ class RayBackend:
         local = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"} if address == "local" else {}
         try:
             # The workers get this very code, so the cluster needs only its requirements.
-            self._ray.init(address, runtime_env={"py_modules": [handler_core, evals]}, logging_level="error", **local)
+            self._ray.init(
+                address,
+                runtime_env={"py_modules": [handler_core, sys.modules["evals"]]},
+                logging_level="error",
+                **local,
+            )
         except (ConnectionError, ValueError) as error:
             raise LoadError(f"Cannot reach the Ray cluster at {address}: {error}") from None
 
@@ -125,8 +136,8 @@ class RayBackend:
 def _batches(tasks: Sequence[Task], size: int) -> Iterator[list[Task]]:
     """A case's tasks stay together, since they share their prompt's KV."""
     batch: list[Task] = []
-    for _, own in groupby(tasks, key=lambda task: task.case_id):
-        batch += own
+    for _, case_tasks in groupby(tasks, key=lambda task: task.case_id):
+        batch += case_tasks
         if len(batch) >= size:
             yield batch
             batch = []

@@ -1,17 +1,19 @@
 """An eval on a deployed server."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from time import perf_counter
 from typing import Any
 
-from evals.backends import Task
 from evals.backends.apis import HandlerApi, HandlerLabApi, LlamaCppApi, OpenAiApi, TgiApi, VllmApi
 from evals.backends.http import Connection
-from evals.types.records import Generated, Origin
+from evals.types.outputs import Generated
+from evals.types.records import Origin
+from evals.types.tasks import Task
 from handler_core.errors import LoadError, RequestError
 from handler_core.models.info import ModelInfo
+from handler_core.wording import Hint
 
 _BY_OWNER = {"handler-lab": HandlerLabApi, "vllm": VllmApi, "llamacpp": LlamaCppApi}
 
@@ -36,7 +38,9 @@ def choose_api(connection: Connection, model: str | None) -> OpenAiApi | Handler
     if not speaks_openai:
         return HandlerApi(connection)
     if not (model or owners):
-        raise LoadError(f"{connection.url}/models does not list models as OpenAI's API does. Name one with --model.")
+        raise LoadError(
+            f"{connection.url}/models does not list models as OpenAI's API does.", hint=Hint("Name one", "model")
+        )
     return (kind or OpenAiApi)(connection, model or next(iter(owners)), list(owners))
 
 
@@ -52,7 +56,7 @@ class EndpointBackend:
     def check(self, parameters: dict[str, Any]) -> None:
         self._api.parameters(parameters)
 
-    def generate(self, tasks: Sequence[Task], stop: threading.Event) -> Iterator[tuple[Task, Generated]]:
+    def generate(self, tasks: Sequence[Task], stop: threading.Event) -> Generator[tuple[Task, Generated]]:
         if any(task.continuations for task in tasks):
             raise RequestError("loss and choice_logprob need the model itself, and not an endpoint", "scorer")
         self._connection.stopped = over = threading.Event()
@@ -71,16 +75,18 @@ class EndpointBackend:
         self._connection.close()
 
     def _answer(self, task: Task) -> Generated:
-        turns: list[Generated] = []
-        while not (turns and (result := task.result(turns))):
+        replies: list[Generated] = []
+        while not (replies and (result := task.result(replies))):
             try:
                 started = perf_counter()
-                turn = self._api.generate(task.prompt_after(turns), task.parameters, task.alternatives)
-                turns.append(
-                    turn.model_copy(update={"tokens_per_second": turn.new_tokens / (perf_counter() - started) or None})
+                reply = self._api.generate(task.prompt_after(replies), task.parameters, task.alternatives)
+                replies.append(
+                    reply.model_copy(
+                        update={"tokens_per_second": reply.new_tokens / (perf_counter() - started) or None}
+                    )
                 )
             except RequestError as error:
-                turns.append(Generated(error=str(error)))
+                replies.append(Generated(error=str(error)))
             except (ValueError, LookupError, TypeError, AttributeError):
-                turns.append(Generated(error="the server's reply has a shape that we do not know"))
+                replies.append(Generated(error="the server's reply has a shape that we do not know"))
         return result

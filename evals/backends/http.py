@@ -8,6 +8,7 @@ from typing import Any
 import httpx
 
 from handler_core.errors import HandlerError, LoadError, RequestError
+from handler_core.wording import Hint
 
 KEY_VARIABLE = "HANDLER_ENDPOINT_KEY"
 _WAITS = (0.5, 1, 2, 4, 8, 16)  # seconds before each new try
@@ -85,4 +86,7 @@ class Connection:
         if response.status_code == 402:
             raise HandlerError(f"{problem} The account has no credit left. What was finished is kept.")
         if response.status_code in (404, 405) or response.is_redirect:
-            raise HandlerError(f"{problem} Check --model; the URL of an OpenAI-compatible server ends in /v1.")
+            raise HandlerError(
+                f"{problem} The URL of an OpenAI-compatible server ends in /v1.",
+                hint=Hint("If it does, name a model that it has", "model"),
+            )

@@ -2,16 +2,16 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from evals.backends import Task
-from evals.scorers.types import Continuation
 from evals.types.cases import digest
-from evals.types.records import NOT_GENERATED, Generated, Origin
+from evals.types.outputs import LOWEST_LOGPROB, NOT_GENERATED, Generated, Turn
+from evals.types.records import Origin
+from evals.types.tasks import Continuation, Task
 from handler_core.core import Core
 from handler_core.engine.types import Request
 from handler_core.errors import BusyError, RequestError
@@ -36,7 +36,7 @@ class LocalBackend:
     def check(self, parameters: dict[str, Any]) -> None:
         self.core.prepare([0], parameters)
 
-    def generate(self, tasks: Sequence[Task], stop: threading.Event) -> Iterator[tuple[Task, Generated]]:
+    def generate(self, tasks: Sequence[Task], stop: threading.Event) -> Generator[tuple[Task, Generated]]:
         waiting = deque(map(_Work, tasks))
         running: dict[int, tuple[_Work, Continuation | None]] = {}
         with self.core.stream([], raises=False) as stream:
@@ -52,6 +52,17 @@ class LocalBackend:
                             waiting.appendleft(work)
                     if chunk.finish or stop.is_set():
                         break
+
+    def distributions(
+        self, texts: Sequence[tuple[list[int], int]], among: Sequence[Any], parameters: dict[str, Any]
+    ) -> list[Any]:
+        requests = [
+            self.core.prepare_distributions(ids, start, parameters, wanted)
+            for (ids, start), wanted in zip(texts, among, strict=True)
+        ]
+        size = self.core.settings.batch_size
+        batches = (requests[start : start + size] for start in range(0, len(requests), size))
+        return [token for batch in batches for reply in self.core.generate(batch) for token in reply.scored_prompt]
 
     def close(self) -> None:
         self.core.driver.close()
@@ -70,13 +81,13 @@ class LocalBackend:
         while waiting and len(running) + len(started) < high:
             work = waiting.popleft()
             try:
-                own = self._next_requests(work)
+                wanted = self._next_requests(work)
             except RequestError as error:
                 yield work.task, Generated(error=str(error))
                 continue
-            work.unfinished = len(own)
-            started += [(work, continuation) for continuation in own]
-            requests += own.values()
+            work.unfinished = len(wanted)
+            started += [(work, continuation) for continuation in wanted]
+            requests += wanted.values()
         if requests:
             running.update(enumerate(started, stream.add(requests)))
 
@@ -85,10 +96,10 @@ class LocalBackend:
         task, requests = work.task, dict[Continuation | None, Request]()
         if task.generates:
             parameters = task.parameters | {"logprobs": task.alternatives}
-            requests[None] = self.core.prepare(task.prompt_after(work.turns), parameters, background=True)
-        for each in () if work.turns else task.continuations:
-            requests[each] = self.core.prepare_scoring(
-                task.prompt, each.text, task.parameters, ends_turn=each.ends_turn
+            requests[None] = self.core.prepare(task.prompt_after(work.replies), parameters, background=True)
+        for continuation in () if work.replies else task.continuations:
+            requests[continuation] = self.core.prepare_scoring(
+                task.prompt, continuation.text, task.parameters, ends_turn=continuation.ends_turn
             )
         return requests
 
@@ -96,7 +107,7 @@ class LocalBackend:
 @dataclass
 class _Work:
     task: Task
-    turns: list[Generated] = field(default_factory=list)
+    replies: list[Generated] = field(default_factory=list)
     scored: Generated = field(default_factory=lambda: Generated(finish_reason=NOT_GENERATED))
     unfinished: int = 0
 
@@ -108,32 +119,37 @@ class _Work:
         if error:
             self.scored = Generated(error=str(error))
         elif continuation is None:
-            self.turns.append(_generated(core, reply, self.task))
+            self.replies.append(_generated(core, reply, self.task))
         else:
-            logprob = max(sum(token.logprob or 0 for token in reply.scored_prompt), -1e30)  # JSON has no infinity
+            logprob = max(sum(token.logprob or 0 for token in reply.scored_prompt), LOWEST_LOGPROB)
             self.scored.likelihoods[digest(continuation)] = logprob, len(reply.scored_prompt)
             self.scored.prompt_tokens, self.scored.warnings = reply.request.score_from or 0, [*reply.request.warnings]
 
     def result(self) -> Generated | None:
         if self.scored.error or not self.task.generates:
             return self.scored
-        whole = self.task.result(self.turns)
+        whole = self.task.result(self.replies)
         return whole and whole.model_copy(update={"likelihoods": self.scored.likelihoods})
 
 
 def _generated(core: Core, reply: Reply, task: Task) -> Generated:
-    logprobs = [token.logprob for token in reply.tokens if token.logprob is not None]
-    measures = {
-        "tokens_per_second": reply.tokens_per_second,
-        "mean_logprob": round(fmean(logprobs), 4) if logprobs else None,
-        "first_token": {each.text: each.logprob for token in reply.tokens[:1] for each in reversed(token.alternatives)},
-    }
-    generated = Generated.model_validate(reply.summary() | measures)
+    logprobs = [(token.text, token.logprob) for token in reply.tokens if token.logprob is not None]
+    alternatives = reply.tokens[0].alternatives if reply.tokens else ()
+    return Generated(
+        **reply.summary(),
+        turns=[_turn(core, reply, task).with_logprob(logprobs)],
+        token_ids=(reply.request.prompt_ids, reply.ids) if task.keeps_token_ids else None,
+        tokens_per_second=reply.tokens_per_second,
+        mean_logprob=round(fmean(logprob for _, logprob in logprobs), 4) if logprobs else None,
+        first_token={token.text: token.logprob for token in reversed(alternatives)},
+    )
+
+
+def _turn(core: Core, reply: Reply, task: Task) -> Turn:
     request, vocabulary = reply.request, core.encoder(reply.request.params.adapter).vocabulary
-    if isinstance(task.prompt, Chat) and has_response_template(vocabulary):
-        parts = parser_for(vocabulary, request, task.prompt.tools).feed(reply.as_chunk())
-        is_cut_off = reply.finish_reason == "length"
-        generated.tagged_text = as_one_text(parts.reasoning, parts.content, parts.calls, is_cut_off=is_cut_off)
-    else:  # under a grammar, the reply is all answer
-        generated.starts_in_reasoning = request.starts_in_reasoning and not request.grammar
-    return generated
+    if not (isinstance(task.prompt, Chat) and has_response_template(vocabulary)):
+        # Under a grammar, the reply is all answer.
+        return Turn.parse(reply.text, in_reasoning=request.starts_in_reasoning and not request.grammar)
+    parts = parser_for(vocabulary, request, task.prompt.tools).feed(reply.as_chunk())
+    tagged = as_one_text(parts.reasoning, parts.content, parts.calls, is_cut_off=reply.finish_reason == "length")
+    return Turn.parse(tagged).written_as(reply.text)

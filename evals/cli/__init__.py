@@ -7,6 +7,7 @@ import typer
 
 from evals.cli import generating, reviewing
 from handler_core.errors import HandlerError
+from handler_core.wording import as_flag
 
 app = typer.Typer(
     help="Replay prompts under several models, prompts and parameters, and find out which is better.",
@@ -25,5 +26,5 @@ def main() -> None:
     try:
         app()
     except HandlerError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {error.worded(as_flag)}", file=sys.stderr)
         sys.exit(2)

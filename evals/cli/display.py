@@ -12,12 +12,14 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from evals.analysis.breakdowns import breakdowns
 from evals.analysis.recommendation import recommend
-from evals.analysis.results import Results, readable
+from evals.analysis.results import Results
 from evals.analysis.verdicts import Verdict, within
 from evals.analysis.voting import vote_notes
-from evals.runs.progress import Progress
+from evals.reports.summary import readable
+from evals.types.notes import Note
+from evals.types.progress import Progress
+from handler_core.wording import as_flag
 
 _LOG_SECONDS = 15  # between progress lines, where there is no terminal to redraw
 _COLUMNS_PER_TABLE = 5
@@ -32,8 +34,8 @@ def say(text: str, style: str = "") -> None:
     _out.print(_plain(text, style))
 
 
-def note(text: str) -> None:
-    _err.print(_plain(text, "dim"))
+def note(text: str | Note) -> None:
+    _err.print(_plain(text.worded(as_flag) if isinstance(text, Note) else text, "dim"))
 
 
 @contextmanager
@@ -68,7 +70,7 @@ def show_results(
     for finding in recommendation.findings:
         say(f"{finding.kind}: {finding.message}", "yellow")
     _show_summary(results, score)
-    for each in breakdowns(results.by_set)[:_COLUMNS_PER_TABLE]:
+    for each in results.breakdowns()[:_COLUMNS_PER_TABLE]:
         if len(each.table.columns) <= _MAX_BREAKDOWN_COLUMNS:  # the report has the others
             say(each.title)
             _show_table(each.cells)

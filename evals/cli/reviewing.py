@@ -1,7 +1,7 @@
 """The commands that start from a run folder. Only `export --verify` and a judge load a model."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from rapidfuzz.distance import Prefix
 from typer import Argument, Exit, Option
@@ -14,16 +14,17 @@ from evals.analysis.results import Results
 from evals.analysis.verdicts import between, left_out, within
 from evals.backends.loader import BackendLoader
 from evals.cli.display import note, progress_line, say, show_results, show_verdicts
-from evals.cli.options import Baseline, Folder, Judge, RunTests, Score, Scorers
+from evals.cli.options import SCORING, Baseline, Folder, Score, with_options
+from evals.context import EvalContext
 from evals.execution import stored_scorers
 from evals.export.verify import verify as replay
 from evals.reports.downloads import write_csv, write_preferences, write_report
 from evals.reports.formats import FORMATS
 from evals.runs import rescoring
-from evals.runs.context import EvalContext
 from evals.store.folder import RunFolder, explained
 from evals.types.spec import Spec
 from handler_core.errors import RequestError
+from handler_core.wording import as_flag
 
 
 def report(
@@ -37,7 +38,7 @@ def report(
     baseline: Baseline = None,
 ) -> None:
     """Print a run's summary, and write it as one HTML file and as CSV; or give it as JSON, Markdown or JUnit."""
-    results = Results(RunFolder(folder))
+    results = Results(RunFolder(folder), as_flag)
     if format in FORMATS:
         text = FORMATS[format](results, score, baseline, by)
         if out is None:
@@ -71,15 +72,15 @@ def compare(
     ] = None,
 ) -> None:
     """Judge sets against a baseline, or one run against another. The exit code can gate CI."""
-    runs = [Results(RunFolder(path)) for path in (folder, newer) if path]
+    runs = [Results(RunFolder(path), as_flag) for path in (folder, newer) if path]
     verdicts = between(runs[0], runs[1], score, baseline, only) if newer else within(runs[0], score, baseline, only)
     for line in (f"{run.name}: {line}" for run in runs for line in run.problems):
         note(line)
     judged = [verdict.set for verdict in verdicts] or [runs[-1].set_named(only).name]
     if newer:
         judged = [only] if only else runs[1].set_names
-        for line in left_out(runs[0], runs[1], verdicts, judged):
-            note(line)
+        for remark in left_out(runs[0], runs[1], verdicts, judged):
+            note(remark)
     needs_pairs = min_score is None or margin is not None or fail_on == "not-better"
     if needs_pairs and (not verdicts or any(verdict.difference.count < 2 for verdict in verdicts)):
         raise RequestError("Nothing to compare: it takes two sets or two runs, with prompts that are scored in both.")
@@ -99,14 +100,15 @@ def compare(
         raise Exit(1)
 
 
-def rescore(folder: Folder, scorers: Scorers = None, run_tests: RunTests = None, judge: Judge = None) -> None:
+@with_options(SCORING)
+def rescore(folder: Folder, **flags: Any) -> None:
     """Score a run's outputs again, with other scorers."""
     run = RunFolder(folder)
     run.manifest()
-    spec = Spec.of({"data": [], "scorers": scorers or stored_scorers(run), "run_tests": run_tests, "judge": judge})
+    spec = Spec.of(flags | {"data": [], "scorers": flags["scorers"] or stored_scorers(run)})
     with BackendLoader(spec, note) as backends, progress_line() as show:
         rescoring.rescore(spec, EvalContext(backends, run, on_progress=show))
-    show_results(Results(run))
+    show_results(Results(run, as_flag))
 
 
 def export(
@@ -116,10 +118,10 @@ def export(
     chosen: Annotated[str | None, Option("--set", help="The set to ship. Default: the recommended one.")] = None,
     verify: Annotated[bool, Option("--verify", help="Replay some outputs through the export.")] = False,
 ) -> None:
-    """Turn a set of a run into an Inference Endpoints folder, a Space or a generation_config.json."""
+    """FollowUp a set of a run into an Inference Endpoints folder, a Space or a generation_config.json."""
     if verify and to == "generation-config":
         raise RequestError("needs a handler to replay through: use --to endpoint or --to space", "--verify")
-    results = Results(RunFolder(folder))
+    results = Results(RunFolder(folder), as_flag)
     if not chosen:
         recommendation = recommend(results)
         chosen = recommendation.leader
@@ -127,8 +129,11 @@ def export(
     spec = exporting.ExportSpec(results.set_named(chosen), [*results.cases.values()])
     notes = exporting.export(spec, to, out)
     say(f"Exported the set {spec.chosen.name} to {out}.", "bold")
-    for line in notes + [each.message for each in findings_of(results) if each.set in (chosen, None)]:
-        say(line)
+    for remark in notes:
+        say(remark.worded(as_flag))
+    for finding in findings_of(results):
+        if finding.set in (chosen, None):
+            say(finding.message)
     if verify:
         replays = replay(results, spec, out)
         differing = [each for each in replays if each.evaluated != each.exported]

@@ -13,10 +13,11 @@ from evals.datasets.row import is_filled
 from evals.datasets.rows import read_rows
 from evals.datasets.text import display_name
 from evals.types.cases import Case
+from evals.types.notes import Note
 from handler_core.errors import LimitError, RequestError
 from handler_core.prompts.fields import field_name
 from handler_core.settings import Limits
-from handler_core.wording import list_names
+from handler_core.wording import Hint, list_names
 
 __all__ = ["BUILT_IN_SETS", "PromptSet", "ReadOptions", "read_cases"]
 
@@ -30,20 +31,20 @@ class PromptSet:
     name: str
     cases: list[Case] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # the rows that were skipped, and why
-    notes: list[str] = field(default_factory=list)  # what was chosen, guessed or left out
+    notes: list[Note] = field(default_factory=list)  # what was chosen, guessed or left out
     roles: dict[str, str] = field(default_factory=dict)  # each column to what it became; empty where it was not used
 
     def describe_faults(self) -> str:
         shown, more = "\n".join(self.faults[:_SHOWN_FAULTS]), len(self.faults) - _SHOWN_FAULTS
         return f"{shown}\nand {more:,} more" if more > 0 else shown
 
-    def describe_columns(self) -> str:
+    def describe_columns(self) -> Note:
         by_role = defaultdict(list)
         for name, role in self.roles.items():
             by_role[role].append(name)
         unused = by_role.pop("", None)
         used = "; ".join(f"{list_names(names)} → {role}" for role, names in by_role.items())
-        return f"Columns: {used}." + (f" Not used: {list_names(unused)}." if unused else "")
+        return Note(f"Columns: {used}." + (f" Not used: {list_names(unused)}." if unused else ""), kind="columns")
 
 
 def read_cases(data: Path | list[Any], options: ReadOptions, limits: Limits) -> PromptSet:
@@ -55,9 +56,11 @@ def read_cases(data: Path | list[Any], options: ReadOptions, limits: Limits) -> 
         if len(first := list(islice(rows, options.max_rows + 1))) > options.max_rows:
             raise LimitError(
                 f"{found.name} has more than {options.max_rows:,} rows. With these sets and repeats, that is past the "
-                f"limit of {limits.max_web_outputs:,} outputs (HANDLER_MAX_WEB_OUTPUTS). Take fewer with --limit."
+                f"limit of {limits.max_web_outputs:,} outputs (HANDLER_MAX_WEB_OUTPUTS).",
+                hint=Hint("Take fewer", "limit"),
             )
         rows = iter(first)
+    hint = None
     for number, (line, row) in enumerate(rows, 1):
         try:
             if isinstance(row, RequestError):
@@ -65,12 +68,13 @@ def read_cases(data: Path | list[Any], options: ReadOptions, limits: Limits) -> 
             reader.add(understand(row, str(number), options, limits))
         except RequestError as error:
             if not reader.is_full:
-                found.faults.append(f"line {line}: {error}")
+                found.faults.append(f"line {line}: {error.cause}")
+                hint = hint or error.hint
         if (reader.is_full and reader.answers.is_settled) or len(found.faults) >= _MAX_FAULTS:
             break
     if found.faults and not (options.skip_bad_rows and found.cases and len(found.faults) < _MAX_FAULTS):
-        advice = "\nMend them, or skip bad rows (--skip-bad-rows)." if found.cases else ""
-        raise RequestError(f"{found.name} has rows that cannot be used:\n{found.describe_faults()}{advice}")
+        hint = Hint("Mend them, or skip them", "skip_bad_rows", (True,)) if found.cases else hint
+        raise RequestError(f"{found.name} has rows that cannot be used:\n{found.describe_faults()}", hint=hint)
     if not found.cases:
         raise RequestError(f"{found.name} holds no prompts.")
     reader.finish()
@@ -113,7 +117,7 @@ class _Reader:
         found.cases = found.cases[: self._limit]
         written = {field_name(name): name for case in found.cases[:100] for name in case.columns}
         found.roles = {written.get(name, name): role for name, role in self._roles.items()}
-        found.notes += notes + [f"{count:,} rows: {note}" for note, count in self._notes.items()]
+        found.notes += notes + [Note(f"{count:,} rows: {note}") for note, count in self._notes.items()]
 
     def _with_unique_id(self, case: Case) -> Case:
         id = case.id

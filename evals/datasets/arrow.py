@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from evals.types.notes import Note
 from handler_core.errors import RequestError
 from handler_core.settings import Limits
-from handler_core.wording import list_names
+from handler_core.wording import Hint, list_names
 
 _USUAL_SPLITS = ("test", "validation", "dev", "eval")
 _MAX_BATCH_ROWS = 1024
@@ -37,7 +38,7 @@ def parquet_rows(path: Path, limits: Limits) -> Iterator[dict[str, Any]]:
         raise RequestError(f"{path.name} cannot be read as Parquet: {str(error)[:120]}") from None
 
 
-def dataset_rows(name: str, subset: str | None, split: str | None, limits: Limits, notes: list[str]) -> Iterator[Any]:
+def dataset_rows(name: str, subset: str | None, split: str | None, limits: Limits, notes: list[Note]) -> Iterator[Any]:
     """`name` is a Hub id, or a folder that `load_dataset` or `load_from_disk` reads."""
     try:
         import datasets
@@ -62,12 +63,12 @@ def dataset_rows(name: str, subset: str | None, split: str | None, limits: Limit
         raise RequestError(f"{name} is no file, and cannot be loaded as a dataset: {cause}") from None
 
 
-def _choose_split(splits: list[str], wanted: str | None, notes: list[str]) -> str:
+def _choose_split(splits: list[str], wanted: str | None, notes: list[Note]) -> str:
     chosen = wanted or next((each for each in _USUAL_SPLITS if each in splits), splits[0] if len(splits) == 1 else None)
     if chosen not in splits:
-        raise RequestError(f"choose one of {list_names(splits)} with --split", "split")
+        raise RequestError(f"The dataset has the splits {list_names(splits)}.", hint=Hint("Choose one", "split"))
     if not wanted:
-        notes.append(f"Read the split {chosen}, of {list_names(splits)}.")
+        notes.append(Note(f"Read the split {chosen}, of {list_names(splits)}."))
     return str(chosen)
 
 

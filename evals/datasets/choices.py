@@ -8,10 +8,12 @@ from typing import Any
 
 from evals.datasets.row import REFERENCE, Row, is_filled, parse_cell
 from evals.types.cases import Case
+from evals.types.notes import Note
 from evals.types.spec import AnswerAs
 from handler_core.errors import RequestError
 from handler_core.prompts.fields import as_text
 from handler_core.prompts.recipe import Recipe
+from handler_core.wording import Hint
 
 INSTRUCTION = "Answer with the letter of the correct option.\nAnswer:"
 _OPTIONS = "options"
@@ -117,7 +119,7 @@ class AnswerReader:
         """Whether further rows could change nothing."""
         return bool(self._stated) or len(self._possible) < 2 or not self._seen
 
-    def resolve(self) -> tuple[list[str], list[str]]:
+    def resolve(self) -> tuple[list[str], list[Note]]:
         """The readings in order of preference, and a note on them."""
         if not self._seen or self._stated:
             return [self._stated or "letter"], []
@@ -129,7 +131,8 @@ class AnswerReader:
                 raise RequestError("Some answers count from 0, and others from 1. Write them all one way.")
             return ["letter", "text", *self._only(bases, numbers)], []
         (way,) = self._only(ways, self._seen)
-        return [way], [] if way == "letter" else [f"Each answer was read as {_WORDING[way]} (see --answer-as)."]
+        note = Note(f"Each answer was read as {_WORDING[way]}.", Hint("Change that", "answer_as"))
+        return [way], [] if way == "letter" else [note]
 
     @staticmethod
     def _only(ways: list[str], rows: list[Readings]) -> list[str]:
@@ -137,8 +140,8 @@ class AnswerReader:
         differ = any(len({row[way] for way in ways}) > 1 for row in rows)
         if differ and (len(rows) > 1 or ways != ["index0", "index1"]):
             raise RequestError(
-                f"Each answer could be {' or '.join(_WORDING[way] for way in ways)}, and the file does not settle it. "
-                f"Say which with {' or '.join(f'--answer-as {way}' for way in ways)}."
+                f"Each answer could be {' or '.join(_WORDING[way] for way in ways)}, and the file does not settle it.",
+                hint=Hint("Say which", "answer_as", tuple(ways)),
             )
         return ways[:1]
 

@@ -13,17 +13,18 @@ from typing import Any
 from evals.datasets import arrow, tables
 from evals.datasets.options import ReadOptions
 from evals.datasets.text import Rows, decoded, display_name, json_rows, parse_yaml, read_text
+from evals.types.notes import Note
 from handler_core.errors import RequestError
 from handler_core.prompts.fields import field_name
 from handler_core.settings import Limits
-from handler_core.wording import list_names
+from handler_core.wording import Hint, list_names
 
 _HUB_ID = re.compile(r"([\w-]+/[\w-]+(?:\.\d[\w-]*)*)(?::(\w+))?")
 _OTHER_FORMATS = (".xls", ".ods", ".numbers", ".zip", ".tar", ".bz2", ".xz", ".zst", ".arrow", ".xml", ".html", ".toml")
 _YAML_GROWTH = 20  # its parser is that much slower and larger than those of the other formats
 
 
-def read_rows(source: Path | list[Any], options: ReadOptions, limits: Limits, notes: list[str]) -> Rows:
+def read_rows(source: Path | list[Any], options: ReadOptions, limits: Limits, notes: list[Note]) -> Rows:
     """`notes` gets what was chosen or left out on the way."""
     if isinstance(source, list):
         return _given_rows(source, limits)
@@ -56,7 +57,7 @@ def _unzipped(path: Path, limits: Limits) -> bytes:
     return data
 
 
-def _text_rows(text: str, suffix: str, name: str, options: ReadOptions, limits: Limits, notes: list[str]) -> Rows:
+def _text_rows(text: str, suffix: str, name: str, options: ReadOptions, limits: Limits, notes: list[Note]) -> Rows:
     names = options.header_names
     if re.match(r"```\w*\n", text) and text.count("```") == 2 and text.rstrip().endswith("\n```"):
         text = text[text.index("\n") : text.rindex("```")]  # copied from Markdown; the lines keep their numbers
@@ -78,7 +79,7 @@ def _text_rows(text: str, suffix: str, name: str, options: ReadOptions, limits: 
     return iter(lines)
 
 
-def _unwrapped(rows: Rows, options: ReadOptions, notes: list[str]) -> Rows:
+def _unwrapped(rows: Rows, options: ReadOptions, notes: list[Note]) -> Rows:
     """A file that is one object, and no row itself, may hold its rows in a list."""
     first = list(islice(rows, 2))
     whole = first[0][1] if len(first) == 1 else None
@@ -88,12 +89,14 @@ def _unwrapped(rows: Rows, options: ReadOptions, notes: list[str]) -> Rows:
     if not lists or any(field_name(name) in options.header_names for name in whole if name not in lists):
         return iter(first)
     if len(lists) > 1 and options.split not in lists:
-        raise RequestError(f"The file holds several lists of rows: {list_names(lists)}. Choose one with --split.")
+        raise RequestError(
+            f"The file holds several lists of rows: {list_names(lists)}.", hint=Hint("Choose one", "split")
+        )
     chosen = options.split if options.split in lists else lists[0]
     if field_name(chosen) in ("inputs", "instances"):
         return iter(first)
     if others := [name for name in whole if name != chosen]:
-        notes.append(f"Read the rows under {chosen}. Not used: {list_names(others)}.")
+        notes.append(Note(f"Read the rows under {chosen}. Not used: {list_names(others)}."))
     return enumerate(whole[chosen], 1)
 
 

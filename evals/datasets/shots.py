@@ -6,6 +6,7 @@ from pathlib import Path
 
 from evals.datasets import ReadOptions, read_cases
 from evals.types.cases import Case
+from evals.types.notes import Note
 from evals.types.sets import EvalSet
 from handler_core.errors import RequestError
 from handler_core.settings import Limits
@@ -21,7 +22,7 @@ class Shots:
     own_rows: list[Case] = field(default_factory=list)
     _read: dict[str, list[Case]] = field(default_factory=dict)
 
-    def set_aside(self, sets: list[EvalSet], cases: list[Case]) -> tuple[list[Case], list[str]]:
+    def set_aside(self, sets: list[EvalSet], cases: list[Case]) -> tuple[list[Case], list[Note]]:
         """The cases that are no set's example, and notes on the others. All sets lose the same, so they pair."""
         count, notes = own_rows_needed(sets), []
         self.own_rows = [case for case in cases if case.references][:count]
@@ -29,11 +30,13 @@ class Shots:
             if len(self.own_rows) < count:
                 raise RequestError(f"takes {count} rows with a reference; the data has {len(self.own_rows)}", "shots")
             ids = ", ".join(case.id for case in self.own_rows[:10])
-            notes.append(f"The first {count} rows with a reference are few-shot examples, and are left out: {ids}.")
+            notes.append(
+                Note(f"The first {count} rows with a reference are few-shot examples, and are left out: {ids}.")
+            )
         shown = {_question(case) for each in sets for case in self.cases_for(each)}
         left = [case for case in cases if _question(case) not in shown] if shown else cases
         if (repeated := len(cases) - len(left) - count) > 0:
-            notes.append(f"{repeated:,} rows are left out, since the few-shot examples hold their answers.")
+            notes.append(Note(f"{repeated:,} rows are left out, since the few-shot examples hold their answers."))
         if not left:
             raise RequestError("leave no row to evaluate", "shots")
         return left, notes
@@ -48,7 +51,7 @@ class Shots:
             try:
                 self._read[key] = self._from_source(shots)
             except RequestError as error:
-                raise RequestError(str(error), "shots") from None
+                raise error.within("shots") from None
         return self._read[key]
 
     def _from_source(self, shots: str | list[object]) -> list[Case]:

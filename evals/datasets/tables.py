@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from evals.datasets.text import Rows
+from evals.types.notes import Note
 from handler_core.errors import RequestError
 from handler_core.prompts.fields import field_name
 from handler_core.settings import Limits
-from handler_core.wording import list_names
+from handler_core.wording import Hint, list_names
 
 SEPARATORS = ",;\t|"
 _ROWS_ABOVE_HEADER = 20
@@ -38,7 +39,8 @@ def find_header(text: str, names: Collection[str], usual: str) -> tuple[str, int
 def no_header(name: str, first_row: str, names: Collection[str]) -> RequestError:
     return RequestError(
         f"{name} has no header with a column such as {', '.join(list(names)[:3])}. It starts with {first_row[:100]!r}. "
-        "Add a header such as question,A,B,answer, name the column (--prompt-field), or save one prompt a line as .txt."
+        "Add a header such as question,A,B,answer, or save one prompt a line as .txt.",
+        hint=Hint("If it has a header, name the prompt's column", "prompt_field"),
     )
 
 
@@ -62,7 +64,7 @@ def csv_rows(text: str, separator: str, above: int) -> Rows:
     )
 
 
-def xlsx_rows(path: Path, names: Collection[str], sheet: str | None, limits: Limits, notes: list[str]) -> Rows:
+def xlsx_rows(path: Path, names: Collection[str], sheet: str | None, limits: Limits, notes: list[Note]) -> Rows:
     import openpyxl
 
     try:
@@ -82,7 +84,7 @@ def xlsx_rows(path: Path, names: Collection[str], sheet: str | None, limits: Lim
             raise no_header(path.name, ",".join(next(chain(*tops.values()), [])), names)
         name, above = next(iter(found.items()))
         if others := [each for each in book.sheetnames if each != name and not sheet]:
-            notes.append(f"Read the sheet {name}, and not {list_names(others)}. Choose another with --split.")
+            notes.append(Note(f"Read the sheet {name}, and not {list_names(others)}.", Hint("Choose another", "split")))
         yield from _under_header(islice(enumerate(_cells(book[name], limits), 1), above, None), "")
     except RequestError:
         raise

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import yaml
 
+from evals.types.notes import Note
 from handler_core.errors import LimitError, RequestError
 from handler_core.settings import Limits
 
@@ -75,7 +76,7 @@ for _tag, _pattern in {
     _YamlLoader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(rf"(?:{_pattern})\Z"), None)
 
 
-def parse_yaml(text: str, notes: list[str] | None = None) -> Any:
+def parse_yaml(text: str, notes: list[Note] | None = None) -> Any:
     try:
         loader = _YamlLoader(text)
         node = loader.get_single_node()
@@ -87,7 +88,7 @@ def parse_yaml(text: str, notes: list[str] | None = None) -> Any:
     if notes is not None and loader.respelled:
         written, number = next(iter(loader.respelled.items()))
         notes.append(
-            f"YAML reads {written[:40]} as the number {number}. Put such values in quotes to keep their spelling."
+            Note(f"YAML reads {written[:40]} as the number {number}. Put such values in quotes to keep their spelling.")
         )
     return value
 

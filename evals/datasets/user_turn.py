@@ -11,6 +11,7 @@ from evals.datasets.row import PROMPT, Row
 from handler_core.errors import RequestError
 from handler_core.prompts.fields import as_text
 from handler_core.prompts.messages import valid_text
+from handler_core.wording import Hint
 
 
 def read_user_turn(row: Row) -> dict[str, Any]:
@@ -33,7 +34,8 @@ def read_user_turn(row: Row) -> dict[str, Any]:
         if known:
             raise RequestError("is empty", known[0])
         raise RequestError(
-            f"has no field such as prompt, messages or question; it has {row.names} (see --prompt-field)"
+            f"has no field such as prompt, messages or question; it has {row.names}",
+            hint=Hint("Name the prompt's column", "prompt_field"),
         )
     for name in texts.keys() & {*QUESTIONS, *TEXTS}:
         valid_text(row.fields[name], "the prompt")

@@ -8,18 +8,19 @@ from evals.export.generation_config import write_generation_config
 from evals.export.spec import ExportSpec
 from evals.export.weights import check_unchanged
 from evals.store.folder import StorageError
+from evals.types.notes import Note
 
 __all__ = ["TARGETS", "ExportSpec", "export"]
 
 # Each writes into a folder, and returns what its reader should know.
-TARGETS: dict[str, Callable[[ExportSpec, Path], list[str]]] = {
+TARGETS: dict[str, Callable[[ExportSpec, Path], list[Note]]] = {
     "endpoint": write_endpoint,
     "space": write_space,
     "generation-config": write_generation_config,
 }
 
 
-def export(spec: ExportSpec, target: str, folder: Path) -> list[str]:
+def export(spec: ExportSpec, target: str, folder: Path) -> list[Note]:
     if folder.is_dir() and any(folder.iterdir()):
         raise StorageError(f"{folder} is not empty. Export into a new folder, so that nothing is overwritten.")
     notes = check_unchanged(spec)

@@ -11,8 +11,10 @@ import jinja2
 
 from evals.export.spec import ExportSpec
 from evals.export.weights import folder_of, full_model
+from evals.types.notes import Note
 from handler_core.models.fingerprints import LOCAL
 from handler_core.prompts.fields import fields_in
+from handler_core.wording import Hint
 
 _ROOT = Path(__file__).parents[2]  # a checkout, a Space, or site-packages
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -27,31 +29,32 @@ _ADAPTER_FILES = (
 )
 _NO_LAYOUT = (
     "The evaluated prompts were put together from several columns. The export does not do that, so a request must "
-    "hold the whole prompt, as `cases` prints it. To ship the layout, evaluate with --template."
+    "hold the whole prompt, as `cases` prints it."
 )
 
 
-def write_endpoint(spec: ExportSpec, folder: Path) -> list[str]:
+def write_endpoint(spec: ExportSpec, folder: Path) -> list[Note]:
     _copy_code(folder, "handler_core")
     requirements = (_TEMPLATES / "endpoint-requirements.txt").read_text(encoding="utf-8").splitlines()
     _write_requirements(folder, requirements + [name for name in spec.model.libraries if name != "torchao"])
     notes = _write_settings(spec, folder, {"handler.py": "handler.py.jinja", "README.md": "endpoint.md.jinja"})
     known_types = (_TEMPLATES / "container-model-types.txt").read_text(encoding="utf-8").partition("\n")[2].split()
     if spec.model.model_type not in ("", *known_types) and not spec.chosen.origin.trust_remote_code:
-        notes.append(
-            f"The stock container's transformers 4.51.3 lacks the architecture {spec.model.model_type}, so this will "
-            "not start there. Export --to space, and run that folder's space.py as a Space or in a custom container."
-        )
+        lack = f"The stock container's transformers 4.51.3 lacks the architecture {spec.model.model_type}"
+        hint = Hint("For a Space or a custom container, export", "to", ("space",))
+        notes.append(Note(f"{lack}, so this will not start there.", hint))
     if spec.model.quantization == "int8":
         notes.append(
-            "On a GPU, the container's transformers is too old for 8-bit weights, so there they stay as they are."
+            Note("On a GPU, the container's transformers is too old for 8-bit weights, so there they stay as they are.")
         )
     if spec.model.revision.startswith(LOCAL):
-        notes.append(f"{full_model(spec)} is a local folder. Upload its files and these into one model repository.")
-    return [*notes, "Its README.md shows how to upload it, and a request."]
+        notes.append(
+            Note(f"{full_model(spec)} is a local folder. Upload its files and these into one model repository.")
+        )
+    return [*notes, Note("Its README.md shows how to upload it, and a request.")]
 
 
-def write_space(spec: ExportSpec, folder: Path) -> list[str]:
+def write_space(spec: ExportSpec, folder: Path) -> list[Note]:
     _copy_code(folder, "handler_core", "evals", "playground")
     shutil.copy(_ROOT / "app.py", folder)
     _write_requirements(folder, _own_requirements() + spec.model.libraries)
@@ -59,9 +62,14 @@ def write_space(spec: ExportSpec, folder: Path) -> list[str]:
     if spec.model.revision.startswith(LOCAL):
         variable = "HANDLER_BASE" if spec.model.default_adapter else "HF_MODEL_ID"
         notes.append(
-            f"{full_model(spec)} is a local folder. Upload it to the Hub, and set the Space's {variable} to its id."
+            Note(
+                f"{full_model(spec)} is a local folder. Upload it to the Hub, and set the Space's {variable} to its id."
+            )
         )
-    return [*notes, "Create a Gradio Space, then upload it with `hf upload USER/SPACE FOLDER . --repo-type space`."]
+    return [
+        *notes,
+        Note("Create a Gradio Space, then upload it with `hf upload USER/SPACE FOLDER . --repo-type space`."),
+    ]
 
 
 def _write_requirements(folder: Path, lines: list[str]) -> None:
@@ -79,7 +87,7 @@ def _own_requirements() -> list[str]:
     return (_ROOT / "requirements.txt").read_text(encoding="utf-8").splitlines()
 
 
-def _write_settings(spec: ExportSpec, folder: Path, files: dict[str, str]) -> list[str]:
+def _write_settings(spec: ExportSpec, folder: Path, files: dict[str, str]) -> list[Note]:
     model, notes = spec.model, _request_notes(spec)
     (folder / "profile.json").write_text(json.dumps(spec.profile, indent=2) + "\n", encoding="utf-8")
     full = full_model(spec)
@@ -110,7 +118,7 @@ def _write_settings(spec: ExportSpec, folder: Path, files: dict[str, str]) -> li
     return notes
 
 
-def _shipped(spec: ExportSpec, source: str, target: Path, notes: list[str]) -> str:
+def _shipped(spec: ExportSpec, source: str, target: Path, notes: list[Note]) -> str:
     """Copy an adapter that is a folder. Returns the Python expression by which the export finds it."""
     local = folder_of(spec, source)
     if local is None:
@@ -120,32 +128,40 @@ def _shipped(spec: ExportSpec, source: str, target: Path, notes: list[str]) -> s
         for file in {file for pattern in _ADAPTER_FILES for file in local.glob(pattern)}:
             shutil.copy(file, target)
     else:
-        notes.append(f"Put the files of the adapter into the folder `{target.name}`.")
+        notes.append(Note(f"Put the files of the adapter into the folder `{target.name}`."))
     return f"str(HERE / {target.name!r})"
 
 
-def _request_notes(spec: ExportSpec) -> list[str]:
+def _request_notes(spec: ExportSpec) -> list[Note]:
     notes, profile, carried = [], spec.chosen.origin.profile, ", ".join(spec.prompt_parts)
     sent = "a user's message" if spec.mode == "chat" else "raw text"
-    notes.append(f"A string is sent as {sent}, as it was evaluated" + (f", with the {carried}." if carried else "."))
+    notes.append(
+        Note(f"A string is sent as {sent}, as it was evaluated" + (f", with the {carried}." if carried else "."))
+    )
     if spec.recipe.template and not spec.chosen.template:
         (field,) = fields_in(spec.recipe.template)
-        notes.append(f"The text that all rows share is shipped as a template, so send only the {field}.")
+        notes.append(Note(f"The text that all rows share is shipped as a template, so send only the {field}."))
     if spec.lacks_layout:
-        notes.append(_NO_LAYOUT)
+        notes.append(Note(_NO_LAYOUT, Hint("To ship the layout, evaluate", "template")))
     if profile and profile.get("string_input", "raw") != spec.profile["string_input"]:
         mode = "raw" if spec.mode == "chat" else "chat"
-        notes.append(f"The run's profile would have sent it otherwise. To keep that, evaluate with --mode {mode}.")
+        notes.append(
+            Note("The run's profile would have sent it otherwise.", Hint("To keep that, evaluate", "mode", (mode,)))
+        )
     if profile.get("system_prompt") not in (None, spec.system):
-        notes.append("The profile's system prompt was not evaluated, so it is not shipped. Give it as --system.")
+        notes.append(
+            Note("The profile's system prompt was not evaluated, so it is not shipped.", Hint("Give it", "system"))
+        )
     if own := {name for case in spec.cases for name in spec.parameters_of(case)} - {"seed"}:
-        notes.append(f"The rows differ in {', '.join(sorted(own))}, so a request must give its own.")
+        notes.append(Note(f"The rows differ in {', '.join(sorted(own))}, so a request must give its own."))
     if any(
         isinstance(inputs, list) or "messages" in inputs
         for inputs in map(spec.inputs_of, spec.cases)
         if not isinstance(inputs, str)
     ):
-        notes.append("Some rows have a system prompt, earlier turns, a prefill or tools: send those as a conversation.")
+        notes.append(
+            Note("Some rows have a system prompt, earlier turns, a prefill or tools: send those as a conversation.")
+        )
     return notes
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from evals.export.spec import ExportSpec
+from evals.types.notes import Note
 from handler_core.params import BASE, FILTERS, Params, group_of
 
 _SAMPLING = ("temperature", *FILTERS)
@@ -15,7 +16,7 @@ _SAME_NAME = (
 )
 
 
-def write_generation_config(spec: ExportSpec, folder: Path) -> list[str]:
+def write_generation_config(spec: ExportSpec, folder: Path) -> list[Note]:
     params = Params.model_validate(spec.parameters)
     values = dict(spec.parameters)
     # The file replaces the model's own, so it must hold the token ids too.
@@ -35,4 +36,4 @@ def write_generation_config(spec: ExportSpec, folder: Path) -> list[str]:
             lost.append(name)
     text = json.dumps({name: value for name, value in config.items() if value is not None}, indent=2)
     (folder / "generation_config.json").write_text(text + "\n", encoding="utf-8")
-    return [f"generation_config.json cannot express: {', '.join(lost)}."] if lost else []
+    return [Note(f"generation_config.json cannot express: {', '.join(lost)}.")] if lost else []

@@ -138,7 +138,7 @@ class ExportSpec:
         if is_lone:
             return case.question
         if case.messages is None and not recipe.mode:
-            return case.to_send(Recipe(system="" if recipe.system is not None else None, prefill=recipe.prefill and ""))
+            return case.to_send(recipe.removing_what_it_replaces())
         return own if chat.tools else conversation
 
     def parameters_of(self, case: Case) -> dict[str, Any]:

@@ -13,7 +13,6 @@ from evals.analysis.results import Results
 from evals.backends.apis import read_handler_reply
 from evals.export.spec import ExportSpec
 from evals.types.cases import Case
-from evals.types.records import NOT_GENERATED
 from handler_core.errors import HandlerError, RequestError
 
 _CASES = 8
@@ -45,14 +44,16 @@ class Replay:
 def verify(results: Results, spec: ExportSpec, folder: Path) -> list[Replay]:
     """Of several turns, the first is replayed."""
     replayable = [
-        each
-        for each in results.outputs
-        if each.set == spec.chosen.name and not (each.error or each.repeat or each.finish_reason == NOT_GENERATED)
+        output
+        for output in results.by_set[spec.chosen.name]
+        if output.has_reply and not (output.error or output.repeat)
     ]
     if not (outputs := replayable[:_CASES]):
         raise RequestError("This set has no generated reply to replay.")
-    replies = _replay(folder.resolve(), [_request(spec, results.cases[each.case_id], each.seed) for each in outputs])
-    texts = [[*each.earlier_texts, each.text][0] for each in outputs]
+    replies = _replay(
+        folder.resolve(), [_request(spec, results.cases[output.case_id], output.seed) for output in outputs]
+    )
+    texts = [output.turns[0].text for output in outputs]
     strips = spec.chosen.origin.profile.get("strip")
     return [
         Replay(output.case_id, text.strip() if strips else text, read_handler_reply(reply).text)
@@ -76,7 +77,6 @@ def _replay(folder: Path, requests: list[dict[str, Any]]) -> list[Any]:
     with tempfile.TemporaryDirectory() as scratch:
         exchange = Path(scratch, "exchange.json")
         exchange.write_text(json.dumps(requests))
-        environment.setdefault("NUMBA_CACHE_DIR", scratch)  # not into the folder that is to be uploaded
         command = [sys.executable, "-B", "-c", _REPLAY, str(folder), str(exchange)]
         done = subprocess.run(command, cwd=scratch, env=environment, capture_output=True, text=True, check=False)
         if done.returncode:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from evals.export.spec import ExportSpec
+from evals.types.notes import Note
 from handler_core.errors import RequestError
 from handler_core.models.adapter_files import base_model_of
 from handler_core.models.fingerprints import LOCAL, adapter_fingerprint, model_fingerprint
@@ -22,7 +23,7 @@ def full_model(spec: ExportSpec) -> str:
     return base_model_of(_adapter_folder(spec, model.model))[0]  # format 1 did not record it
 
 
-def check_unchanged(spec: ExportSpec) -> list[str]:
+def check_unchanged(spec: ExportSpec) -> list[Note]:
     """Refuse weights that have changed since the run. Returns notes on those that cannot be checked."""
     model = spec.model
     adapters = [spec.adapter] if spec.adapter else []
@@ -36,7 +37,9 @@ def check_unchanged(spec: ExportSpec) -> list[str]:
     name = full_model(spec)
     folder = folder_of(spec, name)
     if not (folder and folder.is_dir()):
-        return [f"{name} is not on this machine, so it could not be checked against the weights that were evaluated."]
+        return [
+            Note(f"{name} is not on this machine, so it could not be checked against the weights that were evaluated.")
+        ]
     if model_fingerprint(folder) != model.revision:
         raise _changed(name)
     return []

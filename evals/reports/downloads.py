@@ -32,13 +32,13 @@ def output_rows(results: Results, score: str | None = None) -> Iterator[dict[str
         if has_history:
             row["history"] = _history(results.cases[output.case_id])
         prompts = [case.question, *(turn.content for turn in case.follow_ups)]
-        references = [" | ".join(each) for each in (case.references, *(turn.references for turn in case.follow_ups))]
-        columns = {"prompt": prompts, "reference": references, "text": [*output.earlier_texts, output.text]}
+        references = [" | ".join(texts) for texts in case.references_by_turn]
+        columns = {"prompt": prompts, "reference": references, "text": [turn.text for turn in output.turns]}
         for turn in range(turns):
             for name, cells in columns.items():
                 row[f"{name}_{turn + 1}" if turn else name] = cells[turn] if turn < len(cells) else ""
         others = {"faults": " ".join(output.faults)} | {name: getattr(output, name) for name in _PLAIN_FIELDS}
-        for name in results.manifest.scorers:
+        for name in results.scores:
             row[f"{name} score" if name in row or name in others else name] = output.scores.get(name)
         yield row | {"reason": output.reasons.get(results.score_named(score), "")} | others
 

@@ -9,12 +9,12 @@ from xml.etree import ElementTree
 
 import pandas as pd
 
-from evals.analysis.breakdowns import breakdowns
 from evals.analysis.gates import completeness_check, verdict_check
 from evals.analysis.recommendation import recommend
-from evals.analysis.results import Results, readable
+from evals.analysis.results import Results
 from evals.analysis.verdicts import Verdict, within
 from evals.analysis.voting import vote_notes
+from evals.reports.summary import readable
 
 
 def as_dict(
@@ -27,10 +27,9 @@ def as_dict(
         "recommendation": recommendation.sentence,
         "findings": [asdict(each) for each in recommendation.findings],
         "score": score,
+        "state": results.state.model_dump(include={"phases", "ending"}),
         **_comparison(results, score, baseline),
-        "breakdowns": {
-            each.title: json.loads(each.table.to_json(orient="index")) for each in breakdowns(results.by_set)
-        },
+        "breakdowns": {each.title: json.loads(each.table.to_json(orient="index")) for each in results.breakdowns()},
         "votes": vote_notes(results),
         "notes": results.notes,
     }
@@ -49,7 +48,7 @@ def as_markdown(results: Results, score: str | None, baseline: str | None, by: s
     parts = [f"# {_escaped(results.name)}", f"**{_escaped(recommendation.sentence)}**"]
     parts += [f"> {_escaped(each.message)}" for each in recommendation.findings]
     parts += _markdown_comparison(results, score, baseline)
-    for each in breakdowns(results.by_set):
+    for each in results.breakdowns():
         parts += [_escaped(each.title), _markdown_table("", each.cells)]
     parts += map(_escaped, vote_notes(results) + results.notes)
     for label, part in (results.slices(by) if by else {}).items():

@@ -43,7 +43,7 @@ class Plot:
     joined: bool  # whether x is a quantity, so that a line between points means something
 
 
-def plots(summary: pd.DataFrame, sets: list[RunSet], score: str) -> list[Plot]:
+def plots(summary: pd.DataFrame, sets: list[RunSet], score: str, loss: str | None) -> list[Plot]:
     """Curves over the step for checkpoints; otherwise the score against the swept parameter, or by set."""
     sets = [each for each in sets if not math.isnan(summary.loc[each.name, "low"])]
     title = f"{score}, with 95% intervals"
@@ -53,7 +53,7 @@ def plots(summary: pd.DataFrame, sets: list[RunSet], score: str) -> list[Plot]:
         steps = summary["step"].dropna().to_dict()
         curves = {
             title: {score: "mean"},
-            "loss": {"held-out": "loss", "training": "training_loss"},
+            "loss": {"held-out": loss or "", "training": "training_loss"},
             "score on the general set": {"": "general"},
             "drift from the base, in nats a token": {"": "drift"},
         }

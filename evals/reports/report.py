@@ -7,13 +7,13 @@ from typing import Any
 import jinja2
 from rapidfuzz.distance import Indel
 
-from evals.analysis.breakdowns import breakdowns
 from evals.analysis.recommendation import Recommendation, recommend
-from evals.analysis.results import Results, readable
+from evals.analysis.results import Results
 from evals.analysis.verdicts import within
 from evals.analysis.voting import vote_notes
 from evals.reports import plot
-from evals.types.records import Output
+from evals.reports.summary import readable
+from evals.types.outputs import Output
 from evals.types.sets import format_values
 from handler_core.models.info import ModelInfo
 
@@ -53,10 +53,10 @@ def tables(results: Results, score: str | None = None, baseline: str | None = No
         results=results,
         verdicts=within(results, score, baseline),
         summary=readable(summary, score),
-        plots=plot.plots(summary, results.manifest.sets, score),
+        plots=plot.plots(summary, results.manifest.sets, score, results.score_by("likelihood")),
         slices={f"{by}: {label}": readable(part.summary(score), score) for label, part in slices.items()},
-        breakdowns=breakdowns(results.by_set),
-        notes=[note for note in results.notes if note != results.tuning_conclusion],
+        breakdowns=results.breakdowns(),
+        notes=results.remarks,
     )
 
 

@@ -12,6 +12,7 @@ from evals.datasets.shots import Shots, own_rows_needed
 from evals.runs import web_limits
 from evals.scorers import AUTO, Scoring
 from evals.types.cases import Case
+from evals.types.notes import Note
 from evals.types.records import RunSet
 from evals.types.sets import RECIPE_KEYS, EvalSet
 from evals.types.spec import Spec
@@ -29,7 +30,7 @@ class Plan:
     sets: list[RunSet]
     scoring: Scoring
     shots: Shots | None = None
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
     train_overlap: dict[str, Overlap] = field(default_factory=dict)
 
     @property
@@ -77,7 +78,7 @@ def make_plan(
     cases = cases[:limit] + _with_free_ids(added, found.cases)
     notes = [found.describe_columns(), *found.notes, *notes] if found.roles else found.notes + notes
     if found.faults:
-        notes.append(f"{len(found.faults):,} rows were skipped:\n{found.describe_faults()}")
+        notes.append(Note(f"{len(found.faults):,} rows were skipped:\n{found.describe_faults()}"))
     if spec.adapters:
         notes += _notes_on_unused_adapters(spec, settings, [*variants, *cases, options.profile])
     if from_web:
@@ -87,11 +88,9 @@ def make_plan(
     ):
         raise RequestError("has several turns, which raw mode cannot replay", f"case {case.id}")
     scorers = spec.scorers
-    if spec.forgetting and any(case.references for case in cases):
+    if spec.compares_checkpoints and any(case.references for case in cases):
         scorers = [*(scorers or [AUTO]), "loss"]
-    scoring = Scoring.choose(
-        scorers, cases, run_tests=spec.run_tests, own_code=not from_web, has_judge=bool(spec.judge)
-    )
+    scoring = Scoring.choose(scorers, cases, run_tests=spec.run_tests, own_code=not from_web, judge=spec.judge_set)
     trained = _training_cases(spec.train, options, limits, notes) if spec.train else []
     plan = Plan(
         spec, source or found.name, cases, [], scoring, shots, notes, overlap(cases, trained) if trained else {}
@@ -109,7 +108,7 @@ def _data(data: str | list[object]) -> Path | list[object]:
     return Path(data) if Path(data).exists() else BUILT_IN_SETS.get(data, Path(data))
 
 
-def _training_cases(name: str, options: ReadOptions, limits: Settings, notes: list[str]) -> list[Case]:
+def _training_cases(name: str, options: ReadOptions, limits: Settings, notes: list[Note]) -> list[Case]:
     """With the test file's columns if it has them, and else by its own. What an answer means does not matter here."""
     own = ReadOptions(
         skip_bad_rows=True, answer_as=options.answer_as, subset=options.subset, split=options.split and "train"
@@ -121,16 +120,16 @@ def _training_cases(name: str, options: ReadOptions, limits: Settings, notes: li
     except RequestError:
         found = read_cases(_data(name), replace(own, split=None), limits)
     skipped = f"; {len(found.faults):,} more could not be read" if found.faults else ""
-    notes.append(f"The prompts were looked for among {len(found.cases):,} rows of {found.name}{skipped}.")
+    notes.append(Note(f"The prompts were looked for among {len(found.cases):,} rows of {found.name}{skipped}."))
     return found.cases
 
 
-def _notes_on_unused_adapters(spec: Spec, settings: Settings, pickers: list[EvalSet | Case | Profile]) -> list[str]:
+def _notes_on_unused_adapters(spec: Spec, settings: Settings, pickers: list[EvalSet | Case | Profile]) -> list[Note]:
     picked = [each.parameters.get("adapter") for each in pickers] + (
         spec.tune.space.get("adapter", []) if spec.tune else []
     )
     return [
-        f"No set picks the adapter {name}, so it is not evaluated. Give a set adapter={name}."
+        Note(f"No set picks the adapter {name}, so it is not evaluated. Give a set adapter={name}.")
         for name in settings.adapters
         if name not in picked
     ]

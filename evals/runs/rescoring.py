@@ -1,9 +1,10 @@
 """Scores a run's outputs again, without generating."""
 
-from evals.runs.context import EvalContext
-from evals.runs.judging import Judge
-from evals.scorers import Scoring
-from evals.types.records import scores_digest
+from evals.context import EvalContext
+from evals.scorers import Sample, Scoring
+from evals.store.migration import inferred_state
+from evals.types.cases import digest
+from evals.types.outputs import scores_digest
 from evals.types.spec import Spec
 from handler_core.errors import RequestError
 
@@ -13,35 +14,37 @@ def rescore(spec: Spec, context: EvalContext) -> None:
     folder = context.folder
     with folder.locked():
         manifest, cases = folder.manifest(), folder.cases()
-        scoring = Scoring.choose(
-            spec.scorers, cases, run_tests=spec.run_tests, own_code=True, has_judge=bool(spec.judge)
-        )
-        by_id, sets = {case.id: case for case in cases}, {each.name: each for each in manifest.sets}
+        scoring = Scoring.choose(spec.scorers, cases, run_tests=spec.run_tests, own_code=True, judge=spec.judge_set)
+        by_id, sets = {case.id: case for case in cases}, {eval_set.name: eval_set for eval_set in manifest.sets}
         keys = {case.id: case.key for case in cases}
-        earlier, outputs, spare = folder.outputs(), [], folder.spare_outputs()
+        earlier, spare, samples = folder.outputs(), folder.spare_outputs(), []
         for output in earlier:
             if output.set in sets and output.belongs_to(keys.get(output.case_id)):
-                output = output.model_copy(update={"case_key": keys[output.case_id]})
-                case, eval_set = by_id[output.case_id], sets[output.set]
-                if not (output.error or scoring.can_score(output, scoring.continuations(case, eval_set))):
-                    raise RequestError(
-                        "these scores need the model: give them to `run`, which repeats no work", "scorer"
-                    )
-                outputs.append(scoring.apply(output, case, eval_set))
+                output.case_key = keys[output.case_id]
+                samples.append(Sample(output, by_id[output.case_id], sets[output.set]))
             else:
                 spare.append(output)
-        if spec.judge_set:
-            outputs = Judge(context, spec.judge_set, cases).scored(outputs, manifest.sets, scoring.judged)
-        changed = {
-            "scorers": scoring.names,
-            "lower_is_better": scoring.lower_is_better,
-            "judge": spec.judge or "",
-            "judged": [*scoring.judged],
-            "notes": scoring.notes + [note for note in manifest.notes if not note.startswith("Scored by")],
-            "spec": manifest.spec | spec.model_dump(include={"scorers", "run_tests", "judge"}),
-        }
-        sequential = manifest.sequential
-        if sequential and scores_digest(earlier, manifest.scorers[0]) != scores_digest(outputs, scoring.names[0]):
-            ending = sequential.ending and "rescored"
-            manifest.sequential = sequential.model_copy(update={"dropped": {}, "ending": ending})
-        folder.commit(manifest.model_copy(update=changed), cases, outputs, spare)
+        if not all(sample.output.error or _can_score(sample, scoring) for sample in samples):
+            raise RequestError("these scores need the model: give them to `run`, which repeats no work", "scorer")
+        state = manifest.state or inferred_state(manifest, earlier)
+        earlier_scores = scores_digest(earlier, next(iter(manifest.scores)))
+
+        samples.sort(key=lambda sample: sample.set is not manifest.sets[0])
+        outputs = scoring.at_once(samples, context)
+        scoring.with_models([Sample(output, by_id[output.case_id], sets[output.set]) for output in outputs], context)
+
+        state.phases.pop("scoring", None)
+        state.phases |= {"scoring": True} if scoring.loads_model else {}
+        manifest.state, manifest.scores, manifest.judge = state, scoring.infos, spec.judge or ""
+        manifest.notes = scoring.notes + [note for note in manifest.notes if note.kind != "scoring"]
+        manifest.spec |= spec.model_dump(include={"scorers", "run_tests", "judge"})
+        if (sequential := manifest.sequential) and earlier_scores != scores_digest(outputs, scoring.deciding):
+            sequential.dropped, sequential.ending = {}, sequential.ending and "rescored"
+        folder.commit(manifest, cases, outputs, spare)
+
+
+def _can_score(sample: Sample, scoring: Scoring) -> bool:
+    has_likelihoods = all(
+        digest(text) in sample.output.likelihoods for text in scoring.continuations(sample.case, sample.set)
+    )
+    return has_likelihoods and (sample.output.has_reply or not scoring.needs_text)

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
-from evals.backends import Task
+from evals.scorers import Sample
 from evals.types.cases import Case, digest
-from evals.types.records import Generated, Output, RunSet
+from evals.types.notes import Note
+from evals.types.outputs import Generated, Output
+from evals.types.records import RunSet
 from evals.types.sets import EvalSet
-from evals.types.spec import Spec
+from evals.types.tasks import Task
 from handler_core.errors import RequestError
 from handler_core.params import BASE, FILTERS, MAX_SEED, merge, resolve
 from handler_core.prompts import NO_TEMPLATE
@@ -28,14 +31,13 @@ class PlannedOutput:
     repeat: int
     task: Task
 
-    def with_result(self, generated: Generated) -> Output:
+    def with_result(self, generated: Generated) -> Sample:
         place = {"case_id": self.case.id, "case_key": self.case_key, "set": self.set.name, "repeat": self.repeat}
-        return Output.model_validate(
-            dict(generated) | place | {"key": self.task.key, "seed": self.task.parameters["seed"]}
-        )
+        identity = {"key": self.task.key, "seed": self.task.parameters["seed"]}
+        return Sample(Output.model_validate(dict(generated) | place | identity), self.case, self.set)
 
 
-def check_template(eval_set: RunSet, cases: list[Case]) -> list[str]:
+def check_template(eval_set: RunSet, cases: list[Case]) -> list[Note]:
     """Notes on a model without a chat template, which takes only a lone question, as raw text."""
     assert eval_set.info
     chats = [case for case in cases if (eval_set.mode or case.input.mode) == "chat"]
@@ -44,32 +46,31 @@ def check_template(eval_set: RunSet, cases: list[Case]) -> list[str]:
     for case in chats:
         if case.follow_ups or sum(message["role"] != "system" for message in case.messages or ()) > 1:
             raise RequestError(f"is a conversation. {NO_TEMPLATE}", f"case {case.id}")
-    return [f"{eval_set.info.model} has no chat template, so the prompts were sent as raw text."]
+    return [Note(f"{eval_set.info.model} has no chat template, so the prompts were sent as raw text.")]
 
 
-def planned_outputs(cases: list[Case], sets: list[RunSet], spec: Spec) -> Iterator[PlannedOutput]:
+def planned_outputs(cases: list[Case], sets: list[RunSet], repeats: int, seed: int) -> Iterator[PlannedOutput]:
     """In the order of work. A case's outputs lie together, and a batch holds few adapters, since each is a pass."""
-    groups: dict[object, list[tuple[RunSet, Recipe]]] = {}
-    for each in sets:
-        weights = each.parameters.get("adapter"), each.parameters.get("adapter_scale")
-        groups.setdefault(weights, []).append((each, each.recipe))
-    neighbours: dict[str, list[Case]] = {}
+    by_weights: dict[object, list[tuple[RunSet, Recipe]]] = {}
+    for eval_set in sets:
+        weights = eval_set.parameters.get("adapter"), eval_set.parameters.get("adapter_scale")
+        by_weights.setdefault(weights, []).append((eval_set, eval_set.recipe))
+    by_prefix: dict[str, list[Case]] = {}
     for case in cases:
-        neighbours.setdefault(case.transcript[:_PREFIX_CHARACTERS], []).append(case)
-    keyed = [(case, case.key) for alike in neighbours.values() for case in alike]
+        by_prefix.setdefault(case.transcript[:_PREFIX_CHARACTERS], []).append(case)
+    keyed = [(case, case.key) for neighbours in by_prefix.values() for case in neighbours]
     for start in range(0, len(keyed), _CASES_PER_BLOCK):
-        for group in groups.values():
-            for case, case_key in keyed[start : start + _CASES_PER_BLOCK]:
-                for each, recipe in group:
-                    for repeat, task in enumerate(_tasks(case, each, recipe, spec)):
-                        yield PlannedOutput(case, case_key, each, repeat, task)
+        for group in by_weights.values():
+            for (case, case_key), (eval_set, recipe) in product(keyed[start : start + _CASES_PER_BLOCK], group):
+                for repeat, task in enumerate(_tasks(case, eval_set, recipe, repeats, seed)):
+                    yield PlannedOutput(case, case_key, eval_set, repeat, task)
 
 
 def parameters_of(case: Case, eval_set: EvalSet) -> dict[str, Any]:
     return merge(case.parameters, eval_set.parameters)
 
 
-def _tasks(case: Case, eval_set: RunSet, recipe: Recipe, spec: Spec) -> Iterator[Task]:
+def _tasks(case: Case, eval_set: RunSet, recipe: Recipe, repeats: int, run_seed: int) -> Iterator[Task]:
     """One for each repeat. Keys are the same in every format, so that a stored output is always found again."""
     model = eval_set.info
     assert model
@@ -87,12 +88,12 @@ def _tasks(case: Case, eval_set: RunSet, recipe: Recipe, spec: Spec) -> Iterator
     try:
         prompt = case.to_send(recipe)
     except RequestError as error:
-        raise RequestError(str(error), f"case {case.id}") from None
+        raise error.within(f"case {case.id}") from None
     follow_ups = tuple(turn.content for turn in case.follow_ups)
     weights = (model.model, model.revision, model.precision, model.template, model.adapters.get(adapter, adapter))
     work = digest(weights, prompt if isinstance(prompt, str) else vars(prompt), follow_ups, decisive)
-    for repeat in range(spec.repeats):
-        seed = _seed(case, eval_set, repeat, spec.seed)
+    for repeat in range(repeats):
+        seed = _seed(case, eval_set, repeat, run_seed)
         key = work if params.greedy else digest(work, seed)
         yield Task(key, case.id, prompt, parameters | {"seed": seed}, follow_ups)
 

@@ -4,6 +4,7 @@ import json
 from math import prod
 
 from evals.scorers import Scoring
+from evals.scorers.judge import JudgeScorer
 from evals.scorers.registry import references_of
 from evals.types.cases import Case
 from evals.types.records import RunSet
@@ -23,18 +24,18 @@ def check_sets(spec: Spec, limits: Limits) -> None:
 def check_prompts(cases: list[Case], sets: list[RunSet], scoring: Scoring, repeats: int, limits: Limits) -> None:
     for case in cases:
         limits.enforce("max_grammar_chars", sum(map(len, references_of(case))), f"the references of case {case.id}")
-    rubrics = [len(each.rubric) for each in scoring.judged.values()]
+    rubrics = [len(scorer.rubric) for scorer in scoring.scorers.values() if isinstance(scorer, JudgeScorer)]
     sizes: dict[str, int] = {}  # of all prompts, by recipe
     total = 0
-    for each in sets:
-        if (key := (recipe := each.recipe).model_dump_json()) not in sizes:
-            own = [recipe.system, recipe.prefill, *(part.input + part.output for part in recipe.examples)]
-            limits.enforce("max_prompt_chars", sum(map(len, filter(None, own))), f"set {each.name!r}")
+    for eval_set in sets:
+        if (key := (recipe := eval_set.recipe).model_dump_json()) not in sizes:
+            texts = [recipe.system, recipe.prefill, *(part.input + part.output for part in recipe.examples)]
+            limits.enforce("max_prompt_chars", sum(map(len, filter(None, texts))), f"set {eval_set.name!r}")
             sizes[key] = 0
             for case in cases:
                 sizes[key] += characters_in(case.to_send(recipe))
                 limits.enforce("max_web_chars", total + sizes[key], "characters in all prompts")
-        parameters = len(json.dumps(each.parameters)) * len(cases)
+        parameters = len(json.dumps(eval_set.parameters)) * len(cases)
         judged = 2 * repeats * (len(rubrics) * sizes[key] + len(cases) * sum(rubrics))
         total += sizes[key] + parameters + judged
         limits.enforce("max_web_chars", total, "characters in all prompts")

@@ -1,33 +1,34 @@
-"""Gives an output its scores and its faults."""
+"""The scoring stage: it gives outputs their scores and their faults."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean
-from typing import Any
+from typing import Any, Self
 
+from evals.context import EvalContext
 from evals.scorers import automatic
-from evals.scorers.faults import faults_of
-from evals.scorers.judge import PAIRWISE
-from evals.scorers.registry import BUILT_IN, CLEAN, TESTS, load, runs_code, without_reasoning
-from evals.scorers.types import Answer, Continuation, Score, Scorer
+from evals.scorers.faults import CLEAN, CleanScorer, faults_of
+from evals.scorers.judge import PAIRWISE, JudgeScorer
+from evals.scorers.registry import BUILT_IN, TESTS, load, runs_code
+from evals.scorers.types import Sample, Score, Scorer
 from evals.types.cases import Case, digest
-from evals.types.records import NOT_GENERATED, Generated, Output, RunSet
+from evals.types.notes import Note
+from evals.types.outputs import Output
+from evals.types.records import RunSet, ScoreInfo
+from evals.types.sets import EvalSet
+from evals.types.tasks import Continuation
 from handler_core.errors import RequestError
-from handler_core.replies.reasoning import Split, split_reasoning
 
-__all__ = ["AUTO", "BUILT_IN", "CLEAN", "Scoring", "runs_code"]
+__all__ = ["AUTO", "BUILT_IN", "Sample", "Scoring", "runs_code"]
 
 AUTO = "auto"
 _VERSION = 3  # raise it when a built-in scorer changes, so that stored outputs are scored again
-_STILL_THINKING = "it was cut off while thinking"
 
 
 @dataclass(frozen=True)
 class Scoring:
-    scorers: dict[str, Scorer]  # the first is the one that verdicts use
+    scorers: dict[str, Scorer]  # by the name of their score; the first decides
     version: str
-    notes: list[str]
+    notes: list[Note]
 
     @classmethod
     def choose(
@@ -37,124 +38,92 @@ class Scoring:
         *,
         run_tests: bool = False,
         own_code: bool = False,
-        has_judge: bool = False,
-    ) -> "Scoring":
+        judge: EvalSet | None = None,
+    ) -> Self:
         """The web may pass neither `run_tests` nor `own_code`: both run code."""
         notes = []
         if not specs or AUTO in specs:
-            chosen, reason = automatic.choose(cases, run_tests)
-            if has_judge and chosen == [CLEAN]:
-                chosen, reason = [PAIRWISE], "the file has no references: the judge compares each set with the first"
-            specs = [each for spec in specs or [AUTO] for each in (chosen if spec == AUTO else [spec])]
-            notes.append(f"Scored by {chosen[0]}, since {reason}.")
+            chosen, note = automatic.choose(cases, run_tests=run_tests, has_judge=bool(judge))
+            specs = [name for spec in specs or [AUTO] for name in (chosen if spec == AUTO else [spec])]
+            notes.append(note)
         elif run_tests and TESTS not in specs:
             specs = [*specs, TESTS]
+
         scorers: dict[str, Scorer] = {}
         for spec in dict.fromkeys(specs):
-            scorer = load(spec, cases, run_tests=run_tests, own_code=own_code)
-            longer_name = spec if isinstance(spec, str) else f"{scorer.name} {len(scorers) + 1}"
+            scorer = load(spec, cases, run_tests=run_tests, own_code=own_code, judge=judge)
+            longer_name = spec if isinstance(spec, str) and spec not in scorers else f"{scorer.name} {len(scorers) + 1}"
             scorers[longer_name if scorer.name in scorers else scorer.name] = scorer
-        rubrics = [each.rubric for each in scorers.values() if each.rubric]
-        if rubrics and not has_judge:
-            raise RequestError("needs a judge: name a model or a URL with --judge", "scorer")
-        if has_judge and PAIRWISE not in scorers:
-            scorers[PAIRWISE] = load(f"{PAIRWISE}:{''.join(rubrics[:1])}", cases, run_tests=False, own_code=False)
-        return cls(scorers, digest(_VERSION, [(name, each.version) for name, each in scorers.items()]), notes)
+        if judge and not any(scorer.info.evidence == "preference" for scorer in scorers.values()):
+            rubric = next((scorer.rubric for scorer in scorers.values() if isinstance(scorer, JudgeScorer)), "")
+            scorers[_free_name(PAIRWISE, scorers)] = load(f"{PAIRWISE}:{rubric}", cases, judge=judge)
+        version = digest(_VERSION, [(name, scorer.version) for name, scorer in scorers.items()])
+        if cls(scorers, version, notes).needs_text and CLEAN not in specs:
+            scorers[_free_name(CLEAN, scorers)] = CleanScorer()
+        return cls(scorers, version, notes)
+
+    @property
+    def infos(self) -> dict[str, ScoreInfo]:
+        return {name: scorer.info for name, scorer in self.scorers.items()}
+
+    @property
+    def deciding(self) -> str:
+        return next(iter(self.scorers))
 
     @property
     def needs_text(self) -> bool:
-        return any(each.continuations is None for each in self.scorers.values())
+        return any(scorer.continuations is None for scorer in self.scorers.values())
 
     @property
-    def needs_likelihoods(self) -> bool:
-        return any(each.continuations for each in self.scorers.values())
+    def loads_model(self) -> bool:
+        return any(scorer.info.loads_model for scorer in self.scorers.values())
 
-    @property
-    def names(self) -> list[str]:
-        return list(dict.fromkeys([*self.scorers, CLEAN] if self.needs_text else self.scorers))
-
-    @property
-    def lower_is_better(self) -> list[str]:
-        return [name for name, each in self.scorers.items() if each.lower_is_better]
-
-    @property
-    def judged(self) -> dict[str, Scorer]:
-        return {name: each for name, each in self.scorers.items() if each.rubric}
-
-    def continuations(self, case: Case, eval_set: RunSet) -> list[Continuation]:
-        if not self.needs_likelihoods:
-            return []
-        sent = case.under(eval_set.recipe)
-        return [
-            each
-            for scorer in self.scorers.values()
-            if scorer.continuations
-            for each in scorer.continuations(case, sent)
-        ]
-
-    def can_score(self, generated: Generated, continuations: Sequence[Continuation]) -> bool:
-        has_text = generated.finish_reason != NOT_GENERATED
-        return (has_text or not self.needs_text) and all(
-            digest(each) in generated.likelihoods for each in continuations
-        )
-
-    def apply(self, output: Output, case: Case, eval_set: RunSet) -> Output:
-        key = digest(self.version, output.case_key)
-        # A judge's scores depend on more than the key covers, so they are dropped, and come back from its cache.
-        if output.error or (output.score_key == key and not (output.score_error or self.judged)):
-            return output
-        sent = case.under(eval_set.recipe)
-        turns = _turns(output, case, sent)
-        given: dict[str, Score] = {}
-        error = None
-        for name, scorer in self.scorers.items():
-            try:
-                if score := _score(scorer, turns, output):
-                    given[name] = score
-            except RequestError as failure:
-                error = f"{name}: {failure}"
-            except (Exception, SystemExit) as failure:
-                error = f"{name}: {failure!r}"[:300].encode(errors="replace").decode()
-        faults = faults_of(output.text, output.finish_reason, turns[-1][1]) if self.needs_text else []
-        if self.needs_text:
-            given[CLEAN] = Score(float(not faults))
-        scored = {
-            "scores": {name: score.value for name, score in given.items()},
-            "reasons": {name: score.reason for name, score in given.items() if score.reason},
-            "details": {name: score.detail for name, score in given.items() if score.detail is not None},
+    def for_search(self) -> Self:
+        """A search reads only the deciding score, so it spares the other scorers that load a model."""
+        kept = {
+            name: scorer
+            for name, scorer in self.scorers.items()
+            if name == self.deciding or not scorer.info.loads_model
         }
-        return output.model_copy(update=scored | {"faults": faults, "score_error": error, "score_key": key})
+        return replace(self, scorers=kept)
+
+    def continuations(self, case: Case, eval_set: RunSet) -> tuple[Continuation, ...]:
+        sources = [scorer.continuations for scorer in self.scorers.values() if scorer.continuations]
+        return tuple(text for source in sources for text in source(case, case.under(eval_set.recipe)))
+
+    def at_once(self, samples: Sequence[Sample], context: EvalContext) -> list[Output]:
+        """The outputs with the scores that need no model. Those that have them already are not scored again."""
+        outputs = [sample.output for sample in samples]
+        due: dict[int, Sample] = {}
+        for at, sample in enumerate(samples):
+            output, key = sample.output, digest(self.version, sample.output.case_key)
+            # A model's scores depend on more than the key covers, so they are dropped, and come back from its cache.
+            if not output.error and (output.score_key != key or output.score_error or self.loads_model):
+                faults = faults_of(output.turns[-1], output.finish_reason) if self.needs_text else []
+                unscored: dict[str, Any] = {"scores": {}, "reasons": {}, "details": {}, "score_error": None}
+                outputs[at] = output.model_copy(update=unscored | {"faults": faults, "score_key": key})
+                due[at] = replace(sample, output=outputs[at])
+        self._add_scores([*due.values()], context, loads_model=False)
+        return outputs
+
+    def with_models(self, samples: Sequence[Sample], context: EvalContext) -> None:
+        """Add the scores that need a model to outputs that have the others. The baseline's samples come first."""
+        self._add_scores(samples, context, loads_model=True)
+
+    def _add_scores(self, samples: Sequence[Sample], context: EvalContext, *, loads_model: bool) -> None:
+        for name, scorer in self.scorers.items():
+            if scorer.info.loads_model != loads_model or not samples:
+                continue
+            for sample, outcome in zip(samples, scorer.score_all(samples, context), strict=True):
+                output = sample.output
+                if isinstance(outcome, RequestError):
+                    output.score_error = f"{name}: {outcome}"
+                elif isinstance(outcome, Score):
+                    output.scores[name] = outcome.value
+                    output.reasons |= {name: outcome.reason} if outcome.reason else {}
+                    output.details |= {} if outcome.detail is None else {name: outcome.detail}
 
 
-def _turns(output: Output, case: Case, sent: Case) -> list[tuple[Answer, Split]]:
-    texts = [*output.earlier_texts, output.text if output.tagged_text is None else output.tagged_text]
-    references = [
-        [*map(without_reasoning, own)] for own in (case.references, *(turn.references for turn in case.follow_ups))
-    ]
-    splits = [split_reasoning(text, opened=output.starts_in_reasoning) for text in texts]
-    answers = [split.answer for split in splits]
-    # A reference that does not repeat the prefill holds only what should follow it.
-    start = split_reasoning(sent.prefill).answer
-    if not references[0] or any(each.startswith(start) for each in references[0]):
-        answers[0] = start + answers[0]
-    return [
-        (Answer(text, own, case, sent), split) for text, own, split in zip(answers, references, splits, strict=False)
-    ]
-
-
-def _score(scorer: Scorer, turns: list[tuple[Answer, Split]], output: Output) -> Score | None:
-    """The mean of the turns that have a score."""
-    scores = []
-    for answer, split in turns[:1] if scorer.continuations else turns:
-        if scorer.continuations:
-            wanted = scorer.continuations(answer.case, answer.sent)
-            answer = replace(answer, likelihoods=[output.likelihoods[digest(each)] for each in wanted])
-        if (given := scorer.score(answer)) is not None:
-            score = given if isinstance(given, Score) else Score(given)
-            has_no_answer = split.unfinished and not scorer.continuations
-            scores.append(score._replace(value=0, reason=_STILL_THINKING) if has_no_answer else score)
-    if not scores:
-        return None
-    if not math.isfinite(value := fmean(float(each.value) for each in scores)):
-        raise RequestError(f"returned {value}")
-    return Score(value, "; ".join(filter(None, (each.reason for each in scores)))[:500], scores[0].detail)
+def _free_name(name: str, scorers: dict[str, Scorer]) -> str:
+    """A user's scorer keeps its name."""
+    return f"{name} (built in)" if name in scorers else name

@@ -6,10 +6,14 @@ from statistics import median
 
 from evals.datasets.references import LABELS
 from evals.scorers import choice, numbers, structure
-from evals.scorers.registry import CLEAN, TESTS, references_of
+from evals.scorers.faults import CLEAN
+from evals.scorers.judge import PAIRWISE
+from evals.scorers.registry import TESTS, references_of
 from evals.scorers.types import quoted
 from evals.types.cases import Case
+from evals.types.notes import Note
 from handler_core.prompts.fields import as_text
+from handler_core.wording import Hint
 
 _FEW_CLASSES = 5
 _MAX_CLASSES = 500
@@ -18,19 +22,26 @@ _PROSE = re.compile(r"(?<![\\{])\b[^\W\d]{3}")
 _LATEX = re.compile(r"\\(?:boxed|[dt]?frac|sqrt|pi|left|cdot|infty)\b|\^\{?\d")
 
 
-def choose(cases: list[Case], run_tests: bool) -> tuple[list[str], str]:
+def choose(cases: list[Case], *, run_tests: bool, has_judge: bool) -> tuple[list[str], Note]:
     specs, reason = _by_references(cases, run_tests)
+    hint = Hint("Run them", "run_tests", (True,)) if not run_tests and any(map(_has_tests, cases)) else None
     if any(case.assertions for case in cases):
-        return ["assert", *(each for each in specs if each != CLEAN)], "the rows have their own assertions"
-    return specs, reason
+        specs, reason = ["assert", *(spec for spec in specs if spec != CLEAN)], "the rows have their own assertions"
+    elif has_judge and specs == [CLEAN]:
+        specs, reason = [PAIRWISE], "the file has no references: the judge compares each set with the first"
+    return specs, Note(f"Scored by {specs[0]}, since {reason}.", hint, "scoring")
+
+
+def _has_tests(case: Case) -> bool:
+    return bool(case.test and (case.entry_point or case.column("test_list")))
 
 
 def _by_references(cases: list[Case], run_tests: bool) -> tuple[list[str], str]:
     references = [each for case in cases for each in references_of(case)[:1]]
     if run_tests and any(case.test for case in cases):
         return [TESTS], "the file has tests"
-    if any(case.test and (case.entry_point or case.column("test_list")) for case in cases):
-        return ["chrf" if references else CLEAN], "the file's tests run only with --run-tests"
+    if any(map(_has_tests, cases)):
+        return ["chrf" if references else CLEAN], "the file's tests would run what the model wrote"
     are_json = _most(references, _is_json, "are JSON")
     if any(case.answer_schema for case in cases) and not are_json:
         return ["json_schema", "json"], "the file has schemas"

@@ -2,10 +2,16 @@
 
 import re
 import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from handler_core.replies.reasoning import Split, split_reasoning
+from evals.context import EvalContext
+from evals.scorers.types import Outcome, Sample, Score, Scorer
+from evals.types.outputs import Turn
+from evals.types.records import ScoreInfo
 
 FAULTS = ("cut_off", "empty", "looping", "leaking", "still_thinking")
+CLEAN = "clean"
 
 _ROLE_MARKER = re.compile(
     r"<\|[\w:]{2,30}\|>|\[/?INST\]|<</?SYS>>|</?s>(?!\w)|<(?:start|end)_of_turn>"
@@ -17,10 +23,21 @@ _TAIL_BYTES = 600
 _LOOP_RATIO = 3.2
 
 
-def faults_of(text: str, finish_reason: str, split: Split | None = None) -> list[str]:
-    split = split or split_reasoning(text)
-    is_empty = not text.strip() or not (split.answer.strip() or split.unfinished)
-    found = (finish_reason == "length", is_empty, _loops(text), bool(_ROLE_MARKER.search(text)), split.unfinished)
+@dataclass(frozen=True)
+class CleanScorer(Scorer):
+    """1 for a reply without a fault."""
+
+    name: str = CLEAN
+    info: ScoreInfo = field(default_factory=lambda: ScoreInfo(evidence="faults"))
+
+    def score_all(self, samples: Sequence[Sample], context: EvalContext) -> list[Outcome]:
+        return [Score(float(not sample.output.faults)) for sample in samples]
+
+
+def faults_of(turn: Turn, finish_reason: str) -> list[str]:
+    text = turn.text
+    is_empty = not text.strip() or not (turn.answer.strip() or turn.tool_calls or turn.is_unfinished)
+    found = (finish_reason == "length", is_empty, _loops(text), bool(_ROLE_MARKER.search(text)), turn.is_unfinished)
     return [name for name, present in zip(FAULTS, found, strict=True) if present]
 
 

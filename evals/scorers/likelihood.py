@@ -3,8 +3,10 @@
 from string import ascii_uppercase
 
 from evals.datasets.choices import is_shown
-from evals.scorers.types import Answer, Continuation, Score, Scorer
+from evals.scorers.types import Answer, Score, Scorer, TurnScorer
 from evals.types.cases import Case
+from evals.types.records import ScoreInfo
+from evals.types.tasks import Continuation
 from handler_core.errors import RequestError
 
 
@@ -19,7 +21,8 @@ def loss() -> Scorer:
     def score(answer: Answer) -> Score | None:
         return next((Score(-logprob / count, f"over {count} tokens") for logprob, count in answer.likelihoods), None)
 
-    return Scorer("loss", score, lower_is_better=True, continuations=continuations)
+    info = ScoreInfo(evidence="likelihood", lower_is_better=True, aggregate="perplexity")
+    return TurnScorer("loss", info, score, continuations=continuations)
 
 
 def choice_logprob(argument: str) -> Scorer:
@@ -39,7 +42,9 @@ def choice_logprob(argument: str) -> Scorer:
     def continuations(case: Case, sent: Case) -> list[Continuation]:
         return _options(case, sent, argument) if case.references else []
 
-    return Scorer("choice_logprob", score, argument, continuations=continuations)
+    return TurnScorer(
+        "choice_logprob", ScoreInfo(evidence="class"), score, version=argument, continuations=continuations
+    )
 
 
 def _options(case: Case, sent: Case, form: str) -> list[Continuation]:

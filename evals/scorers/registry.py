@@ -9,15 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from evals.scorers import assertions, choice, labels, likelihood, matching, numbers, structure, symbolic
-from evals.scorers.judge import DEFAULT_RUBRIC, JUDGE, PAIRWISE
+from evals.scorers.faults import CLEAN, CleanScorer
+from evals.scorers.judge import DEFAULT_RUBRIC, JUDGE, PAIRWISE, JudgeScorer, PairwiseScorer
 from evals.scorers.sandbox import passes_tests
-from evals.scorers.types import Answer, Score, ScoreFunction, Scorer
+from evals.scorers.types import Answer, Score, ScoreFunction, Scorer, TurnScorer, without_reasoning
 from evals.types.cases import Case, digest
+from evals.types.records import ScoreInfo
+from evals.types.sets import EvalSet
 from evals.types.spec import function_name
 from handler_core.errors import RequestError
-from handler_core.replies.reasoning import split_reasoning
+from handler_core.wording import Hint
 
-CLEAN = "clean"  # 1 for a reply without a fault
 TESTS = "tests"
 _OWN_FUNCTION = re.compile(r"(?!regex:|judge:|pairwise:)(.+\.py):(\w+)")
 
@@ -26,50 +28,63 @@ def _best_of(compare: Callable[[str, str], float]) -> ScoreFunction:
     return lambda answer: max((compare(answer.text, each) for each in answer.references), default=None)
 
 
-_AGAINST_REFERENCES: dict[str, ScoreFunction] = {
-    "exact": _best_of(matching.exact),
-    "contains": _best_of(matching.contains),
-    "regex": _best_of(structure.matches),
-    "choice": choice.choice,
-    "number": numbers.same_number,
-    "math": symbolic.same_expression,
-    "f1": _best_of(matching.token_f1),
-    "chrf": _best_of(matching.chrf),
-    "rouge_l": _best_of(matching.rouge_l),
-    "json_fields": structure.json_fields,
-    "tool_calls": structure.tool_calls,
+_CLASS, _MATCH = ScoreInfo(evidence="class"), ScoreInfo(evidence="match")
+_OVERLAP, _CHECK, _UNKNOWN = ScoreInfo(evidence="overlap"), ScoreInfo(evidence="check"), ScoreInfo(evidence="unknown")
+_AGAINST_REFERENCES: dict[str, tuple[ScoreInfo, ScoreFunction]] = {
+    "exact": (_MATCH, _best_of(matching.exact)),
+    "contains": (_MATCH, _best_of(matching.contains)),
+    "regex": (_CHECK, _best_of(structure.matches)),
+    "choice": (_CLASS, choice.choice),
+    "number": (_MATCH, numbers.same_number),
+    "math": (_MATCH, symbolic.same_expression),
+    "f1": (_OVERLAP, _best_of(matching.token_f1)),
+    "chrf": (_OVERLAP, _best_of(matching.chrf)),
+    "rouge_l": (_OVERLAP, _best_of(matching.rouge_l)),
+    "json_fields": (ScoreInfo(evidence="check", aggregate="fields"), structure.json_fields),
+    "tool_calls": (_CHECK, structure.tool_calls),
 }
 BUILT_IN = (*_AGAINST_REFERENCES, "label", "json", "json_schema", "assert", "loss", "choice_logprob", CLEAN)
 
 
-def load(spec: str | Callable[..., Any], cases: list[Case], *, run_tests: bool, own_code: bool) -> Scorer:
+def load(
+    spec: str | Callable[..., Any],
+    cases: list[Case],
+    *,
+    run_tests: bool = False,
+    own_code: bool = False,
+    judge: EvalSet | None = None,
+) -> Scorer:
     if not isinstance(spec, str):  # it may have been redefined, so its scores are never reused
-        return Scorer(function_name(spec), _with_row(spec), secrets.token_hex(8))
-    if own_code and (own := _OWN_FUNCTION.fullmatch(spec)):
-        return _from_file(Path(own[1]), own[2])
+        return TurnScorer(function_name(spec), _UNKNOWN, _with_row(spec), version=secrets.token_hex(8))
+    if own_code and (in_file := _OWN_FUNCTION.fullmatch(spec)):
+        return _from_file(Path(in_file[1]), in_file[2])
     name, colon, argument = spec.partition(":")
     match name:
         case "regex" if colon:
             _require([argument], "give its pattern as regex:PATTERN, or write regex to use the references")
             structure.matches("", argument)
-            return Scorer(name, lambda answer: structure.matches(answer.text, argument), argument)
+            return TurnScorer(name, _CHECK, lambda answer: structure.matches(answer.text, argument), version=argument)
         case "choice_logprob":
             _require((case.options and case.references for case in cases), f"{name} needs options and their answers")
             return likelihood.choice_logprob(argument)
         case "judge" | "pairwise":
-            return Scorer(name, lambda answer: None, argument, rubric=argument.strip() or DEFAULT_RUBRIC)
+            if not judge:
+                raise RequestError("needs a judge", "scorer", Hint("Name a model or a URL", "judge"))
+            kind = JudgeScorer if name == JUDGE else PairwiseScorer
+            info = ScoreInfo(evidence="judgement" if name == JUDGE else "preference", loads_model=True)
+            return kind(name, info, judge, argument.strip() or DEFAULT_RUBRIC, version=argument)
         case _ if colon:
             pass
         case "clean":
-            return Scorer(name, lambda answer: None)
+            return CleanScorer()
         case "json":
-            return Scorer(name, lambda answer: structure.is_json(answer.text))
+            return TurnScorer(name, _CHECK, lambda answer: structure.is_json(answer.text))
         case "assert":
             _require([assertions.check_all(cases)], "assert needs an `assert` or `__expected` column")
-            return Scorer(name, assertions.passes_assertions)
+            return TurnScorer(name, _CHECK, assertions.passes_assertions)
         case "tests":
-            _require([run_tests], "tests runs what the model wrote, so it needs --run-tests on the command line")
-            return Scorer(name, _run_tests)
+            _require([run_tests], "tests runs what the model wrote", Hint("Allow that", "run_tests", (True,)))
+            return TurnScorer(name, _CHECK, _run_tests)
         case _ if name in BUILT_IN:
             return _with_references(name, cases)
     known = ", ".join(
@@ -84,31 +99,28 @@ def runs_code(spec: str) -> bool:
 
 def references_of(case: Case) -> list[str]:
     """Of all its turns, without their reasoning."""
-    later = [each for turn in case.follow_ups for each in turn.references]
-    return [without_reasoning(each) for each in case.references + later]
-
-
-def without_reasoning(reference: str) -> str:
-    return split_reasoning(reference).answer or reference
+    return [without_reasoning(reference) for references in case.references_by_turn for reference in references]
 
 
 def _with_references(name: str, cases: list[Case]) -> Scorer:
     has_schema = name == "json_schema" and any(case.answer_schema is not None for case in cases)
-    advice = f"{name} needs references, and these prompts have none (see --reference-field)"
-    _require([has_schema, *map(references_of, cases)], advice)
+    advice = f"{name} needs references, and these prompts have none"
+    _require([has_schema, *map(references_of, cases)], advice, Hint("Name their column", "reference_field"))
     if name == "json_schema":
         for reference in () if has_schema else {each for case in cases for each in references_of(case)}:
             structure.require_schema(reference)
-        return Scorer(name, structure.fits_schema)
+        return TurnScorer(name, _CHECK, structure.fits_schema)
     if name == "label":
         names = sorted({each for case in cases for each in references_of(case)})
-        return Scorer(name, labels.label(names), digest(names))
-    return likelihood.loss() if name == "loss" else Scorer(name, _AGAINST_REFERENCES[name])
+        return TurnScorer(
+            name, ScoreInfo(evidence="class", aggregate="classes"), labels.label(names), version=digest(names)
+        )
+    return likelihood.loss() if name == "loss" else TurnScorer(name, *_AGAINST_REFERENCES[name])
 
 
-def _require(conditions: Iterable[object], message: str) -> None:
+def _require(conditions: Iterable[object], message: str, hint: Hint | None = None) -> None:
     if not any(conditions):
-        raise RequestError(message, "scorer")
+        raise RequestError(message, "scorer", hint)
 
 
 def _run_tests(answer: Answer) -> float | None:
@@ -122,7 +134,7 @@ def _from_file(file: Path, name: str) -> Scorer:
         function = runpy.run_path(str(file))[name]
     except Exception as error:
         raise RequestError(f"cannot load {name} from {file}: {error!r}", "scorer") from None
-    return Scorer(name, _with_row(function), hashlib.sha256(file.read_bytes()).hexdigest())
+    return TurnScorer(name, _UNKNOWN, _with_row(function), version=hashlib.sha256(file.read_bytes()).hexdigest())
 
 
 def _with_row(function: Callable[..., Any]) -> ScoreFunction:

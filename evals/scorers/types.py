@@ -1,17 +1,21 @@
 """What a scorer gets and gives."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from statistics import fmean
 from typing import Any, NamedTuple
 
-from evals.types.cases import Case
+from evals.context import EvalContext
+from evals.types.cases import Case, digest
+from evals.types.outputs import Output
+from evals.types.records import RunSet, ScoreInfo
+from evals.types.tasks import Continuation
+from handler_core.errors import RequestError
+from handler_core.replies.reasoning import split_reasoning
 
-
-class Continuation(NamedTuple):
-    """A text whose likelihood after the prompt is wanted."""
-
-    text: str
-    ends_turn: bool = False
+_MAX_REASON = 500
 
 
 @dataclass(frozen=True)
@@ -25,25 +29,95 @@ class Answer:
     likelihoods: list[tuple[float, int]] = field(default_factory=list)  # each continuation's logprob and tokens
 
 
+@dataclass(frozen=True)
+class Sample:
+    """An output, with what it answers."""
+
+    output: Output
+    case: Case
+    set: RunSet
+
+    @cached_property
+    def answers(self) -> list[Answer]:
+        case, sent = self.case, self.case.under(self.set.recipe)
+        references = [[*map(without_reasoning, texts)] for texts in case.references_by_turn]
+        texts = [turn.answer_with_calls for turn in self.output.turns]
+        # A reference that does not repeat the prefill holds only what should follow it.
+        start = split_reasoning(sent.prefill).answer
+        if not references[0] or any(reference.startswith(start) for reference in references[0]):
+            texts[0] = start + texts[0]
+        return [Answer(text, wanted, case, sent) for text, wanted in zip(texts, references, strict=False)]
+
+
 class Score(NamedTuple):
     value: float
     reason: str = ""
-    detail: Any = None  # JSON, from which a run's tables are made
+    detail: Any = None  # JSON, from which the scorer's aggregate is made
 
 
 ScoreFunction = Callable[[Answer], Score | float | None]  # None where a case has nothing to score against
+Outcome = Score | RequestError | None  # an error costs only this score of this output
 
 
 @dataclass(frozen=True)
 class Scorer:
     name: str
-    score: ScoreFunction
-    version: str = ""  # all that decides its scores, beside its name
-    lower_is_better: bool = False
+    info: ScoreInfo
+    version: str = field(default="", kw_only=True)  # all that decides its scores, beside its name
     # A scorer with these reads the model's likelihoods, and needs no reply.
-    continuations: Callable[[Case, Case], list[Continuation]] | None = None
-    rubric: str = ""  # a scorer with one is a judge's, and is given after the others
+    continuations: Callable[[Case, Case], list[Continuation]] | None = field(default=None, kw_only=True)
+
+    def score_all(self, samples: Sequence[Sample], context: EvalContext) -> list[Outcome]:
+        """One outcome a sample. A scorer that loads a model gets all sets' samples at once, the baseline's first."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class TurnScorer(Scorer):
+    """Scores each turn by itself. An output gets the mean of the turns that have a score."""
+
+    score: ScoreFunction
+
+    def score_all(self, samples: Sequence[Sample], context: EvalContext) -> list[Outcome]:
+        outcomes: list[Outcome] = []
+        for sample in samples:
+            try:
+                outcomes.append(mean_of_turns(self._scores_of_turns(sample)))
+            except RequestError as error:
+                outcomes.append(error)
+            except (Exception, SystemExit) as error:  # a user's function may do anything
+                outcomes.append(RequestError(repr(error)[:300]))
+        return outcomes
+
+    def _scores_of_turns(self, sample: Sample) -> list[Score | float | None]:
+        if self.continuations:
+            answer = sample.answers[0]
+            wanted = self.continuations(answer.case, answer.sent)
+            return [
+                self.score(replace(answer, likelihoods=[sample.output.likelihoods[digest(text)] for text in wanted]))
+            ]
+        scores = [self.score(answer) for answer in sample.answers]
+        for at, (score, turn) in enumerate(zip(scores, sample.output.turns, strict=False)):
+            if score is not None and turn.is_unfinished:
+                scores[at] = _as_score(score)._replace(value=0, reason="it was cut off while thinking")
+        return scores
+
+
+def mean_of_turns(turn_scores: Sequence[Score | float | None]) -> Score | None:
+    if not (scores := [_as_score(score) for score in turn_scores if score is not None]):
+        return None
+    if not math.isfinite(value := fmean(float(score.value) for score in scores)):
+        raise RequestError(f"returned {value}")
+    return Score(value, "; ".join(score.reason for score in scores if score.reason)[:_MAX_REASON], scores[0].detail)
+
+
+def without_reasoning(reference: str) -> str:
+    return split_reasoning(reference).answer or reference
 
 
 def quoted(text: str) -> str:
     return repr(text if len(text) <= 60 else f"{text[:57]}…")
+
+
+def _as_score(score: Score | float) -> Score:
+    return score if isinstance(score, Score) else Score(score)

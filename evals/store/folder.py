@@ -6,20 +6,22 @@ the .next files, and the next writer finishes renaming them.
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from evals.store.migration import upgraded
+from evals.store.migration import upgraded_manifest, upgraded_output
 from evals.types.cases import Case
-from evals.types.records import FORMAT_VERSION, Judgement, Manifest, Output, Vote
+from evals.types.outputs import Output
+from evals.types.records import FORMAT_VERSION, Judgement, Manifest, Vote
 from handler_core.errors import HandlerError, RequestError
 
 Record = TypeVar("Record", bound=BaseModel)
+_JSON_OBJECT = TypeAdapter(dict[str, Any])
 
 
 class StorageError(HandlerError):
@@ -50,24 +52,24 @@ class RunFolder:
             fields = json.loads(self._current(self.manifest_file).read_bytes())
             if fields["format_version"] > FORMAT_VERSION:
                 raise StorageError(f"{self.path.name} was written by a newer Handler Lab. Upgrade to open it.")
-            return Manifest.model_validate(upgraded(fields))
+            return Manifest.model_validate(upgraded_manifest(fields))
         except (ValueError, KeyError, TypeError):
             raise StorageError(f"{self.path.name}/manifest.json is damaged, or is not ours.") from None
 
     def cases(self) -> list[Case]:
-        return list(_read(self._current(self.cases_file), Case))
+        return list(_read(self._current(self.cases_file), Case.model_validate_json))
 
     def outputs(self) -> list[Output]:
-        return list(_read(self._current(self.results_file), Output))
+        return list(_read(self._current(self.results_file), _output))
 
     def spare_outputs(self) -> list[Output]:
-        return list(_read(self._current(self.spare_file), Output))
+        return list(_read(self._current(self.spare_file), _output))
 
     def votes(self) -> list[Vote]:
-        return list(_read(self.votes_file, Vote))
+        return list(_read(self.votes_file, Vote.model_validate_json))
 
     def judgements(self) -> list[Judgement]:
-        return list(_read(self.judgements_file, Judgement))
+        return list(_read(self.judgements_file, Judgement.model_validate_json))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -93,15 +95,19 @@ class RunFolder:
 
     def commit(self, manifest: Manifest, cases: list[Case], outputs: Iterable[Output], spare: Iterable[Output]) -> None:
         """Afterwards the folder holds all of these, or else all that it held before."""
-        fields = manifest.model_dump() | {"format_version": FORMAT_VERSION}
         try:
             if (lines := list(map(as_line, spare))) or self.spare_file.exists():
                 self.replace(_next(self.spare_file), lines)
             self.replace(_next(self.cases_file), map(case_line, cases))
             self.replace(_next(self.results_file), map(as_line, outputs))
-            self.replace(_next(self.manifest_file), [json.dumps(fields, indent=2, default=str), "\n"])
+            self.replace(_next(self.manifest_file), _manifest_lines(manifest))
         finally:
             self._finish_commit()
+
+    def update_manifest(self, manifest: Manifest) -> None:
+        """For a change that leaves the cases and the outputs as they are."""
+        self._finish_commit()
+        self.replace(self.manifest_file, _manifest_lines(manifest))
 
     def replace(self, file: Path, lines: Iterable[str]) -> None:
         draft = file.with_suffix(".draft")
@@ -146,6 +152,15 @@ def _next(file: Path) -> Path:
     return file.with_name(f"{file.name}.next")
 
 
+def _manifest_lines(manifest: Manifest) -> list[str]:
+    fields = manifest.model_dump() | {"format_version": FORMAT_VERSION}
+    return [json.dumps(fields, indent=2, default=str), "\n"]
+
+
+def _output(line: bytes) -> Output:
+    return Output.model_validate(upgraded_output(_JSON_OBJECT.validate_json(line)))
+
+
 def _is_json(line: bytes) -> bool:
     try:
         json.loads(line)
@@ -174,15 +189,17 @@ def as_line(record: BaseModel) -> str:
     return json.dumps(first | fields, allow_nan=False) + "\n"
 
 
-def _read(file: Path, record: type[Record]) -> Iterator[Record]:
+def _read(file: Path, parse: Callable[[bytes], Record]) -> Iterator[Record]:
     if not file.exists():
         return
     with file.open("rb") as opened:
         for number, line in enumerate(opened, 1):
             try:
                 if line.strip():
-                    yield record.model_validate_json(line)
-            except ValidationError as error:
+                    yield parse(line)
+            except (ValidationError, TypeError, AttributeError) as error:
                 if line.endswith(b"\n"):  # otherwise it is being written, or a kill cut it short
-                    cause = RequestError.from_validation(error)
+                    cause = (
+                        RequestError.from_validation(error) if isinstance(error, ValidationError) else "a wrong type"
+                    )
                     raise StorageError(f"{file.name}, line {number}, is damaged ({cause}). Remove that line.") from None

@@ -3,6 +3,7 @@
 Every look depends only on the seed and the stored outputs, so a run that was stopped resumes by starting again.
 """
 
+import math
 import random
 from collections import defaultdict
 from statistics import fmean
@@ -10,68 +11,76 @@ from statistics import fmean
 import numpy as np
 
 from evals.analysis import elimination
-from evals.runs.context import EvalContext
-from evals.runs.plan import Plan
-from evals.runs.progress import Progress
-from evals.runs.runner import RunState, check
+from evals.runs.writer import RunWriter
 from evals.types.cases import Case
-from evals.types.records import Output, Sequential
+from evals.types.outputs import Output
+from evals.types.records import RunSet, Sequential
 from handler_core.errors import RequestError
 
+_MIN_PROMPTS = 2  # with fewer, nothing can be compared
+_TRIAL_SIZES = (1, 4)  # prompts after which a budget is checked, before the first look shows what they cost
 
-def run_until_sure(plan: Plan, context: EvalContext) -> Progress:
+
+def run_until_sure(run: RunWriter) -> None:
+    plan, spec = run.plan, run.plan.spec
     if len(plan.sets) < 2:
         raise RequestError("needs at least two sets to choose between", "until_sure")
-    check(plan, context)
-    spec, score = plan.spec, plan.scoring.names[0]
-    sign = -1 if score in plan.scoring.lower_is_better else 1
+    score = plan.scoring.deciding
+    sign = plan.scoring.infos[score].sign
     cases = random.Random(spec.seed).sample(plan.cases, len(plan.cases))
-    sizes = elimination.looks(len(cases))
+    looks = elimination.looks(len(cases))
     margin = elimination.DEFAULT_MARGIN if spec.margin is None else spec.margin
-    with context.folder.locked():
-        state = RunState(plan, context, keep_other_sets=False)
-        state.sequential = now = Sequential(looks=len(sizes), margin=margin)
+    run.sequential = standing = Sequential(max_looks=len(looks), margin=margin)
+    trials = [size for size in _TRIAL_SIZES if spec.budget and size < looks[0]]
+
+    with run.opened():
         left, done = plan.sets, 0
-        for size in sizes:
-            end = min(size, done + _affordable(state, spec.budget, len(left) * spec.repeats, size))
-            now.prompts |= dict.fromkeys((each.name for each in left), end)
-            # The judge compares with the first set, which must therefore answer even once it is beaten.
-            running = left if plan.sets[0] in left or not spec.judge else [plan.sets[0], *left]
-            now.prompts[running[0].name] = end
-            state.generate(running, cases[done:end])
-            if context.stop.is_set():
-                return state.progress
-            done = end
-            scores = {each.name: sign * _per_case(state.outputs[each.name], cases[:done], score) for each in left}
-            now.dropped |= elimination.beaten(scores, len(plan.sets), len(sizes))
-            left = [each for each in left if each.name not in now.dropped]
-            state.progress.total = state.progress.done + len(left) * spec.repeats * (len(cases) - done)
+        for size in trials + looks:
+            end = min(size, done + _affordable_prompts(run, left))
+            # A judge compares with the first set, which must therefore answer even once it is beaten.
+            answering = left if plan.sets[0] in left or not spec.judge else [plan.sets[0], *left]
+            standing.prompts |= {eval_set.name: end for eval_set in answering}
+            run.evaluate(answering, cases[done:end])
+            done, is_out_of_budget = end, end < size
+            if size in trials and not is_out_of_budget:
+                continue
+
+            scores = {
+                eval_set.name: sign * _per_case(run.outputs[eval_set.name], cases[:done], score) for eval_set in left
+            }
+            standing.dropped |= elimination.beaten(scores, len(plan.sets), len(looks))
+            left = [eval_set for eval_set in left if eval_set.name not in standing.dropped]
+            run.progress.total = run.progress.done + len(left) * spec.repeats * (len(cases) - done)
+            scores_left = {eval_set.name: scores[eval_set.name] for eval_set in left}
             if len(left) == 1:
-                now.ending = "winner"
-            elif elimination.are_equal(
-                {each.name: scores[each.name] for each in left}, margin, len(plan.sets), len(sizes)
-            ):
-                now.ending = "equal"
-            elif end < size or done == len(cases):
-                now.ending = "budget" if end < size else "prompts"
-            if now.ending:
+                standing.ending = "winner"
+            elif elimination.are_equal(scores_left, margin, len(plan.sets), len(looks)):
+                standing.ending = "equal"
+            elif is_out_of_budget or done == len(cases):
+                standing.ending = "budget" if is_out_of_budget else "prompts"
+            if standing.ending:
                 break
-        state.progress.total = state.progress.done
-        state.commit()
-        return state.progress
+        run.progress.total = run.progress.done
 
 
-def _affordable(state: RunState, budget: int | None, outputs_per_prompt: int, wanted: int) -> int:
-    """Prompts, at the cost of those so far. Reused outputs count too, so that a resumed run repeats itself."""
-    tokens = [each.new_tokens for outputs in state.outputs.values() for each in outputs]
-    if not (budget and sum(tokens)):
-        return wanted
-    return max(0, int((budget - sum(tokens)) / (fmean(tokens) * outputs_per_prompt)))
+def _affordable_prompts(run: RunWriter, sets: list[RunSet]) -> int:
+    """At the cost of the outputs so far. Reused ones count too, so that a resumed run repeats itself."""
+    spec = run.plan.spec
+    tokens = [output.new_tokens for outputs in run.outputs.values() for output in outputs]
+    if not (spec.budget and sum(tokens)):
+        return len(run.plan.cases)
+    tokens_per_prompt = fmean(tokens) * len(sets) * spec.repeats
+    if len(tokens) == len(sets) * spec.repeats and spec.budget < _MIN_PROMPTS * tokens_per_prompt:
+        least = math.ceil(_MIN_PROMPTS * tokens_per_prompt)
+        raise RequestError(
+            f"is too small: the first prompt took {sum(tokens):,} tokens. Give at least {least:,}.", "budget"
+        )
+    return max(0, int((spec.budget - sum(tokens)) / tokens_per_prompt))
 
 
 def _per_case(outputs: list[Output], cases: list[Case], score: str) -> np.ndarray:
-    given = defaultdict(list)
+    by_case = defaultdict(list)
     for output in outputs:
         if score in output.scores:
-            given[output.case_id].append(output.scores[score])
-    return np.array([fmean(given[case.id]) if case.id in given else np.nan for case in cases])
+            by_case[output.case_id].append(output.scores[score])
+    return np.array([fmean(by_case[case.id]) if case.id in by_case else np.nan for case in cases])

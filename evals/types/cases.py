@@ -19,7 +19,7 @@ def digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:24]
 
 
-class Turn(BaseModel):
+class FollowUp(BaseModel):
     """A later user message, sent once the model has answered the one before."""
 
     content: str
@@ -38,7 +38,7 @@ class Case(BaseModel):
     prefill: str = ""
     options: list[str] = []  # of a multiple-choice question, whose references are then letters
     references: list[str] = []
-    follow_ups: list[Turn] = []
+    follow_ups: list[FollowUp] = []
     parameters: dict[str, Any] = {}
     tools: list[Any] = []
     test: str = ""  # Python that defines `check(candidate)` or asserts by itself
@@ -82,6 +82,10 @@ class Case(BaseModel):
     def column(self, name: str) -> Any:
         """None where the row lacks it."""
         return next((value for own, value in self.columns.items() if field_name(own) == field_name(name)), None)
+
+    @property
+    def references_by_turn(self) -> list[list[str]]:
+        return [self.references, *(turn.references for turn in self.follow_ups)]
 
     @property
     def question(self) -> str:

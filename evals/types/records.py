@@ -1,20 +1,31 @@
 """What a run folder holds. A change here needs a new format version and a migration."""
 
-from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from evals.types.cases import digest
+from evals.types.notes import Note
 from evals.types.sets import EvalSet
 from handler_core.models.info import ModelInfo
 from handler_core.params import BASE
 from handler_core.prompts.recipe import Example, Recipe
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 TUNED = "tuned"  # the name of a tuning's winner
-NOT_GENERATED = "not_generated"  # the finish reason where only likelihoods were wanted
+
+Evidence = Literal[
+    "class",  # the reply picks the right one of a few
+    "match",  # it gives the reference's answer
+    "overlap",  # it shares words with the reference
+    "check",  # it passes a test of its form or its effect
+    "faults",  # nothing is plainly wrong with it
+    "likelihood",  # how well the model predicts the reference
+    "judgement",  # a judge says that it meets a rubric
+    "preference",  # a judge prefers it to the first set's
+    "unknown",  # a user's own scorer
+]
+Phase = Literal["search", "generation", "scoring", "forgetting"]
 
 
 class Origin(BaseModel):
@@ -30,7 +41,7 @@ class Origin(BaseModel):
 class Checkpoint(BaseModel):
     """What is measured of a checkpoint beside the task."""
 
-    key: str  # covers its weights and its base's
+    key: str = ""  # covers its weights and its base's, once `general` is measured
     step: int | None = None
     training_loss: float | None = None
     general: list[float] = []  # its score on each prompt of the general set
@@ -75,11 +86,37 @@ class RunSet(EvalSet):
 class Sequential(BaseModel):
     """Where a run under `until_sure` stands."""
 
-    looks: int  # that it may take, which its tests are corrected for
+    max_looks: int  # the tests are corrected for this many
     margin: float
     prompts: dict[str, int] = {}  # how many each set is due
     dropped: dict[str, str] = {}  # each beaten set, to the one that beat it
     ending: Literal["winner", "equal", "prompts", "budget", "rescored"] | None = None
+
+
+class ScoreInfo(BaseModel):
+    """What a scorer declares of its scores. Analysis knows a score by this, and never by its name."""
+
+    evidence: Evidence
+    lower_is_better: bool = False
+    aggregate: str = ""  # its own metrics and tables, as a key of `scorers.aggregates.AGGREGATES`
+    loads_model: bool = False  # it is given in a phase of its own, once the replies are there
+
+    @property
+    def sign(self) -> int:
+        """Times this, a higher score is better."""
+        return -1 if self.lower_is_better else 1
+
+
+class RunState(BaseModel):
+    """How far a run has come. One with open phases and no ending is still running, or was killed."""
+
+    phases: dict[Phase, bool]  # whether each is done
+    ending: Literal["stopped", "failed"] | None = None
+    reason: Note | None = None  # why it failed
+
+    @property
+    def open_phases(self) -> list[Phase]:
+        return [phase for phase, is_done in self.phases.items() if not is_done]
 
 
 class Manifest(BaseModel):
@@ -90,58 +127,13 @@ class Manifest(BaseModel):
     sets: list[RunSet]
     repeats: int = 1
     seed: int = 0
-    scorers: list[str] = []  # the names of the scores, the deciding one first
-    lower_is_better: list[str] = []
+    scores: dict[str, ScoreInfo] = {}  # by name, the deciding one first
     judge: str = ""
-    judged: list[str] = []  # the scores that it gives
+    state: RunState | None = None  # earlier formats have none: see `Results.state`
     sequential: Sequential | None = None
     train_overlap: dict[str, Literal["exactly", "nearly"]] = {}  # by case
-    notes: list[str] = []
+    notes: list[Note] = []
     versions: dict[str, str] = {}
-
-
-class Generated(BaseModel):
-    """What the model wrote for one task."""
-
-    text: str = ""
-    finish_reason: str = "error"
-    earlier_texts: list[str] = []  # its replies to the turns before the last
-    tagged_text: str | None = None  # the text with <think> and <tool_call> tags, where the model marks them otherwise
-    starts_in_reasoning: bool = False  # the prompt had opened it
-    likelihoods: dict[str, tuple[float, int]] = {}  # by the digest of a continuation: its logprob and its tokens
-    prompt_tokens: int = 0
-    new_tokens: int = 0
-    tokens_per_second: float | None = None
-    mean_logprob: float | None = None
-    warnings: list[str] = []
-    error: str | None = None
-    first_token: dict[str, float] = Field({}, exclude=True)  # its alternatives' logprobs, where a task asks for them
-
-
-class Output(Generated):
-    """A line of results.jsonl."""
-
-    case_id: str
-    case_key: str = ""  # joins it to its case; empty in format 1
-    set: str
-    repeat: int
-    seed: int
-    key: str  # covers all that decides the text
-    scores: dict[str, float] = {}
-    reasons: dict[str, str] = {}
-    details: dict[str, Any] = {}  # what a score's own table is made of
-    faults: list[str] = []
-    score_error: str | None = None
-    score_key: str = ""  # covers all that decides the scores
-
-    def belongs_to(self, case_key: str | None) -> bool:
-        """`case_key` is that of the case with this output's id, if there is one."""
-        return case_key is not None and self.case_key in ("", case_key)
-
-
-def scores_digest(outputs: Iterable[Output], score: str) -> str:
-    """A conclusion that was drawn from these scores holds only while this stays the same."""
-    return digest(sorted((each.set, each.key, each.scores[score]) for each in outputs if score in each.scores))
 
 
 class Judgement(BaseModel):

@@ -58,7 +58,7 @@ class EvalSet(BaseModel):
                 raise RequestError("names no field, so every prompt would be the same. Write {column}.", "template")
             return made
         except RequestError as error:
-            raise RequestError(str(error), f"set {repr(name)[:80]}") from None
+            raise error.within(f"set {repr(name)[:80]}") from None
 
     @property
     def values(self) -> dict[str, Any]:

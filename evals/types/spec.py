@@ -19,7 +19,7 @@ SHORTHANDS = ("system", "template", "shots", "prefill", "mode")
 # What a visitor may give. The others name a path, a URL, a model to load or code to run.
 _WEB_KEYS = {
     *("sets", "grid", "common", "repeats", "seed", "scorers", "tune", *SHORTHANDS),
-    *("until_sure", "margin", "budget", "judge", "forgetting"),
+    *("until_sure", "margin", "budget", "judge", "checkpoints", "forgetting"),
     *("limit", "prompt_field", "reference_field", "id_field", "answer_as", "split", "skip_bad_rows"),
 }
 
@@ -63,6 +63,7 @@ class Spec(BaseModel):
     run_tests: bool = False
     judge: str | None = None  # a model, or a server's URL with an optional #MODEL
     train: str | None = None  # the training data, in which no test row should stand
+    checkpoints: bool = False  # the sets are the checkpoints of one training, so their steps and losses are shown
     forgetting: bool = False  # also measure each set on the general set, and its drift from the set `base`
 
     model: str | None = None
@@ -102,6 +103,10 @@ class Spec(BaseModel):
     @property
     def all_sets(self) -> list[EvalSet]:
         return combine(self.sets, self.grid, self.common)
+
+    @property
+    def compares_checkpoints(self) -> bool:
+        return self.checkpoints or self.forgetting
 
     @property
     def judge_set(self) -> EvalSet | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from handler_core.errors import LoadError
 from handler_core.models.fingerprints import adapter_fingerprint
+from handler_core.wording import Hint
 
 _CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
@@ -69,7 +70,7 @@ class AdapterFiles:
 def base_model_of(folder: Path) -> tuple[str, str | None]:
     config = read_config(folder)
     if not config.get("base_model_name_or_path"):
-        raise LoadError(f"{folder / 'adapter_config.json'} does not name its base. Give it with --base ID.")
+        raise LoadError(f"{folder / 'adapter_config.json'} does not name its base.", hint=Hint("Give it", "base"))
     return config["base_model_name_or_path"], config.get("revision")
 
 

@@ -111,7 +111,7 @@ class Adapters:
         unexpected = sorted(key for key in report.unexpected_keys if "trainable_tokens" not in key)
         if wrong := unexpected or missing:
             kind = "match no layer of the model" if unexpected else "are missing from its file"
-            raise ValueError(f"{len(wrong)} keys {kind}, such as {', '.join(wrong[:3])}. Is --base the right model?")
+            raise ValueError(f"{len(wrong)} keys {kind}, such as {', '.join(wrong[:3])}. Is its base the right model?")
         self._peft.eval().requires_grad_(False)
         self.plain &= all(key.endswith((".lora_A.weight", ".lora_B.weight")) for key in expected)
 

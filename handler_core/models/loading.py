@@ -30,6 +30,7 @@ from handler_core.models.sources import (
     weights_source,
 )
 from handler_core.settings import Settings
+from handler_core.wording import Hint
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ def load(settings: Settings) -> Loaded:
         name, revision = (settings.base, settings.base_revision) if settings.base else base_model_of(folder)
         logger.info("%s is an adapter: applying it once to the weights of %s", settings.model, name)
     elif settings.base:
-        raise LoadError(f"{name} is a full model. Only an adapter takes a base (--base).")
+        raise LoadError(f"{name} is a full model. Only an adapter takes a base.")
     files = {adapter: AdapterFiles(folder) for adapter, folder in folders.items()}
 
     try:
@@ -74,8 +75,8 @@ def load(settings: Settings) -> Loaded:
     except LoadError as error:
         if not default:
             raise
-        advice = "Name the full model that it was trained on with --base ID (base= in Python)."
-        raise LoadError(f"{settings.model} is an adapter, and its base cannot be used. {error} {advice}") from error
+        cause = f"{settings.model} is an adapter, and its base cannot be used. {error.cause}"
+        raise LoadError(cause, hint=Hint("Name the full model that it was trained on", "base")) from error
     for adapter, folder in folders.items():
         tokenizers[adapter] = _adapter_tokenizer(folder, tokenizers[None], settings)
     new_tokens = [adapter for adapter in folders if _changes_tokens(tokenizers[adapter], tokenizers[None])]

@@ -35,6 +35,10 @@ class Recipe(BaseModel):
     prefill: str | None = None
     mode: Mode | None = None
 
+    def removing_what_it_replaces(self) -> "Recipe":
+        """A recipe that only takes out the input's system prompt and prefill, where this one has its own."""
+        return Recipe(system=None if self.system is None else "", prefill=None if self.prefill is None else "")
+
 
 @dataclass(frozen=True)
 class Input:

@@ -9,9 +9,10 @@ from evals.runs.plan import Plan, make_plan
 from evals.runs.tasks import parameters_of
 from evals.scorers import AUTO, BUILT_IN
 from evals.scorers.judge import JUDGE, PAIRWISE
-from evals.strategies.tuning import DEFAULT_SPACE
+from evals.strategies.space import DEFAULT_SPACE
 from evals.training.checkpoints import adapter_sets
 from evals.training.trainer_folder import checkpoint_names
+from evals.types.notes import Note
 from evals.types.records import TUNED
 from evals.types.sets import format_values
 from evals.types.spec import Spec
@@ -20,7 +21,7 @@ from handler_core.errors import HandlerError, RequestError
 from playground.eval.data_picker import DataPicker
 from playground.eval.run_store import Visitor
 from playground.eval.sets_editor import SetsEditor, as_rows, factored
-from playground.eval.wording import LABELS, error_text, reworded
+from playground.eval.wording import LABELS, as_control, error_text
 from playground.panel.panel import Panel
 from playground.transcript.display import token_runs
 from playground.widgets import Values, notice, on, render, show_errors_in, unpacked, view
@@ -64,7 +65,9 @@ class Form:
 
     def draw_after(self, restored: Any) -> None:
         edits = [restored, *(field.change for field in self.fields.values())]
-        on(edits, self._draw, self.inputs, [self._preview, self._size, self.problem], trigger_mode="always_last")
+        on(edits, self._draw, self.inputs, [self._preview, self._size], trigger_mode="always_last")
+        # In the browser, since the server's answer to an edit could wipe the error of a later click.
+        gr.on(edits, None, None, self.problem, js="() => ''", api_visibility="private")
 
     def plan(self, values: Values, way: str = "run") -> Plan:
         (file, source), added = self.data.file(values), self.data.added_cases(values)
@@ -166,22 +169,23 @@ class Form:
 
     def _draw(self, values: Values) -> Values:
         if not (unpacked(values[self.data.source], {}) or unpacked(values[self.data.added], [])):
-            return {self._preview: render("preview.html", plan=None), self._size: "", self.problem: ""}
+            return {self._preview: render("preview.html", plan=None), self._size: ""}
         try:
             plan = self.plan(values)
             first, case = plan.sets[0], plan.cases[0]
             recipe = first.model_copy(update={"info": self._core.info}).recipe
             request = self._core.prepare(case.to_send(recipe), parameters_of(case, first))
         except HandlerError as error:
-            return {self._preview: notice(error_text(error)), self._size: "", self.problem: ""}
+            return {self._preview: notice(error_text(error)), self._size: ""}
         preview = render(
             "preview.html",
             plan=plan,
-            notes=[*map(reworded, plan.scoring.notes + plan.notes), *request.warnings],
+            notes=[*plan.scoring.notes, *plan.notes, *map(Note, request.warnings)],
+            wording=as_control,
             shown=[each.under(recipe) for each in plan.cases[:_PREVIEWED]],
             runs=token_runs(self._core, request.prompt_ids),
         )
-        return {self._preview: preview, self._size: render("size.html", plan=plan), self.problem: ""}
+        return {self._preview: preview, self._size: render("size.html", plan=plan)}
 
     def _add_panel(self, values: Values) -> Values:
         # An eval gives each prompt its own seed and counts repeats itself.

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from evals.backends import LoadedBackend
 from evals.backends.local import LocalBackend
+from evals.context import EvalContext
 from evals.execution import execute
-from evals.runs.context import EvalContext
 from evals.runs.plan import Plan
-from evals.runs.progress import Progress
 from evals.store.folder import RunFolder, case_line
+from evals.types.progress import Progress
 from handler_core.core import Core
 from handler_core.errors import BusyError, unexpected
 from playground.transcript.generation import HEARTBEAT_SECONDS
@@ -23,7 +23,6 @@ from playground.widgets import caller
 
 _QUOTA_SECONDS = 2
 _OUTPUT_BYTES = 500  # of a line of results.jsonl, without its text
-_KEPT_ENDINGS = 256
 
 
 @dataclass
@@ -33,13 +32,9 @@ class EvalJob:
     earlier_runs: Sequence[RunFolder] = ()
     caller: str = field(default_factory=caller)
     stop: threading.Event = field(default_factory=threading.Event)
-    has_started: threading.Event = field(default_factory=threading.Event)  # or has failed to
+    started: Future[None] = field(default_factory=Future)  # once the folder holds the run, and would show its failure
     progress: Progress = field(default_factory=Progress)
-    outcome: Future[object] = field(default_factory=Future)
-
-    @property
-    def error(self) -> BaseException | None:
-        return self.outcome.exception() if self.outcome.done() else None
+    outcome: Future[None] = field(default_factory=Future)
 
     async def follow(self) -> AsyncGenerator[Progress]:
         """Yield its progress until it ends. Closing this stops it."""
@@ -58,14 +53,10 @@ class EvalJobs:
         self._settings = core.settings
         self._lock = threading.Lock()
         self._running: dict[Path, EvalJob] = {}
-        self._errors: dict[Path, str] = {}
 
     def running(self, within: Path | None = None) -> dict[Path, EvalJob]:
         with self._lock:
             return {path: job for path, job in self._running.items() if not within or path.is_relative_to(within)}
-
-    def last_error(self, folder: RunFolder) -> str:
-        return self._errors.get(folder.path, "")
 
     def start(self, plan: Plan, job: EvalJob) -> None:
         """It goes on until it ends or is stopped."""
@@ -80,7 +71,6 @@ class EvalJobs:
             if len(self._running) >= most:
                 raise BusyError(f"{most} evals are running already (HANDLER_MAX_WEB_EVALS). Try again later.")
             self._running[path] = job
-            self._errors.pop(path, None)
         # On ZeroGPU the context names the visitor whose quota pays.
         threading.Thread(target=contextvars.copy_context().run, args=(self._work, plan, job), daemon=True).start()
 
@@ -94,7 +84,8 @@ class EvalJobs:
         def watch(progress: Progress) -> None:
             nonlocal reports, checked
             job.progress = progress
-            job.has_started.set()
+            if not job.started.done():
+                job.started.set_result(None)
             if plan.spec.tune:  # its outputs are not known beforehand
                 self._settings.enforce("max_web_outputs", reports, "outputs")
             reports += 1
@@ -109,10 +100,9 @@ class EvalJobs:
             error = unexpected(failure)
         with self._lock:
             del self._running[job.folder.path]
-            if error:
-                self._errors = dict([*self._errors.items(), (job.folder.path, str(error))][-_KEPT_ENDINGS:])
-        job.outcome.set_exception(error) if error else job.outcome.set_result(None)
-        job.has_started.set()
+        for future in (job.started, job.outcome):
+            if not future.done():
+                future.set_exception(error) if error else future.set_result(None)
 
 
 def _least_bytes(plan: Plan) -> int:

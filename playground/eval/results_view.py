@@ -20,7 +20,6 @@ from playground.eval import voting
 from playground.eval.jobs import EvalJobs
 from playground.eval.run_store import RunVersion, Visitor, recommendation_of, results_of
 from playground.eval.selection import Selection, slice_columns
-from playground.eval.wording import reworded
 from playground.exporting import exported
 from playground.widgets import (
     Values,
@@ -120,7 +119,7 @@ class ResultsView:
         results, chosen = self.chosen(values)
         target = Selection.read(values[self.selection]).target
         file, notes = exported(ExportSpec(chosen, [*results.cases.values()]), target, self._settings)
-        return file, f"Exported the set {chosen.name}.\n{reworded(notes)}".strip()
+        return file, f"Exported the set {chosen.name}.\n{notes}".strip()
 
     def _download(self, values: Values, click: Any) -> tuple[Path, str]:
         results, selection = self.shown(values)

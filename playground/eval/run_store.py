@@ -19,6 +19,7 @@ from evals.analysis.results import Results
 from evals.store.folder import RunFolder, StorageError, explained
 from handler_core.errors import RequestError
 from handler_core.settings import Settings
+from playground.eval.wording import as_control
 from playground.widgets import Values
 
 SWEEP_SECONDS = 600
@@ -51,7 +52,7 @@ def recommendation_of(version: RunVersion, score: str | None = None) -> Recommen
 @lru_cache(maxsize=4)
 def _read(version: RunVersion) -> Results:
     try:
-        return Results(RunFolder(version.path))
+        return Results(RunFolder(version.path), as_control)
     except OSError:
         raise StorageError("The run is being changed. Try again.") from None
 

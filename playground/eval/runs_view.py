@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from evals.runs.progress import Progress
 from evals.store.folder import RunFolder
+from evals.types.progress import Progress
 from handler_core.errors import HandlerError
 from playground.eval.jobs import EvalJobs
 from playground.eval.run_store import RunStore, RunVersion, recommendation_of, results_of
@@ -41,10 +41,9 @@ def _line(folder: RunFolder, jobs: EvalJobs) -> RunLine:
             return replace(
                 _described(folder), state="Stopping" if job.stop.is_set() else "Running", progress=job.progress
             )
-        line = _ended(RunVersion.of(folder))
+        return _ended(RunVersion.of(folder))
     except (HandlerError, OSError) as damage:
         return RunLine("Cannot be read", result=str(damage) if isinstance(damage, HandlerError) else "")
-    return replace(line, state="Failed", result=error) if (error := jobs.last_error(folder)) else line
 
 
 def _described(folder: RunFolder) -> RunLine:
@@ -59,9 +58,6 @@ def _ended(version: RunVersion) -> RunLine:
     line = _described(results.folder)
     if results.is_finished:
         return replace(line, state="Done", result=results.tuning_conclusion or recommendation_of(version).sentence)
-    planned = sum(map(results.planned, results.set_names))
-    is_searching = results.manifest.spec.get("tune") and not results.outputs
-    done = (
-        "Its search is not finished." if is_searching else f"{len(results.outputs):,} of {planned:,} outputs are done."
-    )
-    return replace(line, state="Stopped", result=done)
+    if reason := results.state.reason:
+        return replace(line, state="Failed", result=reason.worded(results.wording))
+    return replace(line, state="Stopped", result=results.what_is_left)

@@ -39,7 +39,7 @@ class Selection(BaseModel):
         others = [name for name in names if name != baseline]
         return self.model_copy(
             update={
-                "score": self.score if self.score in results.manifest.scorers else results.score_named(None),
+                "score": self.score if self.score in results.scores else results.score_named(None),
                 "baseline": baseline,
                 "chosen": self.chosen if self.chosen in names else "",
                 "rival": self.rival and (self.rival if self.rival in others else "".join(others[:1])),
@@ -67,5 +67,6 @@ def slice_columns(results: Results) -> list[str]:
 def _mentions(results: Results, id: str, wanted: str) -> bool:
     case, outputs = results.cases[id], results.by_case.get(id, ())
     texts: list[Any] = [id, case.transcript, case.headline, *case.references]
-    texts += [text for each in outputs for text in (each.text, each.error, *each.earlier_texts, *each.reasons.values())]
+    for output in outputs:
+        texts += [output.error, *(turn.text for turn in output.turns), *output.reasons.values()]
     return any(wanted in text.casefold() for text in texts if text)

@@ -75,5 +75,5 @@ def _values(row: dict[str, str], label: str) -> dict[str, Any]:
         if twice := sorted(own.keys() & values.keys()):
             raise RequestError("is also given among the parameters; keep one", LABELS[twice[0]])
     except RequestError as error:
-        raise RequestError(str(error), label) from None
+        raise error.within(label) from None
     return values | own | (parse_values(f"shots={own['shots']}") if "shots" in own else {})

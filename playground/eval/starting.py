@@ -17,7 +17,7 @@ from playground.eval.jobs import EvalJob, EvalJobs
 from playground.eval.run_store import RunStore
 
 _EARLIER_RUNS = 4  # on the same data, in which outputs are looked for
-_KEPT_OF_A_SPEC = ("scorers", "tune", "until_sure", "margin", "budget", "judge", "forgetting")
+_KEPT_OF_A_SPEC = ("scorers", "tune", "until_sure", "margin", "budget", "judge", "checkpoints", "forgetting")
 
 
 def start_new(jobs: EvalJobs, store: RunStore, plan: Plan, name: str, edited: RunFolder | None) -> EvalJob:
@@ -62,7 +62,5 @@ def _start(jobs: EvalJobs, store: RunStore, plan: Plan, folder: RunFolder, edite
         folder, store.check_quota, [each for path, each in earlier.items() if path not in (folder.path, *busy)]
     )
     jobs.start(plan, job)
-    job.has_started.wait()
-    if job.error:
-        raise job.error
+    job.started.result()
     return job

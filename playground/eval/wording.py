@@ -1,8 +1,9 @@
-"""The eval's messages name flags and a spec's keys. On the page they name its controls."""
+"""The page's words for the options that hints and errors name."""
 
-import re
+from typing import Any
 
 from handler_core.errors import HandlerError
+from handler_core.wording import as_flag, with_hint
 
 LABELS = {
     "limit": "Only the first N prompts",
@@ -26,19 +27,18 @@ LABELS = {
     "margin": "Equal within",
     "budget": "Budget",
     "space": "Search space",
+    "to": "Export as",
 }
 _OF_FIELDS = LABELS | {"scorer": "Scorers", "common": "All sets"}
 
 
-def reworded(text: str) -> str:
-    def control(flag: re.Match[str]) -> str:
-        label = LABELS.get(flag[1].replace("-", "_"))
-        return f"“{label}”" if label else flag[0]
-
-    return re.sub(r"(?<![\w-])--([a-z-]+)", control, text.replace("only with --run-tests", "only on the command line"))
+def as_control(option: str, value: Any) -> str:
+    if option not in LABELS:
+        return f"{as_flag(option, value)} on the command line"
+    return f"“{LABELS[option]}”" + ("" if value is None or value is True else f" set to {value}")
 
 
 def error_text(error: HandlerError) -> str:
     field = (error.field or "").removeprefix("tune.")
     label = _OF_FIELDS.get(field.partition(".")[0], field)
-    return reworded(f"{label}: {error.message}" if label else error.message)
+    return with_hint(f"{label}: {error.message}" if label else error.message, error.hint, as_control)

@@ -5,7 +5,6 @@ import json
 import re
 import zipfile
 
-import pytest
 from playwright.sync_api import expect
 
 from evals import load_run
@@ -125,14 +124,13 @@ def test_nothing_overwrites_a_run_and_a_new_one_reuses_its_outputs(visit, core, 
         assert sorted(each.name for each in tmp_path.iterdir()) == ["kept 问题", "sums-2"]
 
 
-@pytest.mark.slow
 def test_typed_sets_and_added_exchanges_outlive_a_reload_an_edit_and_a_rename(visit, core, tmp_path):
     with served(core, runs_dir=tmp_path) as url:
         me = visit(url).open("Eval")
         me.upload(ROWS)
         me.cell(1, "parameters").fill("stop=END\ntemperature=0")
         me.cell(2, "system").fill("Be brief.")
-        me.page.wait_for_timeout(300)
+        me.page.wait_for_function("handlerLab.saved('Eval sets')?.includes('Be brief.')")
         me.cell(2, "system").dispatch_event("input")  # one that changes nothing is followed by no save of the whole
         me.reload()
         expect(me.cell(2, "system")).to_have_value("Be brief.")
@@ -209,7 +207,6 @@ def test_filters_downloads_and_votes_follow_the_screen_even_after_a_restart(visi
         assert not folder.votes()
 
 
-@pytest.mark.slow
 def test_a_run_goes_on_without_its_page_and_visitors_see_only_their_own(visit):
     core = tiny_core(batch_size=2)
     with served(core, public=True) as url:
@@ -238,7 +235,6 @@ def test_a_run_goes_on_without_its_page_and_visitors_see_only_their_own(visit):
         expect(me.tab.locator(".runs")).to_contain_text(f"{done} reused")
 
 
-@pytest.mark.slow
 def test_until_sure_a_reopened_tuning_and_the_panels_export(visit):
     with served(tiny_core()) as url:
         me = visit(url).open("Eval")
@@ -263,7 +259,6 @@ def test_until_sure_a_reopened_tuning_and_the_panels_export(visit):
         assert json.loads(me.download("Export").read_text())["temperature"] == 0.3
 
 
-@pytest.mark.slow
 def test_one_button_compares_the_checkpoints_of_a_training(visit, tiny_dir, tmp_path, monkeypatch):
     monkeypatch.setitem(BUILT_IN_SETS, "general", write_rows(tmp_path / "general.jsonl", GENERAL))
     for step in (1, 2):

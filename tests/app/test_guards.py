@@ -1,9 +1,11 @@
 """The key, the limits, and what happens when callers or the model misbehave."""
 
 import json
+import select
 import signal
 import socket
-from contextlib import suppress
+from contextlib import closing, suppress
+from http.client import HTTPConnection
 
 import httpx
 import openai
@@ -185,7 +187,7 @@ def test_health_tells_of_a_model_that_keeps_failing(core, url, monkeypatch, capl
     assert httpx.post(url, json={"inputs": "a", "max_tokens": 2}).is_success and httpx.get(url + "health").is_success
 
 
-@pytest.mark.parametrize("ending", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_ends_open_requests_with_an_error(tmp_path, ending):
     with app_process("--model", save_tiny(tmp_path, max_position_embeddings=20000)) as app:
         with httpx.stream(
@@ -240,3 +242,10 @@ def test_any_request_is_accepted_or_gets_our_error(core, way, fields):
     read, valid = way
     with suppress(RequestError):
         assert read(core, valid | fields).requests
+
+
+def test_an_idle_connection_outlives_the_five_seconds_for_which_clients_reuse_it(core):
+    with served(core) as url, closing(HTTPConnection(url.split("/")[2])) as connection:
+        connection.request("GET", "/health")
+        connection.getresponse().read()
+        assert not select.select([connection.sock], [], [], 6)[0]

@@ -50,10 +50,11 @@ def test_a_reload_a_dropped_network_a_restart_and_an_ended_login(visit):
 
         me.page.evaluate("window.wasNotReloaded = true")
         me.wait_for_answers()  # a connection that breaks during an event has its own test
+        me.page.clock.install()
         me.page.context.set_offline(True)
         me.press("Send")
         expect(me.page.locator("#connection")).to_contain_text("try again")
-        me.page.wait_for_timeout(2500)
+        me.page.clock.run_for(2500)  # Gradio would reload after two seconds
         me.page.context.set_offline(False)
         me.write("Send")
         assert me.texts()[:3] == [*before, "a draft"] and me.page.evaluate("window.wasNotReloaded")
@@ -69,7 +70,6 @@ def test_a_reload_a_dropped_network_a_restart_and_an_ended_login(visit):
         assert me.texts()[:5] == [*before, "third"]
 
 
-@pytest.mark.slow
 def test_a_connection_that_breaks_during_a_reply_loses_no_text(visit, url):
     me = visit(url)
     me.set(max_new_tokens=3)
@@ -123,7 +123,6 @@ def test_undo_reverses_whatever_was_done_last(visit, url):
     expect(me.field("Start of the reply")).to_have_value("<think>Twelve times twelve is")
 
 
-@pytest.mark.slow
 def test_a_replaced_draft_and_an_unsaved_edit_come_back(visit, url):
     me = visit(url)
     me.set(max_new_tokens=3)
@@ -192,7 +191,6 @@ def save_preset(me, name, **values):
     expect(me.panel).to_contain_text(f"Saved {name}.")
 
 
-@pytest.mark.slow
 def test_presets_of_two_browser_tabs_keep_their_seeds_and_share_one_side_by_side(visit, url):
     me = visit(url)
     other = visit(url, beside=me)

@@ -181,7 +181,7 @@ def test_side_by_side_on_one_seed(visit, url, smol):
 
 @pytest.mark.parametrize(
     "title",
-    ["Chat", pytest.param("Completion", marks=pytest.mark.slow), pytest.param("Continuation", marks=pytest.mark.slow)],
+    ["Chat", "Completion", "Continuation"],
 )
 def test_the_copied_code_gives_the_tabs_reply(visit, url, title):
     me, typed = visit(url).open(title), {"Chat": "", "Completion": 'It\'s "$HOME"', "Continuation": "Well,"}[title]
@@ -229,7 +229,6 @@ def test_presets_survive_a_restart_and_a_key_gives_a_login(visit):
         expect(me.field("stop")).to_have_value("\\n\nEND")
 
 
-@pytest.mark.slow
 def test_a_model_without_a_template_says_so_and_completes(visit, gpt2):
     with served(gpt2) as url:
         me = visit(url)

@@ -83,7 +83,6 @@ def over_gradio(client, way, question, raw, parameters, fate):
     return result[0]["generated_text"] if way == "/handler" else result.get("outputs", [result])[0]["text"]
 
 
-@pytest.mark.slow
 def test_soak(tiny_dir):
     expected = references()
     limits = {"HANDLER_MAX_WEB_EVALS": str(2 * CLIENTS), "HANDLER_KV_CACHE_MB": "2"}

@@ -54,7 +54,7 @@ class Visitor:
         def offered():  # choices that depend on the browser's storage arrive after the page
             self.field(label).blur()
             self.field(label).click()
-            self.page.wait_for_timeout(200)
+            self.wait_for_frames()
             return wanted.is_visible()
 
         wanted = self.page.get_by_role("option", name=option).first
@@ -63,7 +63,7 @@ class Visitor:
 
     def unfold(self, title):
         self.page.get_by_role("button", name=title).locator("visible=true").click()
-        self.page.wait_for_timeout(300)  # its fields get their values just after they appear
+        self.wait_for_answers()  # its fields get their values just after they appear
 
     def press(self, name):
         self.tab.get_by_role("button", name=name, exact=True).last.click()
@@ -109,11 +109,15 @@ class Visitor:
         self.open_requests.clear()  # those of the old page never report their end
         expect(self.tab).to_be_visible()
 
+    def wait_for_frames(self):
+        """Until the page has drawn what it was told to. Unlike a pause, this waits longer on a busy machine."""
+        self.page.evaluate("async () => { for (let n = 0; n < 15; n++) await new Promise(requestAnimationFrame) }")
+
     def wait_for_answers(self):
         """Until the page waits for no event. One event can start another, so it looks twice."""
 
         def is_idle():
-            self.page.wait_for_timeout(400)
+            self.wait_for_frames()
             return not self.open_requests
 
         wait_until(lambda: is_idle() and is_idle(), TIMEOUT_MS / 1000)

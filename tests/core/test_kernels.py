@@ -1,11 +1,12 @@
 """The compiled kernels: float32's answers, whatever the batch, the chunks, the threads or the CPU."""
 
+import errno
 import os
 import random
-import shutil
 import subprocess
 import sys
 from functools import cache
+from pathlib import Path
 
 import numba
 import pytest
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 
 from handler_core.core import Core
 from handler_core.engine import engine
+from handler_core.engine.kernels.runtime import kernel
 from handler_core.engine.kernels.weights import Matrix, PackedWeight
 from handler_core.settings import Settings
 from tests.helpers import ROOT, Stepped, reply, run_out
@@ -115,9 +117,9 @@ print(*core.engine.runner_choice.fast_paths)
 """
 
 
-def fast_paths_in(script, cwd=ROOT, **variables):
+def fast_paths_in(script, **variables):
     done = subprocess.run(
-        [sys.executable, "-c", script], cwd=cwd, env=os.environ | variables, capture_output=True, text=True
+        [sys.executable, "-c", script], cwd=ROOT, env=os.environ | variables, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-2000:]
     return done.stdout.split()
@@ -128,12 +130,35 @@ def test_without_numba_torchs_path_is_exact():
 
 
 @pytest.mark.skipif("avx2" not in numba.core.codegen.get_host_cpu_features(), reason="needs an x86 CPU")
-def test_avx2_is_exact_from_an_install_that_cannot_cache(tmp_path):
-    """A file stands where each cache folder would go, which stops root too."""
-    for name in ("handler_core", "tests"):
-        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
-    (blocked := tmp_path / "handler_core/engine/kernels/__pycache__").touch()
+def test_avx2_is_exact_for_a_user_who_cannot_cache(tmp_path):
+    """A file stands where the cache's folder would go, which stops root too."""
+    (blocked := tmp_path / "file").touch()
     variables = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
     variables |= {"XDG_CACHE_HOME": str(blocked), "NUMBA_CACHE_DIR": ""}
     script = CHECK + "from handler_core.engine.kernels import tile; print(tile._LANES)"
-    assert fast_paths_in(script, tmp_path, **variables) == ["kernels", "lean_layers", "8"]
+    assert fast_paths_in(script, **variables) == ["kernels", "lean_layers", "8"]
+
+
+def test_a_cached_kernel_is_found_again_and_a_broken_cache_costs_only_time(tmp_path, monkeypatch):
+    def double(number):
+        return 2 * number
+
+    def is_found():
+        dispatcher = kernel()(double)
+        assert dispatcher(21) == 42
+        return bool(dispatcher.stats.cache_hits)
+
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    assert [is_found(), is_found()] == [False, True]
+    (file,) = tmp_path.rglob("*.bin")
+    for damaged in (b"", file.read_bytes()[:-9], file.read_bytes().replace(b"ELF", b"ELK")):
+        file.write_bytes(damaged)
+        assert [is_found(), is_found()] == [False, True]
+
+    def full_disk(path, data):
+        path.touch()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    file.unlink()
+    monkeypatch.setattr(Path, "write_bytes", full_disk)
+    assert not is_found() and not list(file.parent.iterdir())

@@ -5,12 +5,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from evals.backends.local import LocalBackend
+from evals.types.cases import Case, FollowUp
 from handler_core.engine.types import Chunk, Finish
 from handler_core.errors import RequestError
 from handler_core.prompts import Chat
 from handler_core.replies.parser import Parts, ReplyParser, parser_for
 from tests.core.test_text import scripted
-from tests.helpers import user
+from tests.evals.fakes import run_into
+from tests.helpers import always_write, user
 from tests.models import TEMPLATE, tiny_core, tiny_tokenizer
 
 CALL = {"name": "f", "arguments": {"x": 1}}
@@ -77,3 +80,20 @@ def test_template_variables_reach_the_template_and_cannot_replace_it():
     assert "no use for 'think_hard'" in prepared(think_hard=True).warnings[0]
     with pytest.raises(RequestError, match="cannot set chat_template"):
         prepared(chat_template="{{ 1 }}")
+
+
+def test_every_turn_of_an_eval_is_parsed_and_goes_back_without_its_reasoning(tmp_path):
+    tokenizer = tiny_tokenizer(extra=["<|r|>", "<|/r|>"])
+    fields = {
+        "thinking": {"open": "<|r|>", "close": "<|/r|>", "content": "text"},
+        "content": {"close": "<|end|>", "content": "text"},
+    }
+    tokenizer.response_template = {"start_anchor": "[assistant]\n\n", "fields": fields}
+    core, prompts = tiny_core(tokenizer=tokenizer), []
+    always_write(core, "<|r|>Hm<|/r|>yes<|end|>", prompts)
+    case = Case(id="1", messages=user("a"), references=["yes"], follow_ups=[FollowUp(content="b", references=["yes"])])
+    (output,) = run_into(tmp_path, LocalBackend(core), [case], "a", scorers=["exact"]).outputs()
+    assert (
+        output.scores["exact"] == 1 and [(turn.reasoning, turn.answer) for turn in output.turns] == [("Hm", "yes")] * 2
+    )
+    assert "[assistant]\n\nyes<|end|>" in prompts[-1] and "Hm" not in prompts[-1]

@@ -89,7 +89,7 @@ def test_the_export_runs_on_the_stock_containers_libraries(smol, gpt2, adapter_d
 
     script = Path(__file__).with_name("in_container.py")
     command = [CONTAINER_PYTHON, "-I", script, tmp_path / "out", ROOT / "tests/handler-cases.jsonl"]
-    variables = {"HF_HUB_OFFLINE": "1", "NUMBA_CACHE_LOCATOR_CLASSES": ""}  # the kernels must compile there too
+    variables = {"HF_HUB_OFFLINE": "1", "NUMBA_CACHE_DIR": str(tmp_path)}  # the kernels must compile there too
     done = subprocess.run(command, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     found = json.loads(done.stdout)

@@ -7,7 +7,7 @@ import pytest
 from evals import evaluate
 from evals.backends.cluster import RayBackend
 from evals.backends.local import LocalBackend
-from evals.runs.runner import run
+from evals.runs.writer import run
 from handler_core.core import Core
 from handler_core.errors import LoadError, RequestError
 from handler_core.settings import Settings
@@ -44,7 +44,6 @@ def test_two_workers_equal_one_process_also_when_one_is_killed(tiny_dir, tmp_pat
         cluster.check({"adapter": "none"})
 
 
-@pytest.mark.slow
 def test_a_cluster_takes_the_models_in_turn(tiny_dir, tmp_path, request):
     request.addfinalizer(ray.shutdown)
     sets = {"one": {"model": tiny_dir}, "two": {"model": save_tiny(tmp_path, seed=1)}}

@@ -86,7 +86,6 @@ def test_a_layout_that_is_not_shipped_is_said(tmp_path, rows, is_said):
     assert {"hold the whole prompt" in each for each in (said, (tmp_path / "out/README.md").read_text())} == {is_said}
 
 
-@pytest.mark.slow
 def test_verify_notices_a_recipe_that_is_not_applied(tiny_dir, tmp_path, monkeypatch):
     exported(tmp_path, ROWS, {"system": "Classify.", "template": "{question} {hint}"}, tiny_dir)
     assert "3 of 3" in cli("export", tmp_path / "run", "--out", tmp_path / "right", "--verify").stdout
@@ -96,7 +95,7 @@ def test_verify_notices_a_recipe_that_is_not_applied(tiny_dir, tmp_path, monkeyp
     assert done.exit_code == 1 and "0 of 3" in done.stdout
 
 
-@pytest.mark.parametrize("given_as", ["model", pytest.param("named", marks=pytest.mark.slow), "full"])
+@pytest.mark.parametrize("given_as", ["model", "named", "full"])
 def test_weights_that_changed_after_the_run_are_refused_and_an_export_keeps_its_own(
     tiny_dir, tmp_path, monkeypatch, given_as
 ):

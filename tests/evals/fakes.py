@@ -1,16 +1,30 @@
 import json
 
 from evals.backends import LoadedBackend
+from evals.context import EvalContext
 from evals.execution import execute
 from evals.runs import rescoring
-from evals.runs.context import EvalContext
 from evals.runs.plan import Plan
-from evals.scorers import Scoring
+from evals.scorers import Sample, Scoring
 from evals.store.folder import RunFolder
 from evals.types.cases import Case
-from evals.types.records import Generated, Origin, RunSet
+from evals.types.outputs import Generated, Output, Turn
+from evals.types.records import Origin, RunSet
 from evals.types.spec import Spec
 from handler_core.models.info import ModelInfo
+
+
+def written(text, **fields):
+    return Generated(turns=[Turn.parse(text)], **fields)
+
+
+def scored_by(scoring, output, case, eval_set=None):
+    return scoring.at_once([Sample(output, case, eval_set or RunSet(name="a"))], None)[0]
+
+
+def output_of(*texts, finish_reason="stop", in_reasoning=False):
+    turns = [Turn.parse(text, in_reasoning=in_reasoning) for text in texts]
+    return Output(case_id="1", set="a", repeat=0, seed=0, key="k", turns=turns, finish_reason=finish_reason)
 
 
 class Scripted:
@@ -31,7 +45,7 @@ class Scripted:
             if stop.is_set():
                 return
             self.asked.append(task)
-            yield task, Generated(text=self.write(task), finish_reason="stop", new_tokens=10)
+            yield task, written(self.write(task), finish_reason="stop", new_tokens=10)
 
 
 def questions(count, reference="yes"):
@@ -42,7 +56,7 @@ def questions(count, reference="yes"):
 
 def plan_of(cases, *sets, scorers=(), **options):
     spec = Spec.of({"data": [], "sets": list(sets), "scorers": list(scorers)} | options)
-    scoring = Scoring.choose(scorers, cases, own_code=True, has_judge=bool(spec.judge))
+    scoring = Scoring.choose(scorers, cases, own_code=True, judge=spec.judge_set)
     return Plan(spec, "test", cases, [RunSet(**dict(each)) for each in spec.all_sets], scoring)
 
 

@@ -10,11 +10,10 @@ from evals.reports.formats import as_dict
 from evals.reports.report import report
 from evals.runs.plan import make_plan
 from evals.scorers import symbolic
-from evals.types.records import Output
 from evals.types.spec import Spec
 from handler_core.errors import RequestError
 from handler_core.settings import Settings
-from tests.evals.fakes import Scripted, run_into
+from tests.evals.fakes import Scripted, output_of, run_into, scored_by
 from tests.helpers import PROMPTSETS, needs_promptsets
 
 
@@ -24,8 +23,7 @@ def plan_for(rows, scorer=None):
 
 def scored(rows, text, scorer=None, **fields):
     plan = plan_for(rows, scorer)
-    output = Output(case_id="1", set="a", repeat=0, seed=0, key="k", text=text, **{"finish_reason": "stop"} | fields)
-    return plan.scoring.apply(output, plan.cases[0], plan.sets[0])
+    return scored_by(plan.scoring, output_of(text, **fields), plan.cases[0], plan.sets[0])
 
 
 def value(rows, text, scorer=None, **fields):
@@ -115,9 +113,9 @@ def test_gsm8ks_own_solutions_are_right_also_in_the_form_of_openais_samples():
     plan = plan_for(str(PROMPTSETS / "gsm8k_full.jsonl"))
     for case, other in zip(plan.cases, plan.cases[1:], strict=False):
         for text, expected in [(case.references[0], 1), (other.references[0], None)]:
-            output = Output(case_id="1", set="a", repeat=0, seed=0, key="k", text=text.replace("####", "A:"))
+            output = output_of(text.replace("####", "A:"))
             same = text.split("####")[1].replace(",", "") == case.references[0].split("####")[1].replace(",", "")
-            assert plan.scoring.apply(output, case, plan.sets[0]).scores["number"] == (expected or same)
+            assert scored_by(plan.scoring, output, case).scores["number"] == (expected or same)
 
 
 @pytest.mark.parametrize(
@@ -175,7 +173,7 @@ def test_options_that_look_like_letters_or_verdicts(question, options, text):
 def test_late_letters_are_options_where_the_question_lists_them():
     listed = "Shape?\n" + "\n".join(f"({letter}) shape {n}" for n, letter in enumerate("ABCDEFGHIJK"))
     assert value([{"input": listed, "target": each} for each in ("(K)", "(B)")], "The answer is K.") == 1
-    assert plan_for(asked("Y") + asked("N")).scoring.names[0] == "label"
+    assert plan_for(asked("Y") + asked("N")).scoring.deciding == "label"
 
 
 @pytest.mark.parametrize(
@@ -210,8 +208,8 @@ def test_negations_and_spellings_of_classes(classes, text, named):
 )
 def test_an_odd_reference_does_not_change_the_scorer(usual, odd, scorer):
     scoring = plan_for([row for n in range(20) for row in asked(usual.format(n))] + asked(odd)).scoring
-    assert scoring.names[0] == scorer
-    assert scorer in ("math", "contains") or f"except 1 of 21, such as {odd!r}" in scoring.notes[0]
+    assert scoring.deciding == scorer
+    assert scorer in ("math", "contains") or f"except 1 of 21, such as {odd!r}" in scoring.notes[0].text
 
 
 @pytest.mark.parametrize("column", ["label", "answer"])
@@ -263,7 +261,7 @@ def test_a_reference_that_is_no_schema_is_an_error(reference):
 @pytest.mark.parametrize(("text", "opened"), [("<think>It is Oslo", False), ("It is Oslo", True)])
 def test_a_reply_that_is_cut_off_while_thinking_has_no_answer(text, opened):
     rows = [{"question": "?", "answer": "Oslo", "__expected": "not-contains: Bern"}]
-    output = scored(rows, text, finish_reason="length", starts_in_reasoning=opened)
+    output = scored(rows, text, finish_reason="length", in_reasoning=opened)
     assert set(output.scores.values()) == {0} and output.faults == ["cut_off", "still_thinking"]
     assert "while thinking" in output.reasons["contains"]
 
@@ -331,7 +329,7 @@ def test_all_of_a_rows_assertions_must_pass():
 def test_a_threshold_lets_a_share_of_the_assertions_pass(threshold):
     rows = [{"question": "?", "__expected1": "contains: a", "__expected2": "contains: b"} | threshold]
     assert (value(rows, "a"), value(rows, "c")) == (1, 0)
-    assert "Not used" not in plan_for(rows).notes[0]
+    assert "Not used" not in plan_for(rows).notes[0].text
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import json
 import shutil
+import threading
 
 import pytest
 import torch
@@ -7,12 +8,14 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from evals import load_run
+from evals.backends.local import LocalBackend
 from evals.datasets import BUILT_IN_SETS
+from evals.execution import execute
 from evals.training.trainer_folder import with_checkpoints
 from handler_core.core import Core
 from handler_core.errors import RequestError
 from handler_core.settings import Settings
-from tests.evals.fakes import write_rows
+from tests.evals.fakes import Scripted, context_of, plan_of, questions, run_into, write_rows
 from tests.evals.test_cli import cli
 from tests.helpers import user
 from tests.models import generate, save_adapter, save_tiny, tiny_tokenizer
@@ -83,3 +86,40 @@ def test_full_models_load_in_turn_and_one_that_is_known_does_not(tiny_dir, tmp_p
     checkpoint(tmp_path, 3, lambda at: save_tiny(at, seed=3))
     said = cli(*command, "--base", tiny_dir).stderr
     assert "checkpoint-3" in said and "checkpoint-1" not in said
+
+
+def test_forgetting_can_be_switched_off_in_a_config(tiny_dir, tmp_path, command):
+    checkpoint(tmp_path, 2, lambda at: save_adapter(at, tiny_dir, 2))
+    (config := tmp_path / "eval.yaml").write_text("forgetting: false\nsets: {mine: {}}")
+    assert "take the place of the config's sets" in cli(*command, "--config", config).stderr
+    summary = load_run(tmp_path / "run").summary
+    assert list(summary["step"]) == [0, 2] and "loss" in summary and "drift" not in summary
+
+
+def test_forgetting_on_a_server_is_refused_before_anything_is_sent(tmp_path):
+    with pytest.raises(RequestError, match="forgetting: needs the model in this process"):
+        run_into(
+            tmp_path / "run", backend := Scripted(), questions(2), "a", forgetting=True, endpoint="http://127.0.0.1:1"
+        )
+    assert not backend.asked and not (tmp_path / "run").exists()
+
+
+def test_a_stop_during_the_general_set_is_no_finished_run_and_loses_nothing(core, tmp_path, command):
+    stop, units = threading.Event(), []
+
+    def stop_halfway(progress):
+        if "general" in progress.unit and progress.done == 2:
+            stop.set()
+
+    plan = plan_of(questions(2), "base:max_new_tokens=2", forgetting=True)
+    execute(plan, context := context_of(tmp_path / "run", LocalBackend(core), stop=stop, on_progress=stop_halfway))
+    stopped = load_run(context.folder.path).to_dict()
+    assert stopped["state"] == {"phases": {"generation": True, "forgetting": False}, "ending": "stopped"}
+    assert stopped["recommended"] is None
+    execute(
+        plan, context_of(tmp_path / "run", LocalBackend(core), on_progress=lambda progress: units.append(str(progress)))
+    )
+    assert (
+        load_run(context.folder.path).to_dict()["recommended"] == "base"
+        and "4 general prompts for base · 2 reused" in units[-1]
+    )

@@ -28,7 +28,7 @@ def process(*arguments):
     return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
-@pytest.mark.parametrize("ending", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
 def test_a_killed_run_resumes_to_the_results_of_an_unbroken_one(tiny_dir, tmp_path, monkeypatch, ending):
     monkeypatch.setenv("HANDLER_BATCH_SIZE", "2")
     file = write_rows(tmp_path / "p.jsonl", [{"question": f"q{n}", "answer": "a"} for n in range(20)])

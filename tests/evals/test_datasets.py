@@ -75,7 +75,7 @@ def test_the_whole_file_settles_what_an_index_means_or_we_ask():
 
     assert (letters(1, 2, 0), letters(1, 2, 3), letters(1, 2, 3, limit=1)) == ("BCA", "ABC", "A")
     assert (letters(1, 2, answer_as="index1"), letters(7, 1, choices="971")) == ("AB", "BC")
-    with pytest.raises(RequestError, match="--answer-as index0 or --answer-as index1"):
+    with pytest.raises(RequestError, match="answer_as='index0' or answer_as='index1'"):
         letters(1, 2)
     with pytest.raises(RequestError, match="the option's text or an index from 0"):
         letters(0, 1, choices="102")
@@ -152,7 +152,7 @@ def test_shapes(row, prompt, references):
     ],
 )
 def test_what_was_left_out_or_guessed_is_said(tmp_path, text, note):
-    assert note in " ".join(read(saved(tmp_path, "a.yaml", text)).notes)
+    assert note in " ".join(map(str, read(saved(tmp_path, "a.yaml", text)).notes))
 
 
 def test_a_conversation_keeps_its_tool_calls_and_results():
@@ -206,8 +206,8 @@ def test_every_file_format_gives_the_same_cases(tmp_path):
     for file in tmp_path.iterdir():
         assert essence(file) == [(user("One, two?"), ["4"]), (user("No"), ["010"])], file.name
     assert (
-        "not Sheet" in read(tmp_path / "a.XLSX").notes[0]
-        and "Not used: version, tags" in read(tmp_path / "a.json").notes[0]
+        "not Sheet" in read(tmp_path / "a.XLSX").notes[0].text
+        and "Not used: version, tags" in read(tmp_path / "a.json").notes[0].text
     )
 
 
@@ -227,7 +227,7 @@ def test_a_dataset_folder_with_its_split_and_class_names(tmp_path):
         assert essence(source) == [(user("test"), ["good"])] and essence(source, split="train") == [
             (user("train"), ["bad"])
         ]
-        with pytest.raises(RequestError, match="choose one of train, test"):
+        with pytest.raises(RequestError, match="splits train, test. Choose one"):
             read(source, split="dev")
     assert essence(next((tmp_path / "hub/data").glob("test*"))) == [(user("test"), ["good"])]
 

@@ -19,10 +19,12 @@ from evals.datasets.overlap import overlap
 from evals.execution import execute
 from evals.reports.formats import as_dict
 from evals.reports.report import report
+from evals.store.folder import RunFolder
 from evals.types.cases import Case
-from evals.types.records import Generated
+from evals.types.records import ScoreInfo
+from handler_core.errors import RequestError
 from handler_core.settings import Limits
-from tests.evals.fakes import Scripted, context_of, plan_of, questions, rescore, run_into, texts
+from tests.evals.fakes import Scripted, context_of, plan_of, questions, rescore, run_into, texts, written
 from tests.helpers import user
 
 NINE = [f"s{n}:top_k={n + 2}" for n in range(9)]
@@ -64,9 +66,10 @@ def test_picking_the_best_of_equal_sets_does_not_inflate_the_claim(sets, studies
     generator, claims = np.random.default_rng(2), 0
     for _ in range(studies):
         table = pd.DataFrame(drawn(generator, [0] * sets, 100))
-        manifest = SimpleNamespace(sequential=None, lower_is_better=[])
+        manifest = SimpleNamespace(sequential=None)
         results = SimpleNamespace(per_case=lambda score, table=table: table, sign=lambda score: 1, looks=1, texts=table)
-        results.manifest = manifest
+        results.manifest, results.set_names, results.score_by = manifest, list(table), lambda evidence: None
+        results.scores = {"exact": ScoreInfo(evidence="match")}
         claims += _by_score(results, "exact", [])[1]
     assert claims <= 0.05 * studies
 
@@ -143,7 +146,7 @@ def test_a_classifier_with_one_answer_is_not_recommended(tmp_path):
 def test_cut_off_replies_and_one_score_for_all_are_findings(tmp_path):
     class Endless(Scripted):
         def generate(self, tasks, stop):
-            return ((task, Generated(text=task.key, finish_reason="length")) for task in tasks)
+            return ((task, written(task.key, finish_reason="length")) for task in tasks)
 
     found = kinds(Results(run_into(tmp_path, Endless(), numbered(10), *NINE[:2])))
     assert found == {("cut_off", "s0"), ("cut_off", "s1"), ("same_score", None)}
@@ -210,3 +213,30 @@ def test_rows_without_a_reference_are_said_to_be_unscored(tmp_path):
     cases = [*questions(3), Case(id="open", messages=user("q"))]
     results = Results(run_into(tmp_path, Scripted(), cases, "a", "b:top_k=3", scorers=["exact"]))
     assert any("1 of 4 prompts count in no mean of exact" in each and "case open" in each for each in results.notes)
+
+
+@pytest.mark.parametrize("rivals", [0, 1, 4])
+@pytest.mark.parametrize(("wins", "losses"), [(7, 1), (1, 7), (8, 1), (9, 1), (11, 1), (1, 9), (14, 1), (6, 0)])
+def test_the_verdicts_and_the_recommendation_tell_one_story(tmp_path, wins, losses, rivals):
+    def write(task):
+        number, top_k = int(task.case_id), task.parameters["top_k"]
+        is_right = number >= 30 or (number < wins if top_k == 3 else wins <= number < wins + losses)
+        return f"answer {number}" if is_right else task.key
+
+    results = Results(run_into(tmp_path, Scripted(write), numbered(60), *NINE[: 2 + rivals]))
+    recommendation, outcome = recommend(results), within(results)[0].outcome
+    assert (outcome == "unclear") == (recommendation.set is None) == ("No set is shown" in recommendation.sentence)
+    assert outcome == "unclear" or (wins, losses) != (7, 1)  # the exact test gives p = 0.07
+
+
+def test_a_small_budget_is_kept_or_refused(tmp_path):
+    run_into(tmp_path / "kept", backend := Scripted(), numbered(200), *NINE[:2], until_sure=True, budget=50)
+    assert len(backend.asked) == 4 and "budget ran out" in recommend(Results(RunFolder(tmp_path / "kept"))).sentence
+    with pytest.raises(RequestError, match=r"budget: is too small.*at least 180"):
+        run_into(tmp_path / "refused", backend := Scripted(), numbered(200), *NINE, until_sure=True, budget=50)
+    assert len(backend.asked) == 9
+
+
+def test_a_set_whose_outputs_all_failed_is_dropped_also_where_lower_is_better():
+    losses = {"failed": np.full(16, np.nan), "a": -np.linspace(1, 2, 16), "b": -np.linspace(2, 1, 16)}
+    assert elimination.beaten(losses, 3, 5) == {"failed": ""}

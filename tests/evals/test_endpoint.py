@@ -9,7 +9,7 @@ import pytest
 from evals.backends import http
 from evals.backends.endpoint import EndpointBackend
 from evals.backends.local import LocalBackend
-from evals.types.cases import Case, Turn
+from evals.types.cases import Case, FollowUp
 from handler_core.errors import HandlerError, RequestError
 from tests.evals.fakes import questions, run_into, texts
 from tests.helpers import served, user
@@ -51,7 +51,7 @@ def test_our_own_server_gives_what_the_local_model_gives_by_both_apis(tmp_path, 
     cases = [
         Case(id="raw", prompt="the red"),
         Case(id="prefill", messages=user("a"), prefill="the "),
-        Case(id="turns", messages=user("a"), follow_ups=[Turn(content="b")]),
+        Case(id="turns", messages=user("a"), follow_ups=[FollowUp(content="b")]),
     ]
     sets = "a:max_tokens=9,do_sample=false", "b:max_tokens=9,min_p=0.1,no_repeat_ngram_size=2,system=Hi"
     run_into(tmp_path / "local", LocalBackend(tiny_core()), cases, *sets)

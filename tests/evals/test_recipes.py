@@ -51,10 +51,10 @@ def test_the_prompt_of_a_recipe(values, expected):
 
 def test_rows_that_are_examples_are_left_out_of_every_set(tmp_path):
     plan = make_plan(Spec.of({"data": ROWS, "grid": {"shots": [0, 3]}, "limit": 4}), Settings())
-    assert [case.id for case in plan.cases] == ["4", "5", "6", "7"] and "left out: 1, 2, 3" in plan.notes[1]
+    assert [case.id for case in plan.cases] == ["4", "5", "6", "7"] and "left out: 1, 2, 3" in plan.notes[1].text
     train = write_rows(tmp_path / "train.jsonl", [ROWS[5], {"question": "x", "answer": "y"}, ROWS[6]])
     plan = make_plan(Spec.of({"data": ROWS, "shots": f"{train}:2"}), Settings())
-    assert "6" not in [case.id for case in plan.cases] and len(plan.cases) == 7 and "1 rows" in plan.notes[1]
+    assert "6" not in [case.id for case in plan.cases] and len(plan.cases) == 7 and "1 rows" in plan.notes[1].text
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ from evals.analysis.verdicts import within
 from evals.analysis.voting import next_pair, preference_pairs, tallies
 from evals.reports.downloads import write_csv, write_jsonl, write_report
 from evals.reports.report import marked, report
-from evals.types.cases import Case, Turn
+from evals.types.cases import Case, FollowUp
+from evals.types.outputs import Turn
 from tests.evals.fakes import Scripted, questions, run_into
 from tests.helpers import user
 
@@ -89,10 +90,13 @@ def test_memory_grows_in_proportion_to_the_outputs(tmp_path):
 
 def test_the_csv_has_every_turn_and_a_negative_number_as_it_is(tmp_path):
     case = Case(
-        id="1", messages=user("First?"), references=["-5"], follow_ups=[Turn(content="Second?", references=["-1+2"])]
+        id="1",
+        messages=user("First?"),
+        references=["-5"],
+        follow_ups=[FollowUp(content="Second?", references=["-1+2"])],
     )
     results = Results(run_into(tmp_path, Scripted(lambda task: "-0.5"), [case], "a"))
-    results.outputs[0].earlier_texts = ["one"]
+    results.outputs[0].turns.insert(0, Turn(answer="one"))
     write_csv(results, tmp_path / "out.csv")
     (row,) = csv.DictReader((tmp_path / "out.csv").read_text(encoding="utf-8-sig").splitlines())
     names = ("prompt", "reference", "text", "prompt_2", "reference_2", "text_2")

@@ -4,18 +4,21 @@ from itertools import count
 from pathlib import Path
 
 import pytest
+import torch
 
 from evals.analysis.results import Results
 from evals.backends.local import LocalBackend
 from evals.store.folder import RunFolder, StorageError
-from evals.types.cases import Case, Turn
+from evals.types.cases import Case, FollowUp
+from evals.types.outputs import Turn
 from handler_core.core import Core
-from handler_core.errors import RequestError
+from handler_core.errors import HandlerError, RequestError
 from handler_core.prompts.recipe import Recipe
 from handler_core.settings import Settings
+from handler_core.wording import Hint, as_flag
 from tests.evals.fakes import Scripted, questions, rescore, run_into, texts
 from tests.helpers import assert_drained, reply, user
-from tests.models import GPT2, SMOL, real_reply
+from tests.models import GPT2, SMOL, real_reply, reference_model
 
 CASES = questions(4)
 
@@ -23,7 +26,7 @@ CASES = questions(4)
 def test_outputs_equal_transformers_for_chat_raw_and_several_turns(smol, tmp_path):
     cases = [
         Case(id="raw", prompt="The capital of France is", parameters={"max_new_tokens": 99}),
-        Case(id="turns", messages=user("Name a fruit."), follow_ups=[Turn(content="Another.")]),
+        Case(id="turns", messages=user("Name a fruit."), follow_ups=[FollowUp(content="Another.")]),
     ]
     run_into(tmp_path, LocalBackend(smol), cases, "a:temperature=0,max_new_tokens=6")
     first = real_reply(SMOL, user("Name a fruit."), 6)
@@ -209,3 +212,28 @@ def test_a_set_stays_under_its_own_model_and_one_that_cannot_is_named(tmp_path):
     assert [each.info.model for each in results.manifest.sets] == ["checkpoint-10", "checkpoint-30"]
     results = Results(run_into(tmp_path, later, questions(5), "c30", keep_other_sets=True))
     assert results.set_names == ["c30"] and "The earlier set c10 lacks outputs" in " ".join(results.notes)
+
+
+def test_a_failure_is_stored_in_its_folder_until_the_run_is_done(tmp_path):
+    def failing(task):
+        raise HandlerError("The server went away.", hint=Hint("Name another", "endpoint"))
+
+    with pytest.raises(HandlerError):
+        run_into(tmp_path / "run", Scripted(failing), CASES, "a")
+    renamed = RunFolder((tmp_path / "run").rename(tmp_path / "renamed"))
+    run_into(tmp_path / "run", Scripted(), CASES, "a")
+    assert Results(RunFolder(tmp_path / "run")).state.ending is None and Results(renamed).state.ending == "failed"
+    assert "The run failed. The server went away. Name another with --endpoint." in Results(renamed, as_flag).notes
+    assert "The run failed. The server went away. Name another with endpoint=…." in Results(renamed).notes
+    assert not Results(run_into(renamed.path, Scripted(), CASES, "a")).problems
+
+
+def test_the_logprob_of_an_answer_leaves_out_its_reasoning(smol, tmp_path):
+    model, tokenizer = reference_model(SMOL)
+    case = Case(id="1", prompt="The capital of France is")
+    (output,) = run_into(tmp_path, LocalBackend(smol), [case], "a:temperature=0,max_new_tokens=4").outputs()
+    ids = torch.tensor([tokenizer.encode(case.prompt + output.text)])
+    logprobs = model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])
+    assert output.turns[0].logprob == pytest.approx(logprobs[-4:].sum().item(), abs=1e-3)
+    tokens = [("<think>", -1), ("yes", -2), ("</think>", -4), ("\n\n", -8), ("yes", -16), ("<|end|>", -32)]
+    assert Turn.parse("<think>yes</think>\n\nyes").with_logprob(tokens).logprob == -48

@@ -4,24 +4,22 @@ import socket
 import pytest
 import sacrebleu
 
+from evals import load_run
 from evals.datasets import ReadOptions, read_cases
 from evals.scorers import Scoring, sandbox
 from evals.scorers.faults import faults_of
-from evals.types.cases import Case, Turn
-from evals.types.records import Output, RunSet
+from evals.types.cases import Case, FollowUp
+from evals.types.outputs import Turn
 from handler_core.errors import RequestError
 from handler_core.settings import Limits
+from tests.evals.fakes import Scripted, output_of, questions, run_into, scored_by
 from tests.helpers import PROMPTSETS, needs_promptsets
 
 
 def scored(spec, text, reference="x", earlier=(), **fields):
     case = Case(**{"id": "1", "prompt": "p", "references": [reference]} | fields)
-    output = Output(
-        case_id="1", set="a", repeat=0, seed=0, key="k", text=text, earlier_texts=earlier, finish_reason="stop"
-    )
-    return Scoring.choose([spec], [case], run_tests=spec == "tests", own_code=True).apply(
-        output, case, RunSet(name="a")
-    )
+    scoring = Scoring.choose([spec], [case], run_tests=spec == "tests", own_code=True)
+    return scored_by(scoring, output_of(*earlier, text), case)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +63,8 @@ def test_a_prefill_counts_as_part_of_the_answer_and_turns_are_averaged():
     assert scored("exact", " 1}", '{"a": 1}', prefill='{"a":').scores["exact"] == 1
     assert scored("exact", "b", "b", prefill="a").scores["exact"] == 1
     assert (
-        scored("exact", "no", "A", ["A"], follow_ups=[Turn(content="then?", references=["B"])]).scores["exact"] == 0.5
+        scored("exact", "no", "A", ["A"], follow_ups=[FollowUp(content="then?", references=["B"])]).scores["exact"]
+        == 0.5
     )
 
 
@@ -136,8 +135,10 @@ def test_humanevals_own_solutions_pass():
 def test_the_scorer_is_chosen_from_the_file_and_peoples_answers_have_no_faults(name, scorer):
     cases = read_cases(PROMPTSETS / name, ReadOptions(), Limits()).cases
     scoring = Scoring.choose([], cases)
-    assert scoring.names[0] == scorer and scorer in scoring.notes[0]
-    assert sum(bool(faults_of(each, "stop")) for case in cases for each in case.references) <= len(cases) / 100
+    assert scoring.deciding == scorer and scorer in scoring.notes[0].text
+    assert (
+        sum(bool(faults_of(Turn.parse(each), "stop")) for case in cases for each in case.references) <= len(cases) / 100
+    )
 
 
 @pytest.mark.parametrize(
@@ -152,4 +153,16 @@ def test_the_scorer_is_chosen_from_the_file_and_peoples_answers_have_no_faults(n
     ],
 )
 def test_faults(text, reason, faults):
-    assert faults_of(text, reason) == faults
+    assert faults_of(Turn.parse(text), reason) == faults
+
+
+@pytest.mark.parametrize("name", ["clean", "loss", "label", "pairwise"])
+def test_an_own_scorer_is_not_taken_for_ours_of_the_same_name(tmp_path, name):
+    def function(text, row):
+        return 0.25
+
+    function.__name__ = name
+    folder = run_into(tmp_path, Scripted(), questions(10), "a", "b:top_k=2", scorers=[function])
+    run = load_run(folder.path)
+    assert set(run.outputs[name]) == {0.25} and not {"perplexity", "macro_f1"} & set(run.summary)
+    assert "only faults" not in run.to_dict()["recommendation"]

@@ -1,15 +1,19 @@
 import math
 import random
 import threading
+from contextlib import suppress
 
 import pytest
 
 from evals.analysis.results import Results
+from evals.context import StoppedError
+from evals.runs.writer import RunWriter
 from evals.store.folder import RunFolder
-from evals.strategies.tuning import distributions, tune
+from evals.strategies.space import distributions
+from evals.strategies.tuning import tune
 from evals.types.sets import parse_grid
 from handler_core.errors import RequestError
-from tests.evals.fakes import Scripted, context_of, plan_of, questions, rescore
+from tests.evals.fakes import Scripted, context_of, plan_of, questions, rescore, run_into
 
 SPACE = ["temperature=0.1:1.5", "top_p=0.5:1"]
 CASES = questions(200)
@@ -25,7 +29,9 @@ def peaked(task):
 def tuned(path, backend, budget, cases=CASES, seed=0, **options):
     search = {"budget": budget, "space": SPACE}
     plan = plan_of(cases, "baseline:temperature=1.2,top_p=0.7", scorers=["exact"], seed=seed, tune=search)
-    return tune(plan, context_of(path, backend, **options))
+    with suppress(StoppedError):
+        return tune(RunWriter(plan, context_of(path, backend, **options)))
+    return None
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -74,3 +80,13 @@ def test_a_budget_that_is_too_small_says_what_would_do(tmp_path):
 def test_a_bad_space_is_refused(spec):
     with pytest.raises(RequestError):
         distributions(parse_grid([spec]))
+
+
+@pytest.mark.parametrize(
+    ("name", "low", "high"), [("epsilon_cutoff", 0.0003, 0.003), ("min_p", 0.004, 0.016), ("top_h", 0.001, 0.9)]
+)
+def test_candidates_vary_within_their_range(tmp_path, name, low, high):
+    search = {"budget": 3000, "space": [f"{name}={low}:{high}"]}
+    run_into(tmp_path, backend := Scripted(), questions(20), "baseline", tune=search)
+    tried = {task.parameters[name] for task in backend.asked if name in task.parameters}
+    assert len(tried) > 4 and low <= min(tried) and max(tried) <= high

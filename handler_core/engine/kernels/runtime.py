@@ -10,6 +10,8 @@ import numba
 import torch
 from numba.core.codegen import get_host_cpu_features
 
+from handler_core.engine.kernels.cache import KernelCache
+
 # NUMBA_CPU_NAME and NUMBA_CPU_FEATURES lower the target.
 _STATED = numba.config.CPU_FEATURES
 FEATURES = {
@@ -28,10 +30,9 @@ def kernel(*, parallel: bool = False, is_inner: bool = False) -> Callable[[Calla
         options["parallel"] = parallel
         if is_inner:
             return numba.njit(no_cpython_wrapper=True, **options)(function)
-        try:
-            return numba.njit(cache=True, **options)(function)
-        except RuntimeError:  # neither the install nor the home folder can be written
-            return numba.njit(**options)(function)
+        dispatcher = numba.njit(**options)(function)
+        dispatcher._cache = KernelCache(function)
+        return dispatcher
 
     return compiled
 

@@ -1,0 +1,55 @@
+"""What an eval works with: the models, the folder, and whoever waits for it."""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from evals.backends import Backends
+from evals.store.folder import RunFolder
+from evals.types.outputs import Generated
+from evals.types.progress import Progress
+from evals.types.records import Judgement
+from evals.types.sets import EvalSet
+from evals.types.tasks import Task
+
+
+class StoppedError(Exception):
+    """The eval was asked to stop, and has work left."""
+
+
+@dataclass
+class EvalContext:
+    backends: Backends
+    folder: RunFolder
+    stop: threading.Event = field(default_factory=threading.Event)
+    on_progress: Callable[[Progress], object] = lambda progress: None
+    earlier_runs: Sequence[RunFolder] = ()  # whose outputs and judgements may be reused; they are only read
+
+    def raise_if_stopped(self) -> None:
+        if self.stop.is_set():
+            raise StoppedError
+
+    def answer(self, model: EvalSet, tasks: Sequence[Task], keep: Callable[[Task, Generated], None]) -> None:
+        """Have a model do the tasks, and hand each result to `keep` as it finishes."""
+        if not tasks:
+            return
+        self.raise_if_stopped()
+        unanswered = len(tasks)
+        with closing(self.backends.open(model).generate(tasks, self.stop)) as results:
+            for task, generated in results:
+                keep(task, generated)
+                unanswered -= 1
+        if unanswered:
+            raise StoppedError
+
+    @cached_property
+    def judgements(self) -> dict[str, Judgement]:
+        """All that scorers' models have said so far, by key."""
+        folders = (*self.earlier_runs, self.folder)
+        return {judgement.key: judgement for folder in folders for judgement in folder.judgements()}
+
+    def keep_judgement(self, judgement: Judgement) -> None:
+        self.folder.append(self.folder.judgements_file, judgement)
+        self.judgements[judgement.key] = judgement

@@ -1,0 +1,19 @@
+"""What a user should know of how their input was understood and run."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from handler_core.wording import Hint, Wording, as_key, with_hint
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+    hint: Hint | None = None
+    kind: Literal["columns", "scoring", "warning"] = "warning"  # a warning tells of a guess, or of something left out
+
+    def worded(self, wording: Wording) -> str:
+        return with_hint(self.text, self.hint, wording)
+
+    def __str__(self) -> str:
+        return self.worded(as_key)

@@ -1,0 +1,120 @@
+"""What a set wrote for a case. These are stored, so a change here needs a new format version and a migration."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+from pydantic import BaseModel, Field, computed_field, field_serializer
+
+from evals.types.cases import digest
+from handler_core.prompts.messages import ToolCall
+from handler_core.replies import tool_calls
+from handler_core.replies.reasoning import split_reasoning
+
+NOT_GENERATED = "not_generated"  # the finish reason where only likelihoods were wanted
+LOWEST_LOGPROB = -1e30  # JSON has no infinity
+
+
+class Turn(BaseModel):
+    """One reply of the model, in its parts. It does not repeat the prefill."""
+
+    answer: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = []
+    is_unfinished: bool = False  # it was cut off inside its reasoning
+    written: str | None = None  # the whole reply, where that is more than the answer
+    logprob: float | None = None  # of all tokens after the reasoning
+
+    @classmethod
+    def parse(cls, text: str, *, in_reasoning: bool = False) -> Self:
+        """Read a text with `<think>` and `<tool_call>` tags. `in_reasoning` says that the prompt opened the first."""
+        split = split_reasoning(text, opened=in_reasoning)
+        answer, calls = tool_calls.split_tool_calls(split.answer)
+        turn = cls(answer=answer, reasoning=split.reasoning, tool_calls=calls, is_unfinished=split.unfinished)
+        return turn.written_as(text)
+
+    def written_as(self, text: str) -> Self:
+        return self.model_copy(update={"written": None if text == self.answer else text})
+
+    def with_logprob(self, tokens: Sequence[tuple[str, float]]) -> Self:
+        """`tokens` are the text and the logprob of each token that was generated."""
+        start = 0
+        if self.reasoning:
+            whole = "".join(text for text, _ in tokens)
+            end_of_reasoning = whole.find(self.reasoning) + len(self.reasoning)
+            start = max(end_of_reasoning, whole.find(self.answer, end_of_reasoning))
+        logprob, position = 0.0, 0
+        for text, token_logprob in tokens:
+            position += len(text)
+            if position > start:
+                logprob += token_logprob
+        is_known = bool(tokens) and not self.is_unfinished
+        return self.model_copy(update={"logprob": round(max(logprob, LOWEST_LOGPROB), 6) if is_known else None})
+
+    @property
+    def text(self) -> str:
+        return self.answer if self.written is None else self.written
+
+    @property
+    def answer_with_calls(self) -> str:
+        """All but the reasoning. Calls that the model wrote in tags keep their spelling."""
+        if self.tool_calls and tool_calls.OPEN in self.text:
+            return split_reasoning(self.text).answer
+        return self.answer + "".join(map(tool_calls.as_tagged, self.tool_calls))
+
+
+class Generated(BaseModel):
+    """What the model wrote for one task."""
+
+    turns: list[Turn] = Field(default_factory=lambda: [Turn()], min_length=1)  # one that failed is empty
+    finish_reason: str = "error"
+    likelihoods: dict[str, tuple[float, int]] = {}  # by the digest of a continuation: its logprob and its tokens
+    token_ids: tuple[list[int], list[int]] | None = None  # of the last prompt and its reply, where a task wants them
+    prompt_tokens: int = 0
+    new_tokens: int = 0
+    tokens_per_second: float | None = None
+    mean_logprob: float | None = None
+    warnings: list[str] = []
+    error: str | None = None
+    first_token: dict[str, float] = Field({}, exclude=True)  # its alternatives' logprobs, where a task wants them
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def text(self) -> str:
+        """The last reply, as it was written."""
+        return self.turns[-1].text
+
+    @property
+    def has_reply(self) -> bool:
+        return self.finish_reason != NOT_GENERATED
+
+    @field_serializer("turns")
+    def _without_empty_parts(self, turns: list[Turn]) -> list[dict[str, Any]]:
+        return [{"answer": turn.answer} | turn.model_dump(exclude_defaults=True) for turn in turns]
+
+
+class Output(Generated):
+    """A line of results.jsonl."""
+
+    case_id: str
+    case_key: str = ""  # joins it to its case; empty in format 1
+    set: str
+    repeat: int
+    seed: int
+    key: str  # covers all that decides the text
+    scores: dict[str, float] = {}
+    reasons: dict[str, str] = {}
+    details: dict[str, Any] = {}  # what a score's own table is made of
+    faults: list[str] = []
+    score_error: str | None = None
+    score_key: str = ""  # covers all that decides the scores
+
+    def belongs_to(self, case_key: str | None) -> bool:
+        """`case_key` is that of the case with this output's id, if there is one."""
+        return case_key is not None and self.case_key in ("", case_key)
+
+
+def scores_digest(outputs: Iterable[Output], score: str) -> str:
+    """A conclusion that was drawn from these scores holds only while this stays the same."""
+    return digest(
+        sorted((output.set, output.key, output.scores[score]) for output in outputs if score in output.scores)
+    )
