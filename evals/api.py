@@ -88,8 +88,8 @@ def evaluate(
     `options` are the other flags of `handler-eval run`, such as `grid={"temperature": [0, 1]}`, `repeats`, `seed`,
     `limit`, `until_sure`, `judge`, `train`, `adapters` or `endpoint`, and `tune={"budget": ..., "space": ...}`.
     """
-    given = {"sets": sets, "model": model, "dtype": dtype and str(dtype).removeprefix("torch."), "common": common}
-    spec = Spec.of(options | given | {"data": _rows(data), "scorers": scorers})
+    keys = {"sets": sets, "model": model, "dtype": dtype and str(dtype).removeprefix("torch."), "common": common}
+    spec = Spec.of(options | keys | {"data": _rows(data), "scorers": scorers})
     scratch = tempfile.TemporaryDirectory(prefix="eval-")
     folder = RunFolder(Path(out or scratch.name))
     plan = plan_for_folder(spec, folder)

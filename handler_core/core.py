@@ -46,15 +46,19 @@ class Core:
         run: Callable[[Callable[[], Any]], Any] = operator.call if on_zero_gpu() else run_on_temporary_thread
         loaded = loaded or run(lambda: load(settings))
         self.adapters = loaded.adapters
-        by_tokenizer = {id(each): each for each in loaded.tokenizers.values()}
-        encoders = {key: PromptEncoder(Vocabulary(each, loaded.model), settings) for key, each in by_tokenizer.items()}
+        by_tokenizer = {id(tokenizer): tokenizer for tokenizer in loaded.tokenizers.values()}
+        encoders = {
+            key: PromptEncoder(Vocabulary(tokenizer, loaded.model), settings) for key, tokenizer in by_tokenizer.items()
+        }
         self._encoders = {
-            name: encoders[id(each)]
-            for name, each in loaded.tokenizers.items()
+            name: encoders[id(tokenizer)]
+            for name, tokenizer in loaded.tokenizers.items()
             if name or not self.adapters.base_is_changed
         }
         self.vocabulary = self.encoder().vocabulary
-        self.vocabulary.eos_ids = frozenset().union(*(each.vocabulary.eos_ids for each in self._encoders.values()))
+        self.vocabulary.eos_ids = frozenset().union(
+            *(encoder.vocabulary.eos_ids for encoder in self._encoders.values())
+        )
         self._model_defaults, warnings = model_defaults(loaded.model, settings)
         for warning in warnings:
             logger.warning(warning)
@@ -118,9 +122,9 @@ class Core:
     def prepare_scoring(self, prompt: str | Chat, text: str, parameters: object, *, ends_turn: bool) -> Request:
         """A background request for the logprobs of `text` after the prompt. Sampling parameters do not count."""
         check_prompts([prompt], self.settings)
-        given = self._resolve(parameters)
-        ids, start, warnings = self.encoder(given.adapter).encode_continuation(
-            prompt, text, given.chat_template_kwargs, ends_turn=ends_turn
+        params = self._resolve(parameters)
+        ids, start, warnings = self.encoder(params.adapter).encode_continuation(
+            prompt, text, params.chat_template_kwargs, ends_turn=ends_turn
         )
         self.settings.enforce("max_prompt_tokens", len(ids), "prompt tokens")
         self.settings.enforce("max_scored_tokens", len(ids) - start, "scored tokens")
@@ -130,15 +134,15 @@ class Core:
             )
         if start >= len(ids):
             raise RequestError("has no token to score", "the reference")
-        adapter = self.adapters.choose(given.adapter, given.adapter_scale)
+        adapter = self.adapters.choose(params.adapter, params.adapter_scale)
         return Request(
             ids, Params(), 0, adapter, score_from=start, generates=False, background=True, warnings=tuple(warnings)
         )
 
     def prepare_distributions(self, ids: list[int], start: int, parameters: object, among: int | Any) -> Request:
         """A background request for the distribution of each token from `start` on. See `Request.distributions`."""
-        given = self._resolve(parameters)
-        adapter = self.adapters.choose(given.adapter, given.adapter_scale)
+        params = self._resolve(parameters)
+        adapter = self.adapters.choose(params.adapter, params.adapter_scale)
         self.vocabulary.check_ids(ids if isinstance(among, int) else [*ids, int(among.max())], "the base's tokens")
         return Request(
             ids, Params(), 0, adapter, score_from=start, distributions=among, generates=False, background=True
@@ -228,13 +232,15 @@ class Core:
                     f"the queue of {self.settings.max_queue} replies is full (HANDLER_MAX_QUEUE); try again"
                 )
             if limited and self.settings.is_public:
-                own = sum(
-                    each.unfinished
-                    for each in self._callers_streams
-                    if each.caller == submission.caller and each.is_open
+                under_way = sum(
+                    stream.unfinished
+                    for stream in self._callers_streams
+                    if stream.caller == submission.caller and stream.is_open
                 )
-                if own and own + submission.size > self.settings.max_caller_queue:
-                    raise BusyError(f"you have {own} replies under way already (HANDLER_MAX_CALLER_QUEUE); try again")
+                if under_way and under_way + submission.size > self.settings.max_caller_queue:
+                    raise BusyError(
+                        f"you have {under_way} replies under way already (HANDLER_MAX_CALLER_QUEUE); try again"
+                    )
             self.driver.submit(submission)
 
     def _report(self, reply: Reply) -> None:

@@ -104,7 +104,7 @@ def always_write(core, text, prompts=None):
         for index, request in enumerate(submission.requests, submission.first_index):
             if prompts is not None:
                 prompts.append(core.vocabulary.decode(request.prompt_ids))
-            sequence = Sequence(request, index, 0, core.vocabulary, submission.emit, submission.cancelled)
+            sequence = Sequence(request, 0, index, core.vocabulary, submission.emit, submission.cancelled)
             for id in ids:
                 if not sequence.finished:
                     sequence.append(id)

@@ -42,8 +42,8 @@ def are_equal(scores: Scores, margin: float, sets: int, looks: int) -> bool:
     alpha = 2 * ALPHA / sets / looks
     differences = (paired(*_scored_in_both(*pair), alpha=alpha) for pair in combinations(scores.values(), 2))
     return all(
-        each.count > 1 and min(worst_plausible(each, sign, alpha) for sign in (1, -1)) >= -margin
-        for each in differences
+        difference.count > 1 and min(worst_plausible(difference, sign, alpha) for sign in (1, -1)) >= -margin
+        for difference in differences
     )
 
 

@@ -93,7 +93,9 @@ class Results:
         ids: dict[str, list[str]] = defaultdict(list)
         for case in self.cases.values():
             value = case.column(column)
-            for label in {as_text(each).strip() for each in (value if isinstance(value, list) and value else [value])}:
+            for label in {
+                as_text(entry).strip() for entry in (value if isinstance(value, list) and value else [value])
+            }:
                 ids[label or "(none)"].append(case.id)
         if len(ids) > _MAX_SLICES:
             raise RequestError(f"has {len(ids):,} different values, and at most {_MAX_SLICES} make slices", column)
@@ -249,7 +251,7 @@ class Results:
             name: estimate(values.dropna(), is_share=self.sign(score) > 0)
             for name, values in self.per_case(score).items()
         }
-        summary = pd.DataFrame([vars(each) for each in intervals.values()], index=self.set_names)
+        summary = pd.DataFrame([vars(interval) for interval in intervals.values()], index=self.set_names)
         summary = summary.rename(columns={"count": "prompts"}).join(self._pass_rates(score))
         for other, info in self.scores.items():
             if other != score and info.evidence != "faults":

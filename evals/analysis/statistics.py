@@ -78,7 +78,7 @@ def worst_plausible(difference: Difference, sign: int, alpha: float = ALPHA) -> 
 
 def sign_test(points: ArrayLike) -> float:
     """The p-value of wins (1) against losses (0). Ties count for neither."""
-    wins, losses = (int(np.count_nonzero(np.asarray(points) == each)) for each in (1, 0))
+    wins, losses = (int(np.count_nonzero(np.asarray(points) == outcome)) for outcome in (1, 0))
     return min(1.0, 2 * float(special.bdtr(min(wins, losses), wins + losses, 0.5))) if wins + losses else 1.0
 
 
@@ -88,10 +88,10 @@ def corrected_rate(votes: ArrayLike, judged: ArrayLike, all_judged: ArrayLike) -
     `judged` are the judge's points where there are votes. They get the weight that the votes show them to deserve, and
     the variance has one more disagreement, so that a few agreements are not certain.
     """
-    own, its, every = (np.asarray(each, dtype=float) for each in (votes, judged, all_judged))
-    count = len(own)
-    weight = float(np.clip(np.cov(own, its)[0, 1] / its.var(ddof=1), 0, 1)) if its.var() else 0.0
-    residuals = own - weight * its
+    voted, its, every = (np.asarray(points, dtype=float) for points in (votes, judged, all_judged))
+    count = len(voted)
+    weight = float(np.clip(np.cov(voted, its)[0, 1] / its.var(ddof=1), 0, 1)) if its.var() else 0.0
+    residuals = voted - weight * its
     mean = float(np.clip(weight * every.mean() + residuals.mean(), 0, 1))
     deviation = math.sqrt((count * residuals.var() + 1) / (count - 2))
     error = math.sqrt(deviation**2 / count + weight**2 * every.var() / len(every))

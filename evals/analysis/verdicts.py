@@ -130,7 +130,8 @@ def between(
     """The new run's sets against the old run's of the same name, or against one baseline. Rows pair by content."""
     score = new.score_named(old.score_named(score))
     rules = [
-        {each for each in run.manifest.spec.get("scorers", ()) if each.startswith(f"{score}:")} for run in (old, new)
+        {scorer for scorer in run.manifest.spec.get("scorers", ()) if scorer.startswith(f"{score}:")}
+        for run in (old, new)
     ]
     if all(rules) and rules[0] != rules[1]:
         one, other = map(list_names, rules)
@@ -158,13 +159,13 @@ def between(
 def left_out(old: Results, new: Results, verdicts: list[Verdict], names: list[str]) -> list[Note]:
     """Notes on the prompts, and on those of the named sets, that `between` did not cover."""
     notes = []
-    if (count := min(each.difference.count for each in verdicts)) < len(new.cases):
+    if (count := min(verdict.difference.count for verdict in verdicts)) < len(new.cases):
         notes.append(
             Note(
                 f"Only {count:,} of the {len(new.cases):,} prompts of {new.name} pair with a scored one of {old.name}."
             )
         )
-    if alone := [name for name in names if name not in {each.set for each in verdicts}]:
+    if alone := [name for name in names if name not in {verdict.set for verdict in verdicts}]:
         text = f"Not compared, since {old.name} has no set of that name: {list_names(alone)}."
         notes.append(Note(text, Hint("Compare them all against one", "baseline")))
     return notes
@@ -196,9 +197,9 @@ def _are_equal(texts: pd.Series, others: pd.Series) -> bool:
 
 
 def _verdicts(pairs: list[_Pair], score: str, sign: int, looks: int) -> list[Verdict]:
-    both = [pd.concat([each.scores, each.baseline_scores], axis=1).dropna().to_numpy().T for each in pairs]
-    differences = [paired(own, other, is_share=sign > 0, alpha=ALPHA / looks) for own, other in both]
-    adjusted = holm([min(1.0, each.p * looks) for each in differences])
+    both = [pd.concat([pair.scores, pair.baseline_scores], axis=1).dropna().to_numpy().T for pair in pairs]
+    differences = [paired(scores, other, is_share=sign > 0, alpha=ALPHA / looks) for scores, other in both]
+    adjusted = holm([min(1.0, difference.p * looks) for difference in differences])
     return [
         Verdict(
             pair.candidate,
@@ -209,8 +210,8 @@ def _verdicts(pairs: list[_Pair], score: str, sign: int, looks: int) -> list[Ver
             len(pairs),
             str(pair.scores.name),
             sign,
-            pair.has_equal_texts and len(own) > 0 and bool((own == other).all()),
+            pair.has_equal_texts and len(scores) > 0 and bool((scores == other).all()),
             p < LEVEL,
         )
-        for pair, (own, other), difference, p in zip(pairs, both, differences, adjusted, strict=True)
+        for pair, (scores, other), difference, p in zip(pairs, both, differences, adjusted, strict=True)
     ]

@@ -64,14 +64,18 @@ def next_pair(results: Results, first: str, second: str) -> Vote | None:
 
 
 def _pair(results: Results, id: str, first: str, second: str) -> Vote | None:
-    outputs = [each for each in results.by_case[id] if each.set in (first, second) and not (each.repeat or each.error)]
-    outputs.sort(key=lambda each: each.key)  # a hash, so the sides are as good as shuffled
+    outputs = [
+        output
+        for output in results.by_case[id]
+        if output.set in (first, second) and not (output.repeat or output.error)
+    ]
+    outputs.sort(key=lambda output: output.key)  # a hash, so the sides are as good as shuffled
     # Only first turns: after them, the two no longer answer the same conversation.
-    texts = [results.as_sent(id, each.set).prefill + each.turns[0].text for each in outputs]
+    texts = [results.as_sent(id, output.set).prefill + output.turns[0].text for output in outputs]
     if len(set(texts)) < 2:
         return None
     case = results.as_sent(id, first)
-    sides = {"sets": [each.set for each in outputs], "keys": [each.key for each in outputs], "texts": texts}
+    sides = {"sets": [output.set for output in outputs], "keys": [output.key for output in outputs], "texts": texts}
     return Vote.model_validate(sides | {"case_id": id, "prompt": case.messages or case.prompt, "winner": None})
 
 
@@ -81,10 +85,10 @@ def tallies(results: Results) -> list[Tally]:
         first, second = sorted(vote.sets, key=results.set_names.index)
         points[first, second][vote.case_id] = 0.5 if vote.winner is None else float(vote.sets[vote.winner] == first)
     found = []
-    for (first, second), own in points.items():
+    for (first, second), by_case in points.items():
         judged = _judges_points(results, second) if first == results.set_names[0] else {}
-        both = [(point, judged[id]) for id, point in own.items() if id in judged]
-        found.append(Tally(first, second, [*own.values()], both, [*judged.values()]))
+        both = [(point, judged[id]) for id, point in by_case.items() if id in judged]
+        found.append(Tally(first, second, [*by_case.values()], both, [*judged.values()]))
     return found
 
 
@@ -118,7 +122,7 @@ def preference_pairs(results: Results) -> Iterator[dict[str, Any]]:
 def _is_current(vote: Vote, results: Results) -> bool:
     """Whether the run still has both outputs."""
     return {*zip(vote.sets, vote.keys, strict=True)} <= {
-        (each.set, each.key) for each in results.by_case.get(vote.case_id, ())
+        (output.set, output.key) for output in results.by_case.get(vote.case_id, ())
     }
 
 

@@ -181,7 +181,9 @@ class LlamaCppApi(OpenAiApi):
     def __init__(self, connection: Connection, model: str, listed: list[str]) -> None:
         super().__init__(connection, model, listed)
         found = connection.probe("/lora-adapters")
-        self._adapters = {each["id"]: PurePath(each["path"]) for each in found} if isinstance(found, list) else {}
+        self._adapters = (
+            {adapter["id"]: PurePath(adapter["path"]) for adapter in found} if isinstance(found, list) else {}
+        )
 
     def parameters(self, parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         body, warnings = super().parameters(parameters)
@@ -313,7 +315,7 @@ def chat_fields(chat: Chat) -> dict[str, Any]:
     fields: dict[str, Any] = {"messages": messages}
     if chat.tools:
         fields["tools"] = [
-            each if "function" in each else {"type": "function", "function": each} for each in chat.tools
+            tool if "function" in tool else {"type": "function", "function": tool} for tool in chat.tools
         ]
     return fields | {"continue_final_message": True, "add_generation_prompt": False} if chat.prefill else fields
 

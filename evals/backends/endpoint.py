@@ -23,7 +23,9 @@ def choose_api(connection: Connection, model: str | None) -> OpenAiApi | Handler
     listing = connection.probe("/v1/models") if speaks_openai else None
     entries = listing.get("data") if isinstance(listing, dict) else None
     owners = {
-        str(each["id"]): str(each.get("owned_by")) for each in entries or () if isinstance(each, dict) and "id" in each
+        str(entry["id"]): str(entry.get("owned_by"))
+        for entry in entries or ()
+        if isinstance(entry, dict) and "id" in entry
     }
     kind = _BY_OWNER.get(next(iter(owners.values()), ""))
     if (

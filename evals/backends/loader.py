@@ -33,12 +33,12 @@ class BackendLoader:
         self._spec, self._say = spec, say
         self._settings = spec.settings()
         self._open: tuple[Target, Backend] | None = None
-        targets = [self.target(each) for each in [*spec.all_sets, spec.judge_set] if each]
-        self._hosts = {host_of(each.endpoint) for each in targets if each.endpoint}
+        targets = [self.target(eval_set) for eval_set in [*spec.all_sets, spec.judge_set] if eval_set]
+        self._hosts = {host_of(target.endpoint) for target in targets if target.endpoint}
         unused = [
             name for name in ("ray", "adapters", "dtype", "quantization", "revision", "base") if getattr(spec, name)
         ]
-        if unused and all(each.endpoint for each in targets):
+        if unused and all(target.endpoint for target in targets):
             raise RequestError(f"the server has loaded its model; leave out {', '.join(unused)}", "endpoint")
 
     def target(self, eval_set: EvalSet) -> Target:

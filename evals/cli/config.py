@@ -31,11 +31,11 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def _resolved(name: str, value: Any, folder: Path) -> Any:
     if isinstance(value, dict) and name in ("sets", "adapters"):
-        return {key: _resolved("common" if name == "sets" else "model", own, folder) for key, own in value.items()}
+        return {key: _resolved("common" if name == "sets" else "model", inner, folder) for key, inner in value.items()}
     if isinstance(value, dict) and name in ("common", "grid", "tune", "space"):
-        return {key: _resolved(key, own, folder) for key, own in value.items()}
+        return {key: _resolved(key, inner, folder) for key, inner in value.items()}
     if isinstance(value, list) and name != "data":
-        return [_resolved(name, each, folder) for each in value]
+        return [_resolved(name, entry, folder) for entry in value]
     if name == "out" and value is not None:
         return os.path.normpath(folder / str(value))
     if isinstance(value, str) and name == "adapters":

@@ -70,10 +70,10 @@ def show_results(
     for finding in recommendation.findings:
         say(f"{finding.kind}: {finding.message}", "yellow")
     _show_summary(results, score)
-    for each in results.breakdowns()[:_COLUMNS_PER_TABLE]:
-        if len(each.table.columns) <= _MAX_BREAKDOWN_COLUMNS:  # the report has the others
-            say(each.title)
-            _show_table(each.cells)
+    for breakdown in results.breakdowns()[:_COLUMNS_PER_TABLE]:
+        if len(breakdown.table.columns) <= _MAX_BREAKDOWN_COLUMNS:  # the report has the others
+            say(breakdown.title)
+            _show_table(breakdown.cells)
     for line in [*results.notes, *vote_notes(results)]:
         say(line)
     show_verdicts(within(results, score, baseline))

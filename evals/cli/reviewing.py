@@ -136,12 +136,12 @@ def export(
             say(finding.message)
     if verify:
         replays = replay(results, spec, out)
-        differing = [each for each in replays if each.evaluated != each.exported]
+        differing = [replayed for replayed in replays if replayed.evaluated != replayed.exported]
         say(f"{len(replays) - len(differing)} of {len(replays)} replayed outputs match the run.", "bold")
-        for each in differing:
-            at = Prefix.similarity(each.evaluated, each.exported)
-            was, now = each.evaluated[at:][:40], each.exported[at:][:40]
-            say(f"  case {each.case_id}, from character {at}: {was!r} became {now!r}")
+        for replayed in differing:
+            at = Prefix.similarity(replayed.evaluated, replayed.exported)
+            was, now = replayed.evaluated[at:][:40], replayed.exported[at:][:40]
+            say(f"  case {replayed.case_id}, from character {at}: {was!r} became {now!r}")
         if differing and spec.model.dtype != "float32":
             say("On a GPU or another kind of CPU than the run's, 16-bit logits move a little, and texts may differ.")
         if differing:

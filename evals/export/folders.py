@@ -152,8 +152,8 @@ def _request_notes(spec: ExportSpec) -> list[Note]:
         notes.append(
             Note("The profile's system prompt was not evaluated, so it is not shipped.", Hint("Give it", "system"))
         )
-    if own := {name for case in spec.cases for name in spec.parameters_of(case)} - {"seed"}:
-        notes.append(Note(f"The rows differ in {', '.join(sorted(own))}, so a request must give its own."))
+    if of_rows := {name for case in spec.cases for name in spec.parameters_of(case)} - {"seed"}:
+        notes.append(Note(f"The rows differ in {', '.join(sorted(of_rows))}, so a request must give its own."))
     if any(
         isinstance(inputs, list) or "messages" in inputs
         for inputs in map(spec.inputs_of, spec.cases)
@@ -178,5 +178,5 @@ def _placeholders(value: Any, name: str) -> Any:
         with suppress(ValueError):
             value = json.loads(value)
     if isinstance(value, dict):
-        return {key: own if key == "role" else _placeholders(own, key) for key, own in value.items()}
-    return [_placeholders(each, name) for each in value] if isinstance(value, list) else f"Your {name}"
+        return {key: inner if key == "role" else _placeholders(inner, key) for key, inner in value.items()}
+    return [_placeholders(entry, name) for entry in value] if isinstance(value, list) else f"Your {name}"

@@ -39,7 +39,7 @@ class ExportSpec:
         return {
             name: value
             for name, value in first.items()
-            if all(each.parameters.get(name) == value for each in self.cases)
+            if all(case.parameters.get(name) == value for case in self.cases)
         }
 
     @cached_property
@@ -74,12 +74,14 @@ class ExportSpec:
 
     @cached_property
     def recipe(self) -> Recipe:
-        own = self.chosen.recipe
+        evaluated = self.chosen.recipe
         shared = {"prefill": _shared(case.prefill for case in self.cases) or None}
         shared["template"] = shared_template(self.cases)
         if self.mode == "raw":  # in a chat it is only the default, which a conversation's own replaces
             shared["system"] = self.system
-        return own.model_copy(update={name: value for name, value in shared.items() if getattr(own, name) is None})
+        return evaluated.model_copy(
+            update={name: value for name, value in shared.items() if getattr(evaluated, name) is None}
+        )
 
     @property
     def prompt_parts(self) -> list[str]:
@@ -127,24 +129,24 @@ class ExportSpec:
             and not chat.tools
         )
         conversation = chat.with_prefill_as_message() if recipe.prefill is None else chat.messages
-        own = {"messages": conversation} | ({"tools": chat.tools} if chat.tools else {})
+        as_conversation = {"messages": conversation} | ({"tools": chat.tools} if chat.tools else {})
         if recipe.template:
             names = fields_in(recipe.template)
             fields = {name: value for name, value in case.columns.items() if field_name(name) in names}
             only = next(iter(fields.values()))
             if not is_lone:
-                return fields | own
+                return fields | as_conversation
             return only if len(fields) == 1 and isinstance(only, str) and only else fields
         if is_lone:
             return case.question
         if case.messages is None and not recipe.mode:
             return case.to_send(recipe.removing_what_it_replaces())
-        return own if chat.tools else conversation
+        return as_conversation if chat.tools else conversation
 
     def parameters_of(self, case: Case) -> dict[str, Any]:
         """The row's own parameters that the export does not hold."""
-        own = case.parameters.keys() - self.shared_parameters.keys() - self.chosen.parameters.keys()
-        return {name: value for name, value in parameters_of(case, self.chosen).items() if name in own}
+        names = case.parameters.keys() - self.shared_parameters.keys() - self.chosen.parameters.keys()
+        return {name: value for name, value in parameters_of(case, self.chosen).items() if name in names}
 
 
 def _own_system(case: Case) -> str | None:

@@ -25,11 +25,13 @@ def as_dict(
     found = {
         "recommended": recommendation.set,
         "recommendation": recommendation.sentence,
-        "findings": [asdict(each) for each in recommendation.findings],
+        "findings": [asdict(finding) for finding in recommendation.findings],
         "score": score,
         "state": results.state.model_dump(include={"phases", "ending"}),
         **_comparison(results, score, baseline),
-        "breakdowns": {each.title: json.loads(each.table.to_json(orient="index")) for each in results.breakdowns()},
+        "breakdowns": {
+            breakdown.title: json.loads(breakdown.table.to_json(orient="index")) for breakdown in results.breakdowns()
+        },
         "votes": vote_notes(results),
         "notes": results.notes,
     }
@@ -46,10 +48,10 @@ def as_markdown(results: Results, score: str | None, baseline: str | None, by: s
     score = results.score_named(score)
     recommendation = recommend(results, score)
     parts = [f"# {_escaped(results.name)}", f"**{_escaped(recommendation.sentence)}**"]
-    parts += [f"> {_escaped(each.message)}" for each in recommendation.findings]
+    parts += [f"> {_escaped(finding.message)}" for finding in recommendation.findings]
     parts += _markdown_comparison(results, score, baseline)
-    for each in results.breakdowns():
-        parts += [_escaped(each.title), _markdown_table("", each.cells)]
+    for breakdown in results.breakdowns():
+        parts += [_escaped(breakdown.title), _markdown_table("", breakdown.cells)]
     parts += map(_escaped, vote_notes(results) + results.notes)
     for label, part in (results.slices(by) if by else {}).items():
         parts += [f"## {_escaped(f'{by}: {label}')}", *_markdown_comparison(part, score, baseline)]
@@ -91,7 +93,7 @@ FORMATS: dict[str, Callable[[Results, str | None, str | None, str | None], str]]
 def _comparison(results: Results, score: str, baseline: str | None) -> dict[str, Any]:
     return {
         "summary": json.loads(results.summary(score).to_json(orient="index")),
-        "verdicts": [_verdict_fields(each) for each in within(results, score, baseline)],
+        "verdicts": [_verdict_fields(verdict) for verdict in within(results, score, baseline)],
     }
 
 
@@ -111,7 +113,9 @@ def _verdict_fields(verdict: Verdict) -> dict[str, Any]:
 
 def _markdown_comparison(results: Results, score: str, baseline: str | None) -> list[str]:
     table = _markdown_table("set", readable(results.summary(score), score))
-    verdicts = [f"- {_escaped(f'{each.sentence} {each.figures}')}" for each in within(results, score, baseline)]
+    verdicts = [
+        f"- {_escaped(f'{verdict.sentence} {verdict.figures}')}" for verdict in within(results, score, baseline)
+    ]
     return [table, "\n".join(verdicts)] if verdicts else [table]
 
 

@@ -45,7 +45,7 @@ class Plot:
 
 def plots(summary: pd.DataFrame, sets: list[RunSet], score: str, loss: str | None) -> list[Plot]:
     """Curves over the step for checkpoints; otherwise the score against the swept parameter, or by set."""
-    sets = [each for each in sets if not math.isnan(summary.loc[each.name, "low"])]
+    sets = [eval_set for eval_set in sets if not math.isnan(summary.loc[eval_set.name, "low"])]
     title = f"{score}, with 95% intervals"
     if len(sets) < 2:
         return []
@@ -58,24 +58,28 @@ def plots(summary: pd.DataFrame, sets: list[RunSet], score: str, loss: str | Non
             "drift from the base, in nats a token": {"": "drift"},
         }
         values = {
-            name: {label: _values(summary, column, steps) for label, column in own.items()}
-            for name, own in curves.items()
+            name: {label: _values(summary, column, steps) for label, column in columns.items()}
+            for name, columns in curves.items()
         }
-        return [_lay_out(name, "step", own) for name, own in values.items() if any(own.values())]
+        return [_lay_out(name, "step", series) for name, series in values.items() if any(series.values())]
     if not (swept := _swept_parameter(sets)):
-        places = {each.name: float(at) for at, each in enumerate(sets)}
+        places = {eval_set.name: float(at) for at, eval_set in enumerate(sets)}
         return [_lay_out(title, "set", {"": _values(summary, "mean", places)})]
     series: dict[str, dict[str, float]] = {}
-    for each in sets:
-        series.setdefault(_other_values(each, sets, swept), {})[each.name] = each.parameters[swept]
+    for eval_set in sets:
+        series.setdefault(_other_values(eval_set, sets, swept), {})[eval_set.name] = eval_set.parameters[swept]
     return [_lay_out(title, swept, {label: _values(summary, "mean", places) for label, places in series.items()})]
 
 
 def _swept_parameter(sets: list[RunSet]) -> str | None:
     """The number that all sets state, with the most different values."""
-    numbers = [{name: value for name, value in each.parameters.items() if type(value) in (int, float)} for each in sets]
+    numbers = [
+        {name: value for name, value in eval_set.parameters.items() if type(value) in (int, float)} for eval_set in sets
+    ]
     counts = {
-        name: len({each[name] for each in numbers}) for name in numbers[0] if all(name in each for each in numbers)
+        name: len({stated[name] for stated in numbers})
+        for name in numbers[0]
+        if all(name in stated for stated in numbers)
     }
     return max(counts, key=counts.__getitem__) if max(counts.values(), default=0) > 1 else None
 
@@ -84,15 +88,16 @@ def _values(summary: pd.DataFrame, column: str, places: dict[str, float]) -> lis
     columns = ["mean", "low", "high"] if column == "mean" else [column] * 3
     rows = summary.reindex(columns=columns).dropna()
     return sorted(
-        (_Value(name, x, *rows.loc[name]) for name, x in places.items() if name in rows.index), key=lambda each: each.x
+        (_Value(name, x, *rows.loc[name]) for name, x in places.items() if name in rows.index),
+        key=lambda value: value.x,
     )
 
 
 def _lay_out(title: str, x_title: str, series: dict[str, list[_Value]]) -> Plot:
-    series = {label: own for label, own in series.items() if own}
-    values = [each for own in series.values() for each in own]
-    first, last = min(each.x for each in values), max(each.x for each in values)
-    y_ticks = _round_ticks(min(each.low for each in values), max(each.high for each in values))
+    series = {label: curve for label, curve in series.items() if curve}
+    values = [value for curve in series.values() for value in curve]
+    first, last = min(value.x for value in values), max(value.x for value in values)
+    y_ticks = _round_ticks(min(value.low for value in values), max(value.high for value in values))
 
     def x_of(place: float) -> float:
         return _scaled(place, first, last, LEFT + _INSET, RIGHT - _INSET)
@@ -101,16 +106,20 @@ def _lay_out(title: str, x_title: str, series: dict[str, list[_Value]]) -> Plot:
         return _scaled(value, y_ticks[0], y_ticks[-1], BOTTOM, TOP)
 
     points = {}
-    for at, (label, own) in enumerate(series.items()):
-        dodge = _DODGE * (at - (len(series) - 1) / 2) if any(each.low < each.high for each in own) else 0
+    for at, (label, curve) in enumerate(series.items()):
+        dodge = _DODGE * (at - (len(series) - 1) / 2) if any(value.low < value.high for value in curve) else 0
         points[label] = [
             Point(
-                x_of(each.x) + dodge, y_of(each.mean), y_of(each.low), y_of(each.high), f"{each.name}: {each.mean:.3f}"
+                x_of(value.x) + dodge,
+                y_of(value.mean),
+                y_of(value.low),
+                y_of(value.high),
+                f"{value.name}: {value.mean:.3f}",
             )
-            for each in own
+            for value in curve
         ]
     room = max(5, (RIGHT - LEFT) // _CHARACTER_WIDTH // len(values) - 1)
-    labels = {x_of(each.x): _shortened(each.name, room) if x_title == "set" else f"{each.x:g}" for each in values}
+    labels = {x_of(value.x): _shortened(value.name, room) if x_title == "set" else f"{value.x:g}" for value in values}
     return Plot(
         title, x_title, _that_fit(labels), [(y_of(tick), f"{tick:g}") for tick in y_ticks], points, x_title != "set"
     )
@@ -131,9 +140,9 @@ def _that_fit(labels: dict[float, str]) -> list[tuple[float, str]]:
     return kept
 
 
-def _other_values(own: RunSet, sets: list[RunSet], swept: str) -> str:
+def _other_values(eval_set: RunSet, sets: list[RunSet], swept: str) -> str:
     differing = {
-        name: value for name, value in own.values.items() if any(each.values.get(name) != value for each in sets)
+        name: value for name, value in eval_set.values.items() if any(other.values.get(name) != value for other in sets)
     }
     return format_values({name: value for name, value in differing.items() if name != swept})
 

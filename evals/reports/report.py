@@ -33,10 +33,10 @@ templates.globals |= {"frame": plot, "format_values": format_values}
 
 def marked(text: str, other: str) -> list[tuple[str, bool]]:
     """The text in pieces, each with whether `other` lacks it."""
-    own, others = (re.findall(r"\w+ ?|\s+|. ?", each) for each in (text, other))
-    steps = Indel.opcodes([each.rstrip(" ") for each in own], [each.rstrip(" ") for each in others])
+    pieces, others = (re.findall(r"\w+ ?|\s+|. ?", reply) for reply in (text, other))
+    steps = Indel.opcodes([piece.rstrip(" ") for piece in pieces], [piece.rstrip(" ") for piece in others])
     return [
-        ("".join(own[step.src_start : step.src_end]), step.tag != "equal") for step in steps if step.tag != "insert"
+        ("".join(pieces[step.src_start : step.src_end]), step.tag != "equal") for step in steps if step.tag != "insert"
     ]
 
 
@@ -68,9 +68,11 @@ def side_by_side(results: Results, case_id: str, baseline: str | None = None, *,
         repeats.setdefault(output.repeat, []).append(output)
     rows: list[list[Any]] = []
     for outputs in list(repeats.values())[:_SHOWN_REPEATS]:
-        ranked = sorted(outputs, key=lambda each: each.set != baseline)
+        ranked = sorted(outputs, key=lambda output: output.set != baseline)
         compared_with = [ranked[min(1, len(ranked) - 1)], *[ranked[0]] * (len(ranked) - 1)]
-        rows.append([(each, marked(each.text, other.text)) for each, other in zip(ranked, compared_with, strict=True)])
+        rows.append(
+            [(output, marked(output.text, other.text)) for output, other in zip(ranked, compared_with, strict=True)]
+        )
     return templates.get_template("case.html").render(
         case=results.as_sent(case_id, baseline), results=results, rows=rows, repeats=len(repeats), in_app=in_app
     )
@@ -92,7 +94,7 @@ def report(
         results=results,
         score=score,
         overview=conclusion(results, recommend(results, score)) + tables(results, score, baseline, by),
-        models=list(dict.fromkeys(_model_line(each.info) for each in results.manifest.sets if each.info)),
+        models=list(dict.fromkeys(_model_line(eval_set.info) for eval_set in results.manifest.sets if eval_set.info)),
         rows=[(results.cases[id], table.loc[id], side_by_side(results, id, baseline)) for id in ids],
     )
 

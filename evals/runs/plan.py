@@ -65,7 +65,7 @@ def make_plan(
         answer_as=spec.answer_as,
         split=spec.split,
         subset=spec.subset,
-        templates=tuple(dict.fromkeys(each.template or None for each in variants)),
+        templates=tuple(dict.fromkeys(variant.template or None for variant in variants)),
         limit=limit and limit + own_rows_needed(variants),
         max_rows=max_rows,
         skip_bad_rows=spec.skip_bad_rows,
@@ -83,8 +83,8 @@ def make_plan(
         notes += _notes_on_unused_adapters(spec, settings, [*variants, *cases, options.profile])
     if from_web:
         settings.enforce("max_web_outputs", len(cases) * len(sets) * spec.repeats, "prompts times sets times repeats")
-    if any(each.mode == "raw" for each in variants) and (
-        case := next((each for each in cases if each.follow_ups), None)
+    if any(variant.mode == "raw" for variant in variants) and (
+        case := next((case for case in cases if case.follow_ups), None)
     ):
         raise RequestError("has several turns, which raw mode cannot replay", f"case {case.id}")
     scorers = spec.scorers
@@ -95,7 +95,7 @@ def make_plan(
     plan = Plan(
         spec, source or found.name, cases, [], scoring, shots, notes, overlap(cases, trained) if trained else {}
     )
-    plan = replace(plan, sets=[plan.completed(each) for each in sets])
+    plan = replace(plan, sets=[plan.completed(eval_set) for eval_set in sets])
     if from_web:
         tried = [*plan.sets, *map(plan.completed, variants[len(sets) :])]
         web_limits.check_prompts(cases, tried, scoring, spec.repeats, settings)
@@ -110,22 +110,22 @@ def _data(data: str | list[object]) -> Path | list[object]:
 
 def _training_cases(name: str, options: ReadOptions, limits: Settings, notes: list[Note]) -> list[Case]:
     """With the test file's columns if it has them, and else by its own. What an answer means does not matter here."""
-    own = ReadOptions(
+    lenient = ReadOptions(
         skip_bad_rows=True, answer_as=options.answer_as, subset=options.subset, split=options.split and "train"
     )
     try:
         found = read_cases(
-            _data(name), replace(own, prompt_field=options.prompt_field, templates=options.templates), limits
+            _data(name), replace(lenient, prompt_field=options.prompt_field, templates=options.templates), limits
         )
     except RequestError:
-        found = read_cases(_data(name), replace(own, split=None), limits)
+        found = read_cases(_data(name), replace(lenient, split=None), limits)
     skipped = f"; {len(found.faults):,} more could not be read" if found.faults else ""
     notes.append(Note(f"The prompts were looked for among {len(found.cases):,} rows of {found.name}{skipped}."))
     return found.cases
 
 
 def _notes_on_unused_adapters(spec: Spec, settings: Settings, pickers: list[EvalSet | Case | Profile]) -> list[Note]:
-    picked = [each.parameters.get("adapter") for each in pickers] + (
+    picked = [picker.parameters.get("adapter") for picker in pickers] + (
         spec.tune.space.get("adapter", []) if spec.tune else []
     )
     return [

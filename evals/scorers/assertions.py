@@ -42,9 +42,9 @@ class Assertion(BaseModel):
     def texts(self) -> list[str]:
         """A cell separates them with commas, as a line of CSV does. An empty one would be in every reply."""
         if isinstance(self.value, list):
-            return [text for each in self.value if (text := as_text(each))]
+            return [text for entry in self.value if (text := as_text(entry))]
         lines = csv.reader(self.text.splitlines(), skipinitialspace=True)
-        return [text for cells in lines for each in cells if (text := each.strip())]
+        return [text for cells in lines for cell in cells if (text := cell.strip())]
 
     def passes(self, text: str) -> bool:
         return bool(_KINDS[self.kind](text, self)) != self.type.startswith("not-")
@@ -73,10 +73,10 @@ _KINDS: dict[str, Callable[[str, Assertion], object]] = {
     "equals": _equals,
     "contains": lambda text, check: check.text in text,
     "icontains": lambda text, check: check.text.lower() in text.lower(),
-    "contains-all": lambda text, check: all(each in text for each in check.texts),
-    "contains-any": lambda text, check: any(each in text for each in check.texts),
-    "icontains-all": lambda text, check: all(each.lower() in text.lower() for each in check.texts),
-    "icontains-any": lambda text, check: any(each.lower() in text.lower() for each in check.texts),
+    "contains-all": lambda text, check: all(wanted in text for wanted in check.texts),
+    "contains-any": lambda text, check: any(wanted in text for wanted in check.texts),
+    "icontains-all": lambda text, check: all(wanted.lower() in text.lower() for wanted in check.texts),
+    "icontains-any": lambda text, check: any(wanted.lower() in text.lower() for wanted in check.texts),
     "starts-with": lambda text, check: text.lstrip().startswith(check.text),
     "regex": lambda text, check: matches(text, check.text),
     "is-json": _is_json,
@@ -95,8 +95,8 @@ def assertions_of(case: Case) -> list[Assertion]:
                 f"is past the limit of {_MAX_ASSERTIONS} assertions, or {_MAX_CHARACTERS:,} characters in them"
             )
         return [
-            _checked(Assertion.model_validate(each | {"value": _filled(each.get("value"), case)}))
-            for each in case.assertions
+            _checked(Assertion.model_validate(fields | {"value": _filled(fields.get("value"), case)}))
+            for fields in case.assertions
         ]
     except ValidationError as error:
         raise RequestError(f"row {case.id}: {RequestError.from_validation(error)}", "assert") from None
@@ -118,12 +118,12 @@ def check_all(cases: list[Case]) -> bool:
 
 def passes_assertions(answer: Answer) -> Score | None:
     """All must pass, or the share by weight that the row's `threshold` names."""
-    checks = [each for each in assertions_of(answer.case) if each.weight]
+    checks = [check for check in assertions_of(answer.case) if check.weight]
     if not checks:
         return None
-    failed = [each for each in checks if not each.passes(answer.text)]
-    share = 1 - sum(each.weight for each in failed) / sum(each.weight for each in checks)
-    reason = "; ".join(f"{each.type} {quoted(each.text) if each.text else ''}".strip() for each in failed)
+    failed = [check for check in checks if not check.passes(answer.text)]
+    share = 1 - sum(check.weight for check in failed) / sum(check.weight for check in checks)
+    reason = "; ".join(f"{check.type} {quoted(check.text) if check.text else ''}".strip() for check in failed)
     return Score(float(share >= _threshold_of(answer.case) - 1e-9), reason and f"fails {reason}")
 
 
@@ -168,5 +168,5 @@ def _filled(value: Any, case: Case) -> Any:
         return as_text(cell)
 
     if isinstance(value, list):
-        return [_filled(each, case) for each in value]
+        return [_filled(entry, case) for entry in value]
     return _COLUMN.sub(column, value) if isinstance(value, str) else value

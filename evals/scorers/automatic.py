@@ -37,7 +37,7 @@ def _has_tests(case: Case) -> bool:
 
 
 def _by_references(cases: list[Case], run_tests: bool) -> tuple[list[str], str]:
-    references = [each for case in cases for each in references_of(case)[:1]]
+    references = [reference for case in cases for reference in references_of(case)[:1]]
     if run_tests and any(case.test for case in cases):
         return [TESTS], "the file has tests"
     if any(map(_has_tests, cases)):
@@ -54,15 +54,15 @@ def _by_references(cases: list[Case], run_tests: bool) -> tuple[list[str], str]:
     if are_json:
         form = "json_schema" if any(case.answer_schema for case in cases) else "json"
         return ["json_fields", form], are_json
-    different = len({each.strip().casefold() for each in references})
-    is_short = median(len(each.split()) for each in references) <= 3
+    different = len({reference.strip().casefold() for reference in references})
+    is_short = median(len(reference.split()) for reference in references) <= 3
     if is_short and 1 < different <= _MAX_CLASSES and _is_labelled(cases):
         return ["label"], f"the references are labels of {different} classes"
     if _are_mathematics(references):
         return ["math"], "the references are mathematical expressions"
     if are_numbers := _most(references, numbers.states_number, "give a number"):
         return ["number"], are_numbers
-    if not any(each.isalnum() for reference in references for each in reference):
+    if not any(character.isalnum() for reference in references for character in reference):
         return ["exact"], "the references are symbols"
     if is_short and 1 < different <= min(_MAX_CLASSES, max(_FEW_CLASSES, len(references) // 3)):
         return ["label"], f"the references are {different} classes"
@@ -73,7 +73,7 @@ def _by_references(cases: list[Case], run_tests: bool) -> tuple[list[str], str]:
 
 def _most(references: list[str], fits: Callable[[str], bool], claim: str) -> str:
     """The claim as a reason, or nothing where too few references fit it."""
-    odd = [each for each in references if not fits(each)]
+    odd = [reference for reference in references if not fits(reference)]
     if not references or len(references) - len(odd) < _MOST * len(references):
         return ""
     exceptions = f", except {len(odd):,} of {len(references):,}, such as {quoted(odd[0])}" if odd else ""
@@ -85,12 +85,15 @@ def _is_json(reference: str) -> bool:
 
 
 def _are_letters(cases: list[Case]) -> bool:
-    return all(choice.is_letter(each, case.question) for case in cases for each in references_of(case)[:1])
+    return all(choice.is_letter(reference, case.question) for case in cases for reference in references_of(case)[:1])
 
 
 def _expects_call(case: Case) -> bool:
     """Without tools on offer, a JSON object with a name is only data."""
-    return any((case.tools or '"arguments"' in each) and structure.calls_in(each) for each in case.references[:1])
+    return any(
+        (case.tools or '"arguments"' in reference) and structure.calls_in(reference)
+        for reference in case.references[:1]
+    )
 
 
 def _is_labelled(cases: list[Case]) -> bool:
@@ -100,6 +103,6 @@ def _is_labelled(cases: list[Case]) -> bool:
 
 def _are_mathematics(references: list[str]) -> bool:
     """Some are LaTeX and no plain number, and most are not words."""
-    expressions = sum("\\boxed" in each or not _PROSE.search(each) for each in references)
-    has_latex = any(_LATEX.search(each) and not numbers.states_number(each) for each in references)
+    expressions = sum("\\boxed" in reference or not _PROSE.search(reference) for reference in references)
+    has_latex = any(_LATEX.search(reference) and not numbers.states_number(reference) for reference in references)
     return has_latex and 2 * expressions > len(references)

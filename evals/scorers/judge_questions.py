@@ -52,7 +52,7 @@ def prefers(rubric: str, case: Case, first: str, second: str) -> Question:
 def _task(case: Case) -> list[str]:
     return [
         _tagged("user_prompt", case.transcript),
-        *(_tagged("reference_answer", each) for each in case.references[:1]),
+        *(_tagged("reference_answer", reference) for reference in case.references[:1]),
     ]
 
 

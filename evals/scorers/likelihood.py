@@ -53,5 +53,6 @@ def _options(case: Case, sent: Case, form: str) -> list[Continuation]:
     before = (sent.prompt or "") + sent.prefill
     space = " " if before[-1:].strip() else ""
     return [
-        Continuation(space + each) for each in (ascii_uppercase[: len(case.options)] if as_letters else case.options)
+        Continuation(space + option)
+        for option in (ascii_uppercase[: len(case.options)] if as_letters else case.options)
     ]

@@ -51,16 +51,16 @@ def words(text: str) -> list[str]:
 
 
 def token_f1(text: str, reference: str) -> float:
-    given, wanted = Counter(words(text)), Counter(words(reference))
-    total = given.total() + wanted.total()
-    return 2 * (given & wanted).total() / total if total else exact(text, reference)
+    written, wanted = Counter(words(text)), Counter(words(reference))
+    total = written.total() + wanted.total()
+    return 2 * (written & wanted).total() / total if total else exact(text, reference)
 
 
 def rouge_l(text: str, reference: str) -> float:
     """The F-measure of the longest common subsequence of words."""
-    given, wanted = words(text), words(reference)
-    total = len(given) + len(wanted)
-    return 2 * LCSseq.similarity(given, wanted) / total if total else exact(text, reference)
+    written, wanted = words(text), words(reference)
+    total = len(written) + len(wanted)
+    return 2 * LCSseq.similarity(written, wanted) / total if total else exact(text, reference)
 
 
 def chrf(text: str, reference: str) -> float:

@@ -25,7 +25,7 @@ _OWN_FUNCTION = re.compile(r"(?!regex:|judge:|pairwise:)(.+\.py):(\w+)")
 
 
 def _best_of(compare: Callable[[str, str], float]) -> ScoreFunction:
-    return lambda answer: max((compare(answer.text, each) for each in answer.references), default=None)
+    return lambda answer: max((compare(answer.text, reference) for reference in answer.references), default=None)
 
 
 _CLASS, _MATCH = ScoreInfo(evidence="class"), ScoreInfo(evidence="match")
@@ -107,11 +107,11 @@ def _with_references(name: str, cases: list[Case]) -> Scorer:
     advice = f"{name} needs references, and these prompts have none"
     _require([has_schema, *map(references_of, cases)], advice, Hint("Name their column", "reference_field"))
     if name == "json_schema":
-        for reference in () if has_schema else {each for case in cases for each in references_of(case)}:
+        for reference in () if has_schema else {reference for case in cases for reference in references_of(case)}:
             structure.require_schema(reference)
         return TurnScorer(name, _CHECK, structure.fits_schema)
     if name == "label":
-        names = sorted({each for case in cases for each in references_of(case)})
+        names = sorted({reference for case in cases for reference in references_of(case)})
         return TurnScorer(
             name, ScoreInfo(evidence="class", aggregate="classes"), labels.label(names), version=digest(names)
         )
@@ -142,7 +142,11 @@ def _with_row(function: Callable[..., Any]) -> ScoreFunction:
 
     def score(answer: Answer) -> Score | float | None:
         row = answer.case.columns | answer.sent.as_json(with_columns=True) | {"references": answer.references}
-        given = function(answer.text, row)
-        return Score(given[0], str(given[1]).encode(errors="replace").decode()) if isinstance(given, tuple) else given
+        returned = function(answer.text, row)
+        return (
+            Score(returned[0], str(returned[1]).encode(errors="replace").decode())
+            if isinstance(returned, tuple)
+            else returned
+        )
 
     return score

@@ -46,11 +46,11 @@ def is_json(text: str) -> float:
 
 def fits_schema(answer: Answer) -> Score | None:
     """The schema is the row's `schema`, or else its reference."""
-    own = answer.case.answer_schema
-    sources = [json.dumps(own)] if own is not None else answer.references
+    schema = answer.case.answer_schema
+    sources = [json.dumps(schema)] if schema is not None else answer.references
     if not sources:
         return None
-    for reference in answer.references if own is None else ():
+    for reference in answer.references if schema is None else ():
         require_schema(reference)
     if not (values := whole_json(answer.text)):
         return Score(0, "it is not JSON")
@@ -81,11 +81,15 @@ def json_fields(answer: Answer) -> Score | None:
         if not isinstance(wanted, dict | list):
             raise RequestError(f"the reference {quoted(reference)} is no JSON object")
         values = json_values(answer.text, _ANY_OPENING if isinstance(wanted, list) else _OPENING)
-        given = dict(_leaves(next(chain(whole_json(answer.text), values), None)))
-        right = {path: path in given and same_json(given[path], value) for path, value in _leaves(wanted)}
+        written = dict(_leaves(next(chain(whole_json(answer.text), values), None)))
+        right = {path: path in written and same_json(written[path], value) for path, value in _leaves(wanted)}
         wrong = [path or "the whole" for path, is_right in right.items() if not is_right]
         reason = (
-            "" if not wrong else f"wrong or missing: {list_names(wrong)}" if given != {"": None} else "it holds no JSON"
+            ""
+            if not wrong
+            else f"wrong or missing: {list_names(wrong)}"
+            if written != {"": None}
+            else "it holds no JSON"
         )
         scores.append(Score(fmean(right.values()), reason, right))
     return max(scores, key=lambda score: score.value, default=None)
@@ -101,15 +105,17 @@ def calls_in(text: str) -> list[Any]:
 
 def tool_calls(answer: Answer) -> Score | None:
     """The same names and arguments, in any order. A reference without a call is met by a reply without one."""
-    given, scores = calls_in(answer.text), []
-    if answer.references and not given and _CALL_MARK.search(answer.text):
+    written, scores = calls_in(answer.text), []
+    if answer.references and not written and _CALL_MARK.search(answer.text):
         return Score(0, "its call is not JSON with a name and arguments")
     for wanted in map(calls_in, answer.references):
-        left = list(given)
+        left = list(written)
         for call in wanted:
-            left = next(([*left[:at], *left[at + 1 :]] for at, own in enumerate(left) if same_json(own, call)), left)
-        is_right = len(given) == len(wanted) and not left and bool(answer.text.strip())
-        shown = "; ".join(f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})" for call in given)
+            left = next(
+                ([*left[:at], *left[at + 1 :]] for at, other in enumerate(left) if same_json(other, call)), left
+            )
+        is_right = len(written) == len(wanted) and not left and bool(answer.text.strip())
+        shown = "; ".join(f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})" for call in written)
         scores.append(Score(float(is_right), f"it calls {shown[:200] or 'no tool'}"))
     return max(scores, key=lambda score: score.value, default=None)
 
@@ -146,11 +152,11 @@ def json_values(text: str, openings: re.Pattern[str] = _OPENING) -> Iterator[Any
 def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """A list of plain values is one field."""
     if isinstance(value, dict) and value:
-        for key, own in value.items():
-            yield from _leaves(own, f"{path}.{key}" if path else key)
-    elif isinstance(value, list) and any(isinstance(each, dict) for each in value):
-        for at, own in enumerate(value):
-            yield from _leaves(own, f"{path}[{at}]")
+        for key, inner in value.items():
+            yield from _leaves(inner, f"{path}.{key}" if path else key)
+    elif isinstance(value, list) and any(isinstance(entry, dict) for entry in value):
+        for at, inner in enumerate(value):
+            yield from _leaves(inner, f"{path}[{at}]")
     else:
         yield path, value
 

@@ -97,7 +97,9 @@ def progress_of(folder: Path) -> tuple[int | None, float | None]:
         with suppress(OSError, ValueError, LookupError, TypeError):
             state = json.loads(file.read_bytes())
             step = int(state["global_step"]) if step is None else step
-            losses = [float(each["loss"]) for each in state["log_history"] if "loss" in each and each["step"] <= step]
+            losses = [
+                float(entry["loss"]) for entry in state["log_history"] if "loss" in entry and entry["step"] <= step
+            ]
             return step, losses[-1] if losses and math.isfinite(losses[-1]) else None
     return step, None
 

@@ -81,7 +81,7 @@ class Case(BaseModel):
 
     def column(self, name: str) -> Any:
         """None where the row lacks it."""
-        return next((value for own, value in self.columns.items() if field_name(own) == field_name(name)), None)
+        return next((value for written, value in self.columns.items() if field_name(written) == field_name(name)), None)
 
     @property
     def references_by_turn(self) -> list[list[str]]:
@@ -114,8 +114,8 @@ class Case(BaseModel):
     @property
     def row_digest(self) -> str | None:
         """Equal for the same row in two files, however it was understood."""
-        own = {field_name(name): value for name, value in self.columns.items() if field_name(name) not in ID_FIELDS}
-        return digest(own) if own else None
+        content = {field_name(name): value for name, value in self.columns.items() if field_name(name) not in ID_FIELDS}
+        return digest(content) if content else None
 
     @property
     def content_digest(self) -> str | None:

@@ -83,10 +83,10 @@ class Spec(BaseModel):
         """A later source wins, key by key, and within `common` name by name. None is not given."""
         merged: dict[str, Any] = {}
         for source in sources:
-            given = {name: _with_text_paths(name, value) for name, value in source.items() if value is not None}
-            shorthands = {name: given.pop(name) for name in SHORTHANDS if name in given}
-            common = merged.get("common", {}) | shorthands | _values(given.pop("common", {}))
-            merged |= given | {"common": common}
+            stated = {name: _with_text_paths(name, value) for name, value in source.items() if value is not None}
+            shorthands = {name: stated.pop(name) for name in SHORTHANDS if name in stated}
+            common = merged.get("common", {}) | shorthands | _values(stated.pop("common", {}))
+            merged |= stated | {"common": common}
         _refuse_unknown(merged, {*cls.model_fields, *SHORTHANDS})
         try:
             return cls.model_validate(merged)
@@ -124,7 +124,7 @@ class Spec(BaseModel):
 
     def stored(self) -> dict[str, Any]:
         """As JSON. Rows are in the run's cases.jsonl, and a function is known only by its name."""
-        scorers = [each if isinstance(each, str) else f"python:{function_name(each)}" for each in self.scorers]
+        scorers = [scorer if isinstance(scorer, str) else f"python:{function_name(scorer)}" for scorer in self.scorers]
         data = self.data if isinstance(self.data, str) else None
         return {"data": data} | self.model_dump(exclude={"data", "scorers"}) | {"scorers": scorers}
 
@@ -139,11 +139,11 @@ class Spec(BaseModel):
     @field_validator("sets", mode="before")
     @classmethod
     def _named(cls, sets: Any) -> Any:
-        if isinstance(sets, list) and all(isinstance(each, str) for each in sets):
-            return by_name([parse_set(each) for each in sets])
+        if isinstance(sets, list) and all(isinstance(text, str) for text in sets):
+            return by_name([parse_set(text) for text in sets])
         if not isinstance(sets, Mapping):
             raise ValueError("should map each set's name to its values")
-        return {str(name): parse_values(own) if isinstance(own, str) else own for name, own in sets.items()}
+        return {str(name): parse_values(values) if isinstance(values, str) else values for name, values in sets.items()}
 
     @field_validator("grid", mode="before")
     @classmethod
@@ -166,8 +166,8 @@ def _with_text_paths(name: str, value: Any) -> Any:
     if name == "data":
         return value
     if isinstance(value, Mapping):
-        return {key: _with_text_paths(key, own) for key, own in value.items()}
-    return [_with_text_paths(name, each) for each in value] if isinstance(value, list | tuple) else value
+        return {key: _with_text_paths(key, inner) for key, inner in value.items()}
+    return [_with_text_paths(name, entry) for entry in value] if isinstance(value, list | tuple) else value
 
 
 def _values(common: object) -> dict[str, Any]:
@@ -185,8 +185,8 @@ def _axes(axes: Any) -> Any:
     raise ValueError("should map each name to a list of its values")
 
 
-def _refuse_unknown(given: Mapping[str, Any], known: set[str]) -> None:
-    for name in given.keys() - known:
+def _refuse_unknown(options: Mapping[str, Any], known: set[str]) -> None:
+    for name in options.keys() - known:
         close = difflib.get_close_matches(str(name)[:60], known, n=1)
         advice = f"did you mean {close[0]}?" if close else "a parameter goes under `common` or in a set"
         raise RequestError(f"unknown option; {advice}", str(name)[:60])

@@ -35,14 +35,14 @@ class Adapters:
         self.base_is_changed = False
         self._peft: Any = None
         self._is_alone = list(files) == [default]
-        for name, own in files.items():
+        for name, adapter_files in files.items():
             if name == BASE:
                 raise LoadError(f"'{BASE}' stands for the bare model; give the adapter another name.")
-            adapter = Adapter(name, f"adapter{len(self.loaded)}", own.digest)
+            adapter = Adapter(name, f"adapter{len(self.loaded)}", adapter_files.digest)
             try:
                 if name in new_tokens:
                     self._change_base("it has added tokens")
-                self._attach(model, adapter.peft_name, own)
+                self._attach(model, adapter.peft_name, adapter_files)
             except (ValueError, RuntimeError, TypeError, KeyError) as error:
                 raise LoadError(f"Adapter '{name}' cannot be loaded: {' '.join(str(error).split())[:500]}") from error
             self.loaded[name] = adapter
@@ -139,7 +139,7 @@ class Adapters:
     ) -> dict[str, torch.Tensor]:
         """Without the base's own layers, which peft often saves too, and would write over the shared ones."""
         base = {_unwrapped(key): value for key, value in self._peft.state_dict().items()}
-        own = {}
+        kept = {}
         for key, saved in weights.items():
             if ".modules_to_save." in key and key.replace(".modules_to_save.", ".") in weights:
                 continue  # peft saves a trained embedding layer twice, and loads it by its plain name
@@ -148,8 +148,8 @@ class Adapters:
                 if current is not None and current.shape == saved.shape and torch.equal(saved.to(current), current):
                     continue
                 self._change_base(f"it would overwrite the base model's {key}")
-            own[key] = saved
-        return own
+            kept[key] = saved
+        return kept
 
 
 def _unwrapped(key: str) -> str:

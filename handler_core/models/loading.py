@@ -90,13 +90,13 @@ def _load_model(name: str, revision: str | None, settings: Settings, adapters: l
     options = hub_options(name, revision) | {"trust_remote_code": settings.trust_remote_code}
     config = compat.load_config(name, options)
     _check_config(name, config)
-    kind, multimodal = AutoModelForImageTextToText, any(each.is_multimodal for each in adapters)
+    kind, multimodal = AutoModelForImageTextToText, any(adapter.is_multimodal for adapter in adapters)
     if type(config) not in kind._model_mapping or (
         type(config) in AutoModelForCausalLM._model_mapping and not multimodal
     ):
         kind = AutoModelForCausalLM
     # Any other adapter's weights would be rounded to the base's type.
-    stored = _stored_dtype(name, revision) if all(each.is_plain for each in adapters) else torch.float32
+    stored = _stored_dtype(name, revision) if all(adapter.is_plain for adapter in adapters) else torch.float32
     options |= placement_of(settings, config, stored) | {"output_loading_info": True} | compat.config_argument(config)
     source = weights_source(name, revision)
     model, report = kind.from_pretrained(source, **options)
@@ -123,7 +123,7 @@ def _stored_dtype(name: str, revision: str | None) -> torch.dtype:
             return torch.float32
         with safe_open(path, "pt") as opened:
             types |= {opened.get_slice(key).get_dtype() for key in opened.keys()}  # noqa: SIM118
-    floats = {each for each in types if "F" in each}
+    floats = {name_of_type for name_of_type in types if "F" in name_of_type}
     return torch.bfloat16 if floats == {"BF16"} else torch.float16 if floats == {"F16"} else torch.float32
 
 

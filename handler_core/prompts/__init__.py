@@ -47,6 +47,6 @@ def characters_in(prompt: Prompt) -> int:
         structured = [message for message in prompt.messages if len(message) > 2] + prompt.tools
         texts = [message["content"] for message in prompt.messages if len(message) == 2]
         return (
-            sum(map(len, texts)) + len(prompt.prefill) + sum(len(json.dumps(each, default=str)) for each in structured)
+            sum(map(len, texts)) + len(prompt.prefill) + sum(len(json.dumps(part, default=str)) for part in structured)
         )
     return len(prompt)

@@ -49,7 +49,7 @@ class ChatTemplate:
         """Some templates need none: in them, the reply follows the end of the user's turn directly."""
         question: list[Message] = [{"role": "user", "content": "Question"}]
         try:
-            asked, unasked = (self._render(Chat(question), {}, opens_reply=each) for each in (True, False))
+            asked, unasked = (self._render(Chat(question), {}, opens_reply=opens) for opens in (True, False))
             answered = self._render(
                 Chat([*question, {"role": "assistant", "content": "Marker"}]), {}, opens_reply=False
             )
@@ -86,7 +86,8 @@ class ChatTemplate:
 
 def _without_calls(chat: Chat, *, as_text: bool = False) -> Chat:
     messages = [
-        cast(Message, {key: value for key, value in each.items() if key != "tool_calls"}) for each in chat.messages
+        cast(Message, {key: value for key, value in message.items() if key != "tool_calls"})
+        for message in chat.messages
     ]
     for plain, message in zip(messages, chat.messages, strict=True) if as_text else ():
         plain["content"] += "\n".join(map(tool_calls.as_tagged, message.get("tool_calls", ())))

@@ -49,23 +49,23 @@ class Input:
     fields: Mapping[str, Any] = field(default_factory=dict)
 
 
-def render(given: Input, recipe: Recipe) -> str | Chat:
-    messages = given.chat.messages
+def render(source: Input, recipe: Recipe) -> str | Chat:
+    messages = source.chat.messages
     if recipe.template:
         history = messages[:-1] if messages and messages[-1]["role"] == "user" else messages
-        messages = [*history, {"role": "user", "content": fill(recipe.template, given.fields)}]
+        messages = [*history, {"role": "user", "content": fill(recipe.template, source.fields)}]
     elif not messages:
-        raise RequestError(f"has no prompt, and there is no template to make one of {list_names(given.fields)}")
+        raise RequestError(f"has no prompt, and there is no template to make one of {list_names(source.fields)}")
     if recipe.system is not None:
         messages = with_system(messages, recipe.system)
-    prefill = given.chat.prefill if recipe.prefill is None else recipe.prefill
+    prefill = source.chat.prefill if recipe.prefill is None else recipe.prefill
     start = next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
-    is_raw = (recipe.mode or given.mode) == "raw"
+    is_raw = (recipe.mode or source.mode) == "raw"
     examples = [message for example in recipe.examples for message in _as_messages(example, prefill, is_raw)]
     messages = [*messages[:start], *examples, *messages[start:]]
     if is_raw:
         return "\n\n".join(message["content"] for message in messages) + prefill
-    return Chat(messages, prefill, given.chat.tools)
+    return Chat(messages, prefill, source.chat.tools)
 
 
 def with_system(messages: list[Message], system: str) -> list[Message]:

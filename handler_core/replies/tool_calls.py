@@ -29,8 +29,10 @@ def calls_in_json(text: str) -> list[ToolCall]:
     try:
         value: Any = json.loads(text)
         listed = value if isinstance(value, list) else [value]
-        is_call = (each.keys() & {"function", "arguments", "parameters"} or each.keys() == {"name"} for each in listed)
-        return [parse_tool_call(each, "") for each in listed] if all(is_call) else []
+        is_call = (
+            entry.keys() & {"function", "arguments", "parameters"} or entry.keys() == {"name"} for entry in listed
+        )
+        return [parse_tool_call(entry, "") for entry in listed] if all(is_call) else []
     except (RequestError, ValueError, AttributeError, RecursionError):
         return []
 
@@ -64,7 +66,7 @@ def call_schema(functions: list[dict[str, Any]]) -> dict[str, Any]:
 def _rooted(schema: Any, root: str) -> Any:
     """Its references lead to where it now stands."""
     if isinstance(schema, list):
-        return [_rooted(each, root) for each in schema]
+        return [_rooted(part, root) for part in schema]
     if not isinstance(schema, dict):
         return schema
     return {

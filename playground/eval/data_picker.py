@@ -54,7 +54,7 @@ class DataPicker:
         on(clear.click, lambda values: self.reset({}) | self.with_added([]), [self.source], self.fields.values())
 
     def reset(self, source: dict[str, str], values: Values | None = None) -> Values:
-        return {self.source: packed(source)} | {each: each.value for each in self.options.values()}
+        return {self.source: packed(source)} | {control: control.value for control in self.options.values()}
 
     def earlier_run(self, values: Values) -> RunFolder | None:
         name = unpacked(values[self.source], {}).get("run")

@@ -73,20 +73,22 @@ class Form:
         (file, source), added = self.data.file(values), self.data.added_cases(values)
         if not (file or added):
             raise RequestError("Upload a prompt file, use a built-in set, or add an exchange from another tab.")
-        given = {
-            name: _stated(values[each]) for name, each in (self.data.options | self._options).items() if name != "name"
+        keys = {
+            name: _stated(values[control])
+            for name, control in (self.data.options | self._options).items()
+            if name != "name"
         }
-        stopping = {name: given.pop(name) for name in ("margin", "budget", "space")}
-        given["common"], given["sets"] = self._sets.read(values)
-        given["grid"] = _lines(given["grid"])
-        if any(str(each).partition(":")[0] in (JUDGE, PAIRWISE) for each in given["scorers"] or ()):
-            given["judge"] = self._core.info.model
-        given |= {
+        stopping = {name: keys.pop(name) for name in ("margin", "budget", "space")}
+        keys["common"], keys["sets"] = self._sets.read(values)
+        keys["grid"] = _lines(keys["grid"])
+        if any(str(scorer).partition(":")[0] in (JUDGE, PAIRWISE) for scorer in keys["scorers"] or ()):
+            keys["judge"] = self._core.info.model
+        keys |= {
             "until_sure": {"until_sure": True, "margin": stopping["margin"], "budget": stopping["budget"]},
             "tune": {"tune": {"budget": stopping["budget"] or _TUNING_BUDGET, "space": _lines(stopping["space"])}},
             "checkpoints": {"sets": adapter_sets(self._checkpoints), "grid": None, "forgetting": True},
         }.get(way, {})
-        spec = Spec.from_web(str(file) if file else [], given)
+        spec = Spec.from_web(str(file) if file else [], keys)
         return make_plan(spec, self._core.settings, from_web=True, added=added, source=source)
 
     def run_name(self, values: Values) -> str:
@@ -96,13 +98,13 @@ class Form:
         """The form that makes this run again, with the exchanges that have been added since."""
         manifest, notes = results.manifest, [f"Run makes a new run. {name} stays as it is, and lends its outputs."]
         tune, scorers = manifest.spec.get("tune") or {}, manifest.spec.get("scorers", [])
-        if manifest.judge and not any(each.partition(":")[0] in (JUDGE, PAIRWISE) for each in scorers):
+        if manifest.judge and not any(scorer.partition(":")[0] in (JUDGE, PAIRWISE) for scorer in scorers):
             scorers = [*(scorers or [AUTO]), PAIRWISE]
         if manifest.judge not in ("", self._core.info.model):
             notes.append(f"Its judge was {manifest.judge}; here the loaded model judges.")
         if TUNED in results.set_names and not results.folder.tuning_cases_file.exists():
             notes.append("It kept only the prompts that its search held back. For all of them, upload the file again.")
-        own = {
+        controls = {
             "repeats": manifest.repeats,
             "seed": str(manifest.seed),
             "scorers": scorers,
@@ -111,13 +113,13 @@ class Form:
             "budget": str(tune.get("budget") or manifest.spec.get("budget") or ""),
         }
         if tune.get("space"):
-            own["space"] = "\n".join(_axis(name, choices) for name, choices in tune["space"].items())
-        sets = {each.name: each.values_on(self._core.info.model) for each in manifest.sets}
+            controls["space"] = "\n".join(_axis(name, choices) for name, choices in tune["space"].items())
+        sets = {eval_set.name: eval_set.values_on(self._core.info.model) for eval_set in manifest.sets}
         in_run = {case.content_digest for case in results.cases.values()}
         added = [case for case in self.data.added_cases(values) if case.content_digest not in in_run]
         return (
             self.data.reset({"run": name})
-            | {field: own.get(key, field.value) for key, field in self._options.items()}
+            | {field: controls.get(key, field.value) for key, field in self._options.items()}
             | self.data.with_added(added)
             | {self._sets.rows: as_rows(*factored(sets))}
             | {self.message: notice(" ".join(notes), "info")}
@@ -182,19 +184,19 @@ class Form:
             plan=plan,
             notes=[*plan.scoring.notes, *plan.notes, *map(Note, request.warnings)],
             wording=as_control,
-            shown=[each.under(recipe) for each in plan.cases[:_PREVIEWED]],
+            shown=[previewed.under(recipe) for previewed in plan.cases[:_PREVIEWED]],
             runs=token_runs(self._core, request.prompt_ids),
         )
         return {self._preview: preview, self._size: render("size.html", plan=plan)}
 
     def _add_panel(self, values: Values) -> Values:
         # An eval gives each prompt its own seed and counts repeats itself.
-        own = {
+        parameters = {
             name: value
             for name, value in self._panel.parameters(values).items()
             if name not in ("seed", "n", "logprobs")
         }
-        return self._sets.with_set(values, "panel", own)
+        return self._sets.with_set(values, "panel", parameters)
 
 
 def _heading(title: str, help: str = "") -> None:
@@ -211,4 +213,4 @@ def _lines(text: str | None) -> list[str]:
 
 
 def _axis(name: str, choices: list[Any]) -> str:
-    return f"{name}=" + ",".join(format_values({name: each}).partition("=")[2] for each in choices)
+    return f"{name}=" + ",".join(format_values({name: choice}).partition("=")[2] for choice in choices)

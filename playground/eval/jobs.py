@@ -65,9 +65,14 @@ class EvalJobs:
         with self._lock:
             if path in self._running:
                 raise BusyError("It is running already.")
-            own, most = sum(each.caller == job.caller for each in self._running.values()), self._settings.max_web_evals
-            if self._settings.is_public and own >= max(1, most // 2):
-                raise BusyError(f"{own} evals from your address are running already. Wait, or stop one under Runs.")
+            of_caller, most = (
+                sum(other.caller == job.caller for other in self._running.values()),
+                self._settings.max_web_evals,
+            )
+            if self._settings.is_public and of_caller >= max(1, most // 2):
+                raise BusyError(
+                    f"{of_caller} evals from your address are running already. Wait, or stop one under Runs."
+                )
             if len(self._running) >= most:
                 raise BusyError(f"{most} evals are running already (HANDLER_MAX_WEB_EVALS). Try again later.")
             self._running[path] = job
@@ -106,5 +111,5 @@ class EvalJobs:
 
 
 def _least_bytes(plan: Plan) -> int:
-    recipes = sum(len(each.model_dump_json()) for each in plan.sets)  # in the manifest's spec, and in its sets
+    recipes = sum(len(eval_set.model_dump_json()) for eval_set in plan.sets)  # in the manifest's spec, and in its sets
     return 2 * recipes + sum(len(case_line(case)) for case in plan.cases) + _OUTPUT_BYTES * plan.size

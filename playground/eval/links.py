@@ -39,9 +39,9 @@ class Links:
         for tab in playground:
             added = self._data.added
             on(tab.to_eval.click, partial(self._add_exchange, tab), [*tab.inputs, added], [added, *tab.outputs])
-        inputs = [*self._results.inputs, *(each for tab in playground for each in tab.inputs)]
+        inputs = [*self._results.inputs, *(component for tab in playground for component in tab.inputs)]
         outputs = [tabs, self._results.message, panel.presets.stored, *panel.components, chat.setup_fold]
-        outputs += [each for tab in playground for each in tab.outputs]
+        outputs += [component for tab in playground for component in tab.outputs]
         on([self._results.top.apply, self._results.replies.apply], self._clicked, inputs, outputs)
 
     def _add_exchange(self, tab: GenerationTab, values: Values) -> Values:
@@ -93,7 +93,9 @@ class Links:
     def _open_output(self, values: Values, click: Any) -> Values:
         """The next reply repeats the output. Later ones get fresh seeds."""
         results, _ = self._results.shown(values)
-        places = {(each.set, str(each.repeat)): each for each in results.by_case.get(str(click.get("case")), ())}
+        places = {
+            (output.set, str(output.repeat)): output for output in results.by_case.get(str(click.get("case")), ())
+        }
         if not (output := places.get((str(click.get("set")), str(click.get("repeat"))))):
             raise RequestError("That output is no longer part of the run.")
         case, chosen = results.cases[output.case_id], results.set_named(output.set)

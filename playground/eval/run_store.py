@@ -93,10 +93,10 @@ class RunStore:
         _check_name(name)
         self.check_quota(0)
         with explained(self.root):
-            for own in chain([name], (f"{name}-{number}" for number in count(2))):
+            for candidate in chain([name], (f"{name}-{number}" for number in count(2))):
                 with suppress(FileExistsError):
-                    if own != _VISITORS:
-                        (self.root / own).mkdir(parents=True)
+                    if candidate != _VISITORS:
+                        (self.root / candidate).mkdir(parents=True)
                         break
         return RunFolder(self.root / own)
 
@@ -165,7 +165,7 @@ def remove_expired(settings: Settings) -> None:
     for visitor in (settings.runs_dir / _VISITORS).glob("*"):
         with suppress(OSError):
             for run in visitor.iterdir():
-                if max(each.stat().st_mtime for each in (run, *run.iterdir())) < oldest:
+                if max(path.stat().st_mtime for path in (run, *run.iterdir())) < oldest:
                     shutil.rmtree(run)
             visitor.rmdir()  # fails unless it is empty
 

@@ -49,7 +49,7 @@ def _line(folder: RunFolder, jobs: EvalJobs) -> RunLine:
 def _described(folder: RunFolder) -> RunLine:
     manifest = folder.manifest()
     date = manifest.updated[:16].replace("T", " ")
-    return RunLine("", f"{date} UTC", manifest.source, tuple(each.name for each in manifest.sets))
+    return RunLine("", f"{date} UTC", manifest.source, tuple(eval_set.name for eval_set in manifest.sets))
 
 
 @lru_cache(maxsize=1024)

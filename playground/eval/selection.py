@@ -60,7 +60,9 @@ def slice_columns(results: Results) -> list[str]:
     for case in results.cases.values():
         for name, value in case.columns.items():
             if len(seen := values.setdefault(name, set())) <= _MAX_SLICES:
-                seen.update(as_text(each).strip() for each in (value if isinstance(value, list) and value else [value]))
+                seen.update(
+                    as_text(entry).strip() for entry in (value if isinstance(value, list) and value else [value])
+                )
     return [name for name, seen in values.items() if 1 < len(seen) < min(_MAX_SLICES, len(results.cases))]
 
 

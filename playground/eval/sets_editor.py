@@ -35,11 +35,11 @@ class SetsEditor:
         named = [(row.get("name", "").strip() or f"set {number}", row) for number, row in enumerate(rows, 1)]
         return _values(common, "All sets"), by_name([(name, _values(row, f"Set {name!r}")) for name, row in named])
 
-    def with_set(self, values: Values, stem: str, own: Mapping[str, Any]) -> Values:
+    def with_set(self, values: Values, stem: str, parameters: Mapping[str, Any]) -> Values:
         rows = self._rows(values)
         taken = {row.get("name") for row in rows}
         name = next(name for number in range(1, len(rows) + 2) if (name := f"{stem} {number}") not in taken)
-        return {self.rows: packed([*rows, _row(name, own)])}
+        return {self.rows: packed([*rows, _row(name, parameters)])}
 
     def _rows(self, values: Values) -> list[dict[str, str]]:
         rows = [row for row in unpacked(values[self.rows], []) if isinstance(row, dict)]
@@ -47,33 +47,39 @@ class SetsEditor:
 
 
 def as_rows(common: Mapping[str, Any], sets: Sets) -> str:
-    return packed([_row("", common), *(_row(name, own) for name, own in sets.items())])
+    return packed([_row("", common), *(_row(name, values) for name, values in sets.items())])
 
 
 def factored(sets: Sets) -> tuple[dict[str, Any], Sets]:
     """What all sets share is taken out of each, so that a change of it reaches them all."""
     first, *others = sets.values()
     common = {
-        name: value for name, value in first.items() if all(name in each and each[name] == value for each in others)
+        name: value for name, value in first.items() if all(name in other and other[name] == value for other in others)
     }
-    return common, {name: {key: value for key, value in own.items() if key not in common} for name, own in sets.items()}
+    return common, {
+        name: {key: value for key, value in values.items() if key not in common} for name, values in sets.items()
+    }
 
 
 def _row(name: str, values: Mapping[str, Any]) -> dict[str, str]:
     """An empty cell gives nothing, so an empty text is written among the parameters, as `system=""`."""
-    own = {key: value for key, value in values.items() if key in _OWN_COLUMNS and value != ""}
+    in_columns = {key: value for key, value in values.items() if key in _OWN_COLUMNS and value != ""}
     cells = {
-        key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for key, value in own.items()
+        key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        for key, value in in_columns.items()
     }
-    return cells | {"name": name, "parameters": format_values({key: values[key] for key in values if key not in own})}
+    return cells | {
+        "name": name,
+        "parameters": format_values({key: values[key] for key in values if key not in in_columns}),
+    }
 
 
 def _values(row: dict[str, str], label: str) -> dict[str, Any]:
     try:
         values = parse_values(_NEW_LINE.sub(",", row.get("parameters", "")))
-        own = {name: row[name] for name in _OWN_COLUMNS if row.get(name)}
-        if twice := sorted(own.keys() & values.keys()):
+        in_columns = {name: row[name] for name in _OWN_COLUMNS if row.get(name)}
+        if twice := sorted(in_columns.keys() & values.keys()):
             raise RequestError("is also given among the parameters; keep one", LABELS[twice[0]])
     except RequestError as error:
         raise error.within(label) from None
-    return values | own | (parse_values(f"shots={own['shots']}") if "shots" in own else {})
+    return values | in_columns | (parse_values(f"shots={in_columns['shots']}") if "shots" in in_columns else {})

@@ -33,7 +33,7 @@ def start_new(jobs: EvalJobs, store: RunStore, plan: Plan, name: str, edited: Ru
 
 def resume(core: Core, jobs: EvalJobs, store: RunStore, results: Results) -> EvalJob:
     manifest, loaded = results.manifest, core.info
-    for info in filter(None, (each.info for each in manifest.sets)):
+    for info in filter(None, (eval_set.info for eval_set in manifest.sets)):
         same_adapters = info.adapters.items() <= loaded.adapters.items()
         if (info.model, info.revision, info.precision) != (
             loaded.model,
@@ -43,12 +43,12 @@ def resume(core: Core, jobs: EvalJobs, store: RunStore, results: Results) -> Eva
             raise RequestError(
                 f"It ran on other weights ({info.model}, {info.precision}) than are loaded. Use “Edit and run again”."
             )
-    given = {name: manifest.spec.get(name) for name in _KEPT_OF_A_SPEC} | {
+    keys = {name: manifest.spec.get(name) for name in _KEPT_OF_A_SPEC} | {
         "repeats": manifest.repeats,
         "seed": manifest.seed,
     }
-    given["sets"] = {each.name: each.values_on(loaded.model) for each in manifest.sets}
-    spec = Spec.from_web(str(prompts_file(results.folder)), given)
+    keys["sets"] = {eval_set.name: eval_set.values_on(loaded.model) for eval_set in manifest.sets}
+    spec = Spec.from_web(str(prompts_file(results.folder)), keys)
     plan = make_plan(spec, core.settings, from_web=True, source=manifest.source)
     return _start(
         jobs, store, replace(plan, notes=manifest.notes, train_overlap=manifest.train_overlap), results.folder, None
@@ -56,10 +56,12 @@ def resume(core: Core, jobs: EvalJobs, store: RunStore, results: Results) -> Eva
 
 
 def _start(jobs: EvalJobs, store: RunStore, plan: Plan, folder: RunFolder, edited: RunFolder | None) -> EvalJob:
-    earlier = {each.path: each for each in filter(None, [edited, *islice(store.on_data(plan.source), _EARLIER_RUNS)])}
+    earlier = {
+        other.path: other for other in filter(None, [edited, *islice(store.on_data(plan.source), _EARLIER_RUNS)])
+    }
     busy = jobs.running()
     job = EvalJob(
-        folder, store.check_quota, [each for path, each in earlier.items() if path not in (folder.path, *busy)]
+        folder, store.check_quota, [other for path, other in earlier.items() if path not in (folder.path, *busy)]
     )
     jobs.start(plan, job)
     job.started.result()

@@ -32,9 +32,9 @@ def cast(results: Results, selection: Selection, click: Any) -> None:
     folder = results.folder
     with folder.locked():
         if click.get("action") == "undo":
-            own = _positions(votes := folder.votes(), selection)
-            if own and str(len(own)) == click.get("count"):
-                del votes[own[-1]]
+            positions = _positions(votes := folder.votes(), selection)
+            if positions and str(len(positions)) == click.get("count"):
+                del votes[positions[-1]]
                 folder.replace(folder.votes_file, map(as_line, votes))
             return
         pair = next_pair(results, selection.baseline, selection.rival)

@@ -90,7 +90,7 @@ def test_a_missing_base_is_named(tiny_dir, adapter_dirs, tmp_path):
     shutil.copytree(adapter_dirs["a"], tmp_path, dirs_exist_ok=True)
     config = tmp_path / "adapter_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": "/gone/with/training"}))
-    with pytest.raises(LoadError, match=r"/gone/with/training.*not a folder on this machine.*--base ID"):
+    with pytest.raises(LoadError, match=r"/gone/with/training.*not a folder on this machine.*base="):
         serve(tmp_path)
     assert ours(serve(tmp_path, base=tiny_dir)) == pefts(tiny_dir, adapter_dirs["a"])
 

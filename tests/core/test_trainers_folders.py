@@ -187,7 +187,7 @@ def as_gguf(folder):
         (lambda folder: hf.BartConfig().save_pretrained(folder), "encoder-decoder"),
         (with_more_tokens, r"more tokens \(321\) than embeddings \(320\), such as '<new>'"),
         (lambda folder: (folder / "tokenizer.json").unlink(), "has no tokenizer"),
-        (as_gguf, "GGUF file.*--endpoint"),
+        (as_gguf, "GGUF file.*as an endpoint"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
@@ -205,7 +205,7 @@ def test_a_quantized_base_names_both_ways_out(tmp_path, monkeypatch):
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda name, *rest: None if name == "bitsandbytes" else real(name, *rest)
     )
-    with pytest.raises(LoadError, match=r"\[4bit\].*--base ID"):
+    with pytest.raises(LoadError, match=r"\[4bit\].*base="):
         serve(tmp_path)
 
 

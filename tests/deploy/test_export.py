@@ -18,6 +18,7 @@ from evals.types.records import RunSet
 from evals.types.sets import parse_set
 from handler_core.core import Core
 from handler_core.settings import Settings
+from handler_core.wording import as_flag
 from tests.evals.fakes import questions, run_into
 from tests.evals.test_cli import cli
 from tests.helpers import ROOT, reply, require, user
@@ -77,7 +78,7 @@ def test_transformers_writes_the_same_under_the_generation_config(backend, tiny_
     (note,) = exported(
         backend, "a:top_p=0.9,stop=x,presence_penalty=1,system=Hi", "generation-config", tmp_path / "lossy"
     )
-    assert note.endswith("the system prompt, presence_penalty, stop.")
+    assert note.text.endswith("the system prompt, presence_penalty, stop.")
     assert json.loads((tmp_path / "lossy/generation_config.json").read_text())["top_k"] == 0
 
 
@@ -144,4 +145,4 @@ def test_a_repository_that_transformers_5_saved_writes_the_same_in_the_container
 
 def test_export_warns_of_an_architecture_that_the_container_lacks(tmp_path):
     notes = exported(LocalBackend(tiny_core("lfm2")), "a", "endpoint", tmp_path)
-    assert any("lacks the architecture lfm2" in note and "--to space" in note for note in notes)
+    assert any("lacks the architecture lfm2" in note.text and "--to space" in note.worded(as_flag) for note in notes)

@@ -7,7 +7,7 @@ import pytest
 from evals import evaluate
 from evals.backends.cluster import RayBackend
 from evals.backends.local import LocalBackend
-from evals.runs.writer import run
+from evals.execution import execute
 from handler_core.core import Core
 from handler_core.errors import LoadError, RequestError
 from handler_core.settings import Settings
@@ -23,7 +23,7 @@ def test_two_workers_equal_one_process_also_when_one_is_killed(tiny_dir, tmp_pat
     plan = plan_of(cases, grid=["temperature=0,1"], common={"max_new_tokens": 24}, repeats=2)
 
     def run_on(backend, name, **options):
-        run(plan, context_of(tmp_path / name, backend, **options))
+        execute(plan, context_of(tmp_path / name, backend, **options))
         return texts(tmp_path / name)
 
     def pids():

@@ -227,7 +227,7 @@ def test_a_dataset_folder_with_its_split_and_class_names(tmp_path):
         assert essence(source) == [(user("test"), ["good"])] and essence(source, split="train") == [
             (user("train"), ["bad"])
         ]
-        with pytest.raises(RequestError, match="splits train, test. Choose one"):
+        with pytest.raises(RequestError, match="splits train, test"):
             read(source, split="dev")
     assert essence(next((tmp_path / "hub/data").glob("test*"))) == [(user("test"), ["good"])]
 

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -19,9 +20,9 @@ class BrokenLogitsError(GenerationError):
     """The model wrote NaN or infinity, perhaps into the KV pool too."""
 
     def __init__(
-        self, message: str = "the model produced NaN or infinite logits; try another dtype", field: str | None = None
+        self, message: str = "the model produced NaN or infinite logits; try another dtype", *rest: Any
     ) -> None:
-        super().__init__(message, field)
+        super().__init__(message, *rest)
 
 
 @dataclass
