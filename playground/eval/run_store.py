@@ -98,7 +98,7 @@ class RunStore:
                     if candidate != _VISITORS:
                         (self.root / candidate).mkdir(parents=True)
                         break
-        return RunFolder(self.root / own)
+        return RunFolder(self.root / candidate)
 
     def on_data(self, source: str) -> Iterator[RunFolder]:
         """The runs on a file of this name, the newest first."""
