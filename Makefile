@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test check docs benchmark gpu-check container
+.PHONY: run test check docs benchmark gpu-check arm-check container
 
 run: .venv/installed
 	$(BIN)/python app.py $(ARGS)
@@ -26,6 +26,9 @@ benchmark: .venv/installed
 # With the Python that is active where there is no .venv, so that a machine without a network installs nothing.
 gpu-check:
 	HF_HUB_OFFLINE=1 $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+
+arm-check: .venv/installed
+	tests/arm-check.sh $(ARGS)
 
 # A second environment, like the stock Inference Endpoints container, for the test of the exported handler.
 container:

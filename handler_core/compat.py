@@ -24,6 +24,26 @@ def register_attention(name: str, function: Any) -> None:
     transformers.AttentionInterface.register(name, function)
 
 
+def recompute_buffers(model: Any, module: Any) -> None:
+    """Buffers that the checkpoint lacks were computed at load, and rounded to the type that it was loaded in."""
+    if hasattr(module, "scalar_embed_scale"):
+        module.embed_scale.fill_(module.scalar_embed_scale)
+    elif module._non_persistent_buffers_set and not any(True for _ in module.parameters()):
+        if _V5:
+            for name in module._non_persistent_buffers_set:
+                vars(getattr(module, name)).pop("_is_hf_initialized", None)
+            owners = [
+                owner for owner in model.modules() if hasattr(owner, "_init_weights") and module in owner.modules()
+            ]
+            owners[-1]._init_weights(module)
+        elif hasattr(module, "get_embedding"):
+            module.weights.copy_(module.get_embedding(*module.weights.shape, module.padding_idx))
+
+
+def parses_responses() -> bool:
+    return _V5
+
+
 def attention_mask_argument(device: torch.device) -> dict[str, Any]:
     """Version 4 builds a causal mask for an attention function that it does not know, unless it is handed one."""
     return {} if _V5 else {"attention_mask": torch.zeros(1, 1, 1, 1, device=device)}

@@ -3,11 +3,10 @@
 import hashlib
 import json
 import logging
-import operator
 import secrets
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 from handler_core.admission import check_params, check_prompts, check_raw_parameters
@@ -21,14 +20,18 @@ from handler_core.models.generation_config import model_defaults
 from handler_core.models.info import ModelInfo
 from handler_core.models.loading import Loaded, load, quantization_of
 from handler_core.models.vocabulary import Vocabulary
-from handler_core.params import Params, clean, merge, resolve
+from handler_core.params import BASE, Params, clean, merge, resolve
 from handler_core.profiles import Profile, load_profile
 from handler_core.prompts import Chat, Prompt
 from handler_core.prompts.encoder import PromptEncoder
+from handler_core.randomness import OwnRandomness
+from handler_core.replies.parser import Parser
 from handler_core.settings import Settings, on_zero_gpu
 from handler_core.stream import Reply, Stream
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _QUANTIZATION_LIBRARIES = {
     **{name: ["bitsandbytes"] for name in ("4bit", "bitsandbytes")},
@@ -38,13 +41,25 @@ _QUANTIZATION_LIBRARIES = {
 }
 
 
+_starting = threading.Lock()  # while transformers builds a model, it changes torch's default dtype and init functions
+
+
+def _start_up(work: Callable[[], T]) -> T:
+    """One at a time, and without drawing from the host program's random numbers."""
+
+    def isolated() -> T:
+        with _starting, OwnRandomness(0):
+            return work()
+
+    # ZeroGPU's pretend device exists only on this thread, and nothing is computed in this process anyway.
+    return isolated() if on_zero_gpu() else run_on_temporary_thread(isolated)
+
+
 class Core:
     def __init__(self, settings: Settings, loaded: Loaded | None = None) -> None:
         self.settings = settings
         self.profile = load_profile(settings.profile)
-        # ZeroGPU's pretend device exists only on this thread, and nothing is computed in this process anyway.
-        run: Callable[[Callable[[], Any]], Any] = operator.call if on_zero_gpu() else run_on_temporary_thread
-        loaded = loaded or run(lambda: load(settings))
+        loaded = loaded or _start_up(lambda: load(settings))
         self.adapters = loaded.adapters
         by_tokenizer = {id(tokenizer): tokenizer for tokenizer in loaded.tokenizers.values()}
         encoders = {
@@ -56,13 +71,15 @@ class Core:
             if name or not self.adapters.base_is_changed
         }
         self.vocabulary = self.encoder().vocabulary
-        self.vocabulary.eos_ids = frozenset().union(
-            *(encoder.vocabulary.eos_ids for encoder in self._encoders.values())
-        )
+        for encoder in self._encoders.values():  # the engine serves all adapters with this one vocabulary
+            turn_format = encoder.turn_format
+            self.vocabulary.add_ends([*encoder.vocabulary.eos_ids, turn_format.end_of_turn, turn_format.end_of_call])
+            self.vocabulary.mark_ids |= turn_format.mark_ids
         self._model_defaults, warnings = model_defaults(loaded.model, settings)
+        warnings += self.encoder().turn_format.warnings.values()
         for warning in warnings:
             logger.warning(warning)
-        self.engine: Engine = run(lambda: Engine(loaded.model, self.vocabulary, loaded.adapters, settings))
+        self.engine: Engine = _start_up(lambda: Engine(loaded.model, self.vocabulary, loaded.adapters, settings))
         self.driver: Driver = ZeroGpuDriver(self.engine) if on_zero_gpu() else ThreadDriver(self.engine)
         self.on_finish: list[Callable[[Reply], None]] = []
         self._admitting = threading.Lock()
@@ -79,6 +96,7 @@ class Core:
             context=self.engine.context,
             adapters={name: adapter.digest for name, adapter in self.adapters.loaded.items()},
             adapter_templates={name: self.encoder(name).has_template for name in self.adapters.loaded},
+            turn_formats={name or BASE: encoder.turn_format.departures for name, encoder in self._encoders.items()},
             default_adapter=self.adapters.default,
             defaults=self.defaults(self.profile),
             token_ids={
@@ -107,6 +125,10 @@ class Core:
         chosen = self.adapters.choose(adapter)
         return self._encoders[chosen.name if chosen else None]
 
+    def parser(self, request: Request, tools: list[Any], *, is_call: bool = False) -> Parser:
+        """Splits the reply to a conversation into its reasoning, its answer and its tool calls."""
+        return self.encoder(request.params.adapter).turn_format.parser(request, tools, is_call=is_call)
+
     def prepare(self, prompt: Prompt, parameters: object = None, **options: bool) -> Request:
         return self.prepare_all([(prompt, parameters)], **options)[0]
 
@@ -123,7 +145,7 @@ class Core:
         """A background request for the logprobs of `text` after the prompt. Sampling parameters do not count."""
         check_prompts([prompt], self.settings)
         params = self._resolve(parameters)
-        ids, start, warnings = self.encoder(params.adapter).encode_continuation(
+        (ids, warnings, _), start = self.encoder(params.adapter).encode_continuation(
             prompt, text, params.chat_template_kwargs, ends_turn=ends_turn
         )
         self.settings.enforce("max_prompt_tokens", len(ids), "prompt tokens")
@@ -187,7 +209,9 @@ class Core:
         keep_end: bool = False,
     ) -> Request:
         encoder = self.encoder(params.adapter)
-        ids, warnings = encoder.encode(prompt, params.chat_template_kwargs)
+        ids, warnings, reply_start = encoder.encode(
+            prompt, params.chat_template_kwargs, is_constrained=params.is_constrained
+        )
         context = min(self.engine.context, params.max_length or self.engine.context)
         keep = params.truncate or len(ids)
         if keep_end:
@@ -216,7 +240,8 @@ class Core:
             prompt_ngrams=Ngrams.of(prompt_ids, params.no_repeat_ngram_size) if params.no_repeat_ngram_size else None,
             healed=ids[-1] if heals else None,
             starts_reply=starts_reply,
-            starts_in_reasoning=encoder.starts_in_reasoning(prompt, ids),
+            reply_start=reply_start,
+            starts_in_reasoning=encoder.is_in_reasoning(reply_start),
             score_from=0 if score_prompt else None,
             background=background,
             dropped_tokens=dropped,

@@ -141,6 +141,10 @@ class Params(BaseModel):
         # Dividing by anything smaller overflows, and would choose the same token anyway.
         return self.temperature < 1e-5
 
+    @property
+    def is_constrained(self) -> bool:
+        return any(getattr(self, name) not in (None, ()) for name in CONSTRAINTS)
+
     def changed(self) -> dict[str, Any]:
         """The fields that differ from neutral, as JSON values."""
         return self.model_dump(mode="json", exclude_defaults=True)

@@ -22,6 +22,7 @@ class Reply:
     request: Request
     seed: int
     text: str = ""
+    marked_text: str = ""  # with the special tokens that mark its parts
     tokens: list[Token] = field(default_factory=list)
     scored_prompt: list[Token] = field(default_factory=list)
     finish: Finish | None = None
@@ -45,6 +46,7 @@ class Reply:
 
     def take(self, chunk: Chunk, at: float) -> None:
         self.text += chunk.text
+        self.marked_text += chunk.marked_text
         self.tokens += chunk.tokens
         self.scored_prompt += chunk.prompt
         self.finish = chunk.finish
@@ -54,7 +56,7 @@ class Reply:
 
     def as_chunk(self, index: int = 0) -> Chunk:
         """All of it, as if it had come at once."""
-        return Chunk(index, self.text, tuple(self.tokens), self.finish, self.scored_prompt)
+        return Chunk(index, self.text, tuple(self.tokens), self.finish, self.scored_prompt, self.marked_text)
 
     def summary(self) -> dict[str, Any]:
         return {

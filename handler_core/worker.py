@@ -2,6 +2,7 @@
 
 import atexit
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -20,6 +21,8 @@ class Worker:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[str] | None = None
         atexit.register(self._stop)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._leave_to_parent)
 
     def ask(self, question: object) -> Any:
         """None when it died, or took too long."""
@@ -44,6 +47,9 @@ class Worker:
             if not line:
                 self._stop()
         return line
+
+    def _leave_to_parent(self) -> None:
+        self._lock, self._process = threading.Lock(), None
 
     def _stop(self) -> None:
         if self._process:

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from handler_core.core import Core
 from handler_core.settings import Settings
+from tests import models
 from tests.models import GPT2, SMOL, save_adapter, save_tiny, tiny_core
 
 settings.register_profile(
@@ -24,6 +25,17 @@ _MISSING = [] if os.environ.get("CI") else [name for name in _DEV_EXTRA if not f
 collect_ignore = ["app", "deploy"] if _MISSING else []
 
 
+def pytest_addoption(parser):
+    parser.addoption("--stand-in-device", action="store_true", help="Put the tiny models on tests/stand_in_device.py.")
+
+
+def pytest_configure(config):
+    if config.getoption("--stand-in-device"):
+        from tests.stand_in_device import DEVICE
+
+        models.DEVICE = DEVICE
+
+
 def pytest_terminal_summary(terminalreporter):
     if _MISSING:
         terminalreporter.line("SKIPPED tests/app and tests/deploy: pip install -r requirements/dev.txt")
@@ -36,6 +48,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+    if models.DEVICE and (item.get_closest_marker("cpu") or {"smol", "gpt2"} & set(item.fixturenames)):
+        pytest.skip("would run on the CPU")
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Tiny random models with weights large enough that a wrong position or mask changes their output."""
 
+import copy
 from functools import cache
 
 import torch
@@ -13,6 +14,7 @@ from handler_core.settings import Settings
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
+DEVICE = None  # where `tiny_core` puts its model, if not where it is
 VOCABULARY = 320
 BOS, EOS, END_OF_TURN = 0, 1, 2
 TEMPLATE = (
@@ -99,6 +101,8 @@ def tiny_model(name="llama", seed=0, **overrides):
 
 def tiny_core(name="llama", *, model=None, tokenizer=None, **settings):
     model = model or tiny_model(name)
+    if DEVICE:
+        model = copy.deepcopy(model).to(DEVICE)
     loaded = Loaded(model, {None: tokenizer or tiny_tokenizer()}, Adapters(model, {}), "test")
     return Core(Settings(model=name, **settings), loaded)
 

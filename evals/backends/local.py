@@ -8,16 +8,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from evals.types.cases import digest
 from evals.types.outputs import LOWEST_LOGPROB, NOT_GENERATED, Generated, Turn
 from evals.types.records import Origin
 from evals.types.tasks import Continuation, Task
 from handler_core.core import Core
 from handler_core.engine.types import Request
 from handler_core.errors import BusyError, RequestError
-from handler_core.prompts import Chat
-from handler_core.replies.parser import has_response_template, parser_for
-from handler_core.replies.tool_calls import as_one_text
+from handler_core.prompts.messages import ToolCall
 from handler_core.stream import Reply, Stream
 
 
@@ -122,7 +119,7 @@ class _Work:
             self.replies.append(_generated(core, reply, self.task))
         else:
             logprob = max(sum(token.logprob or 0 for token in reply.scored_prompt), LOWEST_LOGPROB)
-            self.scored.likelihoods[digest(continuation)] = logprob, len(reply.scored_prompt)
+            self.scored.likelihoods[continuation.key] = logprob, len(reply.scored_prompt)
             self.scored.prompt_tokens, self.scored.warnings = reply.request.score_from or 0, [*reply.request.warnings]
 
     def result(self) -> Generated | None:
@@ -146,10 +143,13 @@ def _generated(core: Core, reply: Reply, task: Task) -> Generated:
 
 
 def _turn(core: Core, reply: Reply, task: Task) -> Turn:
-    request, vocabulary = reply.request, core.encoder(reply.request.params.adapter).vocabulary
-    if not (isinstance(task.prompt, Chat) and has_response_template(vocabulary)):
+    request = reply.request
+    if isinstance(task.prompt, str) or request.grammar or core.encoder(request.params.adapter).turn_format.is_tagged:
         # Under a grammar, the reply is all answer.
         return Turn.parse(reply.text, in_reasoning=request.starts_in_reasoning and not request.grammar)
-    parts = parser_for(vocabulary, request, task.prompt.tools).feed(reply.as_chunk())
-    tagged = as_one_text(parts.reasoning, parts.content, parts.calls, is_cut_off=reply.finish_reason == "length")
-    return Turn.parse(tagged).written_as(reply.text)
+    parts = core.parser(request, task.prompt.tools).feed(reply.as_chunk())
+    is_thinking = bool(parts.reasoning or request.starts_in_reasoning) and not (parts.content or parts.calls)
+    calls = [ToolCall(type="function", function=call["function"]) for call in parts.calls]
+    is_unfinished = is_thinking and reply.finish_reason == "length"
+    turn = Turn(answer=parts.content, reasoning=parts.reasoning, tool_calls=calls, is_unfinished=is_unfinished)
+    return turn.written_as(reply.text)

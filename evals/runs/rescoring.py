@@ -3,7 +3,6 @@
 from evals.context import EvalContext
 from evals.scorers import Sample, Scoring
 from evals.store.migration import inferred_state
-from evals.types.cases import digest
 from evals.types.outputs import scores_digest
 from evals.types.spec import Spec
 from handler_core.errors import RequestError
@@ -45,6 +44,6 @@ def rescore(spec: Spec, context: EvalContext) -> None:
 
 def _can_score(sample: Sample, scoring: Scoring) -> bool:
     has_likelihoods = all(
-        digest(text) in sample.output.likelihoods for text in scoring.continuations(sample.case, sample.set)
+        text.key in sample.output.likelihoods for text in scoring.continuations(sample.case, sample.set)
     )
     return has_likelihoods and (sample.output.has_reply or not scoring.needs_text)

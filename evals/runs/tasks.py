@@ -14,7 +14,7 @@ from evals.types.sets import EvalSet
 from evals.types.tasks import Task
 from handler_core.errors import RequestError
 from handler_core.params import BASE, FILTERS, MAX_SEED, merge, resolve
-from handler_core.prompts import NO_TEMPLATE
+from handler_core.prompts import NO_TEMPLATE, Chat
 from handler_core.prompts.recipe import Recipe
 
 _CASES_PER_BLOCK = 32
@@ -91,6 +91,9 @@ def _tasks(case: Case, eval_set: RunSet, recipe: Recipe, repeats: int, run_seed:
         raise error.within(f"case {case.id}") from None
     follow_ups = tuple(turn.content for turn in case.follow_ups)
     weights = (model.model, model.revision, model.precision, model.template, model.adapters.get(adapter, adapter))
+    if isinstance(prompt, Chat):
+        applies = {"reasoning": True, "calls": prompt.tools, "answer": prompt.prefill or params.is_constrained}
+        decisive |= {f"format of {part}": how for part, how in eval_set.turn_format.items() if applies[part]}
     work = digest(weights, prompt if isinstance(prompt, str) else vars(prompt), follow_ups, decisive)
     for repeat in range(repeats):
         seed = _seed(case, eval_set, repeat, run_seed)

@@ -88,8 +88,7 @@ class Scoring:
         return replace(self, scorers=kept)
 
     def continuations(self, case: Case, eval_set: RunSet) -> tuple[Continuation, ...]:
-        sources = [scorer.continuations for scorer in self.scorers.values() if scorer.continuations]
-        return tuple(text for source in sources for text in source(case, case.under(eval_set.recipe)))
+        return tuple(text for scorer in self.scorers.values() for text in scorer.continuations_of(case, eval_set))
 
     def at_once(self, samples: Sequence[Sample], context: EvalContext) -> list[Output]:
         """The outputs with the scores that need no model. Those that have them already are not scored again."""

@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from evals.scorers import assertions, choice, labels, likelihood, matching, numbers, structure, symbolic
+from evals.scorers import assertions, choice, labels, likelihood, matching, numbers, sandbox, structure, symbolic
 from evals.scorers.faults import CLEAN, CleanScorer
 from evals.scorers.judge import DEFAULT_RUBRIC, JUDGE, PAIRWISE, JudgeScorer, PairwiseScorer
-from evals.scorers.sandbox import passes_tests
 from evals.scorers.types import Answer, Score, ScoreFunction, Scorer, TurnScorer, without_reasoning
 from evals.types.cases import Case, digest
 from evals.types.records import ScoreInfo
@@ -21,6 +20,7 @@ from handler_core.errors import RequestError
 from handler_core.wording import Hint
 
 TESTS = "tests"
+_BROKEN = "{} cannot work on this machine: the process that it starts fails an answer that is known to be right"
 _OWN_FUNCTION = re.compile(r"(?!regex:|judge:|pairwise:)(.+\.py):(\w+)")
 
 
@@ -84,7 +84,11 @@ def load(
             return TurnScorer(name, _CHECK, assertions.passes_assertions)
         case "tests":
             _require([run_tests], "tests runs what the model wrote", Hint("Allow that", "run_tests", (True,)))
+            _require([sandbox.works()], _BROKEN.format(name))
             return TurnScorer(name, _CHECK, _run_tests)
+        case "math":
+            _require([symbolic.works()], _BROKEN.format(name))
+            return _with_references(name, cases)
         case _ if name in BUILT_IN:
             return _with_references(name, cases)
     known = ", ".join(
@@ -126,7 +130,7 @@ def _require(conditions: Iterable[object], message: str, hint: Hint | None = Non
 def _run_tests(answer: Answer) -> float | None:
     """Raw text goes on from the row's own code, whatever else the recipe put before it."""
     case = answer.case if answer.case.prompt and answer.sent.prompt else answer.sent
-    return passes_tests(answer.text, case) if case.test else None
+    return sandbox.passes_tests(answer.text, case) if case.test else None
 
 
 def _from_file(file: Path, name: str) -> Scorer:

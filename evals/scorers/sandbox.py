@@ -17,9 +17,11 @@ from evals.types.cases import Case
 
 _SECONDS = 10
 _LIMITS = f"""\
-import resource
+from contextlib import suppress
 for kind, limit in (("CPU", {_SECONDS}), ("DATA", 2**30), ("FSIZE", 2**20), ("NPROC", 0), ("CORE", 0)):
-    resource.setrlimit(getattr(resource, "RLIMIT_" + kind), (limit, limit))
+    with suppress(ImportError, ValueError, OSError):  # macOS refuses some, and Windows has none
+        import resource
+        resource.setrlimit(getattr(resource, "RLIMIT_" + kind), (limit, limit))
 exec(compile(open("program.py", encoding="utf-8").read(), "program.py", "exec"), {{"__name__": "program"}})
 """
 
@@ -32,17 +34,23 @@ def passes_tests(text: str, case: Case) -> float:
         program = "\n\n".join([_solution(text, case), case.test, check, f"open({proof!r}, 'w').close()"])
         Path(folder, "program.py").write_text(program, encoding="utf-8")
         quiet = subprocess.DEVNULL
+        environment = {name: os.environ[name] for name in ("SYSTEMROOT",) if name in os.environ}  # Windows needs it
         command = [sys.executable, "-I", "-c", _LIMITS]
         with subprocess.Popen(
-            command, cwd=folder, env={}, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True
+            command, cwd=folder, env=environment, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True
         ) as process:
             try:
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(_SECONDS)
             finally:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                with suppress(ProcessLookupError, PermissionError):  # macOS gives the second for a group that has ended
+                    os.killpg(process.pid, signal.SIGKILL) if hasattr(os, "killpg") else process.kill()
         return float(Path(folder, proof).exists())
+
+
+def works() -> bool:
+    case = Case(id="", prompt="", test="assert double(2) == 4")
+    return bool(passes_tests("def double(x): return 2 * x", case))
 
 
 def _solution(text: str, case: Case) -> str:

@@ -1,10 +1,11 @@
 """Mathematical equality, through math-verify in a process of its own: it times out by signal, and sympy can hang."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from evals.scorers.statements import before_next_question
 from evals.scorers.types import Answer, Score
-from handler_core.errors import RequestError
+from handler_core.errors import HandlerError, RequestError
 from handler_core.worker import Worker
 
 _SECONDS = 15
@@ -23,3 +24,9 @@ def same_expression(answer: Answer) -> Score | None:
     if is_equal is None:
         raise RequestError("the reference cannot be read as mathematics")
     return Score(float(bool(is_equal)), f"it gives {given}" if given else "it gives no expression")
+
+
+def works() -> bool:
+    with suppress(HandlerError):
+        return bool((_worker.ask([r"It is $\frac{1}{2}$.", ["0.5"]]) or [False])[0])
+    return False

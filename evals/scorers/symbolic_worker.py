@@ -1,7 +1,9 @@
 """The process behind `symbolic.py`. For each line of a reply and its references, it prints one line of the result."""
 
 import json
+import os
 import re
+import signal
 import sys
 from contextlib import suppress
 from typing import Any
@@ -10,10 +12,14 @@ from typing import Any
 def main() -> None:
     from math_verify import parse, verify
 
+    # Without signals it would start a process for each timeout, which fails. Our own timeout is then the only one.
+    seconds = 5 if os.name == "posix" and hasattr(signal, "SIGALRM") else None
+
     def read(text: str, is_formula: bool) -> Any:
         """math-verify finds LaTeX only between delimiters, and would take the 2 out of a bare 2x."""
         return parse(
-            f"${text.strip().rstrip('.')}$" if is_formula and not re.search(r"\$|\\boxed|\\[(\[]", text) else text
+            f"${text.strip().rstrip('.')}$" if is_formula and not re.search(r"\$|\\boxed|\\[(\[]", text) else text,
+            parsing_timeout=seconds,
         )
 
     with suppress(ImportError, ValueError, OSError):
@@ -29,7 +35,7 @@ def main() -> None:
             for reference in references
             if (each := read(reference, len(reference.split()) < 2 or _is_formula(reference)))
         ]
-        is_equal = any(verify(each, given) for each in wanted) if wanted else None
+        is_equal = any(verify(each, given, timeout_seconds=seconds) for each in wanted) if wanted else None
         print(json.dumps([is_equal, str(given[-1])[:80] if given else ""]), flush=True)
 
 

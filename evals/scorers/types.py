@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from evals.context import EvalContext
-from evals.types.cases import Case, digest
+from evals.types.cases import Case
 from evals.types.outputs import Output
 from evals.types.records import RunSet, ScoreInfo
 from evals.types.tasks import Continuation
@@ -67,6 +67,18 @@ class Scorer:
     # A scorer with these reads the model's likelihoods, and needs no reply.
     continuations: Callable[[Case, Case], list[Continuation]] | None = field(default=None, kw_only=True)
 
+    def continuations_of(self, case: Case, eval_set: RunSet) -> list[Continuation]:
+        if not self.continuations:
+            return []
+        sent = case.under(eval_set.recipe)
+        rendering = (
+            "" if sent.messages is None else "with tools" if sent.tools else eval_set.turn_format.get("answer", "")
+        )
+        has_earlier_format = not (eval_set.info and eval_set.info.turn_formats)
+        return [
+            text._replace(rendering="" if has_earlier_format else rendering) for text in self.continuations(case, sent)
+        ]
+
     def score_all(self, samples: Sequence[Sample], context: EvalContext) -> list[Outcome]:
         """One outcome a sample. A scorer that loads a model gets all sets' samples at once, the baseline's first."""
         raise NotImplementedError
@@ -91,11 +103,10 @@ class TurnScorer(Scorer):
 
     def _scores_of_turns(self, sample: Sample) -> list[Score | float | None]:
         if self.continuations:
-            answer = sample.answers[0]
-            wanted = self.continuations(answer.case, answer.sent)
-            return [
-                self.score(replace(answer, likelihoods=[sample.output.likelihoods[digest(text)] for text in wanted]))
+            likelihoods = [
+                sample.output.likelihoods[text.key] for text in self.continuations_of(sample.case, sample.set)
             ]
+            return [self.score(replace(sample.answers[0], likelihoods=likelihoods))]
         scores = [self.score(answer) for answer in sample.answers]
         for at, (score, turn) in enumerate(zip(scores, sample.output.turns, strict=False)):
             if score is not None and turn.is_unfinished:

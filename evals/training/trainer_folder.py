@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from handler_core.models.adapter_files import AdapterFiles, is_adapter, read_config
+from handler_core.models.shards import merge_advice
 from handler_core.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -34,12 +35,12 @@ class Training:
         if len(whole) > 1 and (whole[-2] / _STATE).exists() and not (whole[-1] / _STATE).exists():
             whole.pop()
         notes = [
-            f"{path.name} is left out: it is not complete, or still being written."
+            f"{path.name} is left out. {merge_advice(path) or 'It is not complete, or still being written.'}"
             for path in found
             if path not in whole
         ]
         checkpoints = {path.name: path for path in whole}
-        if whole and _has_model(folder) and not _have_equal_weights(folder, whole[-1]):
+        if found and _has_model(folder) and not (whole and _have_equal_weights(folder, whole[-1])):
             checkpoints[FINAL] = folder
         return cls(checkpoints, notes)
 

@@ -57,7 +57,7 @@ class Turn(BaseModel):
     @property
     def answer_with_calls(self) -> str:
         """All but the reasoning. Calls that the model wrote in tags keep their spelling."""
-        if self.tool_calls and tool_calls.OPEN in self.text:
+        if tool_calls.split_tool_calls(self.text)[1]:
             return split_reasoning(self.text).answer
         return self.answer + "".join(map(tool_calls.as_tagged, self.tool_calls))
 

@@ -63,6 +63,11 @@ class RunSet(EvalSet):
         return self.parameters.get("adapter") or self.info.defaults.get("adapter") or self.info.default_adapter or BASE
 
     @property
+    def turn_format(self) -> dict[str, str]:
+        """Where its model writes a turn otherwise than as a plain answer with tags."""
+        return self.info.turn_formats.get(self.adapter, {}) if self.info else {}
+
+    @property
     def has_chat_template(self) -> bool:
         return not self.info or self.info.adapter_templates.get(self.adapter, bool(self.info.template))
 

@@ -16,6 +16,11 @@ class Continuation(NamedTuple):
 
     text: str
     ends_turn: bool = False
+    rendering: str = ""  # named where the answer does not simply follow the generation prompt
+
+    @property
+    def key(self) -> str:
+        return digest(self if self.rendering else self[:2])
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,7 @@ class Task:
     def without(self, stored: Generated) -> Self:
         """The part of this task that a stored output does not answer."""
         lacks_reply = not stored.has_reply or (self.keeps_token_ids and not stored.token_ids)
-        missing = tuple(text for text in self.continuations if digest(text) not in stored.likelihoods)
+        missing = tuple(text for text in self.continuations if text.key not in stored.likelihoods)
         return replace(self, generates=self.generates and lacks_reply, continuations=missing)
 
     def prompt_after(self, replies: Sequence[Generated]) -> str | Chat:

@@ -1,6 +1,7 @@
 """Drivers step an engine. Other threads reach the engine only through its driver."""
 
 import atexit
+import os
 import threading
 import time
 import weakref
@@ -16,6 +17,10 @@ from handler_core.errors import BusyError, HandlerError
 _IDLE_SECONDS = 10  # then the thread ends, so that a dropped engine can be freed
 _STUCK_SECONDS = 300
 _FAILING_STEPS = 3
+_FORKED = (
+    "This handler was made before the process forked, and its threads did not come along. Make it in the new process: "
+    "with gunicorn, leave out --preload; with multiprocessing, use the spawn method."
+)
 _SHUTTING_DOWN = "the server is shutting down"
 
 T = TypeVar("T")
@@ -90,10 +95,12 @@ class ThreadDriver:
         self._thread: threading.Thread | None = None
         self._closed = False
         self._step_started: float | None = None
+        self._pid = os.getpid()
         _drivers.add(self)
 
     @property
     def unfinished(self) -> int:
+        self._check_process()
         with self._changed:
             return self._engine.unfinished + sum(submission.size for submission in self._pending)
 
@@ -107,6 +114,7 @@ class ThreadDriver:
         return "failing" if self._engine.counters.failed_steps_in_a_row >= _FAILING_STEPS else None
 
     def submit(self, submission: Submission) -> None:
+        self._check_process()
         with self._changed:
             if self._closed:
                 raise BusyError(_SHUTTING_DOWN)
@@ -118,11 +126,17 @@ class ThreadDriver:
 
     def close(self) -> None:
         """Finish the current step, and end every other reply with an error."""
+        if self._pid != os.getpid():
+            return
         with self._changed:
             self._closed, thread = True, self._thread
             self._changed.notify()
         if thread:
             thread.join()
+
+    def _check_process(self) -> None:
+        if self._pid != os.getpid():
+            raise HandlerError(_FORKED)
 
     def _drive(self) -> None:
         while self._admit_pending():

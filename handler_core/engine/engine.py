@@ -1,6 +1,7 @@
 """One step at a time: schedule, run the model, sample, emit. Not thread-safe: one driver owns an engine."""
 
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import torch
 from handler_core.engine.fairness import assign_turns, priority
 from handler_core.engine.runners import hf_generate
 from handler_core.engine.runners.batched import BatchedRunner
-from handler_core.engine.runners.lockstep import LockstepRunner
+from handler_core.engine.runners.lockstep import CHUNK_TOKENS, LockstepRunner
 from handler_core.engine.runners.selection import choose_runner
 from handler_core.engine.sampling.grammar import Grammars
 from handler_core.engine.sampling.logprobs import scored_tokens
@@ -47,9 +48,11 @@ class Engine:
         self.runner_choice = choose_runner(model, adapters, settings)
         self.runner = self.runner_choice.runner
         self.context = _context_of(model)
+        self._chunk_tokens: int | None = None  # where the model's own cache is known to take a prompt in parts
         if isinstance(self.runner, BatchedRunner):
             capacity = self.runner.kv_cache.capacity
             self.context = min(self.context, capacity)
+            self._chunk_tokens = CHUNK_TOKENS
             on_cpu = model.device.type == "cpu" and not on_zero_gpu()
             self.scheduler = Scheduler(
                 capacity,
@@ -59,7 +62,8 @@ class Engine:
                 speculate=settings.speculation,
                 cached_tokens=self.runner_choice.cached_tokens,
             )
-        elif isinstance(self.runner, LockstepRunner):  # the model's own cache takes a prompt whole
+        elif isinstance(self.runner, LockstepRunner):  # it cuts a prompt into chunks by itself
+            self._chunk_tokens = self.runner.chunk_tokens
             tokens = max(self.context, _LOCKSTEP_TOKENS)
             self.scheduler = Scheduler(tokens, settings.batch_size, tokens, share=False, speculate=False, in_waves=True)
         else:
@@ -171,10 +175,19 @@ class Engine:
         if first.cancelled.is_set():
             return
 
-        def between_tokens() -> None:
-            admit()
-            self._step_batch()
+        resumed = time.perf_counter()
+
+        def give_way() -> None:
+            """The batch gets as much time as `generate` has just had, however much longer its passes are."""
+            nonlocal resumed
+            until = 2 * time.perf_counter() - resumed
+            while True:
+                admit()
+                self._step_batch()
+                if not self.scheduler.sequences or time.perf_counter() > until:
+                    break
             self.adapters.activate(first.request.adapter)
+            resumed = time.perf_counter()
 
         try:
             self.adapters.activate(first.request.adapter)
@@ -182,7 +195,7 @@ class Engine:
                 prompt = hf_generate.score(self.model, first, first.request.prompt_ids, first.score_position + 1)
                 for sequence in samples:
                     sequence.add_scored(prompt)
-            hf_generate.run_generate(self.model, samples, between_tokens)
+            hf_generate.run_generate(self.model, samples, give_way, self._chunk_tokens)
         except Exception as error:
             for sequence in samples:
                 sequence.fail(unexpected(error))

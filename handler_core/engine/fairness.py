@@ -13,8 +13,8 @@ def assign_turns(samples: list[Sequence], present: Iterable[Sequence]) -> None:
     first = samples[0]
     rivals = [each for each in present if each.request.background == first.request.background]
     now = min((each.turn for each in rivals), default=0)
-    siblings = [each.turn + 1 for each in rivals if each.cancelled is first.cancelled]
-    callers_others = {each.cancelled for each in rivals if each.caller == first.caller}
+    siblings = [each.turn + 1 for each in rivals if each.stream_id == first.stream_id]
+    callers_others = {each.stream_id for each in rivals if each.caller == first.caller}
     for turn, sequence in enumerate(samples, max(siblings, default=now + len(callers_others))):
         sequence.turn = turn
 

@@ -131,7 +131,7 @@ class Scheduler:
             for each in running
             if (count := len(each.ids) - len(each.slots)) > 1 and not each.request.background
         }
-        if len({each.cancelled for each in missing}) < 2:
+        if len({sequence.stream_id for sequence in missing}) < 2:
             return None, 0
         shortest = min(missing, key=missing.__getitem__)
         return shortest, min(missing[shortest], self.max_prefill_tokens // 2)

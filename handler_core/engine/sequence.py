@@ -46,6 +46,7 @@ class Sequence:
         self.finished = False
         self.aborted = False
         self.cancelled = cancelled  # shared by all replies of one stream
+        self.stream_id = id(cancelled)
         self.caller = caller
         self.turn = 0
         self._index = index
@@ -66,6 +67,7 @@ class Sequence:
         self._already_typed = "" if request.healed is None else self.vocabulary.piece(request.healed)
         self._sent = 0
         self._unsent: list[Token] = []
+        self._marks: list[tuple[int, str]] = []  # unsent hidden tokens that the parser needs, each with its place
 
     @property
     def new_ids(self) -> list[int]:
@@ -90,6 +92,8 @@ class Sequence:
             and (ends or not self._scanner.looks_for(self.vocabulary.piece(id)))
         )
         text = "" if is_hidden else self._decode(id)
+        if is_hidden and id in self.vocabulary.mark_ids:
+            self._marks.append((len(self._scanner.text), self.vocabulary.piece(id)))
         self._scanner.add(text)
         self._unsent.append(Token(id, self.vocabulary.piece(id) if special else text, special, logprob, alternatives))
 
@@ -137,5 +141,10 @@ class Sequence:
             self.fail(RequestError("the model found no reply that is not on this list", "avoid"))
 
     def _send(self, length: int, finish: Finish | None = None) -> None:
-        self._emit(Chunk(self._index, self._scanner.text[self._sent : length], tuple(self._unsent), finish))
+        text = marked = self._scanner.text[self._sent : length]
+        due = [(place - self._sent, mark) for place, mark in self._marks if place <= length]
+        for place, mark in reversed(due):
+            marked = marked[:place] + mark + marked[place:]
+        del self._marks[: len(due)]
+        self._emit(Chunk(self._index, text, tuple(self._unsent), finish, marked=marked if due else None))
         self._sent, self._unsent = length, []

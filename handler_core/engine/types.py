@@ -27,6 +27,7 @@ class Request:
     prompt_ngrams: Ngrams | None = None
     healed: int | None = None  # taken off the prompt's end; the first new token must start with it
     starts_reply: bool = False  # the new text opens a message, and does not continue the prompt's text
+    reply_start: str = ""  # what the prompt holds of the reply, in the model's own marks
     starts_in_reasoning: bool = False
     score_from: int | None = None  # the first prompt token whose logprob is wanted
     # With each scored token, the logprobs of so many of the likeliest, or of the ids in its row of this array.
@@ -83,3 +84,8 @@ class Chunk:
     tokens: tuple[Token, ...] = ()
     finish: Finish | None = None
     prompt: list[Token] = field(default_factory=list)  # the scored prompt, when it was asked for
+    marked: str | None = None  # the text with the special tokens that mark its parts, where it has any
+
+    @property
+    def marked_text(self) -> str:
+        return self.text if self.marked is None else self.marked

@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import os
 from functools import cache
 from typing import Any
 
@@ -28,8 +29,14 @@ def choose_dtype(requested: str, device: str) -> torch.dtype:
         return dtype
     if device == "cpu":
         return torch.bfloat16 if _cpu_has_bfloat16() else torch.float32
-    native = device.startswith("cuda") and (on_zero_gpu() or torch.cuda.get_device_capability()[0] >= 8)
-    return torch.bfloat16 if native else torch.float16
+    return torch.bfloat16 if _has_bfloat16(device) else torch.float16
+
+
+def _has_bfloat16(device: str) -> bool:
+    """Some models, such as Gemma 3, overflow in float16."""
+    if device.startswith("mps"):
+        return torch.backends.mps.is_macos_or_newer(14, 0)
+    return device.startswith("cuda") and (on_zero_gpu() or torch.cuda.get_device_capability(device)[0] >= 8)
 
 
 def _cpu_has_bfloat16() -> bool:
@@ -39,27 +46,33 @@ def _cpu_has_bfloat16() -> bool:
 
 def uses_kernels(settings: Settings, config: Any) -> bool:
     """Experts are no linear layers, so the kernels would hold them in 32 bits. That takes asking for."""
-    text = config.get_text_config()
-    has_experts = any(getattr(text, name, None) for name in ("num_local_experts", "num_experts", "n_routed_experts"))
     return (
         settings.kernels
         and choose_device(settings.device) == "cpu"
         and not on_zero_gpu()
         and settings.quantization != "4bit"
         and not getattr(config, "quantization_config", None)
-        and not (has_experts and settings.dtype != "float32")
-        and _has_numba()
+        and not (has_experts(config) and settings.dtype != "float32")
+        and _can_run_kernels(os.getpid())
     )
 
 
+def has_experts(config: Any) -> bool:
+    text = config.get_text_config()
+    return any(getattr(text, name, None) for name in ("num_local_experts", "num_experts", "n_routed_experts"))
+
+
 @cache
-def _has_numba() -> bool:
+def _can_run_kernels(pid: int) -> bool:
+    """Asked once in each process."""
     try:
-        from handler_core.engine.kernels.runtime import IS_SUPPORTED
+        from handler_core.engine.kernels.runtime import IS_SUPPORTED, is_forked
     except ImportError as error:
         logger.warning("Going on without the kernels, which need Numba: %s", error)
         return False
-    return IS_SUPPORTED
+    if is_forked():
+        logger.warning("Going on without the kernels, which cannot run in a process that was forked after their start.")
+    return IS_SUPPORTED and not is_forked()
 
 
 def placement_of(settings: Settings, config: Any, stored: torch.dtype) -> dict[str, Any]:

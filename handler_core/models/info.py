@@ -17,6 +17,7 @@ class ModelInfo:
     context: int = 0
     adapters: dict[str, str] = field(default_factory=dict)  # name to digest
     adapter_templates: dict[str, bool] = field(default_factory=dict)  # whether each has a chat template
+    turn_formats: dict[str, dict[str, str]] = field(default_factory=dict)  # by adapter: `TurnFormat.departures`
     default_adapter: str | None = None
     defaults: dict[str, Any] = field(default_factory=dict)  # what a bare request gets, as a layer for `resolve`
     token_ids: dict[str, Any] = field(default_factory=dict)  # BOS, EOS and padding, as a generation config names them

@@ -13,6 +13,7 @@ from transformers.utils import cached_file
 
 from handler_core.errors import LoadError
 from handler_core.models.fingerprints import model_fingerprint
+from handler_core.models.shards import merge_advice
 
 logger = logging.getLogger(__name__)
 
@@ -111,6 +112,13 @@ def _advice(name: str, error: Exception) -> str:
     lacks_config = not (path / "config.json").exists()
     if lacks_config and ("gguf" in path.name.lower() or (path.is_dir() and any(path.glob("*.gguf")))):
         return _GGUF
+    if (
+        path.is_dir()
+        and not any(path.glob("*.safetensors"))
+        and not any(path.glob("checkpoint-*"))
+        and (advice := merge_advice(path))
+    ):
+        return advice
     if path.is_file():
         return "It is a file. Give the folder that holds it and its config.json."
     if lacks_config and any(path.glob("checkpoint-*")):

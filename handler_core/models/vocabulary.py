@@ -7,8 +7,6 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-import jinja2
-
 from handler_core.errors import RequestError
 from handler_core.replies import reasoning, tool_calls
 
@@ -36,11 +34,14 @@ class Vocabulary:
 
         configured = model.generation_config.eos_token_id
         self.configured_eos = frozenset(configured if isinstance(configured, list) else [configured]) - {None}
-        self.end_of_turn = self._find_end_of_turn()
-        ends = {*self.configured_eos, tokenizer.eos_token_id, self.end_of_turn}
-        self.eos_ids = frozenset(id for id in ends if id is not None and 0 <= id < self.size)
+        self.eos_ids = frozenset[int]()
+        self.add_ends([*self.configured_eos, tokenizer.eos_token_id])
+        self.mark_ids = frozenset[int]()  # the special tokens that a reply's parser must see
         self._pieces: dict[int, str] = {}
         self._anchor = plain[-1:]
+
+    def add_ends(self, ids: Iterable[int | None]) -> None:
+        self.eos_ids |= {id for id in ids if id is not None and 0 <= id < self.size}
 
     def encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
@@ -86,6 +87,9 @@ class Vocabulary:
     def spells_special_token(self, text: str) -> bool:
         return bool(self._special_text.search(text))
 
+    def without_special_tokens(self, text: str) -> str:
+        return self._special_text.sub("", text)
+
     def extensions(self, id: int) -> list[int]:
         """The ordinary tokens whose spelling starts with this one's, itself included."""
         if id in self.special_ids:
@@ -105,15 +109,3 @@ class Vocabulary:
     def _spellings(self) -> list[tuple[str, int]]:
         tokens = self.tokenizer.get_vocab().items()
         return sorted((text, id) for text, id in tokens if id < self.size and id not in self.special_ids)
-
-    def _find_end_of_turn(self) -> int | None:
-        """The added token that the chat template puts after an assistant's message."""
-        exchange = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Marker"}]
-        try:
-            text = self.tokenizer.apply_chat_template(exchange, tokenize=False)
-        except (jinja2.TemplateError, ValueError, TypeError):
-            return None
-        after = self.encode(text.partition("Marker")[2].strip())
-        return next(
-            (id for id in after[:2] if id in self.special_ids or id in self.tokenizer.added_tokens_decoder), None
-        )

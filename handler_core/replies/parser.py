@@ -1,10 +1,13 @@
 """Splits a reply, as it arrives, into its reasoning, its answer and its tool calls."""
 
+import ast
+import json
+import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from handler_core.engine.types import Chunk, Request
-from handler_core.errors import RequestError
+from handler_core.engine.types import Chunk
 from handler_core.models.vocabulary import Vocabulary
 from handler_core.prompts.messages import ToolCall, parse_tool_call
 from handler_core.replies import reasoning, tool_calls
@@ -19,7 +22,7 @@ class Parts:
     calls: list[ToolCall] = field(default_factory=list)
 
 
-class ReplyParser:
+class TagParser:
     """Knows the `<think>` and `<tool_call>` tags. The parts that `feed` gives join to the same in any chunks."""
 
     def __init__(self, *, in_reasoning: bool, has_tools: bool, is_call: bool = False) -> None:
@@ -82,55 +85,70 @@ class ReplyParser:
 
 
 class TemplateParser:
-    """Follows the tokenizer's response template, which may mark the parts with special tokens."""
+    """Follows a response template of transformers, whose marks may be special tokens."""
 
-    def __init__(self, vocabulary: Vocabulary, request: Request, tools: list[Any]) -> None:
-        prefix = vocabulary.decode(request.prompt_ids)
-        self._parser = vocabulary.tokenizer.get_response_parser(prefix=prefix, tools=tools or None)
-        self._has_stops = bool(request.params.stop)  # then only the text is cut where it should be
+    def __init__(self, template: dict[str, Any], prefix: str, tools: list[Any], vocabulary: Vocabulary) -> None:
+        from transformers.utils.chat_parsing import ResponseParser
+
+        self._parser: Any = ResponseParser(template, prefix, tools=tools or None)
+        self._vocabulary, self._tools = vocabulary, tools
         self._unparsed = ""  # since the last part that came out
-        self._failed = False
+        self._spaces = ""  # held back, since white space next to a mark is layout
+        self._after_mark = not any(event.get("text", "").strip() for event in self._parser.initial_events[-1:])
 
     def feed(self, chunk: Chunk) -> Parts:
-        self._unparsed += chunk.text
-        if not self._failed:
-            try:
-                return self._parse(chunk)
-            except (ValueError, LookupError, TypeError, RequestError):  # such as a call that is cut off
-                self._failed = True
-        text, self._unparsed = self._unparsed, ""
-        return Parts(content=text)
-
-    def _parse(self, chunk: Chunk) -> Parts:
-        parts, events = Parts(), []
-        for text in [chunk.text] if self._has_stops else [token.text for token in chunk.tokens]:
-            events += self._parser.feed(text)
-        if chunk.finish:
-            message, last_events = self._parser.finalize()
-            events += last_events
-            parts.calls = [parse_tool_call(call, "") for call in message.get("tool_calls") or ()]
-        for event in events:
-            if event["type"] == "region_chunk" and event["field"] in _REASONING_FIELDS:
-                parts.reasoning += event["text"]
-            elif event["type"] == "region_chunk" and event["field"] == "content":
-                parts.content += event["text"]
-        if parts.reasoning or parts.content:
+        parts = Parts()
+        self._unparsed += chunk.marked_text
+        try:
+            # In pieces, since transformers loses all events of a text in which a call is broken.
+            for piece in re.split(r"(?=[<\[])", chunk.marked_text) if self._parser else ():
+                self._take(self._parser.feed(piece), parts)
+            if self._parser and chunk.finish:
+                self._take(self._parser.finalize()[1], parts)
+        except (ValueError, LookupError, TypeError, RecursionError):  # such as a call that is cut off
+            self._parser = None
+        if not self._parser:  # what the model wrote is never lost
+            parts.content += self._vocabulary.without_special_tokens(self._unparsed)
             self._unparsed = ""
         return parts
 
+    def _take(self, events: list[dict[str, Any]], parts: Parts) -> None:
+        for event in events:
+            if event["type"] == "region_close":
+                self._spaces, self._after_mark = "", True
+                if event["field"] == "tool_calls":
+                    parts.calls += [_with_literals(call, self._tools) for call in _calls_of(event["value"])]
+                    self._unparsed = ""
+            elif event["type"] == "region_chunk" and event["field"] in ("content", *_REASONING_FIELDS):
+                self._unparsed = self._unparsed.partition(event["text"])[2]
+                text = event["text"].lstrip() if self._after_mark else self._spaces + event["text"]
+                words = text.rstrip()
+                self._spaces, self._after_mark = text[len(words) :], self._after_mark and not words
+                if event["field"] == "content":
+                    parts.content += words
+                else:
+                    parts.reasoning += words
 
-def has_response_template(vocabulary: Vocabulary) -> bool:
-    return bool(getattr(vocabulary.tokenizer, "response_template", None)) and hasattr(
-        vocabulary.tokenizer, "get_response_parser"
-    )
+
+Parser = TagParser | TemplateParser
 
 
-def parser_for(
-    vocabulary: Vocabulary, request: Request, tools: list[Any], *, is_call: bool = False
-) -> ReplyParser | TemplateParser:
-    """Under a grammar, the reply is all answer: it cannot write the tags that would end its reasoning."""
-    if has_response_template(vocabulary) and not request.grammar:
-        return TemplateParser(vocabulary, request, tools)
-    return ReplyParser(
-        in_reasoning=request.starts_in_reasoning and not request.grammar, has_tools=bool(tools), is_call=is_call
-    )
+def _calls_of(value: Any) -> list[ToolCall]:
+    if isinstance(value, str):  # one Python call a line
+        from transformers.utils.chat_parsing.content_parsers import parse_content
+
+        value = parse_content(f"[{','.join(value.splitlines())}]", "python-call-list", {})
+    return [parse_tool_call(call, "") for call in (value if isinstance(value, list) else [value])]
+
+
+def _with_literals(call: ToolCall, tools: list[Any]) -> ToolCall:
+    """Some templates write a list or an object as Python prints it, which transformers leaves as text."""
+    name, arguments = call["function"]["name"], call["function"]["arguments"]
+    for key, value in arguments.items():
+        with suppress(ValueError, SyntaxError, LookupError, TypeError, AttributeError, MemoryError, RecursionError):
+            schemas = {
+                tool.get("function", tool)["name"]: tool.get("function", tool).get("parameters") for tool in tools
+            }
+            if isinstance(value, str) and schemas[name]["properties"][key]["type"] in ("array", "object"):
+                arguments[key] = json.loads(json.dumps(ast.literal_eval(value)))
+    return call

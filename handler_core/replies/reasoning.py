@@ -22,7 +22,3 @@ def split_reasoning(text: str, *, opened: bool = False) -> Split:
     if closing:
         return Split(before.strip(), after.lstrip())
     return Split(before.strip(), "", True) if opened else Split("", text)
-
-
-def is_open(start_of_reply: str) -> bool:
-    return start_of_reply.rfind(OPEN) > start_of_reply.rfind(CLOSE)

@@ -4,6 +4,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -12,7 +13,7 @@ from handler_core.engine.types import Alternative, Chunk, Token
 from handler_core.errors import RequestError
 from handler_core.prompts import Chat
 from handler_core.prompts.messages import valid_text
-from handler_core.replies.parser import Parts, ReplyParser, TemplateParser, parser_for
+from handler_core.replies.parser import Parser, Parts
 from handler_core.serving.call import Call
 from handler_core.serving.http import EVENT_SECONDS
 from handler_core.serving.openai_requests import (
@@ -106,16 +107,16 @@ class ChatCall(_OpenAiCall):
         self._tools = Tools.read(options.tools, options.tool_choice)
         self.requests = [self._tools.prepare(core, chat, with_reasoning_effort(parameters, options.reasoning_effort))]
         self._vocabulary = core.encoder(self.requests[0].params.adapter).vocabulary
+        self._new_parser = partial(
+            core.parser, self.requests[0], self._tools.offered, is_call=bool(self._tools.required)
+        )
         self._max_calls = None if options.parallel_tool_calls else 1
-        self._parsers: dict[int, ReplyParser | TemplateParser] = {}
+        self._parsers: dict[int, Parser] = {}
         self._calls: Counter[int] = Counter()
 
     def parts(self, chunk: Chunk) -> Parts:
         if chunk.index not in self._parsers:
-            is_call = bool(self._tools.required)
-            self._parsers[chunk.index] = parser_for(
-                self._vocabulary, self.requests[0], self._tools.offered, is_call=is_call
-            )
+            self._parsers[chunk.index] = self._new_parser()
         parts = self._parsers[chunk.index].feed(chunk)
         parts.calls = parts.calls[: self._max_calls and self._max_calls - self._calls[chunk.index]]
         self._calls[chunk.index] += len(parts.calls)

@@ -11,7 +11,8 @@ from handler_core.errors import RequestError
 from handler_core.params import CONSTRAINTS
 from handler_core.prompts import Chat
 from handler_core.prompts.messages import ToolCall
-from handler_core.replies import reasoning, tool_calls
+from handler_core.replies import tool_calls
+from handler_core.replies.formats import CALL_TAGS
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,9 @@ class Tools:
             return core.prepare(chat, parameters)
         if chat.prefill or any(parameters.get(name) for name in CONSTRAINTS):
             raise RequestError("cannot require a call beside a response format or the start of a reply", "tool_choice")
-        # The call starts as the model was trained to start one, after any reasoning that the template opened.
-        free = core.prepare(chat, parameters)
-        prefill = f"{reasoning.CLOSE}\n\n" if free.starts_in_reasoning else ""
-        if tool_calls.OPEN in core.encoder(free.params.adapter).template.source:
-            prefill += f"{tool_calls.OPEN}\n"
+        # The grammar writes JSON, so the model's own opening tag helps only where it is trained on that.
+        turn_format = core.encoder(core.prepare(chat, parameters).params.adapter).turn_format
+        prefill = f"{tool_calls.OPEN}\n" if turn_format.shows_calls and turn_format.calls == CALL_TAGS else ""
         try:
             return core.prepare(
                 replace(chat, prefill=prefill), parameters | {"json_schema": tool_calls.call_schema(self.required)}

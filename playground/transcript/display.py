@@ -10,11 +10,9 @@ from rapidfuzz.distance import Prefix
 
 from handler_core.core import Core
 from handler_core.engine.types import Alternative, Token
-from handler_core.prompts import NO_TEMPLATE, Chat
-from handler_core.replies.parser import Parts, has_response_template, parser_for
-from handler_core.replies.reasoning import split_reasoning
-from handler_core.replies.tool_calls import split_tool_calls
+from handler_core.prompts import NO_TEMPLATE
 from playground.transcript.markdown import markdown_html
+from playground.transcript.parts import parts_of
 from playground.transcript.turns import Step, Transcript, Turn
 from playground.widgets import render
 
@@ -64,30 +62,17 @@ def prompt_view_html(core: Core, step: Step | None) -> str:
 
 
 def model_warnings(core: Core) -> list[str]:
-    vocabulary = core.encoder().vocabulary
+    vocabulary, end_of_turn = core.encoder().vocabulary, core.encoder().turn_format.end_of_turn
     if not core.encoder().has_template:
         return [NO_TEMPLATE, *core.info.warnings]
-    if vocabulary.end_of_turn is None or vocabulary.end_of_turn in vocabulary.configured_eos:
+    if end_of_turn is None or end_of_turn in vocabulary.configured_eos:
         return core.info.warnings
-    token = vocabulary.piece(vocabulary.end_of_turn)
+    token = vocabulary.piece(end_of_turn)
     return [
         f"The chat template ends a turn with {token}, which the generation config does not list as an EOS. "
         "We stop there anyway, but `generate` and other servers will run on.",
         *core.info.warnings,
     ]
-
-
-def parts_of(core: Core, turn: Turn) -> Parts:
-    """A reply's reasoning, answer and tool calls."""
-    step, *later = turn.steps or (None,)
-    if step and not (later or turn.typed) and isinstance(step.prompt, Chat) and has_response_template(core.vocabulary):
-        return parser_for(core.vocabulary, step.reply.request, step.prompt.tools).feed(step.reply.as_chunk())
-    is_opened = bool(step and step.reply.request.starts_in_reasoning and not step.reply.request.grammar)
-    split = split_reasoning(turn.text, opened=is_opened)
-    content, calls = split_tool_calls(split.answer)
-    return Parts(
-        split.reasoning or turn.extras.get("reasoning_content", ""), content, calls + turn.extras.get("tool_calls", [])
-    )
 
 
 def is_healable(core: Core, step: Step) -> bool:

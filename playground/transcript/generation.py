@@ -11,6 +11,7 @@ from handler_core.core import Core
 from handler_core.errors import RequestError
 from handler_core.params import CONSTRAINTS
 from handler_core.prompts import Chat, Prompt
+from playground.transcript.parts import as_history
 from playground.transcript.turns import RAW, Replaced, Setup, Step, Transcript, Turn
 from playground.widgets import caller
 
@@ -26,7 +27,10 @@ def prompt_of(core: Core, turns: tuple[Turn, ...], setup: Setup, *, written: boo
     start = last.text if written else last.typed
     if last.role == RAW:
         return core.encoder().infill(last.typed, last.suffix) + start[len(last.typed) :] if last.suffix else start
-    return replace(Chat.parse(setup.messages(tuple(history)), start), tools=setup.tools)
+    if written and last.steps:  # the template may have opened the reasoning, which the text then goes on with
+        start = (last.typed or last.steps[0].reply.request.reply_start) + last.marked_text
+    messages = setup.messages(tuple(as_history(core, turn) for turn in history))
+    return replace(Chat.parse(messages, start), tools=setup.tools)
 
 
 async def generate_turn(

@@ -40,7 +40,8 @@ class Step:
             text = text.removeprefix(vocabulary.piece(request.healed))
         tokens = [*kept, Token(id, text, chosen.special, chosen.logprob, old.alternatives)]
         shown = "".join(token.text for token in tokens if not (token.special and request.params.skip_special_tokens))
-        return replace(self, reply=replace(self.reply, text=shown, tokens=tokens, finish=None))
+        marked = "".join(token.text for token in tokens if not token.special or token.id in vocabulary.mark_ids)
+        return replace(self, reply=replace(self.reply, text=shown, marked_text=marked, tokens=tokens, finish=None))
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,11 @@ class Turn:
     @property
     def text(self) -> str:
         return self.typed + "".join(step.reply.text for step in self.steps)
+
+    @property
+    def marked_text(self) -> str:
+        """What the model wrote, with the special tokens that mark its parts."""
+        return "".join(step.reply.marked_text for step in self.steps)
 
     def continuation_ids(self, origin: str | Chat, vocabulary: Vocabulary) -> list[int] | None:
         """The very tokens that the model wrote, unless the text no longer is what they spell."""

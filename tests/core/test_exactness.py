@@ -18,7 +18,7 @@ from handler_core.settings import Settings
 from tests.helpers import Stepped, assert_exact, reply, run_out, user
 from tests.models import ARCHITECTURES, GPT2, SMOL, generate, random_ids, reference_model, tiny_core, tiny_model
 
-SWITCHES = ["prefix_cache", "kernels", "lean_layers", "speculation"]
+SWITCHES = ["prefix_cache", pytest.param("kernels", marks=pytest.mark.cpu), "lean_layers", "speculation"]
 STEM = random_ids(15, 99)
 # Lengths around a sliding window of 8, and a shared prefix longer than it.
 PROMPTS = [
@@ -28,7 +28,7 @@ PROMPTS = [
 ]
 
 
-@pytest.mark.parametrize("kernels", [True, False])
+@pytest.mark.parametrize("kernels", [pytest.param(True, marks=pytest.mark.cpu), False])
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_architecture(name, kernels):
     core, model = tiny_core(name, step_tokens=16, kernels=kernels, dtype="float32"), tiny_model(name)
@@ -42,6 +42,7 @@ def test_architecture(name, kernels):
         assert [token.logprob for token in ours.tokens] == pytest.approx(expected, abs=2e-4)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3"])
 def test_llama_style_models_take_the_fused_path(name):
     assert isinstance(tiny_core(name).engine.runner.forward, CompiledLlama)
@@ -65,6 +66,7 @@ def test_each_fast_path_can_be_turned_off(switch):
     assert_exact(core, tiny_model(), PROMPTS)
 
 
+@pytest.mark.cpu
 def test_one_row_in_bfloat16_is_as_near_to_float32_as_transformers_own():
     model, tokenizer = reference_model(SMOL)
     core = Core(Settings(model=SMOL, dtype="bfloat16", device="cpu", speculation=False))
@@ -81,6 +83,7 @@ def test_one_row_in_bfloat16_is_as_near_to_float32_as_transformers_own():
     assert (ours - exact).abs().mean() < 2 * (theirs - exact).abs().mean()
 
 
+@pytest.mark.cpu
 def test_the_probe_drops_a_fast_path_that_is_wrong(monkeypatch):
     right = CompiledLlama.__call__
     monkeypatch.setattr(CompiledLlama, "__call__", lambda *arguments: right(*arguments) * 1.01)
@@ -111,6 +114,7 @@ def test_hybrids_run_in_lockstep_and_a_prompts_sets_share_its_prefill(name):
     assert together == [each.ids for each in solo.generate(requests)]
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(("fixture", "name"), [("smol", SMOL), ("gpt2", GPT2)])
 def test_real_models_with_mixed_lengths(request, fixture, name):
     """SmolLM2 pads with its EOS, and a short row stands beside a long one."""
@@ -138,7 +142,7 @@ def test_random_arrivals_and_cancels_in_a_small_pool(seed):
     rng = random.Random(seed)
     name = ["llama", "mistral", "gemma2"][seed % 3]
     model, core = tiny_model(name), tiny_core(name, kv_cache_mb=80 * 512 / 2**20, step_tokens=11, batch_size=6)
-    assert core.engine.scheduler.pool.capacity == 80
+    assert core.engine.scheduler.pool.capacity in (80, 160)  # the kernels pad a head's entries
     started = []
     for _ in range(30):
         ids = random_ids(20, rng.randrange(3))[: rng.randrange(21)] + random_ids(rng.randint(1, 15), rng.randrange(4))
@@ -208,6 +212,7 @@ class RecordedGraph(TorchDispatchMode):
         return self.output
 
 
+@pytest.mark.cpu
 def test_the_padded_inputs_of_graphs_are_exact():
     core, captured = tiny_core("mistral", kernels=False), []
     graphs = with_graphs(core, lambda run: captured.append(run) or RecordedGraph(run))

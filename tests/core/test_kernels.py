@@ -13,6 +13,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from peft import PeftModel
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from handler_core.core import Core
 from handler_core.engine import engine
@@ -20,7 +22,7 @@ from handler_core.engine.kernels.runtime import kernel
 from handler_core.engine.kernels.weights import Matrix, PackedWeight
 from handler_core.settings import Settings
 from tests.helpers import ROOT, Stepped, reply, run_out
-from tests.models import generate, random_ids, tiny_core, tiny_model, tiny_tokenizer
+from tests.models import COMMON, generate, random_ids, save_adapter, save_tiny, tiny_core, tiny_model, tiny_tokenizer
 
 WIDE = {"hidden_size": 72, "intermediate_size": 200}  # several panels, and no whole number of them
 
@@ -162,3 +164,74 @@ def test_a_cached_kernel_is_found_again_and_a_broken_cache_costs_only_time(tmp_p
     file.unlink()
     monkeypatch.setattr(Path, "write_bytes", full_disk)
     assert not is_found() and not list(file.parent.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "dtype"),
+    [
+        ("rwkv", {"num_hidden_layers": 12, "attention_hidden_size": 32}, torch.float32),
+        ("rwkv", {"num_hidden_layers": 12, "attention_hidden_size": 32}, torch.bfloat16),
+        ("xglm", {"ffn_dim": 64, "init_std": 0.2}, torch.bfloat16),
+    ],
+)
+def test_a_model_that_changes_its_weights_or_computes_buffers_gives_float32s_answers(
+    tmp_path, model_type, config, dtype
+):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **COMMON | config))
+    model.to(dtype).save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    core, ids = Core(Settings(model=str(tmp_path))), random_ids(20, 0)
+    logits = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)(torch.tensor([ids])).logits
+    expected = logits[0].log_softmax(-1)[range(19), ids[1:]].tolist()
+    (reply,) = core.generate([core.prepare(ids, {"max_new_tokens": 1}, score_prompt=True)])
+    assert [token.logprob for token in reply.scored_prompt[1:]] == pytest.approx(expected, abs=5e-5)
+    assert "kernels" in core.engine.runner_choice.fast_paths
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: weight.zero_(),
+        lambda weight: weight.data.mul_(0),
+        lambda weight: weight.T[:].fill_(0),
+        lambda weight: setattr(weight, "data", torch.zeros(weight.shape)),
+    ],
+)
+def test_no_write_to_a_packed_weight_is_lost(write):
+    layer = tiny_core("gpt_neox").engine.model.get_output_embeddings()
+    assert layer.weight.matrix
+    with torch.no_grad():
+        write(layer.weight)
+        assert not layer(torch.ones(1, 32)).any()
+
+
+def test_packing_that_changes_the_answers_is_undone(monkeypatch, caplog):
+    right = Matrix.rows
+    monkeypatch.setattr(Matrix, "rows", lambda *arguments: right(*arguments).flip(-1))
+    assert not tiny_core().engine.runner_choice.fast_paths.count("kernels") and "packed model differs" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"use_dora": True},
+        {"modules_to_save": ["lm_head", "embed_tokens"]},
+        {"modules_to_save": ["input_layernorm", "norm", "k_proj"]},
+        {"lora_bias": True},
+    ],
+    ids=str,
+)
+def test_other_kinds_of_lora_equal_peft_with_the_same_bits_in_any_batch(tmp_path, config):
+    base = save_tiny(tmp_path / "base", **WIDE)
+    adapter = save_adapter(tmp_path / "adapter", base, 1, **config)
+    core = Core(Settings(model=base, adapters={"a": adapter}, prefix_cache=False))
+    prompts, options = [random_ids(length, length) for length in (3, 17, 40)], {"adapter": "a", "max_new_tokens": 5}
+    together = logits_of(core, lambda core: [Stepped(core, ids, **options) for ids in prompts])
+    alone = dict(
+        pair for ids in prompts for pair in logits_of(core, lambda core, ids=ids: Stepped(core, ids, **options))
+    )
+    peft = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), adapter)
+    for ids, row in together:
+        assert torch.equal(row, alone[ids]) and torch.allclose(row, peft(torch.tensor([ids])).logits[0, -1], atol=2e-3)
+    assert "lean_layers" in core.engine.runner_choice.fast_paths

@@ -200,3 +200,36 @@ def test_one_caller_cannot_fill_the_queue_of_a_public_app():
         core.stream([request], caller="other").close()
     assert_drained(core)
     core.stream([request], caller="one").close()
+
+
+def passes_of(core):
+    """The shape of the input of each call of the model's own forward pass."""
+    shapes = []
+    core.engine.model.register_forward_pre_hook(
+        lambda model, args, kwargs: shapes.append(kwargs["input_ids"].shape), with_kwargs=True
+    )
+    return shapes
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "bloom", "lfm2"])
+def test_a_beam_search_reads_its_prompt_once_and_in_chunks(name):
+    model = tiny_model(name, max_position_embeddings=1024)
+    ids, expected = random_ids(600, 0), generate(model, random_ids(600, 0), 6, num_beams=4)
+    shapes = passes_of(core := tiny_core(model=model))
+    assert reply(core, ids, num_beams=4, max_new_tokens=6).ids == expected
+    assert name == "lfm2" or max(rows * tokens for rows, tokens in shapes) == 256
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "bloom", "qwen3_5", "mamba"])
+def test_the_lockstep_runner_takes_long_prompts_in_chunks_where_that_is_exact(name):
+    model = tiny_model(name, max_position_embeddings=1024)
+    prompts = [random_ids(length, length) for length in (600, 257, 30)]
+    expected = [generate(model, ids, 4) for ids in prompts]
+    logprobs = model(torch.tensor(prompts[:1])).logits[0].log_softmax(-1)[range(599), prompts[0][1:]].tolist()
+    shapes = passes_of(core := tiny_core(model=model))
+    assert [
+        each.ids for each in core.generate([core.prepare(ids, {"max_new_tokens": 4}) for ids in prompts])
+    ] == expected
+    (scored,) = core.generate([core.prepare(prompts[0], {"max_new_tokens": 1}, score_prompt=True)])
+    assert [token.logprob for token in scored.scored_prompt[1:]] == pytest.approx(logprobs, abs=1e-3)
+    assert name in ("qwen3_5", "mamba") or max(tokens for _, tokens in shapes) == 256

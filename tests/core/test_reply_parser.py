@@ -10,7 +10,7 @@ from evals.types.cases import Case, FollowUp
 from handler_core.engine.types import Chunk, Finish
 from handler_core.errors import RequestError
 from handler_core.prompts import Chat
-from handler_core.replies.parser import Parts, ReplyParser, parser_for
+from handler_core.replies.parser import Parts, TagParser
 from tests.core.test_text import scripted
 from tests.evals.fakes import run_into
 from tests.helpers import always_write, user
@@ -42,7 +42,7 @@ def parsed(parser, chunks):
 def test_a_reply_parses_the_same_in_any_chunks(text, opened, expected, cuts):
     ends = [0, *sorted(cuts), 999]
     chunks = [Chunk(0, text[start:end]) for start, end in pairwise(ends)] + [Chunk(0, finish=Finish("stop"))]
-    assert parsed(ReplyParser(in_reasoning=opened, has_tools=True), chunks) == expected
+    assert parsed(TagParser(in_reasoning=opened, has_tools=True), chunks) == expected
 
 
 def test_a_response_template_is_followed_also_through_special_tokens():
@@ -67,7 +67,7 @@ def test_a_response_template_is_followed_also_through_special_tokens():
         ('{"na', Parts("Hm", 'Wait{"na')),
     ]:
         chunks = scripted(core, core.vocabulary.encode(f"<|r|>Hm<|/r|>Wait<|c|>{ending}"), chat)
-        assert parsed(parser_for(core.vocabulary, core.prepare(chat), []), chunks) == expected
+        assert parsed(core.parser(core.prepare(chat), []), chunks) == expected
 
 
 def test_template_variables_reach_the_template_and_cannot_replace_it():

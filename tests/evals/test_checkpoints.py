@@ -11,9 +11,9 @@ from evals import load_run
 from evals.backends.local import LocalBackend
 from evals.datasets import BUILT_IN_SETS
 from evals.execution import execute
-from evals.training.trainer_folder import with_checkpoints
+from evals.training.trainer_folder import Training, with_checkpoints
 from handler_core.core import Core
-from handler_core.errors import RequestError
+from handler_core.errors import LoadError, RequestError
 from handler_core.settings import Settings
 from tests.evals.fakes import Scripted, context_of, plan_of, questions, run_into, write_rows
 from tests.evals.test_cli import cli
@@ -123,3 +123,20 @@ def test_a_stop_during_the_general_set_is_no_finished_run_and_loses_nothing(core
         load_run(context.folder.path).to_dict()["recommended"] == "base"
         and "4 general prompts for base · 2 reused" in units[-1]
     )
+
+
+@pytest.mark.parametrize(
+    ("shard", "command"),
+    [
+        ("pytorch_model_fsdp_0/__0_0.distcp", "accelerate merge-weights"),
+        ("global_step5/zero_pp_rank_0_mp_rank_00_model_states.pt", "zero_to_fp32.py"),
+    ],
+)
+def test_a_sharded_checkpoint_names_the_command_that_merges_it(tmp_path, shard, command):
+    (file := tmp_path / "checkpoint-5" / shard).parent.mkdir(parents=True)
+    file.touch()
+    save_tiny(tmp_path)
+    training = Training.read(tmp_path)
+    assert training.checkpoints == {"final": tmp_path} and command in training.notes[0]
+    with pytest.raises(LoadError, match=command):
+        Core(Settings(model=str(tmp_path / "checkpoint-5")))

@@ -1,17 +1,20 @@
 import json
+import os
 import socket
+from pathlib import Path
 
 import pytest
 import sacrebleu
 
 from evals import load_run
 from evals.datasets import ReadOptions, read_cases
-from evals.scorers import Scoring, sandbox
+from evals.scorers import Scoring, sandbox, symbolic
 from evals.scorers.faults import faults_of
 from evals.types.cases import Case, FollowUp
 from evals.types.outputs import Turn
 from handler_core.errors import RequestError
 from handler_core.settings import Limits
+from handler_core.worker import Worker
 from tests.evals.fakes import Scripted, output_of, questions, run_into, scored_by
 from tests.helpers import PROMPTSETS, needs_promptsets
 
@@ -166,3 +169,29 @@ def test_an_own_scorer_is_not_taken_for_ours_of_the_same_name(tmp_path, name):
     run = load_run(folder.path)
     assert set(run.outputs[name]) == {0.25} and not {"perplexity", "macro_f1"} & set(run.summary)
     assert "only faults" not in run.to_dict()["recommendation"]
+
+
+OTHER_SYSTEMS = {
+    "macOS": "import resource\ndef refuse(*limit): raise ValueError\nresource.setrlimit = refuse\n",
+    "Windows": "import sys, signal\nsys.modules['resource'] = None\ndel signal.SIGALRM, signal.alarm\n",
+}
+
+
+@pytest.mark.parametrize("system", OTHER_SYSTEMS)
+def test_scorers_that_start_a_process_work_without_linuxs_calls(monkeypatch, tmp_path, system):
+    monkeypatch.delattr(os, "killpg")
+    monkeypatch.setattr(sandbox, "_LIMITS", OTHER_SYSTEMS[system] + sandbox._LIMITS)
+    script = tmp_path / "worker.py"
+    script.write_text(OTHER_SYSTEMS[system] + Path(symbolic.__file__).with_name("symbolic_worker.py").read_text())
+    monkeypatch.setattr(symbolic, "_worker", Worker(script, 15))
+    assert scored("tests", "x = 1", prompt="y = 2\n", test="assert x == 1").scores["tests"] == 1
+    assert scored("math", r"$\frac{2}{4}$", "0.5").scores["math"] == 1
+
+
+def test_a_scorer_that_cannot_work_is_an_error_and_no_zero(monkeypatch, tmp_path):
+    monkeypatch.setattr(sandbox, "_LIMITS", "raise OSError")
+    (tmp_path / "worker.py").write_text("print(flush=True)\nwhile input(): print('[false, \"\"]', flush=True)")
+    monkeypatch.setattr(symbolic, "_worker", Worker(tmp_path / "worker.py", 15))
+    for name in ("tests", "math"):
+        with pytest.raises(RequestError, match=f"{name} cannot work on this machine"):
+            scored(name, "1", "1", test="pass")

@@ -1,5 +1,6 @@
 """Attention that reads the KV pool in place: each token is a row with its own context, and needs no mask or padding."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -70,8 +71,10 @@ class KernelBatch:
     def pool(self, name: Any, layers: int, heads: Heads) -> Any:
         """[layers, keys and values, heads, slots, size]. Its memory is taken only as slots are first written."""
         if name not in self.kv_cache.layers:
-            size = -(-heads.size // simd.WIDTH) * simd.WIDTH
-            pool = torch.empty(layers, 2, heads.keys, RESERVED_SLOTS + self.kv_cache.capacity, size)
+            size = math.ceil(heads.size / simd.WIDTH) * simd.WIDTH
+            pool = torch.empty(
+                layers, 2, heads.keys, RESERVED_SLOTS + self.kv_cache.capacity, size, dtype=torch.float32
+            )
             self.kv_cache.layers[name] = pool.movedim(3, 0)  # the cache counts by slot
         return self.kv_cache.layers[name].movedim(0, 3).numpy()
 
@@ -89,7 +92,7 @@ class KernelBatch:
         size, (count, queries, _), keys = max(key.shape[-1], value.shape[-1]), query.shape, key.shape[1]
         rows = torch.cat([pad(each, (0, size - each.shape[-1])) for each in (query, key, value)], 1).flatten(1)
         heads = Heads(queries, keys, size, queries * size, (queries + keys) * size, float(scale), float(softcap or 0))
-        output = torch.empty(count, queries, size)
+        output = rows.new_empty(count, queries, size)
         with running() as threads:
             attend(
                 rows.numpy(),

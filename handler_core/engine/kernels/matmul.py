@@ -14,7 +14,7 @@ _PREFETCH_BYTES = 4096 if "avx512f" in FEATURES else 1024  # as measured on one 
 
 
 @kernel(parallel=True)
-def matmul(matrix: Any, inputs: Any, output: Any, alpha: float, accumulates: int) -> None:
+def matmul(matrix: Any, inputs: Any, output: Any, accumulates: int) -> None:
     """`matrix` is a `Matrix.fields`. The rows of both arrays are padded to whole panels, the inputs with zeros."""
     weights, storage, panels, pairs, scales, biases = matrix[0], matrix[1], matrix[2], matrix[3], matrix[4], matrix[5]
     rows, source, stride = len(inputs), np.int64(inputs.ctypes.data), inputs.strides[0]
@@ -46,6 +46,5 @@ def matmul(matrix: Any, inputs: Any, output: Any, alpha: float, accumulates: int
             biases + column,
             ahead,
             pair_bytes // tiles,
-            alpha,
             accumulates,
         )

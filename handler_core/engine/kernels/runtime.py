@@ -1,5 +1,6 @@
 """How the kernels are compiled, cached and entered."""
 
+import os
 import platform
 import threading
 from collections.abc import Callable, Iterator
@@ -20,6 +21,12 @@ FEATURES = {
 IS_SUPPORTED = {"avx2", "fma", "f16c"} <= FEATURES or platform.machine().lower() in ("arm64", "aarch64")
 
 _lock = threading.RLock()  # not every threading layer of Numba takes calls from two threads
+_PID = os.getpid()
+
+
+def is_forked() -> bool:
+    """Numba's OpenMP ends a process that was forked after the kernels started, once it calls one."""
+    return os.getpid() != _PID
 
 
 def kernel(*, parallel: bool = False, is_inner: bool = False) -> Callable[[Callable[..., Any]], Any]:

@@ -47,7 +47,7 @@ class Storage(IntEnum):
 WEIGHT_BYTES = (4, 2, 2, 1, 2)  # by storage
 
 
-@instruction(types.void, *[types.int64] * 12, types.float32, types.int64)
+@instruction(types.void, *[types.int64] * 13)
 def multiply_tile(builder: Any, storage: Any, rows: Any, *arguments: Any) -> None:
     """Picks the code for this storage and this number of rows. `_emit_tile` names the other arguments."""
     end = builder.append_basic_block()
@@ -75,10 +75,9 @@ def _emit_tile(
     biases: Any,
     ahead: Any,
     ahead_step: Any,
-    alpha: Any,
     accumulates: Any,
 ) -> None:
-    """output = inputs @ weights * scales * alpha + biases, added to what is there if it `accumulates`.
+    """output = inputs @ weights * scales + biases, added to what is there if it `accumulates`.
 
     Meanwhile it prefetches from `ahead`, `ahead_step` bytes for each pair of inputs.
     """
@@ -104,9 +103,7 @@ def _emit_tile(
                         builder.store(add_product(builder, weight, value, builder.load(total)), total)
         for number in range(vectors):
             at = builder.mul(builder.add(column, I64(number * _LANES)), I64(4))
-            scale = builder.fmul(
-                emit_load(builder, _FLOATS, builder.add(scales, at)), emit_splat(builder, alpha, _LANES)
-            )
+            scale = emit_load(builder, _FLOATS, builder.add(scales, at))
             bias = emit_load(builder, _FLOATS, builder.add(biases, at))
             for row in range(rows):
                 target = builder.add(builder.add(output, builder.mul(output_stride, I64(row))), at)

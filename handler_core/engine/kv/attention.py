@@ -1,6 +1,7 @@
 """Attention for the tokens of many sequences in one pass, over KV that lies scattered in a pool."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
@@ -8,12 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from handler_core.engine.kv.block_pool import PAD_SLOT, RESERVED_SLOTS
 from handler_core.engine.scheduler import Span
 
 _MAX_GATHERED_TOKENS = 4096  # tokens of KV; more falls out of a CPU's cache between gathering and attending
+# Without cuDNN's, which builds a plan for each new shape, and the shapes of our steps keep changing.
+_CUDA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class KVCache:
@@ -65,7 +69,7 @@ class AttentionGroup:
             weights = (scores if mask is None else scores + mask).softmax(-1, dtype=torch.float32)
             output = weights.to(value.dtype) @ value
         else:
-            output = scaled_dot_product_attention(query, key, value, mask, scale=scale)
+            output = _attention(query, key, value, mask, scale)
         if count > 1:
             output = output.reshape(sequences, kv_heads, count, -1).transpose(1, 2)
         return output.reshape(sequences * count, -1)
@@ -133,6 +137,13 @@ class Batch:
         return torch.cat(
             [group.attend(part, pool, scale, window, softcap) for group, part in zip(self.groups, parts, strict=True)]
         )
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    if query.is_mps:  # it has given wrong values for strided inputs
+        query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
+    with sdpa_kernel(_CUDA_BACKENDS) if query.is_cuda else nullcontext():
+        return scaled_dot_product_attention(query, key, value, mask, scale=scale)
 
 
 def _groups_of(spans: list[Span], device: torch.device) -> list[AttentionGroup]:

@@ -30,16 +30,21 @@ class CudaCapture:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._memory = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(device)  # graphs share their pool's memory only if they share their stream
+        self._has_failed = False
 
     def __call__(self, run: Replay) -> Replay:
         """On the model's device: a capture on another one records nothing."""
-        graph = torch.cuda.CUDAGraph()
-        stream = torch.cuda.Stream(self._device)
+        if self._has_failed:  # the allocator may still be capturing
+            raise RuntimeError("an earlier capture failed")
+        graph, self._has_failed = torch.cuda.CUDAGraph(), True
         with (
             torch.cuda.device(self._device),
-            torch.cuda.graph(graph, self._memory, stream, capture_error_mode="thread_local"),
+            torch.cuda.stream(torch.cuda.current_stream(self._device)),  # restores it, which a failed capture does not
+            torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"),
         ):
             output = run()
+        self._has_failed = False
 
         def replay() -> Tensor:
             with torch.cuda.device(self._device):

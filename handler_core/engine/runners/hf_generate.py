@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
 
+from handler_core import compat
 from handler_core.engine.sampling.logprobs import scored_tokens
 from handler_core.engine.sequence import Sequence
 from handler_core.engine.types import Finish, Token
 from handler_core.errors import RequestError
 from handler_core.params import CONSTRAINTS, FILTERS, Params
+from handler_core.randomness import OwnRandomness
 
 _ENGINE_ONLY = ("presence_penalty", "frequency_penalty", "token_healing", "avoid", *CONSTRAINTS)
 _MAX_EXPONENT = 80  # of e, in float32
@@ -40,28 +42,45 @@ def check_generate_options(params: Params) -> None:
         raise RequestError("needs a newer transformers", missing)
 
 
-def run_generate(model: Any, sequences: list[Sequence], between_tokens: Callable[[], None]) -> None:
-    """Finish the samples of one request. Their tokens then take the usual way to text."""
+def run_generate(model: Any, sequences: list[Sequence], give_way: Callable[[], None], chunk_tokens: int | None) -> None:
+    """Finish the samples of one request. Their tokens then take the usual way to text.
+
+    `give_way` is called after every pass. `chunk_tokens` is given where the model can take a prompt in parts.
+    """
     first = sequences[0]
-    beams = first.params.num_beams > 1
-    for group in [sequences] if beams else [[sequence] for sequence in sequences]:
+    beams = first.params.num_beams
+    for group in [sequences] if beams > 1 else [[sequence] for sequence in sequences]:
         prompt = torch.tensor([first.request.prompt_ids], device=model.device)
-        with (
-            _without_own_defaults(model),
-            _numeric_failures_explained(),
-            torch.random.fork_rng(devices=[model.device] if model.device.type == "cuda" else []),
-        ):
-            torch.manual_seed(group[0].seed)
+        cache = _prefilled(model, first, prompt, give_way, chunk_tokens) if chunk_tokens else {}
+        if first.cancelled.is_set() or first.aborted:
+            return
+        with _without_own_defaults(model), _numeric_failures_explained(), OwnRandomness(group[0].seed):
             outputs = model.generate(
                 prompt,
                 attention_mask=torch.ones_like(prompt),
-                stopping_criteria=StoppingCriteriaList([_StopCriteria(first, between_tokens)]),
+                stopping_criteria=StoppingCriteriaList([_StopCriteria(first, give_way)]),
+                **cache,
                 **_arguments(first, len(group)),
             )
         if first.cancelled.is_set() or first.aborted:
             return
         for sequence, ids in zip(group, outputs.tolist(), strict=True):
             _replay(model, sequence, ids)
+
+
+def _prefilled(
+    model: Any, sequence: Sequence, prompt: Any, give_way: Callable[[], None], chunk_tokens: int
+) -> dict[str, Any]:
+    """The cache of all but the last token, for each beam. `generate` would compute it once a beam, in one long pass."""
+    cache: dict[str, Any] = {}
+    last_only = {"logits_to_keep": 1} if "logits_to_keep" in compat.forward_arguments(model) else {}
+    for chunk in prompt[:, :-1].split(chunk_tokens, 1) if prompt.shape[1] > 1 else ():
+        if not sequence.cancelled.is_set():
+            cache = compat.cache_of(model(input_ids=chunk, use_cache=True, **cache, **last_only))
+            give_way()
+    for stored in cache.values():
+        stored.reorder_cache(prompt.new_zeros(sequence.params.num_beams))
+    return cache
 
 
 @contextmanager
@@ -123,12 +142,12 @@ def _arguments(sequence: Sequence, count: int) -> dict[str, Any]:
 
 
 class _StopCriteria(StoppingCriteria):
-    def __init__(self, sequence: Sequence, between_tokens: Callable[[], None]) -> None:
+    def __init__(self, sequence: Sequence, give_way: Callable[[], None]) -> None:
         self._sequence = sequence
-        self._between_tokens = between_tokens
+        self._give_way = give_way
 
     def __call__(self, input_ids: Any, scores: Any, **_: Any) -> Any:
-        self._between_tokens()
+        self._give_way()
         sequence = self._sequence
         stops = sequence.params.stop + sequence.params.stop_strings
         done = [sequence.cancelled.is_set() or sequence.aborted] * len(input_ids)

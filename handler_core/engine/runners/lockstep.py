@@ -12,6 +12,7 @@ from handler_core.engine.sequence import Sequence
 from handler_core.models.adapters import Adapter, Adapters
 
 _MAX_PREFILL_TOKENS = 8192  # in one pass, padding included
+CHUNK_TOKENS = 256  # of a prompt in one pass, since some attention holds a score for each pair of tokens
 
 
 @dataclass
@@ -32,9 +33,11 @@ class _Cohort:
 
 
 class LockstepRunner:
-    def __init__(self, model: Any, adapters: Adapters, *, pads: bool, masks_decode: bool = True) -> None:
-        """Unless it `pads`, only prompts of one length share a batch."""
-        self.pads = pads
+    def __init__(
+        self, model: Any, adapters: Adapters, *, pads: bool, masks_decode: bool = True, chunk_tokens: int | None = None
+    ) -> None:
+        """Unless it `pads`, only prompts of one length share a batch. Without `chunk_tokens` they go in whole."""
+        self.pads, self.chunk_tokens = pads, chunk_tokens
         self._masks_decode = masks_decode  # a purely recurrent model has no use for the mask after its prefill
         self._model = model
         self._adapters = adapters
@@ -87,7 +90,14 @@ class LockstepRunner:
         ids = torch.tensor([[0] * (width - len(each)) + [*each] for each in prompts], device=device)
         mask = torch.tensor([[0] * (width - len(each)) + [1] * len(each) for each in prompts], device=device)
         cohort = _Cohort([(each, len(each.ids)) for each in sequences], adapter, {}, mask)
-        logits = self._forward(cohort, ids, spans[0].logit_rows)
+        wanted, size, parts = spans[0].logit_rows, self.chunk_tokens or width, []
+        for start in range(0, width, size):
+            end = min(start + size, width)
+            cohort.mask, rows_due = mask[:, :end], min(end - start, end - (width - wanted))
+            chunk_logits = self._forward(cohort, ids[:, start:end], max(1, rows_due))
+            parts += [chunk_logits] if rows_due > 0 else []
+        logits = torch.cat(parts, 1)
+        self._cohorts.append(cohort)
         cohort.select(rows := [prompts[tuple(each.ids)] for each in sequences])
         return {each: logits[row] for each, row in zip(sequences, rows, strict=True)}
 
@@ -97,6 +107,7 @@ class LockstepRunner:
         cohort.members = [(each, len(each.ids)) for each in sequences]
         cohort.mask = torch.nn.functional.pad(cohort.mask, (0, 1), value=1)
         logits = self._forward(cohort, cohort.mask.new_tensor([each.ids[-1:] for each in sequences]), 1)
+        self._cohorts.append(cohort)
         return dict(zip(sequences, logits, strict=True))
 
     def _forward(self, cohort: _Cohort, ids: Tensor, logit_rows: int) -> Tensor:
@@ -110,6 +121,5 @@ class LockstepRunner:
         taken = {name: value for name, value in optional.items() if name in self._arguments}
         output = self._model(input_ids=ids, use_cache=True, **cohort.cache, **taken)
         cohort.cache = compat.cache_of(output)
-        self._cohorts.append(cohort)
         logits: Tensor = output.logits[:, -logit_rows:]
         return logits

@@ -18,7 +18,7 @@ from handler_core.engine.scheduler import Span
 from handler_core.models.adapters import Adapter, Adapters
 
 _LENGTH = 12
-_MAX_ADAPTERS = 3  # a training folder may bring dozens of the same shape
+_MAX_ADAPTERS = 3  # a training folder may bring dozens of plain ones, all of one shape
 CAPACITY = 2 * _LENGTH
 # Where two sequences are cut into passes: packed prompts, a prompt's second chunk beside a decode, two decodes.
 _CUTS = ((0, 5, 11, 12), (0, 10, 11, 12))
@@ -41,9 +41,16 @@ class Probe:
         # Low ids are common tokens, on which a trained model is far from chaotic.
         self._ids = torch.randint(min(size, 1000), (2, _LENGTH), generator=torch.Generator().manual_seed(0))
         self._expected: dict[Adapter | None, torch.Tensor] = {}
-        for adapter in (*list(adapters.loaded.values())[:_MAX_ADAPTERS], None):
+        for adapter in (*list(adapters.loaded.values())[: _MAX_ADAPTERS if adapters.plain else None], None):
             adapters.activate(adapter)
             self._expected[adapter] = model(input_ids=self._ids.to(model.device), use_cache=False).logits
+
+    @property
+    def overflows(self) -> bool:
+        return not all(logits.isfinite().all() for logits in self._expected.values())
+
+    def agrees_with(self, other: "Probe") -> bool:
+        return all(agrees(other._expected[adapter], logits, self._dtype) for adapter, logits in self._expected.items())
 
     def mismatch(self, runner: BatchedRunner) -> str:
         """Empty where the runner is right."""

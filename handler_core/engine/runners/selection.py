@@ -3,6 +3,8 @@
 import logging
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -12,12 +14,14 @@ from handler_core.engine.kv.attention import Batch, KVCache
 from handler_core.engine.runners.batched import BatchedRunner, Forward, HfForward
 from handler_core.engine.runners.cuda_graphs import CudaCapture, DecodeGraphs
 from handler_core.engine.runners.fused_llama import FusedLlama, is_llama_style
-from handler_core.engine.runners.lockstep import LockstepRunner
+from handler_core.engine.runners.lockstep import CHUNK_TOKENS, LockstepRunner
 from handler_core.engine.runners.probe import CAPACITY, Probe
 from handler_core.engine.runners.solo import SoloRunner
+from handler_core.errors import LoadError
 from handler_core.models.adapters import Adapters
-from handler_core.models.devices import uses_kernels
+from handler_core.models.devices import has_experts, uses_kernels
 from handler_core.settings import Settings, on_zero_gpu
+from handler_core.wording import Hint
 
 logger = logging.getLogger(__name__)
 
@@ -37,9 +41,13 @@ class RunnerChoice:
 
 @torch.no_grad()
 def choose_runner(model: Any, adapters: Adapters, settings: Settings) -> RunnerChoice:
-    is_packed = uses_kernels(settings, model.config) and model.device.type == "cpu" and _pack(model, settings)
+    is_packed = uses_kernels(settings, model.config) and model.device.type == "cpu" and _pack(model, adapters, settings)
     dtype = torch.bfloat16 if is_packed and settings.dtype == "bfloat16" else model.dtype
     fast_paths = ["kernels"] if is_packed else []
+    if dtype == torch.float16 and Probe(model, adapters, dtype).overflows:
+        raise LoadError(
+            "This model overflows in float16.", hint=Hint("Choose another type", "dtype", ("bfloat16", "float32"))
+        )
     if reason := "the owner asked for it" if settings.runner == "solo" else _depends_on_length(model):
         return RunnerChoice(SoloRunner(model, adapters), reason, dtype, fast_paths)
     probe, forward = Probe(model, adapters, dtype), HfForward(model, adapters)
@@ -53,8 +61,8 @@ def choose_runner(model: Any, adapters: Adapters, settings: Settings) -> RunnerC
         return RunnerChoice(_lockstep(model, adapters, probe) or SoloRunner(model, adapters), reason, dtype, fast_paths)
 
     # On ZeroGPU the weights move to another device after this.
-    may_fuse = settings.lean_layers and adapters.plain and not on_zero_gpu() and is_llama_style(model)
-    fused = _fused(model, probe, batch_type, is_packed) if may_fuse else None
+    may_fuse = settings.lean_layers and (adapters.plain or is_packed) and not on_zero_gpu() and is_llama_style(model)
+    fused = _fused(model, adapters, probe, batch_type, is_packed) if may_fuse else None
     if fused:
         fast_paths.append("lean_layers")
     tokens, cached_tokens = _pool_tokens(model, trial.kv_cache, settings)
@@ -64,22 +72,35 @@ def choose_runner(model: Any, adapters: Adapters, settings: Settings) -> RunnerC
     return RunnerChoice(runner, "it matches the model's own forward pass", dtype, fast_paths, cached_tokens)
 
 
-def _pack(model: Any, settings: Settings) -> bool:
-    from handler_core.engine.kernels.weights import pack_model
+def _pack(model: Any, adapters: Adapters, settings: Settings) -> bool:
+    """The reference is taken before packing, which could itself change what the model computes."""
+    from handler_core.engine.kernels import packing
 
-    if fault := pack_model(model, bfloat16_products=settings.dtype == "bfloat16", int8=settings.quantization == "int8"):
+    is_bfloat16, is_int8 = settings.dtype == "bfloat16", settings.quantization == "int8"
+    packing.widen(model)
+    before = Probe(model, adapters, torch.bfloat16 if is_bfloat16 else torch.float32)
+    fault = packing.pack(model, bfloat16_products=is_bfloat16, int8=is_int8)
+    if not fault and not is_int8 and not before.agrees_with(Probe(model, adapters, torch.float32)):
+        fault = "the packed model differs from the model's own pass"
+    if fault:
         logger.warning("Going on without the kernels: %s", fault)
+        packing.unpack(model)
     return not fault
 
 
-def _fused(model: Any, probe: Probe, batch_type: Any, is_packed: bool) -> Forward | None:
+def _fused(model: Any, adapters: Adapters, probe: Probe, batch_type: Any, is_packed: bool) -> Forward | None:
     fused: Forward
     if is_packed:
         from handler_core.engine.kernels.llama import CompiledLlama
+        from handler_core.engine.kernels.projections import UnsupportedLayerError
 
-        fused = CompiledLlama(model)
-    elif all(type(parameter.data) is torch.Tensor for parameter in model.parameters()):
-        fused = FusedLlama(model)
+        try:
+            fused = CompiledLlama(model, adapters)
+        except UnsupportedLayerError as error:
+            logger.warning("Going on without lean_layers, so a reply's last bits may depend on its batch: %s", error)
+            return None
+    elif {type(parameter.data) for parameter in model.parameters()} == {type(torch.empty(0, device=model.device))}:
+        fused = FusedLlama(model)  # only for plain tensors, since a quantized one may not be joined to another
     else:
         return None
     if mismatch := probe.mismatch(BatchedRunner(model, fused, CAPACITY, batch_type)):
@@ -88,10 +109,12 @@ def _fused(model: Any, probe: Probe, batch_type: Any, is_packed: bool) -> Forwar
 
 
 def _lockstep(model: Any, adapters: Adapters, probe: Probe) -> LockstepRunner | None:
-    for pads in (False,) if _depends_on_position(model) else (True, False):
-        for masks_decode in (True, False):
-            if probe.passes(LockstepRunner(model, adapters, pads=pads, masks_decode=masks_decode)):
-                return LockstepRunner(model, adapters, pads=pads, masks_decode=masks_decode)
+    """The best that passes. The probe's prompts are short, so it cuts them into smaller chunks."""
+    paddings = (False,) if _depends_on_position(model) else (True, False)
+    for pads, masks_decode, takes_chunks in product(paddings, (True, False), (True, False)):
+        runner = partial(LockstepRunner, model, adapters, pads=pads, masks_decode=masks_decode)
+        if probe.passes(runner(chunk_tokens=3 if takes_chunks else None)):
+            return runner(chunk_tokens=CHUNK_TOKENS if takes_chunks else None)
     return None
 
 
@@ -125,7 +148,9 @@ def _excluded_by_config(model: Any) -> str:
 
 
 def _add_graphs(runner: BatchedRunner, model: Any, probe: Probe, settings: Settings) -> list[str]:
-    if len({parameter.device for parameter in model.parameters()}) > 1:
+    # Experts run through `_grouped_mm`, which cannot be captured before Hopper.
+    is_uncapturable = has_experts(model.config) and torch.cuda.get_device_capability(model.device) < (9, 0)
+    if is_uncapturable or len({parameter.device for parameter in model.parameters()}) > 1:
         return []
     runner.graphs = DecodeGraphs(runner.forward, runner.kv_cache, model.device, CudaCapture(model.device))
     if not runner.graphs.warm_up(settings.batch_size):

@@ -1,0 +1,41 @@
+"""A turn's reasoning, answer and tool calls."""
+
+from dataclasses import replace
+
+from handler_core.core import Core
+from handler_core.engine.types import Chunk, Finish
+from handler_core.prompts import Chat
+from handler_core.replies.parser import Parts
+from handler_core.replies.reasoning import split_reasoning
+from handler_core.replies.tool_calls import split_tool_calls
+from playground.transcript.turns import Turn
+
+
+def parts_of(core: Core, turn: Turn) -> Parts:
+    request = turn.steps[0].reply.request if turn.steps else None
+    if request and _has_own_marks(core, turn):
+        chat = turn.steps[0].origin
+        parser = core.parser(request, chat.tools if isinstance(chat, Chat) else [])
+        parts = parser.feed(Chunk(0, turn.marked_text, finish=Finish("stop")))
+        typed = split_reasoning(turn.typed)
+        return Parts(typed.reasoning + parts.reasoning, typed.answer + parts.content, parts.calls)
+    is_opened = bool(request and request.starts_in_reasoning and not request.grammar)
+    split = split_reasoning(turn.text, opened=is_opened)
+    content, calls = split_tool_calls(split.answer)
+    return Parts(
+        split.reasoning or turn.extras.get("reasoning_content", ""), content, calls + turn.extras.get("tool_calls", [])
+    )
+
+
+def as_history(core: Core, turn: Turn) -> Turn:
+    """A reply whose marks are hidden tokens goes back in its parts, since its text alone runs them together."""
+    if not _has_own_marks(core, turn):
+        return turn
+    parts = parts_of(core, turn)
+    return replace(turn, typed=parts.content, steps=(), extras={"tool_calls": parts.calls} if parts.calls else {})
+
+
+def _has_own_marks(core: Core, turn: Turn) -> bool:
+    if not (turn.steps and isinstance(turn.steps[0].origin, Chat)):
+        return False
+    return not core.encoder(turn.steps[0].reply.request.params.adapter).turn_format.is_tagged
