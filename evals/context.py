@@ -6,7 +6,8 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from evals.backends import Backends
+from evals.backends import Backend, Backends
+from evals.backends.replies import StoredReplies
 from evals.store.folder import RunFolder
 from evals.types.outputs import Generated
 from evals.types.progress import Progress
@@ -31,13 +32,16 @@ class EvalContext:
         if self.stop.is_set():
             raise StoppedError
 
+    def backend_of(self, eval_set: EvalSet) -> Backend:
+        return StoredReplies(eval_set.replies) if eval_set.replies else self.backends.open(eval_set)
+
     def answer(self, model: EvalSet, tasks: Sequence[Task], keep: Callable[[Task, Generated], None]) -> None:
         """Have a model do the tasks, and hand each result to `keep` as it finishes."""
         if not tasks:
             return
         self.raise_if_stopped()
         unanswered = len(tasks)
-        with closing(self.backends.open(model).generate(tasks, self.stop)) as results:
+        with closing(self.backend_of(model).generate(tasks, self.stop)) as results:
             for task, generated in results:
                 keep(task, generated)
                 unanswered -= 1

@@ -14,7 +14,11 @@ def as_key(option: str, value: Any) -> str:
 
 def as_flag(option: str, value: Any) -> str:
     flag = {"scorers": "--scorer", "adapters": "--adapter", "sets": "--set"}.get(option, f"--{option}")
-    return flag.replace("_", "-") + ("" if value is None or value is True else f" {shlex.quote(str(value))}")
+    return flag.replace("_", "-") + ("" if value is None or value is True else f" {_as_argument(value)}")
+
+
+def _as_argument(value: Any) -> str:
+    return shlex.quote(str(value).replace("\n", "\\n"))
 
 
 @dataclass(frozen=True)
@@ -24,9 +28,11 @@ class Hint:
     action: str
     option: str
     values: tuple[Any, ...] = (None,)
+    otherwise: "Hint | None" = None
 
     def worded(self, wording: Wording) -> str:
-        return f"{self.action} with {' or '.join(wording(self.option, value) for value in self.values)}."
+        sentence = f"{self.action} with {' or '.join(wording(self.option, value) for value in self.values)}."
+        return with_hint(sentence, self.otherwise, wording)
 
 
 def with_hint(text: str, hint: Hint | None, wording: Wording) -> str:

@@ -8,13 +8,14 @@ from statistics import fmean
 from evals.analysis.results import Results
 from evals.analysis.statistics import ALPHA, paired
 from evals.analysis.voting import tallies
+from evals.scorers.labels import NO_CLASS
 from evals.scorers.matching import words
 from evals.types.cases import Case
 from evals.types.records import RunSet
 from handler_core.params import BASE
-from handler_core.wording import list_names
+from handler_core.wording import Hint, list_names, with_hint
 
-COLLAPSE, DRIFT, OVERFIT = "collapse", "drift", "overfit"
+COLLAPSE, DRIFT, OVERFIT, UNASKED = "collapse", "drift", "overfit", "no_instruction"
 _MIN_PROMPTS = 8
 _NEARLY_ALL = 0.9
 _MANY_CUT_OFF = 0.2
@@ -25,7 +26,8 @@ _FAR_DRIFT = 0.5  # nats a token
 class Finding:
     kind: str
     set: str | None  # None where it is about the whole run
-    message: str
+    message: str  # with its remedy, in the reader's terms
+    remedy: Hint | None = None
 
 
 def findings_of(results: Results, score: str | None = None) -> list[Finding]:
@@ -33,8 +35,10 @@ def findings_of(results: Results, score: str | None = None) -> list[Finding]:
     references = _references(results.cases.values())
     found = list(_of_run(results, score))
     for eval_set in results.manifest.sets:
+        if unasked := _unasked(results, eval_set, score):
+            found.append(unasked)
         checks = {
-            COLLAPSE: _collapse(results, eval_set.name, score, references),
+            COLLAPSE: "" if unasked else _collapse(results, eval_set.name, score, references),
             OVERFIT: _overfit(results, eval_set),
             DRIFT: _drift(results, eval_set),
             "cut_off": _cut_off(results, eval_set),
@@ -48,6 +52,9 @@ def _references(cases: Iterable[Case]) -> Counter[tuple[str, ...]]:
 
 
 def _of_run(results: Results, score: str) -> Iterator[Finding]:
+    for note in results.manifest.notes:
+        if note.is_finding:
+            yield Finding("unused_column", None, note.worded(results.wording), note.hint)
     table = results.per_case(score).dropna(axis=1, how="all")
     if overlap := {id: how for id, how in results.manifest.train_overlap.items() if id in results.cases}:
         counts, others = Counter(overlap.values()), table.drop(index=list(overlap)).mean().dropna()
@@ -68,6 +75,33 @@ def _of_run(results: Results, score: str) -> Iterator[Finding]:
     if results.manifest.judge and not any(tally.corrected for tally in tallies(results)):
         advice = "Thirty blind votes against the first set, in the Eval tab, would show how far it can be trusted."
         yield Finding("judge_unchecked", None, f"The judge, {results.manifest.judge}, is unchecked. {advice}")
+
+
+def _unasked(results: Results, eval_set: RunSet, score: str) -> Finding | None:
+    """Most replies name no class, and nothing in the prompt says that one is wanted."""
+    mapping = results.manifest.mapping
+    outputs = [output for output in results.by_set[eval_set.name] if output.details.get(score)]
+    if not (mapping.classes and results.scores[score].evidence == "class" and outputs) or eval_set.replies:
+        return None
+    without_class = sum(output.details[score][1] in (NO_CLASS, []) for output in outputs)
+    prompt = results.as_sent(outputs[0].case_id, eval_set.name).transcript.casefold()
+    if (
+        2 * without_class <= len(outputs)
+        or eval_set.examples
+        or all(name.casefold() in prompt for name in mapping.classes)
+    ):
+        return None
+    text = eval_set.template or mapping.template
+    wanted = (
+        "the classes that apply" if results.scores[score].aggregate == "several_classes" else "one of these classes"
+    )
+    template = f"{text}\n\nClassify the text above. Answer only with {wanted}: {{classes}}."
+    hint = Hint("Ask for one", "template", (template,)) if text else Hint("Allow only classes", "constrain", (True,))
+    claim = (
+        f"The prompt of {eval_set.name} never asks for a class, and {without_class:,} of its {len(outputs):,} replies "
+        "name none. Only a model that was trained on the bare text can know the task."
+    )
+    return Finding(UNASKED, eval_set.name, with_hint(claim, hint, results.wording), hint)
 
 
 def _collapse(results: Results, name: str, score: str, references: Counter[tuple[str, ...]]) -> str:

@@ -7,7 +7,7 @@ from statistics import fmean
 
 import pandas as pd
 
-from evals.analysis.findings import COLLAPSE, OVERFIT, Finding, findings_of
+from evals.analysis.findings import COLLAPSE, OVERFIT, UNASKED, Finding, findings_of
 from evals.analysis.results import Results
 from evals.analysis.statistics import ALPHA
 from evals.analysis.verdicts import Standings
@@ -58,9 +58,11 @@ def _by_score(results: Results, score: str, findings: list[Finding]) -> tuple[st
     if shared.empty:
         return results.set_names[0], False, "Nothing to recommend: no prompt is scored in every set."
     ranked = _ranked(results, shared)
-    collapsed, overfitted = (
-        {finding.set for finding in findings if finding.kind == kind} for kind in (COLLAPSE, OVERFIT)
+    collapsed, overfitted, unasked = (
+        {finding.set for finding in findings if finding.kind == kind} for kind in (COLLAPSE, OVERFIT, UNASKED)
     )
+    if ranked[0] in unasked:
+        return ranked[0], False, "Nothing to recommend yet: the prompt never asks for a class."
     sound = [name for name in ranked if name not in collapsed and not beats(ranked[0], name)]
     if not sound:
         return (

@@ -134,7 +134,8 @@ class Results:
 
     @property
     def remarks(self) -> list[str]:
-        return [*(note.worded(self.wording) for note in self.manifest.notes), *self.problems, *self.warnings]
+        notes = [note.worded(self.wording) for note in self.manifest.notes if not note.is_finding]
+        return [*notes, *self.problems, *self.warnings]
 
     @cached_property
     def tuning_conclusion(self) -> str:

@@ -7,6 +7,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+from evals.datasets import promptfoo
 from evals.datasets.text import parse_yaml, read_text
 from handler_core.errors import RequestError
 
@@ -26,7 +27,9 @@ def read_mapping(path: Path) -> dict[str, Any]:
 
 def read_config(path: Path) -> dict[str, Any]:
     """The keys of `evaluate`, with paths that are relative to the file."""
-    return {name: _resolved(name, value, path.parent) for name, value in read_mapping(path).items()}
+    if promptfoo.is_config(keys := read_mapping(path)):
+        return {"data": str(path)}
+    return {name: _resolved(name, value, path.parent) for name, value in keys.items()}
 
 
 def _resolved(name: str, value: Any, folder: Path) -> Any:

@@ -34,6 +34,7 @@ def cases(**flags: Any) -> None:
     plan = make_plan(spec, spec.settings())
     for line in plan.notes + plan.scoring.notes:
         note(line)
+    note(f"As a config file would say it: mapping: {json.dumps(plan.mapping.stated, ensure_ascii=False)}")
     for case in plan.cases:
         print(json.dumps(case.under(plan.sets[0].recipe).as_json()))
 
@@ -51,7 +52,7 @@ def run(
 ) -> None:
     """Replay a prompt file under several sets, and say which is better.
 
-    A set holds any parameter, and model, endpoint, system, template, shots, prefill or mode.
+    A set holds any parameter, and model, endpoint, system, template, shots, prefill, mode, constrain or replies.
     """
     listed = read_mapping(sets_file) if sets_file else {}
     named = by_name([*listed.items(), *map(parse_set, sets or [])])

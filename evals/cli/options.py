@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from evals.backends.http import KEY_VARIABLE
 from evals.scorers import BUILT_IN
-from evals.types.spec import AnswerAs
+from evals.types.mapping import AnswerAs
 
 Options = dict[str, Any]  # each name to its annotation
 Command = Callable[..., None]
@@ -48,7 +48,9 @@ DATA: Options = {
     ],
     "config": Annotated[Path | None, Option(help="A YAML or TOML file with the keys of `evaluate`. Flags win.")],
     "limit": Annotated[int | None, _reading("Only the first N prompts.", min=1)],
-    "prompt_field": Annotated[str | None, _reading("The field that holds the prompt.")],
+    "rows": Annotated[str | None, _reading("Where nested rows are, such as data[].questions.", metavar="PATH")],
+    "columns": Annotated[str | None, _reading("The columns of a table without a header.", metavar="A,B")],
+    "prompt_field": Annotated[str | None, _reading("The field that holds the prompt, or a path such as pair.en.")],
     "reference_field": Annotated[str | None, _reading("The field that holds the right answer.")],
     "id_field": Annotated[str | None, _reading("The field that names a row.")],
     "answer_as": Annotated[
@@ -66,6 +68,9 @@ DATA: Options = {
     ],
     "prefill": Annotated[str | None, _recipe("The start of every reply.")],
     "mode": Annotated[Literal["auto", "chat", "raw"] | None, _recipe("Send prompts as chat or as raw text.")],
+    "constrain": Annotated[
+        bool | None, _recipe("Allow only the file's classes, option letters, numbers or JSON shape.", "--constrain")
+    ],
     "profile": Annotated[str | None, _model("The handler profile whose defaults apply: a name or a file.")],
 }
 RUN: Options = {

@@ -74,10 +74,17 @@ def _choose_split(splits: list[str], wanted: str | None, notes: list[Note]) -> s
 
 def _with_class_names(rows: Iterable[dict[str, Any]], features: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """A hidden label, which is -1, becomes none."""
+    inner = {
+        column: feature.get("feature", feature) for column, feature in features.items() if isinstance(feature, dict)
+    }
     classes = {
         column: dict(enumerate(feature["names"]))
-        for column, feature in features.items()
+        for column, feature in inner.items()
         if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and feature.get("names")
     }
     for row in rows:
-        yield row | {column: names.get(row[column]) for column, names in classes.items() if column in row}
+        yield row | {
+            column: [*map(names.get, row[column])] if isinstance(row[column], list) else names.get(row[column])
+            for column, names in classes.items()
+            if column in row
+        }

@@ -6,10 +6,12 @@ from itertools import takewhile
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
-from evals.datasets.row import REFERENCE, Row, is_filled, parse_cell
+from evals.datasets.cells import is_filled, parse_cell
+from evals.datasets.layouts import NAMES
+from evals.datasets.row import REFERENCE, Row
 from evals.types.cases import Case
+from evals.types.mapping import AnswerAs
 from evals.types.notes import Note
-from evals.types.spec import AnswerAs
 from handler_core.errors import RequestError
 from handler_core.prompts.fields import as_text
 from handler_core.prompts.recipe import Recipe
@@ -17,7 +19,6 @@ from handler_core.wording import Hint
 
 INSTRUCTION = "Answer with the letter of the correct option.\nAnswer:"
 _OPTIONS = "options"
-_LISTS = ("choices", "options", "endings", "candidates", "answer_choices", "mc1_targets", "target_scores")
 _PREFIXES = ("", "option_", "option", "choice_", "choice", "answer_", "answer", "op", "sol", "ending")
 _NUMBERINGS = (LETTERS.lower(), [str(n) for n in range(26)], [str(n) for n in range(1, 27)])
 _COLUMNS = [[prefix + mark for mark in marks] for prefix in _PREFIXES for marks in _NUMBERINGS]
@@ -83,13 +84,13 @@ def reference_under(case: Case, recipe: Recipe) -> str:
     return reference
 
 
-def read_choices(row: Row) -> Choices | None:
-    name = row.find(_LISTS)
+def read_choices(row: Row, mapped: list[str]) -> Choices | None:
+    name = None if len(mapped) > 1 else row.find(mapped or NAMES.options)
     choices = _from_value(_parsed(row.fields[name]), name) if name else None
     if name and choices:
         row.take(REFERENCE if choices.marked_right else _OPTIONS, name)
     else:
-        choices = _from_columns(row)
+        choices = _from_columns(row, [mapped] if len(mapped) > 1 else _COLUMNS)
     if choices is None:
         return None
     if len(choices.texts) > len(LETTERS):
@@ -103,8 +104,9 @@ def read_choices(row: Row) -> Choices | None:
 class AnswerReader:
     """One reading holds for a whole file, so each row narrows down those that are possible."""
 
-    def __init__(self, stated: AnswerAs | None) -> None:
-        self._stated = stated
+    def __init__(self, stated: AnswerAs | None, usual: AnswerAs | None) -> None:
+        """`usual` is how the file's layout writes answers, which counts where the rows allow it."""
+        self._stated, self._usual = stated, usual
         self._seen: list[Readings] = []
         self._possible = set(_WORDING)
 
@@ -114,23 +116,18 @@ class AnswerReader:
         self._seen.append(readings)
         self._possible &= readings.keys()
 
-    @property
-    def is_settled(self) -> bool:
-        """Whether further rows could change nothing."""
-        return bool(self._stated) or len(self._possible) < 2 or not self._seen
-
     def resolve(self) -> tuple[list[str], list[Note]]:
         """The readings in order of preference, and a note on them."""
         if not self._seen or self._stated:
             return [self._stated or "letter"], []
-        ways = [way for way in _WORDING if way in self._possible]
+        ways: list[str] = [way for way in _WORDING if way in self._possible]
         if not ways:  # rows of several kinds: each takes its letter or its text, and bare numbers share one base
             numbers = [each for each in self._seen if not each.keys() & {"letter", "text"}]
             bases = [way for way in ("index0", "index1") if all(way in each for each in numbers)]
             if not bases:
                 raise RequestError("Some answers count from 0, and others from 1. Write them all one way.")
             return ["letter", "text", *self._only(bases, numbers)], []
-        (way,) = self._only(ways, self._seen)
+        (way,) = [self._usual] if self._usual in ways else self._only(ways, self._seen)
         note = Note(f"Each answer was read as {_WORDING[way]}.", Hint("Change that", "answer_as"))
         return [way], [] if way == "letter" else [note]
 
@@ -180,8 +177,8 @@ def _from_value(value: Any, name: str) -> Choices | None:
     return Choices([*map(as_text, value)], [as_text(label).strip().upper() for label in labels], right)
 
 
-def _from_columns(row: Row) -> Choices | None:
-    for names in _COLUMNS:
+def _from_columns(row: Row, candidates: list[list[str]]) -> Choices | None:
+    for names in candidates:
         if names[0] in row and names[1] in row:
             present = list(takewhile(row.__contains__, names))
             while present and not is_filled(row.fields[present[-1]]):

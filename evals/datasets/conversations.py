@@ -16,18 +16,22 @@ _ROLES = {
 }
 _ASSISTANT_STARTS = re.compile(
     r"<\|im_start\|>assistant\n?|<\|start_header_id\|>assistant<\|end_header_id\|>\n*|<start_of_turn>model\n?"
-    r"|<\|assistant\|>\n?|<｜Assistant｜>|\[/INST\]|<bot>:"  # noqa: RUF001  DeepSeek's bars
+    r"|<\|assistant\|>\n?|<｜Assistant｜>|\[/INST\]|<bot>:"
     r"|### ?(?:Assistant|Response|Answer|Output) ?:?\n?|(?:^|(?<=\n))Assistant:|(?<=\s)ASSISTANT:",
     re.MULTILINE,
 )
 _TURN_ENDS = re.compile(
     r"<\|im_end\|>|<\|eot_id\|>|<end_of_turn>|<\|end\|>|<\|endoftext\|>|<\|end_of_text\|>|</s>|<eos>|<\|user\|>"
-    r"|<｜end▁of▁sentence｜>|### ?(?:Human|User|Instruction)|\n(?:Human|User|USER):|<human>:|\[INST\]"  # noqa: RUF001
+    r"|<｜end▁of▁sentence｜>|### ?(?:Human|User|Instruction)|\n(?:Human|User|USER):|<human>:|\[INST\]"
 )
 
 
 def read_conversation(raw: object) -> dict[str, Any]:
     """The fields of a case. A last turn of the assistant is not sent, and is its `last_answer`."""
+    if isinstance(raw, list) and raw and all(isinstance(conversation, list) for conversation in raw):
+        if len(raw) > 1:
+            raise RequestError(f"holds {len(raw)} conversations, and a row can have only one", "the prompt")
+        raw = raw[0]
     listed = [_message(each) for each in raw] if isinstance(raw, list) else raw
     messages = Chat.parse(listed).messages
     if messages[-1]["role"] != "assistant":

@@ -1,18 +1,24 @@
-"""From a row to cases, by the names of its fields."""
+"""From a row to cases, by the mapping, and by the names of its fields for the roles that it leaves out."""
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from pydantic import ValidationError
 
+from evals.datasets.cells import as_prose, texts_in_cell
 from evals.datasets.choices import Readings, read_choices
 from evals.datasets.conversations import is_message, read_conversation, read_history
-from evals.datasets.options import CONVERSATIONS, INSTRUCTIONS, QUESTIONS, ReadOptions
-from evals.datasets.references import ANSWERS, LABELS, read_assertions, read_references, read_tests, texts_of
-from evals.datasets.row import PROMPT, REFERENCE, Row
-from evals.datasets.user_turn import read_user_turn
+from evals.datasets.layouts import NAMES, Layout
+from evals.datasets.options import ReadOptions
+from evals.datasets.paths import has, root_of
+from evals.datasets.references import read_assertions, read_references, read_tests, texts_of
+from evals.datasets.row import LEFT_OUT, PROMPT, REFERENCE, REPLIES, Row
+from evals.datasets.user_turn import mapped_user_turn, read_user_turn
 from evals.types.cases import ID_FIELDS, Case, fields_of
+from evals.types.mapping import FieldMapping
+from evals.types.sets import CLASSES
 from handler_core.errors import RequestError
 from handler_core.params import ALIASES, Params, clean, group_of, is_parameter
 from handler_core.prompts.fields import as_text, field_name, fields_in, fill
@@ -21,6 +27,7 @@ from handler_core.prompts.recipe import with_system
 from handler_core.serving.handler_requests import read_inputs
 from handler_core.serving.openai_format import constraint_of_format
 from handler_core.settings import Limits
+from handler_core.wording import list_names
 
 Parts = dict[str, Any]  # some fields of a case
 
@@ -37,39 +44,54 @@ class Understood:
     readings: Readings | None = None  # of a multiple-choice answer, which only the whole file can settle
 
 
-def understand(raw: Any, number: str, options: ReadOptions, limits: Limits) -> Understood:
-    columns = _columns(raw)
+@dataclass(frozen=True)
+class Reading:
+    """What holds for all rows of a file."""
+
+    options: ReadOptions
+    limits: Limits
+    layout: Layout
+    list_columns: frozenset[str]  # of a table, whose cells spell out lists
+
+    @cached_property
+    def mapping(self) -> FieldMapping:
+        return self.options.mapping.over(self.layout.mapping)
+
+
+def understand(raw: Any, number: str, reading: Reading) -> Understood:
+    options, mapping = reading.options, reading.mapping
+    columns = _columns(raw, reading.layout)
     for template in filter(None, options.templates):
-        fill(template, columns)
-    if _is_stored_case(raw) and not (options.prompt_field or options.reference_field):
-        return Understood([_case(raw)], Row({}, limits))
-    row = Row(_flattened(columns), limits)
-    for name in (options.prompt_field, options.reference_field, options.id_field):
-        row.require(name)
+        fill(template, {CLASSES: ""} | columns)
+    if is_stored_case(raw) and not (options.mapping.prompt or options.mapping.answer_paths):
+        return Understood([_case(raw)], Row({}, reading.limits))
+    row = _row(columns, reading)
     test, shown_asserts = read_tests(row)
-    prompts = _prompts(row, options)
+    prompts = _prompts(row, reading)
     readings = None
     if len(prompts) == 1 and "text" in prompts[0]:
         if shown_asserts:
             prompts[0]["text"] += "\n\nYour code should pass these tests:\n\n" + "\n".join(shown_asserts)
             prompts[0]["last_answer"] = as_text(row.take(REFERENCE, "code"))
-        readings = _add_choices(prompts[0], row, options)
-    id = row.take("id", *([field_name(options.id_field)] if options.id_field else ID_FIELDS))
+        readings = _add_choices(prompts[0], row, mapping)
+    id = row.take("id", *(_names(mapping.id, *ID_FIELDS)))
     if "prefill" in row:
         row.roles["prefill"] = "prefill"
     schema = row.take_structure("schema", "schema", "answer_schema")
+    contexts = [as_prose(row.fields.get(field_name(path)) or "") for path in mapping.context]
     common = {
         "id": number if id is None else valid_text(str(id).strip(), "id"),
         "columns": columns,
         "prefill": row.fields.get("prefill") or "",
         "follow_ups": row.take_structure("later turns", "follow_ups") or [],
-        "tools": row.take_structure("tools", "tools", "functions") or [],
+        "tools": row.take_structure("tools", *_names(mapping.tools, "tools", "functions")) or [],
+        "context": "\n\n".join(dict.fromkeys(filter(None, contexts))),
         "test": test,
         "entry_point": row.take("tests", "entry_point") or "",
         "answer_schema": schema if isinstance(schema, dict) else None,
         "assertions": read_assertions(row),
     }
-    cases = [_case(common | _completed(parts, row, options)) for parts in prompts]
+    cases = [_case(common | _completed(parts, row, mapping)) for parts in prompts]
     if not isinstance(schema, dict):
         row.roles.pop("schema", None)
     if None not in options.templates:
@@ -88,49 +110,64 @@ def _case(fields: Parts) -> Case:
     return case
 
 
-def _is_stored_case(raw: object) -> bool:
+def is_stored_case(raw: object) -> bool:
     return isinstance(raw, dict) and {"id", "references"} <= raw.keys() and isinstance(raw.get("columns"), dict)
 
 
-def _columns(raw: Any) -> dict[str, Any]:
+def _names(mapped: str, *usual: str) -> tuple[str, ...]:
+    return (field_name(mapped),) if mapped else usual
+
+
+def _row(columns: dict[str, Any], reading: Reading) -> Row:
+    for path in reading.options.mapping.paths:
+        if not (fields_in(path) or has(columns, path) or has(columns, root_of(path))):
+            raise RequestError(f"has no field {path[:60]!r}; it has {list_names(columns)}")
+    lists = {name: texts_in_cell(columns.get(name)) or columns.get(name) for name in reading.list_columns}
+    row = Row(_without_batch_body(columns | lists), reading.limits)
+    row.add_paths(path for path in [*reading.mapping.paths, *reading.options.replies] if not fields_in(path))
+    used = {*map(field_name, reading.mapping.paths)}
+    row.roles = {name: LEFT_OUT for name in map(field_name, reading.mapping.unused) if name not in used}
+    row.roles |= {name: REPLIES for name in map(field_name, reading.options.replies) if name not in used}
+    return row
+
+
+def _columns(raw: Any, layout: Layout) -> dict[str, Any]:
     if isinstance(raw, str | list):
         return {"prompt": raw}
     if not isinstance(raw, dict):
         raise RequestError("should be an object, a conversation or a string")
-    if _is_stored_case(raw):
+    if is_stored_case(raw):
         return dict(raw["columns"])
-    if isinstance(raw.get("vars"), dict):  # a test of promptfoo
-        return {name: value for name, value in raw.items() if name != "vars"} | raw["vars"]
+    inner = layout.inside or "vars"  # a test of promptfoo has its fields there
+    if isinstance(raw.get(inner), dict):
+        return {name: value for name, value in raw.items() if name != inner} | raw[inner]
     return raw
 
 
-def _flattened(columns: dict[str, Any]) -> dict[str, Any]:
-    """Some formats keep their fields one level down."""
-    others = {name: value for name, value in columns.items() if name not in ("body", "question")}
+def _without_batch_body(columns: dict[str, Any]) -> dict[str, Any]:
+    others = {name: value for name, value in columns.items() if name != "body"}
     if isinstance(body := columns.get("body"), dict):  # OpenAI's batch format
         given = {name: value for name, value in body.items() if is_parameter(name) and name != "logprobs"}
         parameters = given | constraint_of_format(body.get("response_format"))
         rest = {name: value for name, value in body.items() if name not in (*given, "response_format")}
         return others | rest | {"parameters": parameters, "mode": "chat" if "messages" in body else "raw"}
-    if isinstance(question := columns.get("question"), dict) and "stem" in question:  # ARC, as it was published
-        return others | {"question": question["stem"], "choices": question.get("choices")}
     return columns
 
 
-def _prompts(row: Row, options: ReadOptions) -> list[Parts]:
+def _prompts(row: Row, reading: Reading) -> list[Parts]:
     """Each has `messages`, a raw `prompt`, or a `text` that is yet to become one of them."""
     try:
-        return _own_prompts(row, options)
+        return _own_prompts(row, reading)
     except RequestError:
-        if None in options.templates:
+        if None in reading.options.templates:
             raise
         return [{"text": ""}]
 
 
-def _own_prompts(row: Row, options: ReadOptions) -> list[Parts]:
-    if options.prompt_field:
-        name = field_name(options.prompt_field)
-        return [_text_or_conversation((row.take_structure if name in CONVERSATIONS else row.take)(PROMPT, name) or "")]
+def _own_prompts(row: Row, reading: Reading) -> list[Parts]:
+    options, mapping = reading.options, reading.mapping
+    if mapping.prompt:
+        return [_mapped_prompt(row, mapping)]
     if row.take(PROMPT, "inputs") is not None:  # a logged request, in which a last assistant message is continued
         row.roles |= {name: "parameters" for name in row.fields if is_parameter(name) or name == "parameters"}
         request = row.fields | {"parameters": row.take_structure("parameters", "parameters")}
@@ -138,7 +175,7 @@ def _own_prompts(row: Row, options: ReadOptions) -> list[Parts]:
             fields_of(each.prompt) | {"parameters": each.parameters}
             for each in read_inputs(request, options.profile, row.limits)
         ]
-    if (conversation := row.take_structure(PROMPT, *CONVERSATIONS)) is not None:
+    if (conversation := row.take_structure(PROMPT, *NAMES.conversations)) is not None:
         return [read_conversation(conversation)]
     if (turns := row.take_structure(PROMPT, "turns")) is not None:
         return [_turns(turns, row)]
@@ -146,22 +183,22 @@ def _own_prompts(row: Row, options: ReadOptions) -> list[Parts]:
     if isinstance(chosen, list) and len(chosen) > 1 and not isinstance(row.fields.get("prompt"), list):
         row.take(PROMPT, "prompt")  # DPO repeats it in the conversation
         return [read_conversation(row.take("prompt and reference", "chosen"))]
-    for name in (*QUESTIONS, "input"):
-        if isinstance(value := row.fields.get(name), list) and value and is_message(value[0]):
+    for name in (*NAMES.questions, "input"):
+        if _is_conversation(row.fields.get(name)):
             return [read_conversation(row.take(PROMPT, name))]
     if (instances := row.take_structure("prompt and reference", "instances")) is not None:
         if not isinstance(instances, list) or not all(isinstance(each, dict) for each in instances):
             raise RequestError("should be a list of {input, output} objects", "instances")
-        row.take(PROMPT, *INSTRUCTIONS)
+        row.take(PROMPT, *NAMES.instructions)
         rows = [Row(row.fields | each, row.limits) for each in instances]
-        return [read_user_turn(each) | {"references": read_references(each, None, None)} for each in rows]
-    return [read_user_turn(row)]
+        return [read_user_turn(inner, mapping) | read_references(inner, None, FieldMapping()) for inner in rows]
+    return [read_user_turn(row, mapping)]
 
 
 def _turns(turns: object, row: Row) -> Parts:
     if not isinstance(turns, list) or not all(isinstance(turn, str) for turn in turns) or not turns:
         return read_conversation(turns)
-    given = row.take(REFERENCE, *ANSWERS)
+    given = row.take(REFERENCE, *NAMES.answers)
     is_by_turn = isinstance(given, list) and len(given) <= len(turns)
     references = given if is_by_turn else [None] * (len(turns) - 1) + [given]
     each = [texts_of(reference) for reference in [*references, *[None] * len(turns)][: len(turns)]]
@@ -169,21 +206,31 @@ def _turns(turns: object, row: Row) -> Parts:
     return {"messages": [{"role": "user", "content": turns[0]}], "follow_ups": follow_ups, "references": each[0]}
 
 
-def _text_or_conversation(value: object) -> Parts:
-    if isinstance(value, list):
-        return read_conversation(value)
-    if not valid_text(value, "the prompt").strip():
+def _mapped_prompt(row: Row, mapping: FieldMapping) -> Parts:
+    name = field_name(mapping.prompt[0])
+    if len(mapping.prompt) == 1:
+        value = row.take_structure(PROMPT, name) if name in NAMES.conversations else row.take(PROMPT, name)
+        if _is_conversation(value):
+            return read_conversation(value)
+        if isinstance(value, dict):
+            raise RequestError(f"is an object. Name one of its fields: {list_names(value)}", "the prompt")
+    if not (text := mapped_user_turn(row, mapping)).strip():
         raise RequestError("is empty", "the prompt")
-    return {"text": value}
+    return {"text": text}
 
 
-def _add_choices(parts: Parts, row: Row, options: ReadOptions) -> Readings | None:
+def _is_conversation(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and (is_message(value[0]) or _is_conversation(value[0]))
+
+
+def _add_choices(parts: Parts, row: Row, mapping: FieldMapping) -> Readings | None:
     """Without a question, only a list counts as options: columns named a and b may be anything."""
-    choices = read_choices(row) if parts["text"] or row.find(["choices", "options"]) else None
+    mapped = [*map(field_name, mapping.options)]
+    choices = read_choices(row, mapped) if parts["text"] or row.find([*mapped, "choices", "options"]) else None
     if choices is None:
         return None
     parts |= {"text": parts["text"] and choices.shown_after(parts["text"]), "options": choices.texts, "references": []}
-    names = [field_name(options.reference_field)] if options.reference_field else (*ANSWERS, *LABELS)
+    names = [*map(field_name, mapping.reference)] or [*NAMES.answers, *NAMES.labels]
     answer = None if choices.marked_right else row.take(REFERENCE, *names)
     readings = choices.readings(answer) if answer is not None or choices.marked_right else None
     if readings and any(len(right) > 1 for right in readings.values()):
@@ -191,10 +238,10 @@ def _add_choices(parts: Parts, row: Row, options: ReadOptions) -> Readings | Non
     return readings
 
 
-def _completed(parts: Parts, row: Row, options: ReadOptions) -> Parts:
+def _completed(parts: Parts, row: Row, mapping: FieldMapping) -> Parts:
     """A prompt, with what any row may have beside it."""
-    if "references" not in parts or (options.reference_field and "options" not in parts):
-        parts["references"] = read_references(row, parts.get("last_answer"), options.reference_field)
+    if "references" not in parts or (mapping.answer_paths and "options" not in parts):
+        parts |= read_references(row, parts.get("last_answer"), mapping)
     if "parameters" not in parts:
         loose = {
             name: _with_decimal_point(name, row.take("parameters", name))
@@ -212,7 +259,7 @@ def _completed(parts: Parts, row: Row, options: ReadOptions) -> Parts:
         else:
             parts["messages"] = read_history(history) if history else []
             parts["messages"] += [{"role": "user", "content": text}] if text else []
-    if system := row.take("system prompt", "system", "system_prompt"):
+    if system := row.take("system prompt", *_names(mapping.system, "system", "system_prompt")):
         if "messages" in parts:
             parts["messages"] = with_system(parts["messages"], valid_text(system, "system"))
         else:

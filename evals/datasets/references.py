@@ -3,43 +3,67 @@
 import re
 from typing import Any
 
+from evals.datasets.cells import is_filled, parse_cell, texts_in_cell
 from evals.datasets.conversations import answer_of, is_message
-from evals.datasets.row import REFERENCE, Row, is_filled, parse_cell
+from evals.datasets.layouts import NAMES
+from evals.datasets.row import REFERENCE, Row
+from evals.types.mapping import FieldMapping
 from handler_core.errors import RequestError
 from handler_core.prompts.fields import as_text, field_name
+from handler_core.wording import Hint, list_names
 
-ANSWERS = (
-    *("references", "reference", "ideal", "target", "targets", "expected", "expected_output", "expected_answer"),
-    *("answer", "answers", "best_answer", "completion", "canonical_solution", "response", "output", "solution"),
-    *("chosen", "gold", "gold_answer", "correct_answer", "correct_option", "correct", "ground_truth", "final_answer"),
-    *("answerkey", "answer_key", "answer_idx", "answer_index", "cop", "summary", "highlights"),
-)
-LABELS = ("label_text", "label_name", "label", "gold_label", "class", "intent", "sentiment")
 THRESHOLDS = ("_threshold", "threshold")
-_SEVERAL = ("answers", "references", "targets", "correct_answers")
+_SEVERAL = ("answers", "references", "targets", "correct_answers", "ground_truths")
 _VERDICTS = {"true": True, "1": True, "false": False, "0": False}
 _REPLIES = ("completion", "response", "output")
 _ASSERTION = re.compile(r"([a-z]+(?:-[a-z]+)*)(?:\(([\d.]+)\))?(?::(?!//)\s*(.*))?", re.DOTALL)
 
 
-def read_references(row: Row, last_answer: str | None, field: str | None) -> list[str]:
-    if field:
-        return texts_of(_take_answers(row, field_name(field)))
-    if (last_answer or row.find(_REPLIES)) and _is_rejected(row):
+def read_references(row: Row, last_answer: str | None, mapping: FieldMapping) -> dict[str, Any]:
+    """The `references` of a case, and its `labels` where all of several classes are wanted."""
+    if mapping.sequence:
+        value = row.take(REFERENCE, field_name(mapping.sequence))
+        return {"references": [] if value is None else [as_text(texts_in_cell(value) or value)]}
+    if mapping.labels:
+        return _all_wanted(row, field_name(mapping.labels))
+    if len(names := [*map(field_name, mapping.reference)]) == 1 and names[0] in (*NAMES.labels, *NAMES.topics):
+        return _classes(row, names[0])
+    if not names and (last_answer or row.find(_REPLIES)) and _is_rejected(row):
         row.notes.append("A reply that is labelled false is no reference.")
-        return []
-    also = _take_answers(row, "correct_answers")
-    others = [each.strip() for each in also.split("; ")] if isinstance(also, str) else also
-    references = texts_of(_take_answers(row, *ANSWERS)) + texts_of(others)
-    if not references and not last_answer:
-        # A `category` beside a question is its topic, and beside a bare text it is what to predict.
-        names = (
-            (*LABELS, "category")
-            if row.roles.get("text") and not row.find(["question", "instruction", "prompt"])
-            else LABELS
-        )
-        references = texts_of(row.take(REFERENCE, *names))
-    return list(dict.fromkeys(references or texts_of(last_answer)))
+        return {"references": []}
+    fields = [[name] for name in names] or [NAMES.answers, ["correct_answers"]]
+    references = [text for choices in fields for text in texts_of(_take_answers(row, *choices))]
+    if not (references or names or last_answer):
+        labels = [*NAMES.labels, *(NAMES.topics if is_bare_text(row) else ())]
+        if name := row.find(labels) or next((name for name in labels if row.fields.get(name) == []), None):
+            return _classes(row, name)
+    return {"references": list(dict.fromkeys(references or ([] if names else texts_of(last_answer))))}
+
+
+def is_bare_text(row: Row) -> bool:
+    """Whether its prompt is a text that asks nothing."""
+    return bool(row.roles.keys() & {*NAMES.texts}) and not row.find([*NAMES.questions, *NAMES.instructions])
+
+
+def _classes(row: Row, name: str) -> dict[str, Any]:
+    value = row.fields.get(name)
+    if name in NAMES.several_labels or isinstance(value, list) or texts_in_cell(value):
+        return _all_wanted(row, name)
+    return {"references": texts_of(row.take(REFERENCE, name))}
+
+
+def _all_wanted(row: Row, name: str) -> dict[str, Any]:
+    """A cell may list them as Python does, or with commas or the like between them."""
+    value, row.roles[name] = row.fields.get(name), REFERENCE
+    if isinstance(value, str):
+        value = parse_cell(value, name) if value.lstrip().startswith("[") else re.split(r"[,;|\n]", value)
+    if isinstance(value, list) and any(isinstance(entry, dict | list) for entry in value):
+        return {"references": [as_text(value)]}
+    labels = [text.strip() for text in texts_of(value)]
+    if len(labels) > 2 and {*labels} <= {"0", "1"}:
+        raise RequestError("holds a 0 or a 1 for each class. List the classes by their names.", name)
+    labels = list(dict.fromkeys(labels))
+    return {"references": [", ".join(labels)] if labels else [], "labels": None if value is None else labels}
 
 
 def texts_of(value: object) -> list[str]:
@@ -51,7 +75,11 @@ def texts_of(value: object) -> list[str]:
     if isinstance(value, dict) and is_message(value) and {"content", "value", "tool_calls"} & value.keys():
         return texts_of(answer_of(value))
     if isinstance(value, dict) and "answer_start" in value:  # SQuAD
-        return texts_of(value.get("text"))
+        if "text" not in value:
+            raise RequestError(
+                f"has no text; it has {list_names(value)}", "the answer", Hint("Name a path in it", "reference_field")
+            )
+        return texts_of(value["text"])
     if isinstance(value, dict) and {"aliases", "value"} <= value.keys():  # TriviaQA
         return texts_of([value["value"], value["aliases"]])
     return [as_text(value)] if is_filled(value) else []
@@ -83,8 +111,11 @@ def _take_answers(row: Row, *names: str) -> object:
     """A list may be the one answer, or several right ones. Where the column's name does not tell, a note does."""
     name, value = str(row.find(names)), row.take(REFERENCE, *names)
     is_text_of_list = isinstance(value, str) and re.match(r"""\s*[\[{]\s*['"]""", value)
-    if is_text_of_list and name in _SEVERAL:
+    is_saved_by_pandas = is_text_of_list and value.startswith("['") and len(texts_in_cell(value) or ()) == 1
+    if is_saved_by_pandas or (is_text_of_list and name in _SEVERAL):
         return parse_cell(value, name)
+    if name == "correct_answers" and isinstance(value, str):  # TruthfulQA
+        return [answer.strip() for answer in value.split("; ")]
     if is_text_of_list and value.lstrip().startswith("["):
         row.notes.append(f"{name} holds a list as text, which is one reference. If any item is right, name it answers.")
     if isinstance(value, list) and len(value) > 1 and isinstance(value[0], str) and name in _REPLIES:

@@ -1,17 +1,16 @@
 """One row's fields, and what each of them was used as."""
 
-import ast
-import json
 import re
 from collections.abc import Iterable
 from typing import Any
 
-from handler_core.errors import RequestError
+from evals.datasets.cells import is_filled
+from evals.datasets.paths import root_of, value_at
 from handler_core.prompts.fields import field_name
 from handler_core.settings import Limits
 from handler_core.wording import list_names
 
-PROMPT, REFERENCE = "prompt", "reference"
+PROMPT, REFERENCE, REPLIES, LEFT_OUT = "prompt", "reference", "replies", "left out"
 
 
 class Row:
@@ -21,14 +20,34 @@ class Row:
         self.fields = {field_name(name): value for name, value in fields.items()}
         self.roles: dict[str, str] = {}
         self.notes: list[str] = []
+        self.parts: list[str] = []  # of its user turn, as a mapping would name them
         self.limits = limits
+
+    def add_paths(self, paths: Iterable[str]) -> None:
+        """Each path becomes a field. What else an object on its way holds does too, so that none is overlooked."""
+        nested = {
+            field_name(path): (field_name(root_of(path)), value_at(self.fields, path))
+            for path in paths
+            if field_name(path) not in self
+        }
+        for root, _ in nested.values():
+            whole = self.fields.pop(root, None)
+            for name, value in whole.items() if isinstance(whole, dict) else ():
+                if not any(path.startswith(field_name(f"{root}.{name}")) for path in nested):
+                    self.fields[field_name(f"{root}.{name}")] = value
+        self.fields |= {path: value for path, (_, value) in nested.items()}
+
+    @property
+    def unused(self) -> dict[str, Any]:
+        return {name: value for name, value in self.fields.items() if name not in self.roles and is_filled(value)}
 
     def __contains__(self, name: str) -> bool:
         return name in self.fields
 
     def find(self, names: Iterable[str]) -> str | None:
         """The first of these that is filled in."""
-        return next((name for name in names if is_filled(self.fields.get(name))), None)
+        filled = (name for name in names if is_filled(self.fields.get(name)))
+        return next((name for name in filled if self.roles.get(name) not in (LEFT_OUT, REPLIES)), None)
 
     def take(self, role: str, *names: str) -> Any:
         """The value of the first of these that is filled in, or None."""
@@ -45,25 +64,6 @@ class Row:
             return self.limits.parse_json(value, str(self.find(names)))
         return value
 
-    def require(self, name: str | None) -> None:
-        if name and field_name(name) not in self:
-            raise RequestError(f"has no field {name!r}; it has {self.names}")
-
     @property
     def names(self) -> str:
         return list_names(self.fields)
-
-
-def is_filled(value: object) -> bool:
-    return bool(value.strip()) if isinstance(value, str) else value is not None and value != []
-
-
-def parse_cell(text: str, name: str) -> Any:
-    """A list or an object, as JSON or as Python prints it."""
-    try:
-        if re.search(r"""['"]\s+['"]""", text) and "," not in re.sub(r"'[^']*'|\"[^\"]*\"", "", text):
-            raise ValueError("NumPy prints no commas, and Python would join the texts")
-        is_json = text.lstrip()[1:].lstrip().startswith('"') and not re.search(r"""(?<!\\)",\s*'""", text)
-        return json.loads(text if is_json else json.dumps(ast.literal_eval(text.strip()[:100_000])))
-    except (ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-        raise RequestError("should be a JSON list", name) from None

@@ -11,17 +11,19 @@ from pathlib import Path
 from typing import Any
 
 from evals.datasets import arrow, tables
+from evals.datasets.layouts import layout_of
 from evals.datasets.options import ReadOptions
+from evals.datasets.paths import nested_rows
 from evals.datasets.text import Rows, decoded, display_name, json_rows, parse_yaml, read_text
 from evals.types.notes import Note
-from handler_core.errors import RequestError
+from handler_core.errors import LimitError, RequestError
 from handler_core.prompts.fields import field_name
 from handler_core.settings import Limits
 from handler_core.wording import Hint, list_names
 
 _HUB_ID = re.compile(r"([\w-]+/[\w-]+(?:\.\d[\w-]*)*)(?::(\w+))?")
 _OTHER_FORMATS = (".xls", ".ods", ".numbers", ".zip", ".tar", ".bz2", ".xz", ".zst", ".arrow", ".xml", ".html", ".toml")
-_YAML_GROWTH = 20  # its parser is that much slower and larger than those of the other formats
+YAML_GROWTH = 20  # its parser is that much slower and larger than those of the other formats
 
 
 def read_rows(source: Path | list[Any], options: ReadOptions, limits: Limits, notes: list[Note]) -> Rows:
@@ -36,15 +38,35 @@ def read_rows(source: Path | list[Any], options: ReadOptions, limits: Limits, no
     if suffix == ".parquet":
         return _given_rows(arrow.parquet_rows(source, limits), limits)
     if suffix in (".xlsx", ".xlsm"):
-        return tables.xlsx_rows(source, options.header_names, options.split, limits, notes)
+        return tables.xlsx_rows(source, options, limits, notes)
     if suffix in _OTHER_FORMATS:
         raise RequestError(f"A {suffix} file cannot be read. Save it as JSONL, CSV, xlsx or Parquet.")
     name = display_name(source)
     if suffix == ".gz":
         return _text_rows(
-            decoded(_unzipped(source, limits), name), Path(source.stem).suffix.lower(), name, options, limits, notes
+            decoded(_unzipped(source, limits), name, notes),
+            Path(source.stem).suffix.lower(),
+            name,
+            options,
+            limits,
+            notes,
         )
-    return _text_rows(read_text(source), suffix, name, options, limits, notes)
+    return _text_rows(read_text(source, notes), suffix, name, options, limits, notes)
+
+
+def rows_under(parents: Rows, path: str, limits: Limits) -> Rows:
+    size = 0
+    for line, parent in parents:
+        try:
+            nested = nested_rows(parent, path) if isinstance(parent, dict) else iter([parent])
+            for row in nested:
+                size += len(str(row))  # each holds a copy of its parents' fields
+                limits.enforce("max_unpacked_bytes", size, "the rows, with their parents' fields")
+                yield line, row
+        except LimitError:
+            raise
+        except RequestError as error:
+            yield line, error
 
 
 def _unzipped(path: Path, limits: Limits) -> bytes:
@@ -65,10 +87,12 @@ def _text_rows(text: str, suffix: str, name: str, options: ReadOptions, limits: 
         return _unwrapped(json_rows(text, limits), options, notes)
     starts = re.match(r"(?:\s*(?:---|#.*)\n)*\s*(?:- +(\w+):\s|\w+:\s*\n\s*- )", text[:10_000])
     if suffix in (".yaml", ".yml") or (starts and (starts[1] or "vars") in (*names, "vars", "id", "description")):
-        limits.enforce("max_unpacked_bytes", _YAML_GROWTH * len(text), "the YAML file, once it is read")
+        limits.enforce("max_unpacked_bytes", YAML_GROWTH * len(text), "the YAML file, once it is read")
         found = parse_yaml(text, notes)
         rows = found if isinstance(found, list) else [found] if found else []
         return _unwrapped(_given_rows(rows, limits), options, notes)
+    if columns := options.mapping.columns:
+        return tables.headless_rows(text, columns, notes)
     is_table = suffix in (".csv", ".tsv")
     header = tables.find_header(text, names, "\t" if suffix == ".tsv" else ",")
     if header and (is_table or (header[1] == 0 and header[0] in text.partition("\n")[0])):
@@ -83,7 +107,7 @@ def _unwrapped(rows: Rows, options: ReadOptions, notes: list[Note]) -> Rows:
     """A file that is one object, and no row itself, may hold its rows in a list."""
     first = list(islice(rows, 2))
     whole = first[0][1] if len(first) == 1 else None
-    if not isinstance(whole, dict):
+    if not isinstance(whole, dict) or options.mapping.rows or layout_of([whole], options.mapping).mapping.rows:
         return chain(first, rows)
     lists = [name for name, value in whole.items() if isinstance(value, list) and value and _are_rows(value, options)]
     if not lists or any(field_name(name) in options.header_names for name in whole if name not in lists):

@@ -65,7 +65,14 @@ class Shots:
         else:
             source, count = Path(shots), None
         options = replace(
-            self.options, limit=count or MAX_SHOTS + 1, max_rows=None, id_field=None, split=None, subset=None
+            self.options,
+            mapping=self.options.mapping.model_copy(update={"id": ""}),
+            replies=(),
+            limit=count or MAX_SHOTS + 1,
+            max_rows=None,
+            split=None,
+            subset=None,
+            is_test_data=False,
         )
         cases = read_cases(source, options, self.limits).cases
         if len(cases) > MAX_SHOTS:

@@ -10,6 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from evals.datasets.options import ReadOptions
 from evals.datasets.text import Rows
 from evals.types.notes import Note
 from handler_core.errors import RequestError
@@ -38,9 +39,12 @@ def find_header(text: str, names: Collection[str], usual: str) -> tuple[str, int
 
 def no_header(name: str, first_row: str, names: Collection[str]) -> RequestError:
     return RequestError(
-        f"{name} has no header with a column such as {', '.join(list(names)[:3])}. It starts with {first_row[:100]!r}. "
-        "Add a header such as question,A,B,answer, or save one prompt a line as .txt.",
-        hint=Hint("If it has a header, name the prompt's column", "prompt_field"),
+        f"{name} has no header with a column such as {', '.join(list(names)[:3])}. It starts with {first_row[:100]!r}.",
+        hint=Hint(
+            "If that is its header, name the prompt's column",
+            "prompt_field",
+            otherwise=Hint("If it has none, name its columns", "columns", ("question,answer",)),
+        ),
     )
 
 
@@ -64,9 +68,32 @@ def csv_rows(text: str, separator: str, above: int) -> Rows:
     )
 
 
-def xlsx_rows(path: Path, names: Collection[str], sheet: str | None, limits: Limits, notes: list[Note]) -> Rows:
+def headless_rows(text: str, columns: list[str], notes: list[Note]) -> Rows:
+    """The separator is the one that gives the most rows as many cells as there are columns.
+
+    Of several, it is the rarest in prose.
+    """
+    lines = io.StringIO(text).readlines()
+
+    def fitting_rows(separator: str) -> int:
+        records = islice(_records(lines, separator, False), _ROWS_ABOVE_HEADER)
+        return sum(isinstance(cells, list) and len(cells) == len(columns) for _, cells in records)
+
+    separator = max("\t|;,", key=fitting_rows)
+    return _under_columns(_records(lines, separator, False), columns, notes)
+
+
+def _under_columns(records: Iterable[tuple[int, Any]], columns: list[str], notes: list[Note]) -> Rows:
+    for number, (line, row) in enumerate(_under_header(chain([(0, columns)], records), "")):
+        if number == 0 and isinstance(row, dict):
+            notes.append(Note(f"The first row is data, and no header: {list_names(row.values())}."))
+        yield line, row
+
+
+def xlsx_rows(path: Path, options: ReadOptions, limits: Limits, notes: list[Note]) -> Rows:
     import openpyxl
 
+    names, sheet, columns = options.header_names, options.split, options.mapping.columns
     try:
         with zipfile.ZipFile(path) as archive:
             limits.enforce(
@@ -80,12 +107,14 @@ def xlsx_rows(path: Path, names: Collection[str], sheet: str | None, limits: Lim
             for name in ([sheet] if sheet else book.sheetnames)
         }
         found = {name: above for name, rows in tops.items() if (above := _header_position(rows, names)) is not None}
+        found = dict.fromkeys(tops, 0) if columns else found
         if not found:
             raise no_header(path.name, ",".join(next(chain(*tops.values()), [])), names)
         name, above = next(iter(found.items()))
         if others := [each for each in book.sheetnames if each != name and not sheet]:
             notes.append(Note(f"Read the sheet {name}, and not {list_names(others)}.", Hint("Choose another", "split")))
-        yield from _under_header(islice(enumerate(_cells(book[name], limits), 1), above, None), "")
+        records = islice(enumerate(_cells(book[name], limits), 1), above, None)
+        yield from _under_columns(records, columns, notes) if columns else _under_header(records, "")
     except RequestError:
         raise
     except Exception as error:  # a damaged workbook raises many kinds

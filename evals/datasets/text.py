@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
+import chardet
 import yaml
 
 from evals.types.notes import Note
@@ -17,6 +18,11 @@ from handler_core.settings import Limits
 Rows = Iterator[tuple[int, Any]]  # each with its line; a row that cannot be read is its RequestError
 
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
+# What spreadsheets save in.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"),
+    *("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp932", "cp949", "gb18030", "big5"),
+)
 _MAX_ALIASED = 10_000_000  # characters and items that a YAML file's aliases may add
 
 
@@ -25,21 +31,24 @@ def display_name(path: Path) -> str:
     return os.fsencode(path.name).decode(errors="replace")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, notes: list[Note] | None = None) -> str:
     try:
-        return decoded(path.read_bytes(), display_name(path))
+        return decoded(path.read_bytes(), display_name(path), notes)
     except OSError as error:
         raise RequestError(f"Cannot read {display_name(path)}: {error.strerror}.") from None
 
 
-def decoded(data: bytes, name: str) -> str:
+def decoded(data: bytes, name: str, notes: list[Note] | None) -> str:
+    encoding = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
     try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise RequestError(f"{name} is not UTF-8 text (line {line}). Save it as UTF-8 CSV or JSONL.") from None
+        text = data.decode(encoding or "utf-8")
+    except UnicodeDecodeError:
+        text = "\0"
     if "\0" in text:
-        raise RequestError(f"{name} is not UTF-8 text: it holds NUL bytes. Save it as UTF-8 CSV or JSONL.")
+        raise RequestError(f"{name} is not text in an encoding that we know. Save it as UTF-8 CSV or JSONL.")
+    if notes is not None and encoding and not encoding.lower().startswith(("utf", "ascii")):
+        sample = next(line for line in text.splitlines() if not line.isascii())
+        notes.append(Note(f"{name} was read as {encoding}: {sample[:80]!r}. If that looks wrong, save it as UTF-8."))
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

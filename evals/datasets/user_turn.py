@@ -4,49 +4,69 @@ import re
 from itertools import pairwise
 from typing import Any
 
+from evals.datasets.cells import as_prose, is_filled, is_list_of_texts
 from evals.datasets.conversations import split_rendered
-from evals.datasets.options import CONTEXTS, CONVERSATIONS, INSTRUCTIONS, PAIRS, QUESTIONS, TEXTS
-from evals.datasets.references import ANSWERS, LABELS
-from evals.datasets.row import PROMPT, Row
+from evals.datasets.layouts import NAMES, PROMPT_NAMES
+from evals.datasets.paths import lists_of_rows
+from evals.datasets.row import LEFT_OUT, PROMPT, Row
+from evals.types.mapping import FieldMapping
 from handler_core.errors import RequestError
-from handler_core.prompts.fields import as_text
-from handler_core.prompts.messages import valid_text
+from handler_core.prompts.fields import as_text, field_name, fields_in, fill
 from handler_core.wording import Hint
 
 
-def read_user_turn(row: Row) -> dict[str, Any]:
-    """One user turn of every field that is a part of the input."""
-    names = [name for name in (*INSTRUCTIONS, *TEXTS, *CONTEXTS, *QUESTIONS) if row.find([name])]
-    pair = next((pair for pair in PAIRS if all(row.find([name]) for name in pair)), ())
-    texts = {name: as_text(row.fields[name]) for name in names}
+def mapped_user_turn(row: Row, mapping: FieldMapping) -> str:
+    """Of the parts that the mapping names. Those that the row lacks are left out."""
+    texts = []
+    for part in mapping.prompt:
+        if names := fields_in(part):
+            texts.append(fill(part, row.fields))
+            row.roles |= dict.fromkeys(names, PROMPT)
+        elif (value := row.take(PROMPT, field_name(part))) is not None:
+            is_tokens = mapping.sequence and is_list_of_texts(value)
+            texts.append(" ".join(value) if is_tokens else as_prose(value))
+    row.parts = mapping.prompt
+    return "\n\n".join(dict.fromkeys(texts))
+
+
+def read_user_turn(row: Row, mapping: FieldMapping) -> dict[str, Any]:
+    """One user turn of every field that is named as a part of the input."""
+    answers = {*map(field_name, mapping.answer_paths)}
+    names = [name for name in NAMES.turn_parts if row.find([name]) and name not in answers]
+    pair = next((pair for pair in NAMES.pairs if all(row.find([name]) for name in pair)), ())
+    texts = {name: as_prose(row.fields[name]) for name in names}
     if not pair and (rendered := _rendered_chat(row, names)):
         return rendered
     for name in _repeated_parts(row, texts):
         del texts[name]
-    parts = [text for name, text in texts.items() if row.take(PROMPT, name) is not None]
-    labelled = [f"{name.capitalize()}: {as_text(row.take(PROMPT, name))}" for name in pair]
-    if not (parts or labelled):
-        known = [
-            name
-            for name in (*QUESTIONS, *INSTRUCTIONS, *TEXTS, *CONTEXTS, *CONVERSATIONS, "inputs", "turns")
-            if name in row
-        ]
-        if known:
-            raise RequestError("is empty", known[0])
-        raise RequestError(
-            f"has no field such as prompt, messages or question; it has {row.names}",
-            hint=Hint("Name the prompt's column", "prompt_field"),
-        )
-    for name in texts.keys() & {*QUESTIONS, *TEXTS}:
-        valid_text(row.fields[name], "the prompt")
-    return {"text": "\n\n".join([*dict.fromkeys(parts), *filter(None, ["\n".join(labelled)])])}
+        row.roles[name] = LEFT_OUT
+    if not (texts or pair):
+        raise _no_prompt(row)
+    for name in texts.keys() & {*NAMES.questions, *NAMES.texts}:
+        if texts[name] == as_text(row.fields[name]) and not isinstance(row.fields[name], str):
+            raise RequestError(
+                "is a list, an object or a number, and no text", name, Hint("Name a path in it", "prompt_field")
+            )
+    labelled = "\n".join(f"{name.capitalize()}: {{{name}}}" for name in pair)
+    return {"text": mapped_user_turn(row, FieldMapping(prompt=[*texts, *filter(None, [labelled])]))}
+
+
+def _no_prompt(row: Row) -> RequestError:
+    if empty := [name for name in PROMPT_NAMES if name in row and not is_filled(row.fields[name])]:
+        return RequestError("is empty", empty[0])
+    nested = tuple(lists_of_rows(row.fields))[:4]
+    otherwise = Hint("If the rows are nested, find them", "rows", nested) if nested else None
+    return RequestError(
+        f"has no field such as prompt, messages or question; it has {row.names}",
+        hint=Hint("Name the prompt's column", "prompt_field", otherwise=otherwise),
+    )
 
 
 def _repeated_parts(row: Row, texts: dict[str, str]) -> list[str]:
     """`prompt` is often made of the other fields. So is `text`, formatted for training, with the answer."""
     repeated = []
-    answer = row.fields.get(row.find(ANSWERS) or "")
-    for asked in (texts[name] for name in texts if name in (*INSTRUCTIONS, *QUESTIONS)):
+    answer = row.fields.get(row.find(NAMES.answers) or "")
+    for asked in (texts[name] for name in texts if name in (*NAMES.instructions, *NAMES.questions)):
         _, found, rest = texts.get("text", "").partition(asked)
         if found and (not isinstance(answer, str) or answer.strip() in rest):
             row.notes.append("text is not sent, since it repeats the prompt and may hold the answer.")
@@ -70,7 +90,7 @@ def _rendered_chat(row: Row, names: list[str]) -> dict[str, Any] | None:
     split = split_rendered(row.fields[name]) if name and isinstance(row.fields.get(name), str) else None
     if not name or not split:
         return None
-    other = row.find(each for each in (*ANSWERS, *LABELS) if each != name)
+    other = row.find(each for each in (*NAMES.answers, *NAMES.labels) if each != name)
     if other and as_text(row.fields[other]).strip() != split[1].strip():
         return None
     row.take("prompt and reference", name)

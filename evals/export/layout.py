@@ -2,14 +2,14 @@
 
 import json
 
-from evals.datasets.options import CONVERSATIONS
+from evals.datasets.layouts import NAMES
 from evals.types.cases import Case
 from handler_core.prompts.fields import field_name, fields_in
 
 
 def is_assembled(case: Case) -> bool:
     """Whether no column holds the whole of its prompt."""
-    if not case.columns or any(case.column(name) for name in CONVERSATIONS):
+    if not case.columns or any(case.column(name) for name in NAMES.conversations):
         return False
     return json.dumps(case.question)[1:-1] not in json.dumps(case.columns)
 

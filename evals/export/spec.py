@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from evals.export.layout import is_assembled, shared_template
+from evals.runs.constraints import constraint_for_row
 from evals.runs.tasks import parameters_of
 from evals.types.cases import Case
 from evals.types.records import RunSet
@@ -23,6 +24,8 @@ class ExportSpec:
     with_weights: bool = True  # whether an adapter in a folder may be copied; a visitor gets no weights
 
     def __post_init__(self) -> None:
+        if self.chosen.replies:
+            raise RequestError(f"The set {self.chosen.name} takes its replies from the data, so it cannot be exported.")
         if self.chosen.origin.endpoint:
             raise RequestError("This set ran on an endpoint, so its model and its defaults are not known.")
         if not self.chosen.info:
@@ -45,7 +48,7 @@ class ExportSpec:
     @cached_property
     def parameters(self) -> dict[str, Any]:
         """Neutral values are stated too, so that no default of the model or of transformers can take their place."""
-        params = resolve(self.model.defaults, self.shared_parameters, self.chosen.parameters)
+        params = resolve(self.model.defaults, self.shared_parameters, self.chosen.parameters, self.chosen.constraint)
         stated = {"max_new_tokens", "temperature", *FILTERS[:2], *self.model.defaults, *params.changed()}
         return params.model_dump(mode="json", include=stated - {"seed"})
 
@@ -146,6 +149,8 @@ class ExportSpec:
     def parameters_of(self, case: Case) -> dict[str, Any]:
         """The row's own parameters that the export does not hold."""
         names = case.parameters.keys() - self.shared_parameters.keys() - self.chosen.parameters.keys()
+        if constraint_for_row(self.chosen, case) != self.chosen.constraint:
+            names |= self.chosen.constraint.keys()
         return {name: value for name, value in parameters_of(case, self.chosen).items() if name in names}
 
 

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import Any
 from xml.etree import ElementTree
 
@@ -25,8 +24,12 @@ def as_dict(
     found = {
         "recommended": recommendation.set,
         "recommendation": recommendation.sentence,
-        "findings": [asdict(finding) for finding in recommendation.findings],
+        "findings": [
+            {"kind": finding.kind, "set": finding.set, "message": finding.message}
+            for finding in recommendation.findings
+        ],
         "score": score,
+        "mapping": results.manifest.mapping.stated,
         "state": results.state.model_dump(include={"phases", "ending"}),
         **_comparison(results, score, baseline),
         "breakdowns": {

@@ -14,7 +14,7 @@ from evals.analysis.voting import vote_notes
 from evals.reports import plot
 from evals.reports.summary import readable
 from evals.types.outputs import Output
-from evals.types.sets import format_values
+from evals.types.sets import RECIPE_KEYS, format_values
 from handler_core.models.info import ModelInfo
 
 TEMPLATES = Path(__file__).with_name("templates")
@@ -40,10 +40,12 @@ def marked(text: str, other: str) -> list[tuple[str, bool]]:
     ]
 
 
-def conclusion(results: Results, recommendation: Recommendation) -> str:
-    """The recommendation and the findings."""
+def conclusion(results: Results, recommendation: Recommendation, run: str = "") -> str:
+    """The recommendation and the findings. With the `run`'s name in the app, a remedy has a button."""
     lines = [*filter(None, [results.tuning_conclusion]), *vote_notes(results)]
-    return templates.get_template("recommendation.html").render(recommendation=recommendation, lines=lines)
+    return templates.get_template("recommendation.html").render(
+        recommendation=recommendation, lines=lines, run=run, set_keys=RECIPE_KEYS
+    )
 
 
 def tables(results: Results, score: str | None = None, baseline: str | None = None, by: str | None = None) -> str:

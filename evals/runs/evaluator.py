@@ -142,15 +142,15 @@ def by_model(sets: list[RunSet], context: EvalContext) -> list[list[RunSet]]:
     """The sets that each loaded model serves."""
     groups: dict[object, list[RunSet]] = {}
     for eval_set in sets:
-        groups.setdefault(context.backends.target(eval_set), []).append(eval_set)
+        groups.setdefault(eval_set.replies or context.backends.target(eval_set), []).append(eval_set)
     return list(groups.values())
 
 
 def with_model(eval_set: RunSet, context: EvalContext) -> RunSet:
     """Load the set's model, check the set against it, and record it in the set."""
-    backend = context.backends.open(eval_set)
+    backend = context.backend_of(eval_set)
     try:
-        backend.check(eval_set.parameters)
+        backend.check(eval_set.parameters | eval_set.constraint)
     except RequestError as error:
         raise error.within(f"set {eval_set.name!r}") from None
     return eval_set.model_copy(update={"info": backend.info, "origin": backend.origin})

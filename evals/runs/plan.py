@@ -5,13 +5,17 @@ from dataclasses import dataclass, field, replace
 from math import inf
 from pathlib import Path
 
-from evals.datasets import BUILT_IN_SETS, PromptSet, ReadOptions, read_cases
+from evals.datasets import BUILT_IN_SETS, PromptSet, ReadOptions, promptfoo, read_cases
 from evals.datasets.choices import reference_under
 from evals.datasets.overlap import Overlap, overlap
 from evals.datasets.shots import Shots, own_rows_needed
+from evals.datasets.text import display_name
 from evals.runs import web_limits
+from evals.runs.constraints import constraint_of, with_classes
 from evals.scorers import AUTO, Scoring
+from evals.scorers.automatic import classes_of
 from evals.types.cases import Case
+from evals.types.mapping import FieldMapping
 from evals.types.notes import Note
 from evals.types.records import RunSet
 from evals.types.sets import RECIPE_KEYS, EvalSet
@@ -20,6 +24,7 @@ from handler_core.errors import RequestError
 from handler_core.profiles import Profile, load_profile
 from handler_core.prompts.recipe import Example, Recipe
 from handler_core.settings import Settings
+from handler_core.wording import list_names
 
 
 @dataclass(frozen=True)
@@ -32,24 +37,42 @@ class Plan:
     shots: Shots | None = None
     notes: list[Note] = field(default_factory=list)
     train_overlap: dict[str, Overlap] = field(default_factory=dict)
+    mapping: FieldMapping = field(default_factory=FieldMapping)
+    surveyed: list[Case] = field(default_factory=list)  # the file's cases, also past the limit
 
     @property
     def size(self) -> int:
         return len(self.cases) * len(self.sets) * self.spec.repeats
 
     def completed(self, eval_set: EvalSet) -> RunSet:
+        try:
+            return self._completed(with_classes(eval_set, self.mapping.classes, self.cases))
+        except RequestError as error:
+            raise error.within(f"set {eval_set.name!r}") if error.field == "constrain" else error from None
+
+    def _completed(self, eval_set: EvalSet) -> RunSet:
+        if eval_set.replies:  # only a template, which shows what they answer, means anything to them
+            return RunSet(name=eval_set.name, replies=eval_set.replies, template=eval_set.template)
         cases = self.shots.cases_for(eval_set) if self.shots else []
         recipe = Recipe(template=eval_set.template)
         examples = [Example(input=case.under(recipe).question, output=reference_under(case, recipe)) for case in cases]
-        return RunSet(
-            **dict(eval_set), examples=examples, example_rows=[case.as_json(with_columns=True) for case in cases]
-        )
+        rows = [case.as_json(with_columns=True) for case in cases]
+        run_set = RunSet(**dict(eval_set), examples=examples, example_rows=rows)
+        if run_set.constrain:
+            constraint = constraint_of(run_set, self.mapping.classes, self.surveyed or self.cases)
+            return run_set.model_copy(update={"constraint": constraint})
+        return run_set
 
 
 def make_plan(
     spec: Spec, settings: Settings, *, from_web: bool = False, added: Sequence[Case] = (), source: str | None = None
 ) -> Plan:
     """From the web, a plan is held to the web's limits, and can name no file or code. `added` follow the data."""
+    limits = settings.for_uploads() if from_web else settings
+    data, config_notes = _data(spec.data), []
+    if isinstance(data, Path) and (config := promptfoo.read_config(data, limits, may_read_files=not from_web)):
+        spec, source = _with_prompts(spec, config.sets), source or display_name(data)
+        data, config_notes = config.rows, config.notes
     if from_web:
         web_limits.check_sets(spec, settings)
     sets = spec.all_sets
@@ -59,10 +82,8 @@ def make_plan(
         # One row too many is enough to refuse the run, however long the file is.
         limit, max_rows = most + 1, most + own_rows_needed(variants)
     options = ReadOptions(
-        prompt_field=spec.prompt_field,
-        reference_field=spec.reference_field,
-        id_field=spec.id_field,
-        answer_as=spec.answer_as,
+        mapping=spec.stated_mapping,
+        replies=tuple(variant.replies for variant in variants if variant.replies),
         split=spec.split,
         subset=spec.subset,
         templates=tuple(dict.fromkeys(variant.template or None for variant in variants)),
@@ -71,12 +92,12 @@ def make_plan(
         skip_bad_rows=spec.skip_bad_rows,
         profile=load_profile(settings.profile),
     )
-    limits = settings.for_uploads() if from_web else settings
-    found = PromptSet("added") if added and not spec.data else read_cases(_data(spec.data), options, limits)
+    found = PromptSet("added") if added and not spec.data else read_cases(data, options, limits)
     shots = Shots(options, limits, may_read_files=not from_web)
     cases, notes = shots.set_aside(variants, found.cases) if found.cases else ([], [])
     cases = cases[:limit] + _with_free_ids(added, found.cases)
     notes = [found.describe_columns(), *found.notes, *notes] if found.roles else found.notes + notes
+    notes += config_notes + _notes_on_stored_replies(sets, cases)
     if found.faults:
         notes.append(Note(f"{len(found.faults):,} rows were skipped:\n{found.describe_faults()}"))
     if spec.adapters:
@@ -90,16 +111,50 @@ def make_plan(
     scorers = spec.scorers
     if spec.compares_checkpoints and any(case.references for case in cases):
         scorers = [*(scorers or [AUTO]), "loss"]
-    scoring = Scoring.choose(scorers, cases, run_tests=spec.run_tests, own_code=not from_web, judge=spec.judge_set)
-    trained = _training_cases(spec.train, options, limits, notes) if spec.train else []
-    plan = Plan(
-        spec, source or found.name, cases, [], scoring, shots, notes, overlap(cases, trained) if trained else {}
+    surveyed = [*found.surveyed, *added]
+    classes = options.mapping.classes or classes_of(surveyed)
+    scoring = Scoring.choose(
+        scorers,
+        cases,
+        surveyed=surveyed,
+        classes=classes,
+        run_tests=spec.run_tests,
+        own_code=not from_web,
+        judge=spec.judge_set,
     )
+    trained = _training_cases(spec.train, options, limits, notes) if spec.train else []
+    in_training = overlap(cases, trained) if trained else {}
+    mapping = found.mapping.model_copy(update={"classes": classes})
+    plan = Plan(spec, source or found.name, cases, [], scoring, shots, notes, in_training, mapping, surveyed)
     plan = replace(plan, sets=[plan.completed(eval_set) for eval_set in sets])
     if from_web:
         tried = [*plan.sets, *map(plan.completed, variants[len(sets) :])]
         web_limits.check_prompts(cases, tried, scoring, spec.repeats, settings)
     return plan
+
+
+def _with_prompts(spec: Spec, prompts: dict[str, dict[str, str]]) -> Spec:
+    """Each set that has no template of its own is tried with each of a config's prompts."""
+    sets = {}
+    for eval_set in (given := spec.all_sets):
+        if eval_set.template or not prompts:
+            sets[eval_set.name] = eval_set.values
+            continue
+        for label, recipe in prompts.items():
+            name = label if len(given) == 1 else eval_set.name if len(prompts) == 1 else f"{label}, {eval_set.name}"
+            sets[name] = recipe | eval_set.values
+    return spec.model_copy(update={"sets": sets, "grid": {}})
+
+
+def _notes_on_stored_replies(sets: list[EvalSet], cases: list[Case]) -> list[Note]:
+    stored = [eval_set for eval_set in sets if eval_set.replies]
+    if stored and (case := next((case for case in cases if case.follow_ups), None)):
+        raise RequestError("has several turns, and a field holds only one reply", f"case {case.id}")
+    return [
+        Note(f"{eval_set.name} takes its replies from the data, so this has no effect on it: {list_names(unused)}.")
+        for eval_set in stored
+        if (unused := sorted(eval_set.values.keys() - {"replies", "template"}))
+    ]
 
 
 def _data(data: str | list[object]) -> Path | list[object]:
@@ -111,12 +166,15 @@ def _data(data: str | list[object]) -> Path | list[object]:
 def _training_cases(name: str, options: ReadOptions, limits: Settings, notes: list[Note]) -> list[Case]:
     """With the test file's columns if it has them, and else by its own. What an answer means does not matter here."""
     lenient = ReadOptions(
-        skip_bad_rows=True, answer_as=options.answer_as, subset=options.subset, split=options.split and "train"
+        FieldMapping(answer_as=options.mapping.answer_as),
+        split=options.split and "train",
+        subset=options.subset,
+        skip_bad_rows=True,
+        is_test_data=False,
     )
     try:
-        found = read_cases(
-            _data(name), replace(lenient, prompt_field=options.prompt_field, templates=options.templates), limits
-        )
+        like_test = options.mapping.model_copy(update={"id": ""})
+        found = read_cases(_data(name), replace(lenient, mapping=like_test, templates=options.templates), limits)
     except RequestError:
         found = read_cases(_data(name), replace(lenient, split=None), limits)
     skipped = f"; {len(found.faults):,} more could not be read" if found.faults else ""

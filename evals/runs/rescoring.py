@@ -13,7 +13,14 @@ def rescore(spec: Spec, context: EvalContext) -> None:
     folder = context.folder
     with folder.locked():
         manifest, cases = folder.manifest(), folder.cases()
-        scoring = Scoring.choose(spec.scorers, cases, run_tests=spec.run_tests, own_code=True, judge=spec.judge_set)
+        scoring = Scoring.choose(
+            spec.scorers,
+            cases,
+            classes=manifest.mapping.classes,
+            run_tests=spec.run_tests,
+            own_code=True,
+            judge=spec.judge_set,
+        )
         by_id, sets = {case.id: case for case in cases}, {eval_set.name: eval_set for eval_set in manifest.sets}
         keys = {case.id: case.key for case in cases}
         earlier, spare, samples = folder.outputs(), folder.spare_outputs(), []
@@ -35,7 +42,9 @@ def rescore(spec: Spec, context: EvalContext) -> None:
         state.phases.pop("scoring", None)
         state.phases |= {"scoring": True} if scoring.loads_model else {}
         manifest.state, manifest.scores, manifest.judge = state, scoring.infos, spec.judge or ""
-        manifest.notes = scoring.notes + [note for note in manifest.notes if note.kind != "scoring"]
+        manifest.notes = scoring.notes + [
+            note for note in manifest.notes if note.kind not in ("scoring", "unapplied_checks")
+        ]
         manifest.spec |= spec.model_dump(include={"scorers", "run_tests", "judge"})
         if (sequential := manifest.sequential) and earlier_scores != scores_digest(outputs, scoring.deciding):
             sequential.dropped, sequential.ending = {}, sequential.ending and "rescored"

@@ -5,6 +5,10 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
+from evals.datasets.cells import as_prose
+from evals.datasets.conversations import answer_of, is_message
+from evals.datasets.paths import value_at
+from evals.runs.constraints import constraint_for_row
 from evals.scorers import Sample
 from evals.types.cases import Case, digest
 from evals.types.notes import Note
@@ -66,14 +70,19 @@ def planned_outputs(cases: list[Case], sets: list[RunSet], repeats: int, seed: i
                     yield PlannedOutput(case, case_key, eval_set, repeat, task)
 
 
-def parameters_of(case: Case, eval_set: EvalSet) -> dict[str, Any]:
-    return merge(case.parameters, eval_set.parameters)
+def parameters_of(case: Case, eval_set: RunSet) -> dict[str, Any]:
+    return merge(case.parameters, eval_set.parameters, constraint_for_row(eval_set, case))
 
 
 def _tasks(case: Case, eval_set: RunSet, recipe: Recipe, repeats: int, run_seed: int) -> Iterator[Task]:
     """One for each repeat. Keys are the same in every format, so that a stored output is always found again."""
     model = eval_set.info
     assert model
+    if eval_set.replies:
+        value = value_at(case.columns, eval_set.replies)
+        text = None if value is None else answer_of(value) if is_message(value) else as_prose(value)
+        yield from [Task(digest("replies", text), case.id, "", {"seed": 0}, stored_reply=text)] * repeats
+        return
     parameters = parameters_of(case, eval_set) | {"n": 1}
     params = resolve(model.defaults, parameters)
     adapter = params.adapter or model.default_adapter or BASE

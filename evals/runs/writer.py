@@ -129,7 +129,8 @@ class RunWriter(Recorder):
         """Fail before anything is written. Of the later models, only the names can be checked."""
         first, *later = by_model(self.plan.sets, self.context)
         for eval_set in filter(None, [*(sets[0] for sets in later), self.plan.spec.judge_set]):
-            self.context.backends.check_exists(eval_set)
+            if not eval_set.replies:
+                self.context.backends.check_exists(eval_set)
         for eval_set in first:
             check_template(with_model(eval_set, self.context), self.plan.cases)
 
@@ -190,6 +191,7 @@ class RunWriter(Recorder):
             source=self.plan.source,
             spec=spec.stored(),
             sets=list(self.sets.values()),
+            mapping=self.plan.mapping,
             repeats=spec.repeats,
             seed=spec.seed,
             scores=self.plan.scoring.infos,

@@ -36,14 +36,19 @@ class Scoring:
         specs: Sequence[str | Callable[..., Any]],
         cases: list[Case],
         *,
+        surveyed: Sequence[Case] = (),
+        classes: Sequence[str] = (),
         run_tests: bool = False,
         own_code: bool = False,
         judge: EvalSet | None = None,
     ) -> Self:
-        """The web may pass neither `run_tests` nor `own_code`: both run code."""
+        """The web may pass neither `run_tests` nor `own_code`: both run code.
+
+        `surveyed` and `classes` are the whole file's, where `cases` are only a part of it.
+        """
         notes = []
         if not specs or AUTO in specs:
-            chosen, note = automatic.choose(cases, run_tests=run_tests, has_judge=bool(judge))
+            chosen, note = automatic.choose([*surveyed] or cases, classes, run_tests=run_tests, has_judge=bool(judge))
             specs = [name for spec in specs or [AUTO] for name in (chosen if spec == AUTO else [spec])]
             notes.append(note)
         elif run_tests and TESTS not in specs:
@@ -51,12 +56,13 @@ class Scoring:
 
         scorers: dict[str, Scorer] = {}
         for spec in dict.fromkeys(specs):
-            scorer = load(spec, cases, run_tests=run_tests, own_code=own_code, judge=judge)
+            scorer = load(spec, [*surveyed] or cases, classes, run_tests=run_tests, own_code=own_code, judge=judge)
             longer_name = spec if isinstance(spec, str) and spec not in scorers else f"{scorer.name} {len(scorers) + 1}"
             scorers[longer_name if scorer.name in scorers else scorer.name] = scorer
         if judge and not any(scorer.info.evidence == "preference" for scorer in scorers.values()):
             rubric = next((scorer.rubric for scorer in scorers.values() if isinstance(scorer, JudgeScorer)), "")
             scorers[_free_name(PAIRWISE, scorers)] = load(f"{PAIRWISE}:{rubric}", cases, judge=judge)
+        notes += automatic.unapplied_checks(cases, specs, has_judge=bool(judge))
         version = digest(_VERSION, [(name, scorer.version) for name, scorer in scorers.items()])
         if cls(scorers, version, notes).needs_text and CLEAN not in specs:
             scorers[_free_name(CLEAN, scorers)] = CleanScorer()

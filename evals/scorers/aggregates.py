@@ -65,6 +65,31 @@ def _confusion_matrices(by_set: dict[str, list[Score]]) -> list[Breakdown]:
     return matrices
 
 
+def _class_counts(scores: list[Score]) -> pd.DataFrame:
+    """For rows of several classes: how often each class was wanted, named, and both."""
+    details = [score.detail for score in scores if score.detail]
+    counts = {
+        "wanted": Counter(name for wanted, _ in details for name in wanted),
+        "named": Counter(name for _, named in details for name in named),
+        "both": Counter(name for wanted, named in details for name in wanted if name in named),
+    }
+    return pd.DataFrame({column: pd.Series(found, dtype=float) for column, found in counts.items()}).fillna(0)
+
+
+def _several_class_metrics(scores: list[Score]) -> dict[str, float]:
+    counts = _class_counts(scores).query("wanted > 0")
+    return {"macro_f1": float((2 * counts["both"] / (counts["wanted"] + counts["named"])).mean())}
+
+
+def _class_tables(by_set: dict[str, list[Score]]) -> list[Breakdown]:
+    tables = []
+    for name, scores in by_set.items():
+        wanted, named, both = (_class_counts(scores)[column] for column in ("wanted", "named", "both"))
+        table = pd.DataFrame({"precision": both / named, "recall": both / wanted, "F1": 2 * both / (wanted + named)})
+        tables.append(Breakdown(f"Each class under {name}, worst first", table.sort_values("F1")[:_MAX_ROWS], False))
+    return [breakdown for breakdown in tables if len(breakdown.table)]
+
+
 def _field_table(by_set: dict[str, list[Score]]) -> list[Breakdown]:
     shares = {
         name: pd.DataFrame([score.detail for score in scores if score.detail], dtype=float).mean()
@@ -82,6 +107,7 @@ def _perplexity(losses: list[Score]) -> dict[str, float]:
 
 AGGREGATES = {
     "classes": Aggregate(_class_metrics, _confusion_matrices),
+    "several_classes": Aggregate(_several_class_metrics, _class_tables),
     "fields": Aggregate(breakdowns=_field_table),
     "perplexity": Aggregate(_perplexity),
 }

@@ -4,7 +4,7 @@ import csv
 import re
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
@@ -18,6 +18,7 @@ from handler_core.errors import LimitError, RequestError
 from handler_core.prompts.fields import as_text
 
 _COLUMN = re.compile(r"\{\{([^{}]{1,80})\}\}")
+_RUBRIC = "llm-rubric"
 _MAX_ASSERTIONS = 200  # of one row
 _MAX_CHARACTERS = 500_000
 _MAX_PATTERN_SECONDS = 2  # for compiling all rows' patterns, beside a thousandth for each row
@@ -35,6 +36,10 @@ class Assertion(BaseModel):
         return self.type.removeprefix("not-")
 
     @property
+    def needs_judge(self) -> bool:
+        return self.kind == _RUBRIC
+
+    @property
     def text(self) -> str:
         return as_text(self.value)
 
@@ -46,8 +51,9 @@ class Assertion(BaseModel):
         lines = csv.reader(self.text.splitlines(), skipinitialspace=True)
         return [text for cells in lines for cell in cells if (text := cell.strip())]
 
-    def passes(self, text: str) -> bool:
-        return bool(_KINDS[self.kind](text, self)) != self.type.startswith("not-")
+    def passes(self, text: str, judged: Mapping[str, float]) -> bool:
+        holds = judged[self.text] > (self.threshold or 0.5) if self.needs_judge else _KINDS[self.kind](text, self)
+        return bool(holds) != self.type.startswith("not-")
 
 
 def _equals(text: str, check: Assertion) -> bool:
@@ -116,12 +122,13 @@ def check_all(cases: list[Case]) -> bool:
     return has_any
 
 
-def passes_assertions(answer: Answer) -> Score | None:
-    """All must pass, or the share by weight that the row's `threshold` names."""
-    checks = [check for check in assertions_of(answer.case) if check.weight]
+def passes_assertions(answer: Answer, judged: Mapping[str, float] = {}) -> Score | None:
+    """All must pass, or the share by weight that the row's `threshold` names. `judged` has each rubric's verdict."""
+    weighted = [check for check in assertions_of(answer.case) if check.weight]
+    checks = [check for check in weighted if not check.needs_judge or check.text in judged]
     if not checks:
         return None
-    failed = [check for check in checks if not check.passes(answer.text)]
+    failed = [check for check in checks if not check.passes(answer.text, judged)]
     share = 1 - sum(check.weight for check in failed) / sum(check.weight for check in checks)
     reason = "; ".join(f"{check.type} {quoted(check.text) if check.text else ''}".strip() for check in failed)
     return Score(float(share >= _threshold_of(answer.case) - 1e-9), reason and f"fails {reason}")
@@ -137,10 +144,9 @@ def _threshold_of(case: Case) -> float:
 
 
 def _checked(check: Assertion) -> Assertion:
-    if check.kind not in _KINDS:
-        raise RequestError(
-            f"the kind {quoted(check.type)} is not supported; choose from {', '.join(_KINDS)}, each also with not-"
-        )
+    if check.kind not in _KINDS and not check.needs_judge:
+        kinds = ", ".join([*_KINDS, _RUBRIC])
+        raise RequestError(f"the kind {quoted(check.type)} is not supported; choose from {kinds}, each also with not-")
     if check.text.startswith("file://"):
         raise RequestError("a value cannot come from a file; write it into the row")
     values = check.texts if check.kind.endswith(("-all", "-any")) else check.text

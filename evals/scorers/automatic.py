@@ -1,29 +1,58 @@
 """Which scorers suit the cases, and why."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from statistics import median
 
-from evals.datasets.references import LABELS
-from evals.scorers import choice, numbers, structure
+from evals.datasets.layouts import NAMES
+from evals.scorers import choice, labels, numbers, structure
+from evals.scorers.assertions import assertions_of
 from evals.scorers.faults import CLEAN
 from evals.scorers.judge import PAIRWISE
-from evals.scorers.registry import TESTS, references_of
+from evals.scorers.registry import TESTS, class_names, references_of
 from evals.scorers.types import quoted
 from evals.types.cases import Case
+from evals.types.mapping import MAX_CLASSES
 from evals.types.notes import Note
 from handler_core.prompts.fields import as_text
 from handler_core.wording import Hint
 
 _FEW_CLASSES = 5
-_MAX_CLASSES = 500
 _MOST = 0.9  # so that an odd row does not change the scorer of all others
 _PROSE = re.compile(r"(?<![\\{])\b[^\W\d]{3}")
 _LATEX = re.compile(r"\\(?:boxed|[dt]?frac|sqrt|pi|left|cdot|infty)\b|\^\{?\d")
 
 
-def choose(cases: list[Case], *, run_tests: bool, has_judge: bool) -> tuple[list[str], Note]:
-    specs, reason = _by_references(cases, run_tests)
+def classes_of(cases: list[Case]) -> list[str]:
+    """None unless the references are classes."""
+    if _by_references(cases, (), False)[0][0] not in ("label", "labels"):
+        return []
+    return class_names(cases)
+
+
+def unapplied_checks(cases: list[Case], specs: Sequence[object], *, has_judge: bool) -> list[Note]:
+    notes = []
+    if TESTS not in specs and any(map(_has_tests, cases)):
+        hint = Hint("Run them", "run_tests", (True,))
+        notes.append(
+            Note("The rows' tests were not run, so no score says whether the code works.", hint, "unapplied_checks")
+        )
+    if "assert" not in specs and any(case.assertions for case in cases):
+        notes.append(
+            Note(
+                "The rows' assertions were not applied.", Hint("Apply them", "scorers", ("assert",)), "unapplied_checks"
+            )
+        )
+    elif not has_judge and any(check.needs_judge for case in cases for check in assertions_of(case)):
+        hint = Hint("Name a model or a URL", "judge")
+        notes.append(
+            Note("The rows' llm-rubric checks were not applied, since they need a judge.", hint, "unapplied_checks")
+        )
+    return notes
+
+
+def choose(cases: list[Case], classes: Sequence[str], *, run_tests: bool, has_judge: bool) -> tuple[list[str], Note]:
+    specs, reason = _by_references(cases, classes, run_tests)
     hint = Hint("Run them", "run_tests", (True,)) if not run_tests and any(map(_has_tests, cases)) else None
     if any(case.assertions for case in cases):
         specs, reason = ["assert", *(spec for spec in specs if spec != CLEAN)], "the rows have their own assertions"
@@ -36,12 +65,16 @@ def _has_tests(case: Case) -> bool:
     return bool(case.test and (case.entry_point or case.column("test_list")))
 
 
-def _by_references(cases: list[Case], run_tests: bool) -> tuple[list[str], str]:
+def _by_references(cases: list[Case], classes: Sequence[str], run_tests: bool) -> tuple[list[str], str]:
     references = [reference for case in cases for reference in references_of(case)[:1]]
     if run_tests and any(case.test for case in cases):
         return [TESTS], "the file has tests"
     if any(map(_has_tests, cases)):
         return ["chrf" if references else CLEAN], "the file's tests would run what the model wrote"
+    if any(len(case.labels or ()) > 1 for case in cases) and len(class_names(cases)) <= MAX_CLASSES:
+        return ["labels"], "rows have several classes, all of which are wanted"
+    if classes and references and not any(case.options for case in cases):
+        return ["label"], f"the references are {len(classes)} classes"
     are_json = _most(references, _is_json, "are JSON")
     if any(case.answer_schema for case in cases) and not are_json:
         return ["json_schema", "json"], "the file has schemas"
@@ -56,7 +89,7 @@ def _by_references(cases: list[Case], run_tests: bool) -> tuple[list[str], str]:
         return ["json_fields", form], are_json
     different = len({reference.strip().casefold() for reference in references})
     is_short = median(len(reference.split()) for reference in references) <= 3
-    if is_short and 1 < different <= _MAX_CLASSES and _is_labelled(cases):
+    if is_short and 1 < different <= MAX_CLASSES and _is_labelled(cases):
         return ["label"], f"the references are labels of {different} classes"
     if _are_mathematics(references):
         return ["math"], "the references are mathematical expressions"
@@ -64,7 +97,11 @@ def _by_references(cases: list[Case], run_tests: bool) -> tuple[list[str], str]:
         return ["number"], are_numbers
     if not any(character.isalnum() for reference in references for character in reference):
         return ["exact"], "the references are symbols"
-    if is_short and 1 < different <= min(_MAX_CLASSES, max(_FEW_CLASSES, len(references) // 3)):
+    # Classes recur. In a few rows they need not, where a text asks nothing, or the answers are yes and no.
+    need_not_recur = cases[0].column("text") == cases[0].question or labels.are_yes_and_no(references)
+    few = _FEW_CLASSES if need_not_recur else min(_FEW_CLASSES, 2 * len(references) // 3)
+    most_classes = max(few, len(references) // 3)
+    if is_short and 1 < different <= min(MAX_CLASSES, most_classes):
         return ["label"], f"the references are {different} classes"
     if is_short:
         return ["contains", "exact"], "the references are a few words long"
@@ -98,7 +135,9 @@ def _expects_call(case: Case) -> bool:
 
 def _is_labelled(cases: list[Case]) -> bool:
     case = next(case for case in cases if references_of(case))
-    return any(as_text(case.column(name)) in case.references for name in (*LABELS, "category"))
+    return bool(case.labels) or any(
+        as_text(case.column(name)) in case.references for name in (*NAMES.labels, *NAMES.topics)
+    )
 
 
 def _are_mathematics(references: list[str]) -> bool:

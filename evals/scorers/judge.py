@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from evals.context import EvalContext
+from evals.scorers.assertions import assertions_of, passes_assertions
 from evals.scorers.judge_questions import Question, meets, prefers
 from evals.scorers.types import Outcome, Sample, Score, Scorer, quoted
 from evals.types.cases import Case, digest
@@ -35,7 +36,7 @@ class JudgeScorer(Scorer):
 
     def score_all(self, samples: Sequence[Sample], context: EvalContext) -> list[Outcome]:
         questions = self.questions(samples)
-        verdicts = _ask(self.model, (question for asked in questions for question in asked or ()), context)
+        verdicts = ask(self.model, (question for asked in questions for question in asked or ()), context)
         outcomes: list[Outcome] = []
         for asked in questions:
             answers = [verdicts[question] for question in asked or ()]
@@ -88,6 +89,31 @@ class PairwiseScorer(JudgeScorer):
         return 0.5 if abs(share - 0.5) < 1e-6 else float(share > 0.5), reason
 
 
+@dataclass(frozen=True)
+class RubricScorer(Scorer):
+    """A row's own assertions, where some are rubrics for the judge. Of several turns, the last is checked."""
+
+    model: EvalSet
+
+    def score_all(self, samples: Sequence[Sample], context: EvalContext) -> list[Outcome]:
+        questions = [
+            {
+                check.text: meets(check.text, sample.answers[-1].sent, _reply(sample))
+                for check in assertions_of(sample.case)
+                if check.needs_judge and not sample.output.error
+            }
+            for sample in samples
+        ]
+        verdicts = ask(self.model, (question for asked in questions for question in asked.values()), context)
+        outcomes: list[Outcome] = []
+        for sample, asked in zip(samples, questions, strict=True):
+            answers = {rubric: verdicts[question] for rubric, question in asked.items()}
+            judged = {rubric: answer.probability for rubric, answer in answers.items() if isinstance(answer, Judgement)}
+            error = next((answer for answer in answers.values() if isinstance(answer, RequestError)), None)
+            outcomes.append(error or (None if sample.output.error else passes_assertions(sample.answers[-1], judged)))
+        return outcomes
+
+
 def _task(sample: Sample, baseline: RunSet) -> Case:
     """The case without its set's own instructions, so that all sets are judged on one task."""
     return sample.case if sample.case.question else sample.case.under(Recipe(template=baseline.template))
@@ -98,7 +124,7 @@ def _reply(sample: Sample) -> str:
     return prefill + "\n\nthen: ".join(turn.answer_with_calls for turn in sample.output.turns)
 
 
-def _ask(
+def ask(
     model: EvalSet, questions: Iterable[Question], context: EvalContext
 ) -> dict[Question, Judgement | RequestError]:
     """The judge's answer to each question, or why there is none."""

@@ -4,15 +4,16 @@ import hashlib
 import re
 import runpy
 import secrets
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from evals.scorers import assertions, choice, labels, likelihood, matching, numbers, sandbox, structure, symbolic
 from evals.scorers.faults import CLEAN, CleanScorer
-from evals.scorers.judge import DEFAULT_RUBRIC, JUDGE, PAIRWISE, JudgeScorer, PairwiseScorer
+from evals.scorers.judge import DEFAULT_RUBRIC, JUDGE, PAIRWISE, JudgeScorer, PairwiseScorer, RubricScorer
 from evals.scorers.types import Answer, Score, ScoreFunction, Scorer, TurnScorer, without_reasoning
-from evals.types.cases import Case, digest
+from evals.types.cases import Case
 from evals.types.records import ScoreInfo
 from evals.types.sets import EvalSet
 from evals.types.spec import function_name
@@ -43,12 +44,13 @@ _AGAINST_REFERENCES: dict[str, tuple[ScoreInfo, ScoreFunction]] = {
     "json_fields": (ScoreInfo(evidence="check", aggregate="fields"), structure.json_fields),
     "tool_calls": (_CHECK, structure.tool_calls),
 }
-BUILT_IN = (*_AGAINST_REFERENCES, "label", "json", "json_schema", "assert", "loss", "choice_logprob", CLEAN)
+BUILT_IN = (*_AGAINST_REFERENCES, "label", "labels", "json", "json_schema", "assert", "loss", "choice_logprob", CLEAN)
 
 
 def load(
     spec: str | Callable[..., Any],
     cases: list[Case],
+    classes: Sequence[str] = (),
     *,
     run_tests: bool = False,
     own_code: bool = False,
@@ -81,6 +83,8 @@ def load(
             return TurnScorer(name, _CHECK, lambda answer: structure.is_json(answer.text))
         case "assert":
             _require([assertions.check_all(cases)], "assert needs an `assert` or `__expected` column")
+            if judge and any(check.needs_judge for case in cases for check in assertions.assertions_of(case)):
+                return RubricScorer(name, ScoreInfo(evidence="check", loads_model=True), judge)
             return TurnScorer(name, _CHECK, assertions.passes_assertions)
         case "tests":
             _require([run_tests], "tests runs what the model wrote", Hint("Allow that", "run_tests", (True,)))
@@ -89,6 +93,9 @@ def load(
         case "math":
             _require([symbolic.works()], _BROKEN.format(name))
             return _with_references(name, cases)
+        case "label" | "labels":
+            _require_references(name, cases)
+            return labels.scorer(name, [*classes] or class_names(cases))
         case _ if name in BUILT_IN:
             return _with_references(name, cases)
     known = ", ".join(
@@ -106,19 +113,25 @@ def references_of(case: Case) -> list[str]:
     return [without_reasoning(reference) for references in case.references_by_turn for reference in references]
 
 
+def class_names(cases: list[Case]) -> list[str]:
+    """Of names that differ only in letter case, the commonest."""
+    uses = Counter(name.strip() for case in cases for name in case.labels or references_of(case))
+    return sorted({name.casefold(): name for name, _ in reversed(uses.most_common())}.values())
+
+
+def _require_references(name: str, cases: list[Case]) -> None:
+    advice = f"{name} needs references, and these prompts have none"
+    _require(map(references_of, cases), advice, Hint("Name their column", "reference_field"))
+
+
 def _with_references(name: str, cases: list[Case]) -> Scorer:
     has_schema = name == "json_schema" and any(case.answer_schema is not None for case in cases)
-    advice = f"{name} needs references, and these prompts have none"
-    _require([has_schema, *map(references_of, cases)], advice, Hint("Name their column", "reference_field"))
+    if not has_schema:
+        _require_references(name, cases)
     if name == "json_schema":
         for reference in () if has_schema else {reference for case in cases for reference in references_of(case)}:
             structure.require_schema(reference)
         return TurnScorer(name, _CHECK, structure.fits_schema)
-    if name == "label":
-        names = sorted({reference for case in cases for reference in references_of(case)})
-        return TurnScorer(
-            name, ScoreInfo(evidence="class", aggregate="classes"), labels.label(names), version=digest(names)
-        )
     return likelihood.loss() if name == "loss" else TurnScorer(name, *_AGAINST_REFERENCES[name])
 
 

@@ -38,6 +38,8 @@ class Case(BaseModel):
     prefill: str = ""
     options: list[str] = []  # of a multiple-choice question, whose references are then letters
     references: list[str] = []
+    labels: list[str] | None = None  # classes, all of which are wanted; the reference lists them
+    context: str = ""  # where a mapping names it
     follow_ups: list[FollowUp] = []
     parameters: dict[str, Any] = {}
     tools: list[Any] = []

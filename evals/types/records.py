@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from evals.types.mapping import FieldMapping
 from evals.types.notes import Note
 from evals.types.sets import EvalSet
 from handler_core.models.info import ModelInfo
@@ -53,6 +54,7 @@ class RunSet(EvalSet):
 
     examples: list[Example] = Field([])
     example_rows: list[Any] = Field([])  # what they were made of
+    constraint: dict[str, Any] = Field({})  # the parameter that `constrain` came to mean
     info: ModelInfo | None = None  # until its model has been loaded
     origin: Origin = Origin()
     checkpoint: Checkpoint | None = None
@@ -76,7 +78,7 @@ class RunSet(EvalSet):
         values = {name: value for name, value in self.values.items() if name != "shots"}
         if self.example_rows:
             values["shots"] = self.example_rows
-        if self.info and self.info.model != loaded_model:
+        if self.info and self.info.model != loaded_model and not self.replies:
             values["model"] = self.info.model
         return values
 
@@ -130,6 +132,7 @@ class Manifest(BaseModel):
     source: str
     spec: dict[str, Any]  # what was last asked for; `sets` may also hold those of earlier commands
     sets: list[RunSet]
+    mapping: FieldMapping = FieldMapping()  # how the data was read
     repeats: int = 1
     seed: int = 0
     scores: dict[str, ScoreInfo] = {}  # by name, the deciding one first

@@ -16,9 +16,10 @@ from handler_core.prompts.fields import fields_in
 from handler_core.prompts.messages import valid_text
 from handler_core.prompts.recipe import Mode
 
-RECIPE_KEYS = ("model", "endpoint", "system", "template", "shots", "prefill", "mode")
+RECIPE_KEYS = ("model", "endpoint", "system", "template", "shots", "prefill", "mode", "replies", "constrain")
+CLASSES = "classes"  # in a template or a system prompt, it lists the file's classes
 _MAX_SETS = 1000
-_TEXT_VALUED = ("model", "endpoint", "system", "template", "prefill", "regex", "adapter")
+_TEXT_VALUED = ("model", "endpoint", "system", "template", "prefill", "regex", "adapter", "replies")
 _LIST_VALUED = ("stop", "stop_strings", "choices", "avoid")
 _STRING = r'"(?:[^"\\]|\\.)*"'
 
@@ -37,6 +38,8 @@ class EvalSet(BaseModel):
     shots: NonNegativeInt | str | list[Any] | None = None  # a number of the data's own rows, FILE[:COUNT], or rows
     prefill: Text | None = None
     mode: Mode | None = None
+    replies: Text | None = None  # the field that holds its text, which is then not generated
+    constrain: bool | None = None  # holds a reply to what the file allows
 
     @classmethod
     def of(cls, name: str, values: object) -> Self:

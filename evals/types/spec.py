@@ -4,23 +4,23 @@ import difflib
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from evals.types.mapping import AnswerAs, FieldMapping
 from evals.types.sets import EvalSet, by_name, combine, parse_grid, parse_set, parse_values
 from handler_core.errors import RequestError
 from handler_core.settings import Settings
 
-AnswerAs = Literal["letter", "text", "index0", "index1"]
-
 # Each stands for the same key under `common`.
-SHORTHANDS = ("system", "template", "shots", "prefill", "mode")
+SHORTHANDS = ("system", "template", "shots", "prefill", "mode", "constrain")
 # What a visitor may give. The others name a path, a URL, a model to load or code to run.
 _WEB_KEYS = {
     *("sets", "grid", "common", "repeats", "seed", "scorers", "tune", *SHORTHANDS),
     *("until_sure", "margin", "budget", "judge", "checkpoints", "forgetting"),
     *("limit", "prompt_field", "reference_field", "id_field", "answer_as", "split", "skip_bad_rows"),
+    *("rows", "columns", "mapping"),
 }
 
 
@@ -41,6 +41,10 @@ class Spec(BaseModel):
 
     data: str | list[Any]  # a path, a dataset's id, a built-in set's name, or rows
     limit: int | None = Field(None, ge=1)
+    mapping: FieldMapping = FieldMapping()
+    # Each of these six wins over its part of the mapping.
+    rows: str | None = None
+    columns: str | list[str] | None = None
     prompt_field: str | None = None
     reference_field: str | None = None
     id_field: str | None = None
@@ -103,6 +107,15 @@ class Spec(BaseModel):
     @property
     def all_sets(self) -> list[EvalSet]:
         return combine(self.sets, self.grid, self.common)
+
+    @property
+    def stated_mapping(self) -> FieldMapping:
+        keys = {"rows": self.rows, "columns": self.columns, "answer_as": self.answer_as, "id": self.id_field}
+        keys |= {"prompt": self.prompt_field, "reference": self.reference_field}
+        try:
+            return FieldMapping.model_validate({key: value for key, value in keys.items() if value}).over(self.mapping)
+        except ValidationError as error:
+            raise RequestError.from_validation(error) from None
 
     @property
     def compares_checkpoints(self) -> bool:

@@ -33,6 +33,7 @@ class Task:
     generates: bool = True
     continuations: tuple[Continuation, ...] = ()
     keeps_token_ids: bool = False
+    stored_reply: str | None = None  # of a set that takes its text from the data
     alternatives: int = 0  # of the first token, where the backend can tell them
 
     @property

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from evals.datasets import BUILT_IN_SETS
 from evals.store.folder import RunFolder
 from evals.types.cases import Case
-from evals.types.spec import AnswerAs
+from evals.types.mapping import AnswerAs
 from handler_core.errors import RequestError
 from playground.eval.run_store import Visitor
 from playground.eval.wording import LABELS
@@ -32,6 +32,8 @@ class DataPicker:
             for name in ("prompt_field", "reference_field", "id_field"):
                 self.options[name] = gr.Textbox(label=LABELS[name], placeholder="found by its name", min_width=140)
         with gr.Row(elem_classes="compact"):
+            self.options["rows"] = gr.Textbox(label=LABELS["rows"], placeholder="not nested", min_width=140)
+            self.options["columns"] = gr.Textbox(label=LABELS["columns"], placeholder="in its header", min_width=140)
             self.options["limit"] = gr.Textbox(label=LABELS["limit"], placeholder="all", min_width=140)
             self.options["split"] = gr.Textbox(label=LABELS["split"], placeholder="the first", min_width=140)
             answers = [("found from the file", ""), *get_args(AnswerAs)]
@@ -41,9 +43,9 @@ class DataPicker:
 
         def uploaded(values: Values) -> Values:
             inside = Path(values[file]).resolve().relative_to(Path(get_upload_folder()).resolve())
-            return {self.source: packed({"upload": inside.as_posix()}), file: None}
+            return self.reset({"upload": inside.as_posix()}) | {file: None}
 
-        on(file.upload, uploaded, [file], [self.source, file])
+        on(file.upload, uploaded, [file], [self.source, file, *self.options.values()])
         for name, button in built_in.items():
             on(
                 button.click,

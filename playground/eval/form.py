@@ -88,14 +88,16 @@ class Form:
             "tune": {"tune": {"budget": stopping["budget"] or _TUNING_BUDGET, "space": _lines(stopping["space"])}},
             "checkpoints": {"sets": adapter_sets(self._checkpoints), "grid": None, "forgetting": True},
         }.get(way, {})
+        if earlier := self.data.earlier_run(values):
+            keys["mapping"] = {"classes": earlier.manifest().mapping.classes}
         spec = Spec.from_web(str(file) if file else [], keys)
         return make_plan(spec, self._core.settings, from_web=True, added=added, source=source)
 
     def run_name(self, values: Values) -> str:
         return (values[self._options["name"]] or "").strip()
 
-    def filled_from(self, results: Results, name: str, values: Values) -> Values:
-        """The form that makes this run again, with the exchanges that have been added since."""
+    def filled_from(self, results: Results, name: str, values: Values, remedy: dict[str, Any]) -> Values:
+        """The form that makes this run again, with the exchanges that have been added since, and a finding's remedy."""
         manifest, notes = results.manifest, [f"Run makes a new run. {name} stays as it is, and lends its outputs."]
         tune, scorers = manifest.spec.get("tune") or {}, manifest.spec.get("scorers", [])
         if manifest.judge and not any(scorer.partition(":")[0] in (JUDGE, PAIRWISE) for scorer in scorers):
@@ -114,7 +116,7 @@ class Form:
         }
         if tune.get("space"):
             controls["space"] = "\n".join(_axis(name, choices) for name, choices in tune["space"].items())
-        sets = {eval_set.name: eval_set.values_on(self._core.info.model) for eval_set in manifest.sets}
+        sets = {eval_set.name: eval_set.values_on(self._core.info.model) | remedy for eval_set in manifest.sets}
         in_run = {case.content_digest for case in results.cases.values()}
         added = [case for case in self.data.added_cases(values) if case.content_digest not in in_run]
         return (

@@ -92,7 +92,9 @@ class ResultsView:
             version = RunVersion.of(self._visitor.store(values).open(selection.run))
             results = results_of(version)
             selection = selection.within(results)
-            conclusion, tables, leader, columns = _analysis(version, selection.score, selection.baseline, selection.by)
+            conclusion, tables, leader, columns = _analysis(
+                version, selection.run, selection.score, selection.baseline, selection.by
+            )
             ids = selection.case_ids(results)
         except HandlerError as error:
             return empty | {self.top: notice(error)}
@@ -148,10 +150,13 @@ class ResultsView:
 
 
 @lru_cache(maxsize=16)
-def _analysis(version: RunVersion, score: str, baseline: str, by: str) -> tuple[Markup, str, str, list[str]]:
+def _analysis(version: RunVersion, name: str, score: str, baseline: str, by: str) -> tuple[Markup, str, str, list[str]]:
     """All that the matrix's filters leave as it is."""
     results, recommendation = results_of(version), recommendation_of(version, score)
-    conclusion, tables = report.conclusion(results, recommendation), report.tables(results, score, baseline, by or None)
+    conclusion, tables = (
+        report.conclusion(results, recommendation, name),
+        report.tables(results, score, baseline, by or None),
+    )
     return Markup(conclusion), tables, recommendation.leader, slice_columns(results)
 
 

@@ -33,7 +33,7 @@ def start_new(jobs: EvalJobs, store: RunStore, plan: Plan, name: str, edited: Ru
 
 def resume(core: Core, jobs: EvalJobs, store: RunStore, results: Results) -> EvalJob:
     manifest, loaded = results.manifest, core.info
-    for info in filter(None, (eval_set.info for eval_set in manifest.sets)):
+    for info in filter(None, (eval_set.info for eval_set in manifest.sets if not eval_set.replies)):
         same_adapters = info.adapters.items() <= loaded.adapters.items()
         if (info.model, info.revision, info.precision) != (
             loaded.model,
@@ -46,12 +46,17 @@ def resume(core: Core, jobs: EvalJobs, store: RunStore, results: Results) -> Eva
     keys = {name: manifest.spec.get(name) for name in _KEPT_OF_A_SPEC} | {
         "repeats": manifest.repeats,
         "seed": manifest.seed,
+        "mapping": {"classes": manifest.mapping.classes},
     }
     keys["sets"] = {eval_set.name: eval_set.values_on(loaded.model) for eval_set in manifest.sets}
     spec = Spec.from_web(str(prompts_file(results.folder)), keys)
     plan = make_plan(spec, core.settings, from_web=True, source=manifest.source)
     return _start(
-        jobs, store, replace(plan, notes=manifest.notes, train_overlap=manifest.train_overlap), results.folder, None
+        jobs,
+        store,
+        replace(plan, notes=manifest.notes, mapping=manifest.mapping, train_overlap=manifest.train_overlap),
+        results.folder,
+        None,
     )
 
 

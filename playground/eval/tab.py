@@ -141,7 +141,8 @@ class EvalTab:
             case "open":
                 updates |= self._opened(name)
             case "edit":
-                updates |= self.form.filled_from(store.results(name), name, values) | {
+                remedy = {click.get("option"): given for given in unpacked(click.get("given"), [])}
+                updates |= self.form.filled_from(store.results(name), name, values, remedy) | {
                     self._views: gr.Tabs(selected="new")
                 }
             case "stop":

@@ -7,6 +7,9 @@ from handler_core.wording import as_flag, with_hint
 
 LABELS = {
     "limit": "Only the first N prompts",
+    "rows": "Nested rows",
+    "columns": "Column names",
+    "constrain": "Only allowed answers",
     "prompt_field": "Prompt column",
     "reference_field": "Reference column",
     "id_field": "Id column",

@@ -81,7 +81,7 @@ class ConversationTab(GenerationTab):
 
     def _open(self, transcript: Transcript, values: Values) -> ActionResult:
         limits = self.core.settings.for_uploads()
-        case, *others = read_cases(Path(values[self._upload]), ReadOptions(limit=2), limits).cases
+        case, *others = read_cases(Path(values[self._upload]), ReadOptions(limit=2, is_test_data=False), limits).cases
         if others:
             gr.Info("The file holds more, and only its first conversation was opened.")
         messages = case.input.chat.messages + [{"role": "assistant", "content": text} for text in case.references[:1]]

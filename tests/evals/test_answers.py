@@ -336,7 +336,7 @@ def test_a_threshold_lets_a_share_of_the_assertions_pass(threshold):
     ("check", "cause"),
     [
         ({"__expected": "javascript: output.length < 9"}, "'javascript' is not supported"),
-        ({"assert": [{"type": "llm-rubric", "value": "kind"}]}, "'llm-rubric'"),
+        ({"assert": [{"type": "similar", "value": "kind"}]}, "'similar'"),
         ({"assert": [{"type": "contains", "value": "file://x.py"}]}, "from a file"),
         ({"assert": [{"type": "contains", "value": "a", "transform": "output.trim()"}]}, "transform"),
         ({"__expected": "contains:"}, "needs a value"),

@@ -12,6 +12,7 @@ from evals.datasets import ReadOptions, read_cases
 from evals.datasets.choices import INSTRUCTION
 from evals.runs.plan import make_plan
 from evals.scorers import sandbox
+from evals.types.mapping import FieldMapping
 from evals.types.spec import Spec
 from handler_core.errors import RequestError
 from handler_core.settings import Limits, Settings
@@ -24,8 +25,8 @@ SHOWN = f"{TREE}\n\nA. tin\nB. elm\n\n{INSTRUCTION}"
 ROWS = [{"question": "One, two?", "answer": "4"}, {"question": "No", "answer": "010"}]
 
 
-def read(data, limits=None, **options):
-    return read_cases(data, ReadOptions(**options), limits or Limits())
+def read(data, limits=None, answer_as=None, **options):
+    return read_cases(data, ReadOptions(FieldMapping(answer_as=answer_as), **options), limits or Limits())
 
 
 def essence(data, **options):

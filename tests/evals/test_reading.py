@@ -147,8 +147,7 @@ def test_a_bad_row_is_named_by_line_and_can_be_skipped(read, row, cause):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.csv", "prompt\nCafé".encode("cp1252"), "not UTF-8.*line 2"),
-        ("a.csv", "prompt\nx".encode("utf-16-le"), "not UTF-8"),
+        ("a.csv", bytes(range(256)), "not text"),
         ("a.csv", "name,city\nAda,London", "no header"),
         ("a.csv", "prompt,answer\nOne, two,3", "line 2: 3 cells"),
         ("a.csv", 'prompt,answer\n"open,1\nnext,2', "line 2: a quote"),

@@ -1,0 +1,87 @@
+"""The names and the layouts in layouts.yaml, and which layout a file has."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel
+
+from evals.datasets.paths import has, root_of, value_at
+from evals.types.mapping import FieldMapping
+
+
+class Names(BaseModel):
+    instructions: list[str]
+    texts: list[str]
+    contexts: list[str]
+    questions: list[str]
+    pairs: list[tuple[str, str]]
+    conversations: list[str]
+    options: list[str]
+    answers: list[str]
+    labels: list[str]
+    topics: list[str]
+    several_labels: list[str]
+    certainty: list[list[str]]
+    checks: list[str]
+    comments: list[str]
+
+    @property
+    def turn_parts(self) -> list[str]:
+        return [*self.instructions, *self.texts, *self.contexts, *self.questions]
+
+    def certainty_of(self, name: str) -> int:
+        """The higher, the surer it is that the field holds the right answer."""
+        return next((len(self.certainty) - at for at, names in enumerate(self.certainty) if name in names), 0)
+
+
+class Layout(BaseModel):
+    name: str = ""
+    fields: list[str] = []
+    without: list[str] = []
+    inside: str = ""
+    pair: str = ""
+    mapping: FieldMapping = FieldMapping()
+    note: str = ""
+
+    def fits(self, row: dict[str, Any]) -> bool:
+        sides = value_at(row, self.pair) if self.pair else None
+        is_pair = not self.pair or (isinstance(sides, dict) and len(sides) == 2)
+        return is_pair and all(has(row, path) for path in self.fields)
+
+    def for_row(self, row: dict[str, Any], stated: FieldMapping) -> "Layout":
+        """Of a pair, the first side is the prompt, unless the user has given one side a role."""
+        if not self.pair:
+            return self
+        first, second = (f"{self.pair}.{side}" for side in value_at(row, self.pair))
+        if second in stated.prompt or first in stated.reference:
+            first, second = second, first
+        note = "" if stated.prompt or stated.reference else f"{first} was taken as the prompt, since it comes first."
+        return self.model_copy(update={"mapping": FieldMapping(prompt=[first], reference=[second]), "note": note})
+
+
+_TABLE = yaml.safe_load(Path(__file__).with_name("layouts.yaml").read_text(encoding="utf-8"))
+NAMES = Names(**_TABLE["names"])
+LAYOUTS = [Layout(**entry) for entry in _TABLE["layouts"]]
+PROMPT_NAMES = [
+    *dict.fromkeys(
+        [
+            *NAMES.questions,
+            *NAMES.turn_parts,
+            *NAMES.conversations,
+            *("inputs", "turns", "chosen"),
+            *(first for first, _ in NAMES.pairs),
+            *(root_of(layout.mapping.prompt[-1]) for layout in LAYOUTS if len(layout.mapping.prompt) == 1),
+        ]
+    )
+]
+
+
+def layout_of(rows: list[Any], stated: FieldMapping) -> Layout:
+    """`rows` are the file's first."""
+    objects = [row for row in rows if isinstance(row, dict)]
+    for layout in LAYOUTS:
+        fitting = next((row for row in objects if layout.fits(row)), None)
+        if fitting and not any(has(row, name) for row in objects for name in layout.without):
+            return layout.for_row(fitting, stated)
+    return Layout()

@@ -1,0 +1,94 @@
+"""Paths into a row, such as `translation.en` or `answers[].text`. They are JMESPath's."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+import jmespath
+
+from evals.datasets.cells import is_filled, parse_cell
+from handler_core.errors import RequestError
+from handler_core.prompts.fields import field_name
+
+_MAX_PATH = 300
+_NAME = re.compile(r"(?:^|(?<=\.))[^.\[\]]+")
+# A path may come from a stranger. With these alone, or with one object made, a result cannot outgrow its row by much.
+_SELECTING = {
+    *("field", "subexpression", "index_expression", "index", "slice", "identity", "flatten", "projection"),
+    *("value_projection", "filter_projection", "comparator", "literal", "key_val_pair"),
+}
+
+
+def value_at(fields: Mapping[str, Any], path: str) -> Any:
+    """None where the row lacks it. The first name matches in any letter case, and a column may be named `a.b`."""
+    by_name = {field_name(name): value for name, value in fields.items()}
+    if field_name(path) in by_name:
+        return by_name[field_name(path)]
+    root = root_of(path)
+    value = by_name.get(field_name(root))
+    if isinstance(value, str):  # a spreadsheet holds lists and objects as text
+        with suppress(RequestError):
+            value = parse_cell(value, root)
+    return None if value is None else _compiled(f"row{path[len(root) :]}").search({"row": value})
+
+
+def has(fields: Mapping[str, Any], path: str) -> bool:
+    """A column counts even where it is empty."""
+    return field_name(path) in map(field_name, fields) or is_filled(value_at(fields, path))
+
+
+def root_of(path: str) -> str:
+    return path.partition(".")[0].partition("[")[0]
+
+
+def nested_rows(parent: dict[str, Any], path: str) -> Iterator[dict[str, Any]]:
+    """Each has its parents' fields under its own, without the lists of other rows like itself."""
+    step, _, rest = path.partition(".")
+    found = value_at(parent, step.removesuffix("[]"))
+    if found is None:
+        raise RequestError(f"has no field {step[:60]!r} that holds rows")
+    children = found if isinstance(found, list) else [found]
+    shape = _keys_of_rows(children)
+    inherited = {
+        name: value
+        for name, value in parent.items()
+        if field_name(name) != field_name(root_of(step)) and not (shape and _keys_of_rows(value) == shape)
+    }
+    for child in children:
+        row = inherited | (child if isinstance(child, dict) else {root_of(step): child})
+        yield from nested_rows(row, rest) if rest else [row]
+
+
+def lists_of_rows(value: Any, path: str = "") -> Iterator[str]:
+    """The paths at which a value may hold rows."""
+    for name, inner in value.items() if isinstance(value, dict) else ():
+        if _keys_of_rows(inner):
+            yield f"{path}{name}"
+            yield from lists_of_rows(inner[0], f"{path}{name}[].")
+        else:
+            yield from lists_of_rows(inner, f"{path}{name}.")
+
+
+def _keys_of_rows(value: Any) -> set[str]:
+    return set(value[0]) if isinstance(value, list) and value and isinstance(value[0], dict) else set()
+
+
+@lru_cache(maxsize=256)
+def _compiled(path: str) -> Any:
+    """JMESPath wants quotes around a name with a space or an accent, and people leave them out."""
+    for source in (path, _NAME.sub(lambda name: json.dumps(name[0]), path)) if len(path) <= _MAX_PATH else ():
+        with suppress(jmespath.exceptions.JMESPathError):
+            expression = jmespath.compile(source)
+            if [kind for kind in _kinds(expression.parsed) if kind not in _SELECTING] in ([], ["multi_select_dict"]):
+                return expression
+    raise RequestError("a path is written as translation.en, choices[0] or answers[].text")
+
+
+def _kinds(node: Any) -> Iterator[str]:
+    if isinstance(node, dict):
+        yield node["type"]
+        for child in node["children"]:
+            yield from _kinds(child)

@@ -1,0 +1,85 @@
+"""What `constrain` and `{classes}` mean for a file."""
+
+import re
+from string import ascii_uppercase
+from typing import Any
+
+from genson import SchemaBuilder
+
+from evals.scorers import numbers, structure
+from evals.scorers.registry import references_of
+from evals.types.cases import Case
+from evals.types.records import RunSet
+from evals.types.sets import CLASSES, EvalSet
+from handler_core.errors import RequestError
+from handler_core.params import CONSTRAINTS
+from handler_core.prompts.fields import fields_in
+from handler_core.wording import Hint
+
+_NUMBER = r"-?[0-9]{1,15}([./][0-9]{1,10})?"
+_LISTED_CLASSES = f"{{{CLASSES}}}"
+
+
+def with_classes(eval_set: EvalSet, classes: list[str], cases: list[Case]) -> EvalSet:
+    """A file's own column of that name comes first."""
+    texts = {
+        name: text for name in ("template", "system") if _LISTED_CLASSES in (text := getattr(eval_set, name) or "")
+    }
+    if not texts or cases[0].column(CLASSES) is not None:
+        return eval_set
+    if not classes:
+        hint = Hint("Name their column", "reference_field")
+        raise RequestError(f"has {_LISTED_CLASSES}, and the file's references are no classes", "template", hint)
+    if fields_in(listed := ", ".join(classes)):
+        raise RequestError("cannot list classes whose names hold braces", "template")
+    resolved = {name: text.replace(_LISTED_CLASSES, listed) for name, text in texts.items()}
+    return EvalSet.of(eval_set.name, eval_set.values | resolved)
+
+
+def constraint_of(eval_set: RunSet, classes: list[str], cases: list[Case]) -> dict[str, Any]:
+    """The parameter that allows only answers of the kind that the file has."""
+    if taken := [name for name in CONSTRAINTS if name in eval_set.parameters]:
+        raise RequestError(f"cannot be combined with {taken[0]}", "constrain")
+    sent = cases[0].under(eval_set.recipe)
+    space = " " if ((sent.prompt or "") + sent.prefill)[-1:].strip() else ""
+    references = [reference for case in cases for reference in references_of(case)]
+    values = [value for reference in references for value in structure.whole_json(reference)]
+    if options := max(len(case.options) for case in cases):
+        return {"choices": [space + letter for letter in ascii_uppercase[:options]]}
+    if classes and any(len(case.labels or ()) > 1 for case in cases):
+        either = f"(?:{'|'.join(map(re.escape, classes))})"
+        return {"regex": f"{space}{either}(?:, {either}){{0,{len(classes) - 1}}}"}
+    if classes:
+        # In raw text a line ends an answer, and only so can a class end whose name starts another's.
+        is_prefix = any(one != other and other.startswith(one) for one in classes for other in classes)
+        end = "\n" if is_prefix and sent.messages is None else ""
+        return {"choices": [f"{space}{name}{end}" for name in classes]}
+    if schema := cases[0].answer_schema:
+        return {"json_schema": schema}
+    if references and len(values) == len(references) and all(isinstance(value, dict | list) for value in values):
+        builder = SchemaBuilder(schema_uri=None)
+        for value in values:
+            builder.add_object(value)
+        return {"json_schema": _closed(builder.to_schema())}
+    if references and all(map(numbers.states_number, references)):
+        return {"regex": space + _NUMBER}
+    raise RequestError("needs references that are classes, options, numbers or JSON; these are free text", "constrain")
+
+
+def constraint_for_row(eval_set: RunSet, case: Case) -> dict[str, Any]:
+    """A row may have fewer options than others, or a schema of its own."""
+    if case.options and "choices" in eval_set.constraint:
+        return {"choices": eval_set.constraint["choices"][: len(case.options)]}
+    if case.answer_schema and "json_schema" in eval_set.constraint:
+        return {"json_schema": case.answer_schema}
+    return eval_set.constraint
+
+
+def _closed(schema: Any) -> Any:
+    """It allows no field that no reference has."""
+    if isinstance(schema, list):
+        return [*map(_closed, schema)]
+    if not isinstance(schema, dict):
+        return schema
+    closed = {key: _closed(value) for key, value in schema.items()}
+    return closed | {"additionalProperties": False} if schema.get("type") == "object" else closed
