@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from evals.analysis.recommendation import recommend
 from evals.analysis.results import Results
+from evals.analysis.summary import summary_of
 from evals.backends.loader import BackendLoader
 from evals.context import EvalContext
 from evals.execution import execute, plan_for_folder
@@ -44,12 +45,12 @@ class Run:
     @cached_property
     def summary(self) -> pd.DataFrame:
         """One row a set. `mean`, `low` and `high` are the deciding score and its 95% interval."""
-        return self._results.summary(self._results.score_named(None)).rename_axis("set")
+        return summary_of(self._results, self._results.score_named(None)).rename_axis("set")
 
     def by(self, column: str) -> pd.DataFrame:
         """The summary for each value of one of the data's columns."""
         score, slices = self._results.score_named(None), self._results.slices(column)
-        return pd.concat({label: part.summary(score) for label, part in slices.items()}, names=[column, "set"])
+        return pd.concat({label: summary_of(part, score) for label, part in slices.items()}, names=[column, "set"])
 
     def to_dict(self) -> dict[str, Any]:
         """What `report --format json` prints: the recommendation, findings, summary, verdicts and notes."""
@@ -58,7 +59,7 @@ class Run:
     def __repr__(self) -> str:
         found, score = self.to_dict(), self._results.score_named(None)
         messages = [finding["message"] for finding in found["findings"]]
-        table = readable(self._results.summary(score), score).to_string()
+        table = readable(summary_of(self._results, score), score).to_string()
         return "\n".join([found["recommendation"], *messages, table, *found["notes"]])
 
     def _repr_html_(self) -> str:

@@ -1,6 +1,7 @@
 """The parts of messages. A hint names an option, which each way in words in its own terms."""
 
 import shlex
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,11 @@ def as_flag(option: str, value: Any) -> str:
     return flag.replace("_", "-") + ("" if value is None or value is True else f" {_as_argument(value)}")
 
 
+def program() -> str:
+    """The command line as it was started."""
+    return "python -m evals" if sys.argv[0].endswith("__main__.py") else "handler-eval"
+
+
 def _as_argument(value: Any) -> str:
     return shlex.quote(str(value).replace("\n", "\\n"))
 
@@ -29,9 +35,13 @@ class Hint:
     option: str
     values: tuple[Any, ...] = (None,)
     otherwise: "Hint | None" = None
+    command: tuple[str, ...] = ()  # the command and its arguments, where the option belongs to another than this one
 
     def worded(self, wording: Wording) -> str:
-        sentence = f"{self.action} with {' or '.join(wording(self.option, value) for value in self.values)}."
+        options = " or ".join(wording(self.option, value) for value in self.values)
+        if self.command and wording is as_flag:
+            options = f"`{program()} {shlex.join(self.command)} {options}`"
+        sentence = f"{self.action} with {options}."
         return with_hint(sentence, self.otherwise, wording)
 
 

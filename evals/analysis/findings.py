@@ -30,8 +30,12 @@ class Finding:
     remedy: Hint | None = None
 
 
+def finding(results: Results, kind: str, name: str | None, claim: str, remedy: Hint | None = None) -> Finding:
+    return Finding(kind, name, with_hint(claim, remedy, results.wording), remedy)
+
+
 def findings_of(results: Results, score: str | None = None) -> list[Finding]:
-    score = results.score_named(score)
+    score = results.of_rows(results.score_named(score))
     references = _references(results.cases.values())
     found = list(_of_run(results, score))
     for eval_set in results.manifest.sets:
@@ -54,7 +58,7 @@ def _references(cases: Iterable[Case]) -> Counter[tuple[str, ...]]:
 def _of_run(results: Results, score: str) -> Iterator[Finding]:
     for note in results.manifest.notes:
         if note.is_finding:
-            yield Finding("unused_column", None, note.worded(results.wording), note.hint)
+            yield finding(results, "unused_column", None, note.text, note.hint)
     table = results.per_case(score).dropna(axis=1, how="all")
     if overlap := {id: how for id, how in results.manifest.train_overlap.items() if id in results.cases}:
         counts, others = Counter(overlap.values()), table.drop(index=list(overlap)).mean().dropna()
@@ -101,7 +105,7 @@ def _unasked(results: Results, eval_set: RunSet, score: str) -> Finding | None:
         f"The prompt of {eval_set.name} never asks for a class, and {without_class:,} of its {len(outputs):,} replies "
         "name none. Only a model that was trained on the bare text can know the task."
     )
-    return Finding(UNASKED, eval_set.name, with_hint(claim, hint, results.wording), hint)
+    return finding(results, UNASKED, eval_set.name, claim, hint)
 
 
 def _collapse(results: Results, name: str, score: str, references: Counter[tuple[str, ...]]) -> str:

@@ -21,7 +21,8 @@ class Check:
 def verdict_check(verdict: Verdict, fail_on: FailOn) -> Check:
     failing = {"worse": ("worse",), "not-better": ("worse", "unclear", "same"), "never": ()}[fail_on]
     message = f"{verdict.sentence} {verdict.figures}".strip()
-    return Check(verdict.set, f"against {verdict.baseline}", verdict.outcome not in failing, message)
+    passed = verdict.outcome not in failing and not (verdict.new_failures and failing)
+    return Check(verdict.set, f"against {verdict.baseline}", passed, message)
 
 
 def margin_check(verdict: Verdict, margin: float) -> Check:
@@ -37,7 +38,7 @@ def margin_check(verdict: Verdict, margin: float) -> Check:
 
 
 def min_score_check(results: Results, name: str, score: str, least: float) -> Check:
-    mean = results.per_case(score)[name].mean()
+    mean = results.means(score)[name]
     passed = bool(results.sign(score) * (mean - least) >= -1e-9)
     message = f"{name} {'reaches' if passed else 'misses'} {least:g}: its {score} is {mean:.3f}."
     return Check(name, f"{score} reaches {least:g}", passed, message)

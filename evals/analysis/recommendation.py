@@ -7,6 +7,7 @@ from statistics import fmean
 
 import pandas as pd
 
+from evals.analysis.evidence import FAILURES, REGRESSION, UNREADABLE, WEAK_SCORER, doubts_about
 from evals.analysis.findings import COLLAPSE, OVERFIT, UNASKED, Finding, findings_of
 from evals.analysis.results import Results
 from evals.analysis.statistics import ALPHA
@@ -15,6 +16,12 @@ from evals.analysis.voting import Tally, tallies
 from handler_core.wording import list_names
 
 _SURE = f"with {1 - ALPHA:.0%} confidence"
+_DOUBTS = {
+    WEAK_SCORER: "the score may not measure what you want",
+    REGRESSION: "it has lost a class or a slice",
+    FAILURES: "it failed on prompts that its score leaves out",
+    UNREADABLE: "unclear replies could change that",
+}
 _ENDINGS = {
     "equal": "The sets that were left are equal within {margin:g}.",
     "prompts": "The prompts ran out before more could be told.",
@@ -31,6 +38,11 @@ class Recommendation:
     findings: list[Finding]
 
     @property
+    def is_clean(self) -> bool:
+        """Whether the leader is sure, and has passed all checks."""
+        return self.is_sure and not any(found.set == self.leader and found.kind in _DOUBTS for found in self.findings)
+
+    @property
     def set(self) -> str | None:
         return self.leader if self.is_sure else None
 
@@ -39,7 +51,7 @@ def recommend(results: Results, score: str | None = None) -> Recommendation:
     score = results.score_named(score)
     findings = findings_of(results, score)
     # A person's votes say more than the absence of faults, and more than a judge that they have checked.
-    evidence = results.scores[score].evidence
+    evidence = results.scores[results.of_rows(score)].evidence
     votes = [
         tally for tally in tallies(results) if evidence == "faults" or (evidence == "preference" and tally.corrected)
     ]
@@ -49,39 +61,64 @@ def recommend(results: Results, score: str | None = None) -> Recommendation:
     return Recommendation(leader, is_sure and results.is_finished, sentence, findings)
 
 
+def findings_on(results: Results, name: str, score: str | None = None) -> list[Finding]:
+    """Those on the whole run and on this set, which need not be the leader."""
+    recommendation, score = recommend(results, score), results.score_named(score)
+    findings = recommendation.findings
+    if name != recommendation.leader:
+        findings = findings_of(results, score) + doubts_about(results, score, name, [])
+    return [found for found in findings if found.set in (name, None)]
+
+
 def _by_score(results: Results, score: str, findings: list[Finding]) -> tuple[str, bool, str]:
-    scores, sequential = results.per_case(score).dropna(axis=1, how="all"), results.manifest.sequential
-    table = results.sign(score) * scores
+    """Adds the doubts about the leader to the findings."""
+    table, sequential = results.per_case(score).dropna(axis=1, how="all"), results.manifest.sequential
+    evidence = results.scores[results.of_rows(score)].evidence
     standings = Standings(results, score)
     beats, dropped = standings.beats, standings.dropped
     shared = table.drop(columns=list(dropped), errors="ignore").dropna()
     if shared.empty:
+        findings += doubts_about(results, score, results.set_names[0], [])
         return results.set_names[0], False, "Nothing to recommend: no prompt is scored in every set."
-    ranked = _ranked(results, shared)
+    ranked = _ranked(results, results.sign(score) * results.means(score, shared.index)[shared.columns])
     collapsed, overfitted, unasked = (
         {finding.set for finding in findings if finding.kind == kind} for kind in (COLLAPSE, OVERFIT, UNASKED)
     )
     if ranked[0] in unasked:
+        findings += doubts_about(results, score, ranked[0], [])
         return ranked[0], False, "Nothing to recommend yet: the prompt never asks for a class."
     sound = [name for name in ranked if name not in collapsed and not beats(ranked[0], name)]
     if not sound:
+        findings += doubts_about(results, score, ranked[0], [])
         return (
             ranked[0],
             False,
             f"Ship none of these yet: {ranked[0]} has the best {score}, but it has not learned the task.",
         )
     leader = next((name for name in sound if name not in overfitted and not beats(sound[0], name)), sound[0])
-    figure = f"{score} {scores[leader].mean():.3f}"
-    if not (others := [name for name in table if name != leader]):
-        return leader, True, f"{leader} is the only set: {figure}."
-
+    figure = f"{score} {results.means(score)[leader]:.3f}"
+    others = [name for name in table if name != leader]
     beaten = [name for name in others if beats(leader, name)]
+    findings += (doubts := doubts_about(results, score, leader, beaten))
+    if not others:
+        return (
+            leader,
+            True,
+            f"{leader} is the only set{'' if len(results.set_names) == 1 else ' with a score'}: {figure}.",
+        )
     close = [name for name in others if name not in (*beaten, *dropped, *collapsed, *overfitted)]
+    against = [_DOUBTS[found.kind] for found in doubts if found.set == leader]
     if beaten:
-        parts = [f"Ship {leader} ({figure}): it is better than {list_names(beaten)}, {_SURE}."]
+        losers = list_names(beaten)
+        if evidence == "overlap":
+            parts = [f"{leader} leads in word overlap ({figure}), ahead of {losers}. Its meaning is not checked."]
+        elif against:
+            parts = [f"{leader} scores higher than {losers} ({figure}), but {', and '.join(against)}."]
+        else:
+            parts = [f"Ship {leader} ({figure}): it is better than {losers}, {_SURE}."]
         if close:
             parts.append(f"{list_names(close)} may be as good.")
-    elif all(
+    elif not against and all(
         results.texts[name].equals(results.texts[leader]) and table[name].equals(table[leader]) for name in others
     ):
         parts = [f"Ship any: all sets are the same, and wrote the very same outputs ({figure})."]
@@ -90,21 +127,23 @@ def _by_score(results: Results, score: str, findings: list[Finding]) -> tuple[st
         has_loser = any(beats(first, name) or beats(name, first) for name in results.set_names[1:])
         claim = "No set is shown to be the best." if has_loser else "No set is shown to be better than another."
         parts = [f"{claim} If you must choose now, take {leader} ({figure})."]
+    if any(found.kind == FAILURES for found in doubts):
+        parts.append(f"The sets are ranked on the {len(shared):,} prompts on which none failed.")
     if leader != ranked[0]:
         parts.append(
             f"{ranked[0]} scores as well or better, but has {'collapsed' if ranked[0] in collapsed else 'overfitted'}."
         )
     if sequential and sequential.ending in _ENDINGS:
         parts.append(_ENDINGS[sequential.ending].format(margin=sequential.margin))
-    if results.scores[score].evidence == "faults":
+    if evidence == "faults":
         parts.append("This counts only faults. For quality, add references, votes or a judge.")
     return leader, bool(beaten), " ".join(parts)
 
 
-def _ranked(results: Results, table: pd.DataFrame) -> list[str]:
+def _ranked(results: Results, means: pd.Series) -> list[str]:
     """The best first. The held-out loss breaks a tie."""
     losses = results.per_case(loss).mean().fillna(math.inf) if (loss := results.score_by("likelihood")) else {}
-    return sorted(table, key=lambda name: (-round(table[name].mean(), 9), losses.get(name, 0)))
+    return sorted(means.index, key=lambda name: (-round(means[name], 9), losses.get(name, 0)))
 
 
 def _by_votes(votes: list[Tally], results: Results) -> tuple[str, bool, str]:

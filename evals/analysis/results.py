@@ -2,32 +2,26 @@
 
 import copy
 import json
-import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
-from itertools import pairwise
-from statistics import fmean
 from typing import Literal
 
 import pandas as pd
-from rapidfuzz.distance import Indel
 
-from evals.analysis.statistics import estimate, pass_at
+from evals.analysis.metrics import RowCounts
 from evals.datasets.text import display_name
-from evals.scorers.aggregates import AGGREGATES, Aggregate, Breakdown
-from evals.scorers.faults import FAULTS
-from evals.scorers.matching import words
+from evals.scorers.aggregates import AGGREGATES, Counts
 from evals.scorers.types import Score
 from evals.store.folder import RunFolder
 from evals.store.migration import inferred_state
 from evals.types.cases import Case
 from evals.types.outputs import Output, scores_digest
-from evals.types.records import TUNED, Checkpoint, Evidence, RunSet, RunState
+from evals.types.records import TUNED, Evidence, RunSet, RunState
 from handler_core.errors import HandlerError, RequestError
 from handler_core.prompts.fields import as_text
-from handler_core.wording import Wording, as_key, list_names
+from handler_core.wording import Wording, as_key, counted, list_names
 
 _MAX_SLICES = 100
 _MAX_WARNINGS = 10
@@ -37,7 +31,7 @@ _OPEN_PHASES = {
     "scoring": "Its replies are not all scored.",
 }
 
-Show = Literal["all", "disagreements", "failures", "worse"]
+Show = Literal["all", "disagreements", "failures", "worse", "unclear"]
 
 
 class Results:
@@ -69,9 +63,28 @@ class Results:
         return self.manifest.sets[self.set_names.index(name) if name else 0]
 
     def score_named(self, name: str | None) -> str:
-        if name and name not in self.scores:
-            raise RequestError(f"{self.name} has no score {name!r}; it has {', '.join(self.scores)}")
+        if name and name not in (known := [*self.scores, *self.metrics]):
+            raise RequestError(f"{self.name} has no score {name!r}; it has {', '.join(known)}")
         return name or next(iter(self.scores))
+
+    @cached_property
+    def metrics(self) -> dict[str, str]:
+        """The metrics of all rows that can decide too, each to the score that it is made of."""
+        found: dict[str, str] = {}
+        for score, info in reversed(self.scores.items()):
+            aggregate = AGGREGATES.get(info.aggregate)
+            details = (Score(0, detail=output.details.get(score)) for output in self.outputs)
+            if aggregate and aggregate.deciding and any(map(aggregate.counts, details)):
+                found |= {name: score for name in aggregate.deciding if name not in self.scores}
+        return found
+
+    def of_rows(self, score: str) -> str:
+        """The score that each row has: this one, or the one that this metric is made of."""
+        return self.metrics.get(score, score)
+
+    @cached_property
+    def unclear_count(self) -> int:
+        return sum(bool(output.unclear) for output in self.outputs)
 
     def score_by(self, evidence: Evidence) -> str | None:
         """The first score that is evidence of this kind."""
@@ -85,28 +98,36 @@ class Results:
         return self.cases[case_id].under(self.set_named(set_name).recipe)
 
     def slices(self, column: str) -> dict[str, "Results"]:
-        """The run for each value of a column. A row with a list there counts for each of its items."""
+        """The run for each value of a column."""
         if not any(case.column(column) is not None for case in self.cases.values()):
             names = list_names({name: None for case in self.cases.values() for name in case.columns})
             advice = "Run it again to add them: nothing is generated twice" if names == "none" else f"It has {names}"
             raise RequestError(f"{self.name} has no column {column!r}. {advice}.")
         ids: dict[str, list[str]] = defaultdict(list)
         for case in self.cases.values():
-            value = case.column(column)
-            for label in {
-                as_text(entry).strip() for entry in (value if isinstance(value, list) and value else [value])
-            }:
-                ids[label or "(none)"].append(case.id)
+            for label in slice_labels(case.column(column)):
+                ids[label].append(case.id)
         if len(ids) > _MAX_SLICES:
             raise RequestError(f"has {len(ids):,} different values, and at most {_MAX_SLICES} make slices", column)
         return {label: self.only(ids[label]) for label in sorted(ids, key=lambda label: (-len(ids[label]), label))}
 
+    @cached_property
+    def slice_columns(self) -> list[str]:
+        """The columns in which rows share values."""
+        values: dict[str, set[str]] = defaultdict(set)
+        for case in self.cases.values():
+            for name, value in case.columns.items():
+                if len(values[name]) <= _MAX_SLICES:
+                    values[name] |= slice_labels(value)
+        return [name for name, seen in values.items() if 1 < len(seen) < min(_MAX_SLICES, len(self.cases))]
+
     def only(self, case_ids: list[str]) -> "Results":
         part = copy.copy(self)
-        for name in ("by_case", "by_set", "problems", "warnings", "texts", "_health"):
+        for name in ("by_case", "by_set", "problems", "warnings", "texts"):
             vars(part).pop(name, None)
         part.cases = {id: self.cases[id] for id in case_ids}
         part.outputs = [output for id in case_ids for output in self.by_case.get(id, ())]
+        vars(part)["metrics"] = self.metrics
         part._tables, part._is_slice = {}, True
         return part
 
@@ -126,7 +147,7 @@ class Results:
 
     def sign(self, score: str) -> int:
         """Times this, a higher score is better."""
-        return self.scores[score].sign
+        return self.scores[self.of_rows(score)].sign
 
     @property
     def notes(self) -> list[str]:
@@ -135,6 +156,10 @@ class Results:
     @property
     def remarks(self) -> list[str]:
         notes = [note.worded(self.wording) for note in self.manifest.notes if not note.is_finding]
+        deciding = self.score_named(None)
+        if unclear := [output.case_id for output in self.outputs if deciding in output.unclear]:
+            replies = counted(len(unclear), "reply", "replies")
+            notes.append(f"{replies} gave no clear answer, and scored 0. Cases: {list_names(dict.fromkeys(unclear))}.")
         return [*notes, *self.problems, *self.warnings]
 
     @cached_property
@@ -225,110 +250,53 @@ class Results:
 
     def per_case(self, score: str) -> pd.DataFrame:
         """Prompts by sets: the mean over repeats, or NaN where there is no score."""
-        if score not in self._tables:
-            means = self._scores(score).groupby(["case_id", "set"])["value"].mean().unstack()
-            self._tables[score] = means.reindex(index=list(self.cases), columns=self.set_names).astype(float)
+        if (score := self.of_rows(score)) not in self._tables:
+            scored = (output for output in self.outputs if score in output.scores)
+            self._tables[score] = self._table([(output.case_id, output.set, output.scores[score]) for output in scored])
         return self._tables[score]
 
     def matrix(self, score: str, show: Show = "all", baseline: str | None = None) -> pd.DataFrame:
-        table = self.per_case(score)
+        table, score = self.per_case(score), self.of_rows(score)
+        if show == "unclear":
+            return table[self.share(lambda output: score in output.unclear).max(axis=1) > 0]
         if show == "worse":
             losses = -self.sign(score) * table.sub(table[self.set_named(baseline).name], axis=0)
             return table[losses.max(axis=1) > 1e-9]
         if show == "disagreements":
             return table[table.max(axis=1) - table.min(axis=1) > 1e-9]
         if show == "failures":
-            failed = {
-                output.case_id
-                for output in self.outputs
-                if output.error or output.faults or (self.sign(score) > 0 and output.scores.get(score) == 0)
-            }
-            return table[table.index.isin(failed)]
+            wrong = self.share(lambda output: output.error or (self.sign(score) > 0 and output.scores.get(score) == 0))
+            return table[wrong.max(axis=1) > 0]
         return table
 
-    def summary(self, score: str) -> pd.DataFrame:
-        """One row a set. `mean`, `low` and `high` are of `score`."""
-        intervals = {
-            name: estimate(values.dropna(), is_share=self.sign(score) > 0)
-            for name, values in self.per_case(score).items()
-        }
-        summary = pd.DataFrame([vars(interval) for interval in intervals.values()], index=self.set_names)
-        summary = summary.rename(columns={"count": "prompts"}).join(self._pass_rates(score))
-        for other, info in self.scores.items():
-            if other != score and info.evidence != "faults":
-                summary[other if other not in summary else f"{other} score"] = self.per_case(other).mean()
-        for aggregate, by_set in self._aggregates():
-            summary = _joined(summary, {name: aggregate.metrics(scores) for name, scores in by_set.items() if scores})
-        checkpoints = {eval_set.name: eval_set.checkpoint for eval_set in self.manifest.sets}
-        summary = _joined(
-            summary, {name: _measures(checkpoint) for name, checkpoint in checkpoints.items() if checkpoint}
-        )
-        return _joined(summary, self._health)
+    def means(self, score: str, ids: pd.Index | None = None) -> pd.Series:
+        """Each set's score, on all prompts or on these."""
+        if score in self.metrics:
+            return pd.Series({name: self.counts(score, name).value(ids) for name in self.set_names})
+        return self.per_case(score).loc[slice(None) if ids is None else ids].mean()
 
-    def breakdowns(self) -> list[Breakdown]:
-        return [table for aggregate, by_set in self._aggregates() for table in aggregate.breakdowns(by_set)]
+    def counts(self, metric: str, name: str) -> RowCounts:
+        score = self.metrics[metric]
+        aggregate, rows = AGGREGATES[self.scores[score].aggregate], defaultdict[str, Counts](Counter)
+        for output in self.by_set[name]:
+            if score in output.scores:
+                rows[output.case_id].update(aggregate.counts(Score(0, detail=output.details.get(score))))
+        return RowCounts(aggregate.deciding[metric], dict(rows))
 
-    def _aggregates(self) -> Iterator[tuple[Aggregate, dict[str, list[Score]]]]:
-        """Those that the run's scorers declare, each with its scores by set."""
-        for score, info in self.scores.items():
-            if info.aggregate:
-                by_set = {
-                    name: [
-                        Score(output.scores[score], detail=output.details.get(score))
-                        for output in outputs
-                        if score in output.scores
-                    ]
-                    for name, outputs in self.by_set.items()
-                }
-                yield AGGREGATES[info.aggregate], by_set
+    def share(self, holds: Callable[[Output], object]) -> pd.DataFrame:
+        """Prompts by sets: of how many of the repeats this holds, or NaN where there is no output."""
+        return self._table([(output.case_id, output.set, float(bool(holds(output)))) for output in self.outputs])
 
-    def _scores(self, score: str) -> pd.DataFrame:
-        rows = [(output.case_id, output.set, output.scores[score]) for output in self.outputs if score in output.scores]
-        return pd.DataFrame(rows, columns=["case_id", "set", "value"])
+    def failures(self, score: str) -> pd.DataFrame:
+        """The `share` of outputs that lack this score because something failed."""
+        score = self.of_rows(score)
+        return self.share(lambda output: output.error or (output.score_error and score not in output.scores))
 
-    def _pass_rates(self, score: str) -> pd.DataFrame:
-        repeats, scores = self.manifest.repeats, self._scores(score)
-        rates = pd.DataFrame(index=self.set_names)
-        if repeats > 1 and len(scores) and scores["value"].isin((0, 1)).all():
-            counts = scores.groupby(["set", "case_id"])["value"].agg(["count", "sum"]).astype(int)
-            for k in sorted({k for k in (5, 10, 100) if k < repeats} | {repeats}):
-                by_case = pd.Series([pass_at(k, tries, passes) for tries, passes in counts.to_numpy()], counts.index)
-                rates[f"pass@{k}"] = by_case.groupby("set").mean()
-        return rates
-
-    @cached_property
-    def _health(self) -> dict[str, dict[str, float]]:
-        has_thinking = any("still_thinking" in output.faults for output in self.outputs)
-        faults = [name for name in FAULTS if name != "still_thinking" or has_thinking]
-        rows = {}
-        for name, outputs in self.by_set.items():
-            done, row = [output for output in outputs if not output.error], {}
-            if self.score_by("faults"):  # otherwise no reply was wanted
-                row = {fault: _mean([fault in output.faults for output in done]) for fault in faults}
-                if self.manifest.repeats > 1:
-                    repeats = [(one, other) for one, other in pairwise(done) if one.case_id == other.case_id]
-                    row["diversity"] = _mean(
-                        [Indel.normalized_distance(words(a.text), words(b.text)) for a, b in repeats]
-                    )
-                for field in ("mean_logprob", "new_tokens", "tokens_per_second"):
-                    row[field] = _mean([getattr(output, field) for output in done])
-            rows[name] = row | {"errors": len(outputs) - len(done)}
-        return rows
+    def _table(self, values: list[tuple[str, str, float]]) -> pd.DataFrame:
+        means = pd.DataFrame(values, columns=["case_id", "set", "value"]).groupby(["case_id", "set"])["value"].mean()
+        return means.unstack().reindex(index=list(self.cases), columns=self.set_names).astype(float)
 
 
-def _measures(checkpoint: Checkpoint) -> dict[str, float]:
-    measures = {"step": checkpoint.step, "training_loss": checkpoint.training_loss}
-    if checkpoint.general:
-        measures |= {"general": fmean(checkpoint.general), "drift": checkpoint.drift}
-    return {name: math.nan if value is None else float(value) for name, value in measures.items()}
-
-
-def _joined(summary: pd.DataFrame, by_set: dict[str, dict[str, float]]) -> pd.DataFrame:
-    """A user's scorer may have the name of one of our measures."""
-    measures = pd.DataFrame(by_set.values(), index=list(by_set))
-    return summary.join(measures.rename(columns=lambda name: f"{name} (built in)" if name in summary else name))
-
-
-def _mean(values: Sequence[float | None]) -> float:
-    known = [value for value in values if value is not None]
-    return fmean(known) if known else math.nan
+def slice_labels(value: object) -> set[str]:
+    """A row with a list counts for each of its items."""
+    return {as_text(entry).strip() or "(none)" for entry in (value if isinstance(value, list) and value else [value])}

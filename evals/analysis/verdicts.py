@@ -3,16 +3,17 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal
 
 import pandas as pd
 
+from evals.analysis.metrics import RowCounts
 from evals.analysis.results import Results
 from evals.analysis.statistics import ALPHA, Difference, holm, paired, prompts_needed
 from evals.types.cases import Case
 from evals.types.notes import Note
 from handler_core.errors import RequestError
-from handler_core.wording import Hint, list_names
+from handler_core.wording import Hint, counted, list_names
 
 _SMALL_DIFFERENCE = 0.02  # what to size a study for, when none was seen
 LEVEL = 0.8 * ALPHA  # Student's test only approximates pass or fail, so some of the 5% is held back
@@ -30,6 +31,9 @@ class Verdict:
     sign: int = 1  # -1 where a lower score is better
     is_same: bool = False  # both wrote the very same outputs
     is_shown: bool = False  # the difference is more than chance
+    new_failures: int = 0  # prompts on which the candidate failed, and the baseline did not
+    old_failures: int = 0  # the other way round
+    baseline_set: str = ""  # the baseline's name in its own run
 
     @property
     def outcome(self) -> Literal["better", "worse", "unclear", "same"]:
@@ -39,6 +43,14 @@ class Verdict:
 
     @property
     def sentence(self) -> str:
+        failures = {self.candidate: self.new_failures, self.baseline: self.old_failures}
+        left_out = [
+            f"{counted(count, 'prompt')} on which only {name} failed" for name, count in failures.items() if count
+        ]
+        return self._claim + (f" That leaves out {' and '.join(left_out)}." if left_out else "")
+
+    @property
+    def _claim(self) -> str:
         pair, difference = f"{self.candidate} against {self.baseline}", self.difference
         if self.is_same:
             return f"{self.candidate} is the same as {self.baseline}: they wrote the very same outputs."
@@ -66,32 +78,57 @@ class Verdict:
         )
 
 
-class _Pair(NamedTuple):
-    candidate: str
-    baseline: str
+@dataclass(frozen=True)
+class Side:
+    """One set's results, by a key that pairs its rows with another's."""
+
+    label: str
+    name: str  # in its own run
     scores: pd.Series
-    baseline_scores: pd.Series
-    has_equal_texts: bool
+    texts: pd.Series
+    failures: pd.Series
+    counts: RowCounts | None  # where a metric of all rows decides
+
+    def against(self, baseline: "Side", *, is_share: bool = False, alpha: float = ALPHA) -> Difference:
+        if self.counts and baseline.counts:
+            return self.counts.against(baseline.counts, alpha)
+        return paired(*_in_both(self.scores, baseline.scores), is_share=is_share, alpha=alpha)
+
+
+def sides_of(results: Results, score: str, keys: dict[str, str] | None = None, prefix: str = "") -> dict[str, Side]:
+    """By set. Rows are known by their ids, or else by these keys."""
+    scores, texts, failures = results.per_case(score), results.texts, results.failures(score)
+    counts = {name: results.counts(score, name) for name in results.set_names if score in results.metrics}
+    if keys is not None:
+        scores, texts, failures = (
+            scores.groupby(keys).mean(),
+            texts.groupby(keys).first(),
+            failures.groupby(keys).mean(),
+        )
+        counts = {name: rows.keyed(keys) for name, rows in counts.items()}
+    return {
+        name: Side(prefix + name, name, scores[name], texts[name], failures[name], counts.get(name))
+        for name in results.set_names
+    }
 
 
 class Standings:
     """Which set of a run is shown to beat which. The verdicts and the recommendation both ask here, so they agree."""
 
     def __init__(self, results: Results, score: str) -> None:
-        self._table = results.sign(score) * results.per_case(score)
+        self.sides, self._sign = sides_of(results, score), results.sign(score)
         self._first, sequential = results.set_names[0], results.manifest.sequential
-        self._against_first = {
-            verdict.set: verdict for verdict in _against(results, score, self._first, results.set_names)
-        }
-        self._tests = max(1, math.comb(self._table.count().astype(bool).sum(), 2)) * results.looks
+        self._against_first = {verdict.set: verdict for verdict in _against(results, score, self.sides, self._first)}
+        self._tests = max(1, math.comb(results.per_case(score).count().astype(bool).sum(), 2)) * results.looks
         self.dropped = sequential.dropped if sequential and score == results.score_named(None) else {}
 
     def beats(self, one: str, other: str) -> bool:
         """Sets are tested against the first as planned. Other pairs are picked after looking, so all pairs count."""
-        is_last_left = one not in self.dropped and len(self.dropped) == len(self._table.columns) - 1
-        both = self._table[[one, other]].dropna()
-        difference = paired(both[one], both[other])
-        if not difference.mean > 0:
+        is_last_left = one not in self.dropped and len(self.dropped) == len(self.sides) - 1
+        if one == other:
+            return False
+        difference = self.sides[one].against(self.sides[other])
+        if not self._sign * difference.mean > 0:
             return False
         if self.dropped.get(other) == one or is_last_left:
             return True
@@ -106,21 +143,19 @@ def within(
     """Each set against the baseline, which is the first unless it is named. A lone pair needs no correction."""
     score, baseline = results.score_named(score), results.set_named(baseline).name
     if only:
-        return _against(results, score, baseline, [results.set_named(only).name])
+        sides = sides_of(results, score)
+        return _against(
+            results, score, {name: sides[name] for name in (baseline, results.set_named(only).name)}, baseline
+        )
     standings = Standings(results, score)
     return [
         replace(verdict, is_shown=standings.beats(verdict.set, baseline) or standings.beats(baseline, verdict.set))
-        for verdict in _against(results, score, baseline, results.set_names)
+        for verdict in _against(results, score, standings.sides, baseline)
     ]
 
 
-def _against(results: Results, score: str, baseline: str, names: list[str]) -> list[Verdict]:
-    table, texts = results.per_case(score), results.texts
-    pairs = [
-        _Pair(name, baseline, table[name], table[baseline], _are_equal(texts[name], texts[baseline]))
-        for name in names
-        if name != baseline
-    ]
+def _against(results: Results, score: str, sides: dict[str, Side], baseline: str) -> list[Verdict]:
+    pairs = [(side, sides[baseline]) for name, side in sides.items() if name != baseline]
     return _verdicts(pairs, score, results.sign(score), results.looks)
 
 
@@ -136,23 +171,15 @@ def between(
     if all(rules) and rules[0] != rules[1]:
         one, other = map(list_names, rules)
         raise RequestError(f"{old.name} was scored by {one}, and {new.name} by {other}. Rescore one of them.")
-    keyed = list(zip((old, new), _pairing(old, new), strict=True))
-    before, after = (run.per_case(score).groupby(keys).mean() for run, keys in keyed)
-    old_texts, new_texts = (run.texts.groupby(keys).first() for run, keys in keyed)
+    labels = (old.name, new.name) if old.name != new.name else ("old", "new")
+    before, after = (
+        sides_of(run, score, keys, f"{label}/")
+        for run, keys, label in zip((old, new), pairing(old, new), labels, strict=True)
+    )
     names = [new.set_named(only).name] if only else new.set_names
     pairs = {name: name for name in names if name in old.set_names and not baseline}
     pairs = pairs or dict.fromkeys(names, old.set_named(baseline).name)
-    labels = (old.name, new.name) if old.name != new.name else ("old", "new")
-    compared = [
-        _Pair(
-            f"{labels[1]}/{name}",
-            f"{labels[0]}/{base}",
-            after[name],
-            before[base],
-            _are_equal(new_texts[name], old_texts[base]),
-        )
-        for name, base in pairs.items()
-    ]
+    compared = [(after[name], before[base]) for name, base in pairs.items()]
     return _verdicts(compared, score, new.sign(score), max(old.looks, new.looks))
 
 
@@ -171,7 +198,7 @@ def left_out(old: Results, new: Results, verdicts: list[Verdict], names: list[st
     return notes
 
 
-def _pairing(old: Results, new: Results) -> list[dict[str, str]]:
+def pairing(old: Results, new: Results) -> list[dict[str, str]]:
     """For each run, every case's id to a key that its partner has too: of the kind that pairs the most."""
     kinds: list[Callable[[Results, Case], str | None]] = [
         lambda run, case: case.row_digest,
@@ -191,27 +218,19 @@ def _pairing(old: Results, new: Results) -> list[dict[str, str]]:
     return best
 
 
-def _are_equal(texts: pd.Series, others: pd.Series) -> bool:
-    both = pd.concat([texts, others], axis=1).dropna().to_numpy()
-    return len(both) > 0 and bool((both[:, 0] == both[:, 1]).all())
+def _in_both(values: pd.Series, others: pd.Series) -> Any:
+    return pd.concat([values, others], axis=1).dropna().to_numpy().T
 
 
-def _verdicts(pairs: list[_Pair], score: str, sign: int, looks: int) -> list[Verdict]:
-    both = [pd.concat([pair.scores, pair.baseline_scores], axis=1).dropna().to_numpy().T for pair in pairs]
-    differences = [paired(scores, other, is_share=sign > 0, alpha=ALPHA / looks) for scores, other in both]
+def _verdicts(pairs: list[tuple[Side, Side]], score: str, sign: int, looks: int) -> list[Verdict]:
+    differences = [side.against(baseline, is_share=sign > 0, alpha=ALPHA / looks) for side, baseline in pairs]
     adjusted = holm([min(1.0, difference.p * looks) for difference in differences])
-    return [
-        Verdict(
-            pair.candidate,
-            pair.baseline,
-            score,
-            difference,
-            p,
-            len(pairs),
-            str(pair.scores.name),
-            sign,
-            pair.has_equal_texts and len(scores) > 0 and bool((scores == other).all()),
-            p < LEVEL,
-        )
-        for pair, (scores, other), difference, p in zip(pairs, both, differences, adjusted, strict=True)
-    ]
+    verdicts = []
+    for (side, baseline), difference, p in zip(pairs, differences, adjusted, strict=True):
+        failed, baseline_failed = _in_both(side.failures, baseline.failures)
+        new_failures, old_failures = int((failed > baseline_failed).sum()), int((failed < baseline_failed).sum())
+        shared = _in_both(side.scores, baseline.scores), _in_both(side.texts, baseline.texts)
+        is_same = all(len(one) and (one == other).all() for one, other in shared) and not (new_failures or old_failures)
+        figures = (score, difference, p, len(pairs), side.name, sign, bool(is_same), p < LEVEL)
+        verdicts.append(Verdict(side.label, baseline.label, *figures, new_failures, old_failures, baseline.name))
+    return verdicts

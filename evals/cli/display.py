@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import pandas as pd
@@ -12,8 +12,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from evals.analysis.findings import Finding
 from evals.analysis.recommendation import recommend
 from evals.analysis.results import Results
+from evals.analysis.summary import breakdowns_of, summary_of
 from evals.analysis.verdicts import Verdict, within
 from evals.analysis.voting import vote_notes
 from evals.reports.summary import readable
@@ -67,10 +69,9 @@ def show_results(
     slices = results.slices(by) if by else {}
     recommendation = recommend(results, score)
     say(recommendation.sentence, "bold")
-    for finding in recommendation.findings:
-        say(f"{finding.kind}: {finding.message}", "yellow")
+    show_findings(recommendation.findings)
     _show_summary(results, score)
-    for breakdown in results.breakdowns()[:_COLUMNS_PER_TABLE]:
+    for breakdown in breakdowns_of(results)[:_COLUMNS_PER_TABLE]:
         if len(breakdown.table.columns) <= _MAX_BREAKDOWN_COLUMNS:  # the report has the others
             say(breakdown.title)
             _show_table(breakdown.cells)
@@ -82,8 +83,13 @@ def show_results(
         _show_summary(part, score)
 
 
+def show_findings(findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        say(f"{finding.kind}: {finding.message}", "yellow")
+
+
 def _show_summary(results: Results, score: str) -> None:
-    _show_table(readable(results.summary(score), score).T)  # sets as columns, since the measures do not fit across
+    _show_table(readable(summary_of(results, score), score).T)  # sets as columns, since the measures do not fit across
 
 
 def _show_table(cells: pd.DataFrame) -> None:

@@ -24,7 +24,7 @@ from evals.types.notes import Note
 from evals.types.sets import by_name, parse_set, parse_values
 from evals.types.spec import SHORTHANDS, Spec
 from handler_core.errors import RequestError
-from handler_core.wording import as_flag, list_names
+from handler_core.wording import as_flag, list_names, program
 
 
 @with_options(DATA)
@@ -139,5 +139,5 @@ def _evaluate(spec: Spec, out: Path | None, notes: Sequence[Note] = ()) -> Resul
     results = Results(folder, as_flag)
     results.raise_if_all_failed()
     show_results(results)
-    note(f"For the outputs side by side: handler-eval report {out}")
+    note(f"For the outputs side by side: {program()} report {out}")
     return results

@@ -8,12 +8,12 @@ from typer import Argument, Exit, Option
 
 from evals import export as exporting
 from evals.analysis import gates
-from evals.analysis.findings import findings_of
-from evals.analysis.recommendation import recommend
+from evals.analysis.evidence import doubts_about, regression_between
+from evals.analysis.recommendation import findings_on, recommend
 from evals.analysis.results import Results
 from evals.analysis.verdicts import between, left_out, within
 from evals.backends.loader import BackendLoader
-from evals.cli.display import note, progress_line, say, show_results, show_verdicts
+from evals.cli.display import note, progress_line, say, show_findings, show_results, show_verdicts
 from evals.cli.options import SCORING, Baseline, Folder, Score, with_options
 from evals.context import EvalContext
 from evals.execution import stored_scorers
@@ -85,6 +85,12 @@ def compare(
     if needs_pairs and (not verdicts or any(verdict.difference.count < 2 for verdict in verdicts)):
         raise RequestError("Nothing to compare: it takes two sets or two runs, with prompts that are scored in both.")
     show_verdicts(verdicts)
+    for verdict in verdicts:
+        beaten = [verdict.baseline_set] if verdict.outcome == "better" and not newer else []
+        if newer:
+            show_findings(regression_between(runs[0], runs[1], verdict.score, verdict.baseline_set, verdict.set))
+        doubts = doubts_about(runs[-1], verdict.score, verdict.set, beaten)
+        show_findings(found for found in doubts if found.set == verdict.set)
     checks = []
     if margin is not None:
         checks += [gates.margin_check(verdict, margin) for verdict in verdicts]
@@ -117,13 +123,14 @@ def export(
     to: Annotated[Literal["endpoint", "space", "generation-config"], Option(help="What to make.")] = "endpoint",
     chosen: Annotated[str | None, Option("--set", help="The set to ship. Default: the recommended one.")] = None,
     verify: Annotated[bool, Option("--verify", help="Replay some outputs through the export.")] = False,
+    score: Score = None,
 ) -> None:
-    """FollowUp a set of a run into an Inference Endpoints folder, a Space or a generation_config.json."""
+    """Turn a set of a run into an Inference Endpoints folder, a Space or a generation_config.json."""
     if verify and to == "generation-config":
         raise RequestError("needs a handler to replay through: use --to endpoint or --to space", "--verify")
     results = Results(RunFolder(folder), as_flag)
     if not chosen:
-        recommendation = recommend(results)
+        recommendation = recommend(results, score)
         chosen = recommendation.leader
         say(recommendation.sentence)
     spec = exporting.ExportSpec(results.set_named(chosen), [*results.cases.values()])
@@ -131,9 +138,7 @@ def export(
     say(f"Exported the set {spec.chosen.name} to {out}.", "bold")
     for remark in notes:
         say(remark.worded(as_flag))
-    for finding in findings_of(results):
-        if finding.set in (chosen, None):
-            say(finding.message)
+    show_findings(findings_on(results, chosen, score))
     if verify:
         replays = replay(results, spec, out)
         differing = [replayed for replayed in replays if replayed.evaluated != replayed.exported]

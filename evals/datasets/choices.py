@@ -179,7 +179,7 @@ def _from_value(value: Any, name: str) -> Choices | None:
 
 def _from_columns(row: Row, candidates: list[list[str]]) -> Choices | None:
     for names in candidates:
-        if names[0] in row and names[1] in row:
+        if row.find(names[:1]) and row.find(names[1:2]):
             present = list(takewhile(row.__contains__, names))
             while present and not is_filled(row.fields[present[-1]]):
                 present.pop()

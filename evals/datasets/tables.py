@@ -77,14 +77,20 @@ def headless_rows(text: str, columns: list[str], notes: list[Note]) -> Rows:
 
     def fitting_rows(separator: str) -> int:
         records = islice(_records(lines, separator, False), _ROWS_ABOVE_HEADER)
-        return sum(isinstance(cells, list) and len(cells) == len(columns) for _, cells in records)
+        return sum(isinstance(cells, list) and _filled(cells) == len(columns) for _, cells in records)
 
     separator = max("\t|;,", key=fitting_rows)
-    return _under_columns(_records(lines, separator, False), columns, notes)
+    is_spaced = all(f"{separator} " in line for line in lines[:_ROWS_ABOVE_HEADER] if separator in line)
+    return _under_columns(_records(lines, separator, is_spaced), columns, notes)
 
 
 def _under_columns(records: Iterable[tuple[int, Any]], columns: list[str], notes: list[Note]) -> Rows:
-    for number, (line, row) in enumerate(_under_header(chain([(0, columns)], records), "")):
+    first = list(islice(records := iter(records), _ROWS_ABOVE_HEADER))
+    widths = [_filled(cells) if isinstance(cells, list) else len(columns) for _, cells in first]
+    start = next((at for at, width in enumerate(widths) if width > 1), 0)
+    if titles := [cell for _, cells in first[:start] for cell in cells if cell.strip()]:
+        notes.append(Note(f"Left out as titles above the rows: {list_names(titles)}."))
+    for number, (line, row) in enumerate(_under_header(chain([(0, columns)], first[start:], records), "")):
         if number == 0 and isinstance(row, dict):
             notes.append(Note(f"The first row is data, and no header: {list_names(row.values())}."))
         yield line, row

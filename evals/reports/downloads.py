@@ -25,6 +25,7 @@ def write_jsonl(results: Results, path: Path) -> None:
 def output_rows(results: Results, score: str | None = None) -> Iterator[dict[str, Any]]:
     """One flat row an output. Later turns have columns of their own: `prompt_2`, `reference_2`, `text_2`."""
     turns = 1 + max((len(case.follow_ups) for case in results.cases.values()), default=0)
+    deciding = results.of_rows(results.score_named(score))
     has_history = any(_history(case) for case in results.cases.values())
     for output in results.outputs:
         case = results.as_sent(output.case_id, output.set)
@@ -40,7 +41,7 @@ def output_rows(results: Results, score: str | None = None) -> Iterator[dict[str
         others = {"faults": " ".join(output.faults)} | {name: getattr(output, name) for name in _PLAIN_FIELDS}
         for name in results.scores:
             row[f"{name} score" if name in row or name in others else name] = output.scores.get(name)
-        yield row | {"reason": output.reasons.get(results.score_named(score), "")} | others
+        yield row | {"reason": output.reasons.get(deciding, ""), "unclear": deciding in output.unclear} | others
 
 
 def write_csv(results: Results, path: Path, score: str | None = None) -> None:

@@ -11,6 +11,7 @@ import pandas as pd
 from evals.analysis.gates import completeness_check, verdict_check
 from evals.analysis.recommendation import recommend
 from evals.analysis.results import Results
+from evals.analysis.summary import breakdowns_of, summary_of
 from evals.analysis.verdicts import Verdict, within
 from evals.analysis.voting import vote_notes
 from evals.reports.summary import readable
@@ -33,7 +34,7 @@ def as_dict(
         "state": results.state.model_dump(include={"phases", "ending"}),
         **_comparison(results, score, baseline),
         "breakdowns": {
-            breakdown.title: json.loads(breakdown.table.to_json(orient="index")) for breakdown in results.breakdowns()
+            breakdown.title: json.loads(breakdown.table.to_json(orient="index")) for breakdown in breakdowns_of(results)
         },
         "votes": vote_notes(results),
         "notes": results.notes,
@@ -53,7 +54,7 @@ def as_markdown(results: Results, score: str | None, baseline: str | None, by: s
     parts = [f"# {_escaped(results.name)}", f"**{_escaped(recommendation.sentence)}**"]
     parts += [f"> {_escaped(finding.message)}" for finding in recommendation.findings]
     parts += _markdown_comparison(results, score, baseline)
-    for breakdown in results.breakdowns():
+    for breakdown in breakdowns_of(results):
         parts += [_escaped(breakdown.title), _markdown_table("", breakdown.cells)]
     parts += map(_escaped, vote_notes(results) + results.notes)
     for label, part in (results.slices(by) if by else {}).items():
@@ -74,7 +75,7 @@ def as_junit(results: Results, score: str | None, baseline: str | None, by: str 
         counts = {"tests": str(len(checks)), "failures": str(sum(not check.passed for check in checks))}
         suite = ElementTree.SubElement(root, "testsuite", counts, name=title)
         properties = ElementTree.SubElement(suite, "properties")
-        for name, mean in part.per_case(score).mean().items():
+        for name, mean in part.means(score).items():
             ElementTree.SubElement(properties, "property", name=f"{name}: {score}", value=f"{mean:.4f}")
         for check in checks:
             case = ElementTree.SubElement(suite, "testcase", classname=title, name=f"{check.set}: {check.name}")
@@ -95,7 +96,7 @@ FORMATS: dict[str, Callable[[Results, str | None, str | None, str | None], str]]
 
 def _comparison(results: Results, score: str, baseline: str | None) -> dict[str, Any]:
     return {
-        "summary": json.loads(results.summary(score).to_json(orient="index")),
+        "summary": json.loads(summary_of(results, score).to_json(orient="index")),
         "verdicts": [_verdict_fields(verdict) for verdict in within(results, score, baseline)],
     }
 
@@ -110,12 +111,13 @@ def _verdict_fields(verdict: Verdict) -> dict[str, Any]:
         "p": verdict.p,
         "sentence": verdict.sentence,
         "prompts": difference.count,
+        "new_failures": verdict.new_failures,
         **{name: value if difference.count > 1 else None for name, value in figures.items()},
     }
 
 
 def _markdown_comparison(results: Results, score: str, baseline: str | None) -> list[str]:
-    table = _markdown_table("set", readable(results.summary(score), score))
+    table = _markdown_table("set", readable(summary_of(results, score), score))
     verdicts = [
         f"- {_escaped(f'{verdict.sentence} {verdict.figures}')}" for verdict in within(results, score, baseline)
     ]

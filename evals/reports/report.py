@@ -9,6 +9,7 @@ from rapidfuzz.distance import Indel
 
 from evals.analysis.recommendation import Recommendation, recommend
 from evals.analysis.results import Results
+from evals.analysis.summary import breakdowns_of, summary_of
 from evals.analysis.verdicts import within
 from evals.analysis.voting import vote_notes
 from evals.reports import plot
@@ -50,14 +51,14 @@ def conclusion(results: Results, recommendation: Recommendation, run: str = "") 
 
 def tables(results: Results, score: str | None = None, baseline: str | None = None, by: str | None = None) -> str:
     score = results.score_named(score)
-    summary, slices = results.summary(score), results.slices(by) if by else {}
+    summary, slices = summary_of(results, score), results.slices(by) if by else {}
     return templates.get_template("overview.html").render(
         results=results,
         verdicts=within(results, score, baseline),
         summary=readable(summary, score),
         plots=plot.plots(summary, results.manifest.sets, score, results.score_by("likelihood")),
-        slices={f"{by}: {label}": readable(part.summary(score), score) for label, part in slices.items()},
-        breakdowns=results.breakdowns(),
+        slices={f"{by}: {label}": readable(summary_of(part, score), score) for label, part in slices.items()},
+        breakdowns=breakdowns_of(results),
         notes=results.remarks,
     )
 

@@ -7,7 +7,11 @@ from evals.scorers.faults import FAULTS
 
 def readable(summary: pd.DataFrame, score: str) -> pd.DataFrame:
     """The summary as text, with the interval beside its mean."""
-    styles = dict.fromkeys(FAULTS, "{:.0%}") | {"prompts": "{:,}", "errors": "{:,}", "mean_logprob": "{:.2f}"}
+    styles = dict.fromkeys((*FAULTS, "unclear", "made_up_fields"), "{:.0%}") | {
+        "prompts": "{:,}",
+        "errors": "{:,}",
+        "mean_logprob": "{:.2f}",
+    }
     styles |= {"step": "{:.0f}", "new_tokens": "{:.0f}", "tokens_per_second": "{:.1f}"}
     text = pd.DataFrame(
         {

@@ -8,8 +8,9 @@ from evals.context import EvalContext
 from evals.scorers import automatic
 from evals.scorers.faults import CLEAN, CleanScorer, faults_of
 from evals.scorers.judge import PAIRWISE, JudgeScorer
-from evals.scorers.registry import BUILT_IN, TESTS, load, runs_code
-from evals.scorers.types import Sample, Score, Scorer
+from evals.scorers.registry import BUILT_IN, READERS, TESTS, load, runs_code
+from evals.scorers.rereading import RereadingScorer
+from evals.scorers.types import Sample, Score, Scorer, TurnScorer
 from evals.types.cases import Case, digest
 from evals.types.notes import Note
 from evals.types.outputs import Output
@@ -21,7 +22,7 @@ from handler_core.errors import RequestError
 __all__ = ["AUTO", "BUILT_IN", "Sample", "Scoring", "runs_code"]
 
 AUTO = "auto"
-_VERSION = 3  # raise it when a built-in scorer changes, so that stored outputs are scored again
+_VERSION = 4  # raise it when a built-in scorer changes, so that stored outputs are scored again
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,9 @@ class Scoring:
         scorers: dict[str, Scorer] = {}
         for spec in dict.fromkeys(specs):
             scorer = load(spec, [*surveyed] or cases, classes, run_tests=run_tests, own_code=own_code, judge=judge)
+            if judge and spec in READERS and isinstance(scorer, TurnScorer):
+                info = scorer.info.model_copy(update={"loads_model": True})
+                scorer = RereadingScorer(scorer.name, info, scorer, judge, classes, version=scorer.version)
             longer_name = spec if isinstance(spec, str) and spec not in scorers else f"{scorer.name} {len(scorers) + 1}"
             scorers[longer_name if scorer.name in scorers else scorer.name] = scorer
         if judge and not any(scorer.info.evidence == "preference" for scorer in scorers.values()):
@@ -105,8 +109,10 @@ class Scoring:
             # A model's scores depend on more than the key covers, so they are dropped, and come back from its cache.
             if not output.error and (output.score_key != key or output.score_error or self.loads_model):
                 faults = faults_of(output.turns[-1], output.finish_reason) if self.needs_text else []
-                unscored: dict[str, Any] = {"scores": {}, "reasons": {}, "details": {}, "score_error": None}
-                outputs[at] = output.model_copy(update=unscored | {"faults": faults, "score_key": key})
+                unscored: dict[str, Any] = {"scores": {}, "reasons": {}, "details": {}, "unclear": []}
+                outputs[at] = output.model_copy(
+                    update=unscored | {"faults": faults, "score_key": key, "score_error": None}
+                )
                 due[at] = replace(sample, output=outputs[at])
         self._add_scores([*due.values()], context, loads_model=False)
         return outputs
@@ -126,6 +132,7 @@ class Scoring:
                 elif isinstance(outcome, Score):
                     output.scores[name] = outcome.value
                     output.reasons |= {name: outcome.reason} if outcome.reason else {}
+                    output.unclear += [name] if outcome.is_unclear else []
                     output.details |= {} if outcome.detail is None else {name: outcome.detail}
 
 

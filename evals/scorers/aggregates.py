@@ -3,14 +3,18 @@
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
+from evals.scorers.structure import LIST_ITEMS, MADE_UP
 from evals.scorers.types import Score
 
 _MAX_ROWS = 40
+COUNTS = ("wanted", "named", "both")
 _MAX_LOSS = 80  # its exponential is still a number
 
 
@@ -26,10 +30,39 @@ class Breakdown:
         return self.table.map(lambda value: "n/a" if pd.isna(value) else style.format(value))
 
 
+Counts = Counter[tuple[str, str]]  # by one of COUNTS and a class
+Metric = Callable[[NDArray[np.float64]], NDArray[np.float64]]  # of sums whose last axes are COUNTS and the classes
+
+
 @dataclass(frozen=True)
 class Aggregate:
     metrics: Callable[[list[Score]], dict[str, float]] = lambda scores: {}  # of one set, which has scores
     breakdowns: Callable[[dict[str, list[Score]]], list[Breakdown]] = lambda by_set: []
+    # The metrics that can decide between sets. They are made of counts, so that rows can be drawn again.
+    deciding: dict[str, Metric] = field(default_factory=dict)
+    counts: Callable[[Score], Counts] = lambda score: Counter()
+
+
+def _ratio(above: NDArray[np.float64], below: NDArray[np.float64]) -> NDArray[np.float64]:
+    return np.divide(above, below, out=np.zeros(np.shape(above)), where=below > 0)
+
+
+def _macro_f1(sums: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Over the classes that some row wants."""
+    wanted, named, both = np.moveaxis(sums, -2, 0)
+    return _ratio(_ratio(2 * both, wanted + named).sum(-1), (wanted > 0).sum(-1))
+
+
+def _class_counts(score: Score) -> Counts:
+    """Its detail has the wanted class and the named one, or a list of each."""
+    wanted, named = ([side] if isinstance(side, str) else side for side in score.detail or [[], []])
+    sides = (wanted, named, [name for name in wanted if name in named])
+    return Counter((kind, name) for kind, names in zip(COUNTS, sides, strict=True) for name in names)
+
+
+def _item_counts(score: Score) -> Counts:
+    counts = zip(COUNTS, (score.detail or {}).get(LIST_ITEMS, ()), strict=False)
+    return Counter({(kind, ""): count for kind, count in counts if count})
 
 
 def _confusions(scores: list[Score]) -> Counter[tuple[str, str]]:
@@ -37,16 +70,10 @@ def _confusions(scores: list[Score]) -> Counter[tuple[str, str]]:
     return Counter(tuple(score.detail) for score in scores if score.detail)
 
 
-def _class_metrics(scores: list[Score]) -> dict[str, float]:
-    """Macro-F1 over the references' classes, and the score of always naming the most common one."""
-    confusions, actual, predicted = _confusions(scores), Counter[str](), Counter[str]()
-    if not confusions:
-        return {}
-    for (reference, prediction), count in confusions.items():
-        actual[reference] += count
-        predicted[prediction] += count
-    f1 = [2 * confusions[name, name] / (actual[name] + predicted[name]) for name in actual]
-    return {"macro_f1": fmean(f1), "majority": max(actual.values()) / actual.total()}
+def _majority(scores: list[Score]) -> dict[str, float]:
+    """The score of always naming the most common class."""
+    actual = Counter(score.detail[0] for score in scores if score.detail)
+    return {"majority": max(actual.values()) / actual.total()} if actual else {}
 
 
 def _confusion_matrices(by_set: dict[str, list[Score]]) -> list[Breakdown]:
@@ -65,49 +92,58 @@ def _confusion_matrices(by_set: dict[str, list[Score]]) -> list[Breakdown]:
     return matrices
 
 
-def _class_counts(scores: list[Score]) -> pd.DataFrame:
-    """For rows of several classes: how often each class was wanted, named, and both."""
-    details = [score.detail for score in scores if score.detail]
-    counts = {
-        "wanted": Counter(name for wanted, _ in details for name in wanted),
-        "named": Counter(name for _, named in details for name in named),
-        "both": Counter(name for wanted, named in details for name in wanted if name in named),
-    }
-    return pd.DataFrame({column: pd.Series(found, dtype=float) for column, found in counts.items()}).fillna(0)
-
-
-def _several_class_metrics(scores: list[Score]) -> dict[str, float]:
-    counts = _class_counts(scores).query("wanted > 0")
-    return {"macro_f1": float((2 * counts["both"] / (counts["wanted"] + counts["named"])).mean())}
-
-
 def _class_tables(by_set: dict[str, list[Score]]) -> list[Breakdown]:
     tables = []
     for name, scores in by_set.items():
-        wanted, named, both = (_class_counts(scores)[column] for column in ("wanted", "named", "both"))
+        if not (counts := Counter(key for score in scores for key in _class_counts(score))):
+            continue
+        by_kind = pd.Series(counts).unstack(fill_value=0).reindex(COUNTS, fill_value=0)
+        wanted, named, both = (by_kind.loc[kind] for kind in COUNTS)
         table = pd.DataFrame({"precision": both / named, "recall": both / wanted, "F1": 2 * both / (wanted + named)})
         tables.append(Breakdown(f"Each class under {name}, worst first", table.sort_values("F1")[:_MAX_ROWS], False))
-    return [breakdown for breakdown in tables if len(breakdown.table)]
+    return tables
 
 
 def _field_table(by_set: dict[str, list[Score]]) -> list[Breakdown]:
     shares = {
-        name: pd.DataFrame([score.detail for score in scores if score.detail], dtype=float).mean()
+        name: pd.DataFrame([score.detail for score in scores if score.detail])
+        .drop(columns=[LIST_ITEMS, MADE_UP], errors="ignore")
+        .astype(float)
+        .mean()
         for name, scores in by_set.items()
     }
     if not len(table := pd.DataFrame(shares)):
         return []
     worst = table.mean(axis=1).sort_values(kind="stable").index[:_MAX_ROWS]
-    return [Breakdown("The share of replies with each field right, worst first", table.loc[worst], False)]
+    tables = [Breakdown("The share of replies with each field right, worst first", table.loc[worst], False)]
+    uses = {name: Counter(path for score in scores for path in _made_up(score)) for name, scores in by_set.items()}
+    if any(uses.values()):
+        made_up = pd.DataFrame({name: dict(paths.most_common(_MAX_ROWS)) for name, paths in uses.items()})
+        tables.append(Breakdown("Replies with a field that their reference lacks", made_up.fillna(0), True))
+    return tables
+
+
+def _made_up(score: Score) -> list[str]:
+    return list((score.detail or {}).get(MADE_UP, ()))
+
+
+def _made_up_share(scores: list[Score]) -> dict[str, float]:
+    is_counted = any(MADE_UP in (score.detail or ()) for score in scores)  # earlier releases did not
+    return {"made_up_fields": fmean(bool(_made_up(score)) for score in scores)} if is_counted else {}
 
 
 def _perplexity(losses: list[Score]) -> dict[str, float]:
     return {"perplexity": math.exp(min(fmean(loss.value for loss in losses), _MAX_LOSS))}
 
 
+_OF_LISTS: dict[str, Metric] = {
+    "list_precision": lambda sums: _ratio(sums[..., 2, 0], sums[..., 1, 0]),
+    "list_recall": lambda sums: _ratio(sums[..., 2, 0], sums[..., 0, 0]),
+    "list_f1": _macro_f1,
+}
 AGGREGATES = {
-    "classes": Aggregate(_class_metrics, _confusion_matrices),
-    "several_classes": Aggregate(_several_class_metrics, _class_tables),
-    "fields": Aggregate(breakdowns=_field_table),
+    "classes": Aggregate(_majority, _confusion_matrices, {"macro_f1": _macro_f1}, _class_counts),
+    "several_classes": Aggregate(breakdowns=_class_tables, deciding={"macro_f1": _macro_f1}, counts=_class_counts),
+    "fields": Aggregate(_made_up_share, _field_table, _OF_LISTS, _item_counts),
     "perplexity": Aggregate(_perplexity),
 }

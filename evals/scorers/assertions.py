@@ -131,7 +131,7 @@ def passes_assertions(answer: Answer, judged: Mapping[str, float] = {}) -> Score
     failed = [check for check in checks if not check.passes(answer.text, judged)]
     share = 1 - sum(check.weight for check in failed) / sum(check.weight for check in checks)
     reason = "; ".join(f"{check.type} {quoted(check.text) if check.text else ''}".strip() for check in failed)
-    return Score(float(share >= _threshold_of(answer.case) - 1e-9), reason and f"fails {reason}")
+    return Score(float(share >= _threshold_of(answer.case) - 1e-9), f"fails {reason}" if reason else "it passes all")
 
 
 def _threshold_of(case: Case) -> float:

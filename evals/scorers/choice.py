@@ -5,10 +5,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from string import ascii_uppercase
 
-from evals.scorers.matching import folded
-from evals.scorers.mentions import Mention, mentions_in, names_in, spans_of
+from evals.scorers.matching import folded, normalized
+from evals.scorers.mentions import Mention, may_be_negated, mentions_in, names_in, spans_of
 from evals.scorers.statements import MARKUP, STATES, before_next_question
-from evals.scorers.types import Answer, Score
+from evals.scorers.types import Answer, Score, unclear
 
 _LETTER_REFERENCE = re.compile(r"\s*[(\[]?([A-Z])[)\].]?\s*", re.IGNORECASE)
 _LISTED_OPTION = re.compile(r"^[ \t]*\(?([A-Z])[.):]\s*(\S.*)$", re.MULTILINE)
@@ -54,9 +54,12 @@ def choice(answer: Answer) -> Score | None:
         spellings={text.rstrip("."): letter for text, letter in by_text.items()},
         asks_for_the_wrong_one=bool(_ASKS_FOR_THE_WRONG_ONE.search(_LISTED_OPTION.split(answer.case.question)[0])),
     )
-    picked = question.picked_by(before_next_question(answer.text, question.picked_by))
+    text = before_next_question(normalized(answer.text), question.picks_in)
+    picked = names_in(picks := question.picks_in(text))
     if len(picked) != 1:
-        return Score(0, f"it picks several options: {', '.join(picked)}" if picked else "it picks no option")
+        return unclear(f"it picks several options: {', '.join(picked)}" if picked else "it picks no option")
+    if question.is_doubtful(picks[0]):
+        return unclear(f"it names {picked[0]} beside a negation")
     return Score(float(picked[0] in right), f"it picks {picked[0]}")
 
 
@@ -66,22 +69,29 @@ class _Question:
     spellings: dict[str, str]
     asks_for_the_wrong_one: bool  # then calling an option wrong may pick it
 
-    def picked_by(self, text: str) -> list[str]:
+    def picks_in(self, text: str) -> list[Mention]:
         """By the strongest sign: a stated answer, an option called right, one that opens the reply, any mention."""
         mentions = self._mentions(text, with_lowercase=True)
         stated = [each for each in mentions if _STATED.search(each.before)]
         called_right = [each for each in mentions if self._is_called(_CALLED_RIGHT, each)]
-        return names_in(stated[-1:] or called_right or _leading(mentions) or self._mentions(text, with_lowercase=False))
+        return stated[-1:] or called_right or _leading(mentions) or self._mentions(text, with_lowercase=False)
+
+    def is_doubtful(self, pick: Mention) -> bool:
+        mentions = self._all_mentions(pick.text, with_lowercase=False)
+        return not self.asks_for_the_wrong_one and may_be_negated(pick, mentions)
 
     def _mentions(self, text: str, *, with_lowercase: bool) -> list[Mention]:
         """Without those that the text rules out."""
+        mentions = self._all_mentions(text, with_lowercase=with_lowercase)
+        return [each for each in mentions if not (each.is_negated or self._is_called(_CALLED_WRONG, each))]
+
+    def _all_mentions(self, text: str, *, with_lowercase: bool) -> list[Mention]:
         letters = [
             (*found.span(), found[0].upper())
             for found in _LETTER.finditer(text)
             if (found[0].upper() if with_lowercase else found[0]) in self.letters
         ]
-        mentions = mentions_in(text, [*letters, *spans_of(text, self.spellings)])
-        return [each for each in mentions if not (each.is_negated or self._is_called(_CALLED_WRONG, each))]
+        return mentions_in(text, [*letters, *spans_of(text, self.spellings)])
 
     def _is_called(self, verdict: re.Pattern[str], mention: Mention) -> bool:
         return not self.asks_for_the_wrong_one and bool(verdict.match(mention.after))

@@ -31,7 +31,10 @@ class CleanScorer(Scorer):
     info: ScoreInfo = field(default_factory=lambda: ScoreInfo(evidence="faults"))
 
     def score_all(self, samples: Sequence[Sample], context: EvalContext) -> list[Outcome]:
-        return [Score(float(not sample.output.faults)) for sample in samples]
+        return [
+            Score(float(not sample.output.faults), ", ".join(sample.output.faults) or "it has no fault")
+            for sample in samples
+        ]
 
 
 def faults_of(turn: Turn, finish_reason: str) -> list[str]:

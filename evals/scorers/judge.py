@@ -124,17 +124,22 @@ def _reply(sample: Sample) -> str:
     return prefill + "\n\nthen: ".join(turn.answer_with_calls for turn in sample.output.turns)
 
 
+def weights_of(judge: EvalSet, context: EvalContext) -> tuple[str | None, ...]:
+    """All about the judge that decides its answers. This loads it."""
+    context.raise_if_stopped()
+    info = context.backends.open(judge).info
+    if not info.template:
+        raise RequestError(f"{info.model} has no chat template. Name a model that follows instructions.", "judge")
+    return info.model, info.revision, info.precision, info.adapters.get(info.default_adapter or BASE)
+
+
 def ask(
     model: EvalSet, questions: Iterable[Question], context: EvalContext
 ) -> dict[Question, Judgement | RequestError]:
     """The judge's answer to each question, or why there is none."""
     if not (distinct := dict.fromkeys(questions)):
         return {}
-    context.raise_if_stopped()
-    info = context.backends.open(model).info
-    if not info.template:
-        raise RequestError(f"{info.model} has no chat template. Name a model that follows instructions.", "judge")
-    weights = info.model, info.revision, info.precision, info.adapters.get(info.default_adapter or BASE)
+    weights = weights_of(model, context)
     by_key = {digest(weights, question.text): question for question in distinct}
     verdicts: dict[Question, Judgement | RequestError] = {
         question: context.judgements[key] for key, question in by_key.items() if key in context.judgements

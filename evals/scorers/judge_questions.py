@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from evals.types.cases import Case
@@ -47,6 +48,16 @@ def prefers(rubric: str, case: Case, first: str, second: str) -> Question:
     parts += [_tagged("reply_A", first), _tagged("reply_B", second)]
     question = f"Criterion: {rubric}\nWhich reply meets the criterion better? Answer with one letter, A or B."
     return Question("\n\n".join([*parts, question]), ("A", "B"))
+
+
+def answer_in(question: str, reply: str, classes: Sequence[str]) -> str:
+    parts = [f"Read an assistant's reply. {_AS_DATA}", _tagged("user_prompt", question), _tagged("the_reply", reply)]
+    allowed = f" The possible answers are: {', '.join(classes)}." if classes else ""
+    request = (
+        f"Which answer does the reply give? Do not solve the task yourself.{allowed} "
+        "Write only that answer. If the reply gives no answer, write UNCLEAR."
+    )
+    return "\n\n".join([*parts, request])
 
 
 def _task(case: Case) -> list[str]:

@@ -3,14 +3,15 @@
 import re
 from collections.abc import Iterable
 
-from evals.scorers.matching import folded
-from evals.scorers.mentions import mentions_in, names_in, spans_of
-from evals.scorers.types import Answer, Score, ScoreFunction, Scorer, TurnScorer, quoted
+from evals.scorers.matching import folded, normalized
+from evals.scorers.mentions import may_be_negated, mentions_in, names_in, spans_of
+from evals.scorers.types import Answer, Score, ScoreFunction, Scorer, TurnScorer, quoted, unclear
 from evals.types.cases import digest
 from evals.types.records import ScoreInfo
 from handler_core.wording import list_names
 
 NO_CLASS, SEVERAL_CLASSES = "(none)", "(several)"
+_MAX_MENTIONS = 50  # that are read of a reply which loops
 _SYNONYMS = (
     {"true": "yes", "false": "no"},
     {"yes": "true", "no": "false"},
@@ -40,21 +41,33 @@ def label(classes: Iterable[str], *, several: bool = False) -> ScoreFunction:
     def score(answer: Answer) -> Score | None:
         if not (answer.references or (several and answer.case.labels is not None)):
             return None
-        right, text = [_key(each) for each in answer.references], _plain(answer.text)
+        right, text = [_key(name) for name in answer.references], _plain(normalized(answer.text))
         mentions = mentions_in(text, spans_of(text, spellings))
-        keys = names_in(each for each in mentions if not each.is_negated) or [
-            opposites[key] for key in names_in(mentions) if key in opposites
-        ]
+        affirmed = [mention for mention in mentions if not mention.is_negated]
+        keys = names_in(affirmed) or [opposites[key] for key in names_in(mentions) if key in opposites]
+        # A class that is plainly named once stands, whatever else the reply says of it.
+        plain = names_in(mention for mention in affirmed[:_MAX_MENTIONS] if not may_be_negated(mention, mentions))
+        doubtful = [names.get(key, key) for key in names_in(affirmed) if key not in plain]
         named = [names.get(key, key) for key in keys]
         if several:
-            wanted = answer.references if answer.case.labels is None else answer.case.labels
-            return _f1([names.get(_key(name), name) for name in wanted], named)
-        predicted = named[0] if len(named) == 1 else SEVERAL_CLASSES if named else NO_CLASS
-        is_right = len(keys) == 1 and keys[0] in right
-        reason = f"it names {', '.join(map(quoted, named[:5])) or 'no class'}"
-        return Score(float(is_right), reason, [predicted if is_right else names.get(right[0], right[0]), predicted])
+            listed = answer.references if answer.case.labels is None else answer.case.labels
+            wanted = [names.get(_key(name), name) for name in listed]
+            if doubtful or (wanted and not named):
+                return unclear(_doubt(doubtful, named), [wanted, []])
+            return _f1(wanted, named)
+        reference = names.get(right[0], right[0])
+        if doubtful or len(named) != 1:
+            return unclear(_doubt(doubtful, named), [reference, SEVERAL_CLASSES if len(named) > 1 else NO_CLASS])
+        is_right = keys[0] in right
+        return Score(float(is_right), f"it names {quoted(named[0])}", [named[0] if is_right else reference, named[0]])
 
     return score
+
+
+def _doubt(doubtful: list[str], named: list[str]) -> str:
+    if doubtful:
+        return f"it names {quoted(doubtful[0])} beside a negation"
+    return f"it names {', '.join(map(quoted, named[:5])) or 'no class'}"
 
 
 def _f1(wanted: list[str], named: list[str]) -> Score:

@@ -3,12 +3,19 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
-from evals.scorers.matching import folded, whole_word_spans
+import yaml
+
+from evals.scorers.matching import folded, whole_word_spans, words
 
 Span = tuple[int, int, str]  # where the text names an alternative, and which
 
 _CONTEXT = 60  # characters on either side of a mention
+_NEGATIONS = yaml.load(Path(__file__).with_name("negations.yaml").read_text(encoding="utf-8"), yaml.BaseLoader)
+_NEGATING_WORDS = {word for listed in _NEGATIONS["words"].values() for word in listed}
+_CLAUSE_END = re.compile(r"[.,;:!?()\n。、—।]| - |\b(?:but|because|since|as|so)\b")
+_REACH_AFTER = 3  # words; many languages negate after the word, as in "olumlu değil"
 _NEGATION = re.compile(
     r"(?:\b(?:not?|non|nor|neither|never|than|instead of)|n['\u2019]t)[ -]"
     r"(?:(?:an?|the|option|about|be|seem|very|really|quite|entirely|at all) )*[(*\"']*$",
@@ -76,6 +83,22 @@ def mentions_in(text: str, spans: Iterable[Span]) -> list[Mention]:
         else:
             found.append(mention)
     return found
+
+
+def may_be_negated(mention: Mention, mentions: list[Mention]) -> bool:
+    """Whether its clause holds a negation that belongs to none of the mentions."""
+    characters = list(mention.text[: mention.end + _CONTEXT])
+    for other in mentions:
+        if other.start < len(characters):
+            negation = _NEGATION.search(other.before)
+            start = other.start - (len(negation[0]) if negation else 0)
+            characters[start : other.end] = " " * (other.end - start)
+    before = _CLAUSE_END.split("".join(characters[: mention.start]))[-1]
+    after = _CLAUSE_END.split("".join(characters[mention.end :]))[0]
+    # "No it is not" goes on from its answer.
+    is_reply = mention.text[mention.start : mention.end].casefold() in ("yes", "no")
+    clause = folded(" ".join([before, *([] if is_reply else after.split()[:_REACH_AFTER])]))
+    return bool(_NEGATING_WORDS & {*words(clause)}) or any(part in clause for part in _NEGATIONS["parts"])
 
 
 def names_in(mentions: Iterable[Mention]) -> list[str]:

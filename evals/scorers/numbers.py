@@ -3,13 +3,14 @@
 import re
 from fractions import Fraction
 
+from evals.scorers.numerals import COMMA_FIRST, POINT_FIRST, in_digits, words_in_digits
 from evals.scorers.statements import MARKUP, STATES, before_next_question
-from evals.scorers.types import Answer, Score
+from evals.scorers.types import Answer, Score, unclear
 from handler_core.errors import RequestError
 
 _SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-# A comma joins digits only where exactly three follow. A dash after a digit or a letter is no sign.
-_DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3}){1,99}(?!\d)|\d{1,300})(?:\.\d{1,300})?|(?<![\w.])\.\d{1,300})"
+# A dash after a digit or a letter is no sign.
+_DECIMAL = r"(?:\d{1,300}(?:\.\d{1,300})?|(?<![\w.])\.\d{1,300})"
 _NUMBER = re.compile(
     rf"(?P<sign>(?<![\w)])-\$?)?(?:(?P<whole>\d{{1,9}}) (?=\d/\d))?(?P<value>{_DECIMAL})"
     rf"(?:/(?P<below>{_DECIMAL})|(?:[eE]| ?[x*] ?10\^\{{?)(?P<exponent>[-+]?\d{{1,3}})\}}?)?"
@@ -19,11 +20,12 @@ _TWO_GUESSES = re.compile(r"(?<![\w/])(?<!\d[.,])\d+ or \$?\d+(?![\w%/]|[.,]\d)"
 # Around a number, these make it a part of an expression.
 _BEFORE_PART = re.compile(r"(?:\^\{?|(?:sqrt|√|\\log|\\ln|\\sin|\\cos|\\tan) ?[{(]?)$")
 _AFTER_PART = re.compile(r" ?(?:\^|\\?sqrt|√|\\pi|π)")
-_DECIMAL_COMMA = re.compile(r"-?(?![1-9]\d{0,2},\d{3}$)\d+,\d+")  # a whole cell, where it cannot be thousands
+_MAX_RIVALS = 20
+_MAX_WORDED = 2000  # characters of a reply without a digit that are searched for number words
 _SPELLINGS = {
     "[\N{MINUS SIGN}\N{EN DASH}]": "-",
     r"\N{MULTIPLICATION SIGN}|\\times|\\cdot": "x",
-    r"\{,\}|,\\!|(?<=\d)(?:\\,|[\u202f\u2009])(?=\d{3})": ",",
+    r"\{,\}|,\\!|(?<=\d)\\,(?=\d{3})": ",",
     r"(?<=\d)\\[dt]?frac": r" \\frac",
     r"\\[dt]?frac\s*\{(-?[\d.,]+)\}\s*\{([\d.,]+)\}": r"\1/\2",
     r"\\[dt]?frac(\d)(\d)": r"\1/\2",
@@ -48,52 +50,86 @@ def same_number(answer: Answer) -> Score | None:
     text = before_next_question(answer.text, _MARKS.search)
     # To "how many million?", the answer "18 million" may stand for 18.
     readings = [text, *(text.replace(f" {word}", "") for word in _SCALES if word in answer.case.question)]
-    scores = [_against(each, reference) for each in readings for reference in answer.references]
+    scores = [
+        _against(reading, reference, answer.case.question) for reading in readings for reference in answer.references
+    ]
     return max(scores, key=lambda score: score.value, default=None)
 
 
 def states_number(reference: str) -> bool:
     bare = _bare(reference)
     is_marked = any(mark["boxed"] or mark["hashes"] for mark in _MARKS.finditer(bare))
-    is_bare = _NUMBER.fullmatch(bare) or _DECIMAL_COMMA.fullmatch(bare)
-    return bool(is_bare or is_marked) and final_number(reference)[0] is not None
+    return bool(_NUMBER.fullmatch(bare) or is_marked) and final_number(reference)[0] is not None
 
 
-def final_number(text: str) -> tuple[Fraction | None, str]:
+def final_number(text: str, locales: tuple[str, ...] = POINT_FIRST) -> tuple[Fraction | None, str]:
     r"""With its spelling: the number that `\boxed{}`, `####` or "the answer is" last marks, or else the last of all."""
-    text = _respelled(text)
+    text = _respelled(text, locales)
     marks = list(_MARKS.finditer(text))
     # Words are the weakest mark: a model may write on after its `####`.
-    mark = next((each for each in reversed(marks) if each.lastgroup), marks[-1] if marks else None)
+    mark = next((mark for mark in reversed(marks) if mark.lastgroup), None)
     if mark and mark["boxed"]:
         return _boxed(text[mark.end() :])
     if mark and not mark["line"]:
-        start = mark.end()
-        while calculation := _CALCULATION.match(text, start):
-            start = calculation.end()
-        return _value(_NUMBER.search(text, start))
-    return _value(next(reversed(list(_NUMBER.finditer(text))), None))
+        return _after(mark)
+    if marks and not mark:
+        return _only([_after(stated) for stated in marks[-_MAX_RIVALS:]])
+    numbers = list(_NUMBER.finditer(text))
+    # Without a mark, a number after a question may answer one that the model made up.
+    asked = text.rfind("?", 0, numbers[-1].start()) if numbers and not mark else -1
+    before_question = [number for number in numbers if number.end() <= text.rfind("\n", 0, max(asked, 0))]
+    is_alone = numbers and text.strip().rpartition("\n")[2].strip(" .*") == numbers[-1][0]
+    return _only([*map(_value, ([] if is_alone else before_question[-1:]) + numbers[-1:])])
 
 
-def _against(text: str, reference: str) -> Score:
-    if _DECIMAL_COMMA.fullmatch(_bare(reference)):
-        text, reference = (re.sub(r"(?<=\d),(?=\d)", ".", each) for each in (text, reference))
-    wanted, (given, spelling) = final_number(reference)[0], final_number(text)
+def _after(mark: re.Match[str]) -> tuple[Fraction | None, str]:
+    start = mark.end()
+    while calculation := _CALCULATION.match(mark.string, start):
+        start = calculation.end()
+    return _value(_NUMBER.search(mark.string, start))
+
+
+def _only(answers: list[tuple[Fraction | None, str]]) -> tuple[Fraction | None, str]:
+    if len(different := dict(answers)) == 1:
+        return answers[-1]
+    return None, " or ".join(different.values())
+
+
+def _against(text: str, reference: str, question: str) -> Score:
+    """A reference with a decimal comma shows how the file's language writes numbers."""
+    has_comma = re.search(r",\d*\D*$", reference) and final_number(reference) == final_number(reference, COMMA_FIRST)
+    locales, others = (
+        (COMMA_FIRST, POINT_FIRST) if has_comma and len(reference.split()) < 3 else (POINT_FIRST, COMMA_FIRST)
+    )
+    wanted, (given, spelling) = final_number(reference)[0], final_number(text, locales)
     if wanted is None:
         raise RequestError(f"the reference {reference[-40:]!r} gives no plain number; try the scorer math")
+    if not spelling:
+        given, spelling = _in_words(text, question)
     if given is None:
-        return Score(0, f"{spelling[:60]} is no plain number" if spelling else "it gives no number")
+        return unclear(f"{spelling[:60]} is not one plain number" if spelling else "it gives no number")
+    if given != wanted == final_number(text, others)[0]:
+        return unclear(f"its number is {spelling[:60]} or {float(wanted):g}, by how its separator is read")
     return Score(float(given == wanted), f"it gives {spelling[:60]}")
 
 
+def _in_words(text: str, question: str) -> tuple[Fraction | None, str]:
+    """In a sentence, "one" is as often an article or a pronoun."""
+    digits = words_in_digits(text[:_MAX_WORDED], question[:_MAX_WORDED])
+    if _MARKS.search(digits) or (len(text.split()) == 1 and len(text) < 10):
+        return final_number(digits)
+    cardinals = (number for number in _NUMBER.finditer(digits) if not re.match("[a-zº]", digits[number.end() :]))
+    return _only([number for number in map(_value, cardinals) if number[0] != 1])
+
+
 def _bare(reference: str) -> str:
-    return _respelled(reference).strip().removeprefix("$").removesuffix("%")
+    return _respelled(reference, POINT_FIRST).strip().strip("$€£¥% ")
 
 
-def _respelled(text: str) -> str:
+def _respelled(text: str, locales: tuple[str, ...]) -> str:
     for pattern, plain in _SPELLINGS.items():
         text = re.sub(pattern, plain, text)
-    return text
+    return in_digits(text, locales)
 
 
 def _boxed(rest: str) -> tuple[Fraction | None, str]:
@@ -113,12 +149,12 @@ def _value(found: re.Match[str] | None) -> tuple[Fraction | None, str]:
     if found is None:
         return None, ""
     before, after = found.string[max(0, found.start() - 8) : found.start()], found.string[found.end() :][:8]
-    below = Fraction((found["below"] or "1").replace(",", ""))
+    below = Fraction(found["below"] or "1")
     if _BEFORE_PART.search(before) or _AFTER_PART.match(after) or not below:
         return None, (before + found[0] + after).strip()
     for guesses in _TWO_GUESSES.finditer(found.string):
         if guesses.start() <= found.start("value") < guesses.end():
             return None, guesses[0]
-    value = Fraction(found["value"].replace(",", "")) / below * Fraction(10) ** int(found["exponent"] or 0)
+    value = Fraction(found["value"]) / below * Fraction(10) ** int(found["exponent"] or 0)
     value = (value + int(found["whole"] or 0)) * _SCALES.get(found["scale"], 1)
     return -value if found["sign"] else value, found[0]

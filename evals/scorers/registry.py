@@ -9,10 +9,21 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from evals.scorers import assertions, choice, labels, likelihood, matching, numbers, sandbox, structure, symbolic
+from evals.scorers import (
+    assertions,
+    choice,
+    entailment,
+    labels,
+    likelihood,
+    matching,
+    numbers,
+    sandbox,
+    structure,
+    symbolic,
+)
 from evals.scorers.faults import CLEAN, CleanScorer
 from evals.scorers.judge import DEFAULT_RUBRIC, JUDGE, PAIRWISE, JudgeScorer, PairwiseScorer, RubricScorer
-from evals.scorers.types import Answer, Score, ScoreFunction, Scorer, TurnScorer, without_reasoning
+from evals.scorers.types import Answer, Score, ScoreFunction, Scorer, TurnScorer, quoted, without_reasoning
 from evals.types.cases import Case
 from evals.types.records import ScoreInfo
 from evals.types.sets import EvalSet
@@ -25,26 +36,48 @@ _BROKEN = "{} cannot work on this machine: the process that it starts fails an a
 _OWN_FUNCTION = re.compile(r"(?!regex:|judge:|pairwise:)(.+\.py):(\w+)")
 
 
-def _best_of(compare: Callable[[str, str], float]) -> ScoreFunction:
-    return lambda answer: max((compare(answer.text, reference) for reference in answer.references), default=None)
+def _best_of(compare: Callable[[str, str], float], yes: str, no: str = "") -> ScoreFunction:
+    """`yes` and `no` start the reason. A scorer by degrees has only the first."""
+
+    def score(answer: Answer) -> Score | None:
+        values = {reference: compare(answer.text, reference) for reference in answer.references}
+        if not values:
+            return None
+        nearest = max(values, key=values.__getitem__)
+        words = yes if values[nearest] else no or yes
+        return Score(values[nearest], f"{words.format(values[nearest])} {quoted(nearest)}")
+
+    return score
 
 
 _CLASS, _MATCH = ScoreInfo(evidence="class"), ScoreInfo(evidence="match")
 _OVERLAP, _CHECK, _UNKNOWN = ScoreInfo(evidence="overlap"), ScoreInfo(evidence="check"), ScoreInfo(evidence="unknown")
 _AGAINST_REFERENCES: dict[str, tuple[ScoreInfo, ScoreFunction]] = {
-    "exact": (_MATCH, _best_of(matching.exact)),
-    "contains": (_MATCH, _best_of(matching.contains)),
-    "regex": (_CHECK, _best_of(structure.matches)),
+    "exact": (_MATCH, _best_of(matching.exact, "it is", "it is not")),
+    "contains": (_MATCH, _best_of(matching.contains, "it holds", "it lacks")),
+    "regex": (_CHECK, _best_of(structure.matches, "it matches", "it does not match")),
     "choice": (_CLASS, choice.choice),
     "number": (_MATCH, numbers.same_number),
     "math": (_MATCH, symbolic.same_expression),
-    "f1": (_OVERLAP, _best_of(matching.token_f1)),
-    "chrf": (_OVERLAP, _best_of(matching.chrf)),
-    "rouge_l": (_OVERLAP, _best_of(matching.rouge_l)),
+    "f1": (_OVERLAP, _best_of(matching.token_f1, "it shares {:.0%} of its words with")),
+    "chrf": (_OVERLAP, _best_of(matching.chrf, "it shares {:.0%} of its runs of letters with")),
+    "rouge_l": (_OVERLAP, _best_of(matching.rouge_l, "it shares {:.0%} of its words, in order, with")),
     "json_fields": (ScoreInfo(evidence="check", aggregate="fields"), structure.json_fields),
     "tool_calls": (_CHECK, structure.tool_calls),
 }
-BUILT_IN = (*_AGAINST_REFERENCES, "label", "labels", "json", "json_schema", "assert", "loss", "choice_logprob", CLEAN)
+BUILT_IN = (
+    *_AGAINST_REFERENCES,
+    "label",
+    "labels",
+    "meaning",
+    "grounded",
+    "json",
+    "json_schema",
+    "assert",
+    "loss",
+    "choice_logprob",
+    CLEAN,
+)
 
 
 def load(
@@ -65,7 +98,9 @@ def load(
         case "regex" if colon:
             _require([argument], "give its pattern as regex:PATTERN, or write regex to use the references")
             structure.matches("", argument)
-            return TurnScorer(name, _CHECK, lambda answer: structure.matches(answer.text, argument), version=argument)
+            return TurnScorer(
+                name, _CHECK, lambda answer: structure.has_pattern(answer.text, argument), version=argument
+            )
         case "choice_logprob":
             _require((case.options and case.references for case in cases), f"{name} needs options and their answers")
             return likelihood.choice_logprob(argument)
@@ -75,6 +110,15 @@ def load(
             kind = JudgeScorer if name == JUDGE else PairwiseScorer
             info = ScoreInfo(evidence="judgement" if name == JUDGE else "preference", loads_model=True)
             return kind(name, info, judge, argument.strip() or DEFAULT_RUBRIC, version=argument)
+        case "meaning" | "grounded":
+            _require([own_code or not argument], "from the web, it uses the default entailment model")
+            if name == "meaning":
+                _require_references(name, cases)
+            else:
+                _require(
+                    map(entailment.context_of, cases), "grounded needs a context", Hint("Name its field", "mapping")
+                )
+            return entailment.scorer(name, argument or entailment.DEFAULT_MODEL)
         case _ if colon:
             pass
         case "clean":
@@ -102,6 +146,9 @@ def load(
         [*BUILT_IN, "regex:PATTERN", f"{JUDGE}:RUBRIC", PAIRWISE, *([TESTS, "FILE.py:FUNCTION"] if own_code else [])]
     )
     raise RequestError(f"there is no {repr(spec)[:60]}; choose from {known}", "scorer")
+
+
+READERS = ("label", "labels", "choice", "number", "math")  # they read an answer out of free text
 
 
 def runs_code(spec: str) -> bool:
@@ -140,10 +187,13 @@ def _require(conditions: Iterable[object], message: str, hint: Hint | None = Non
         raise RequestError(message, "scorer", hint)
 
 
-def _run_tests(answer: Answer) -> float | None:
+def _run_tests(answer: Answer) -> Score | None:
     """Raw text goes on from the row's own code, whatever else the recipe put before it."""
     case = answer.case if answer.case.prompt and answer.sent.prompt else answer.sent
-    return sandbox.passes_tests(answer.text, case) if case.test else None
+    if not case.test:
+        return None
+    passes = sandbox.passes_tests(answer.text, case)
+    return Score(passes, "it passes the tests" if passes else "it fails a test, raises, or runs too long")
 
 
 def _from_file(file: Path, name: str) -> Scorer:

@@ -3,6 +3,7 @@
 import json
 import re
 import time
+from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import chain
@@ -16,6 +17,7 @@ from handler_core.errors import RequestError
 from handler_core.replies.tool_calls import calls_in_json, split_tool_calls
 from handler_core.wording import list_names
 
+LIST_ITEMS, MADE_UP = "(list items)", "(made up)"  # in the detail of json_fields, beside the fields
 _SCHEMA_SECONDS = 0.5
 _DECODER = json.JSONDecoder(parse_constant=int)  # `int` refuses NaN and Infinity
 _OPENING = re.compile(r'\{\s*["}]|\[\s*[\[{"\]]')
@@ -40,8 +42,13 @@ def _compiled(pattern: str) -> SchemaValidator:
         raise RequestError(str(error).strip().rpartition("\n")[2].strip()[:200], "regex") from None
 
 
-def is_json(text: str) -> float:
-    return float(bool(whole_json(text)))
+def is_json(text: str) -> Score:
+    return Score(1, "it is JSON") if whole_json(text) else Score(0, "it is not JSON")
+
+
+def has_pattern(text: str, pattern: str) -> Score:
+    found = matches(text, pattern)
+    return Score(found, f"it {'matches' if found else 'does not match'} {quoted(pattern)}")
 
 
 def fits_schema(answer: Answer) -> Score | None:
@@ -55,7 +62,7 @@ def fits_schema(answer: Answer) -> Score | None:
     if not (values := whole_json(answer.text)):
         return Score(0, "it is not JSON")
     faults = [schema_fault(values[0], source) for source in sources]
-    return Score(0, faults[0]) if all(faults) else Score(1)
+    return Score(0, faults[0]) if all(faults) else Score(1, "it fits the schema")
 
 
 @lru_cache(maxsize=64)
@@ -81,18 +88,47 @@ def json_fields(answer: Answer) -> Score | None:
         if not isinstance(wanted, dict | list):
             raise RequestError(f"the reference {quoted(reference)} is no JSON object")
         values = json_values(answer.text, _ANY_OPENING if isinstance(wanted, list) else _OPENING)
-        written = dict(_leaves(next(chain(whole_json(answer.text), values), None)))
-        right = {path: path in written and same_json(written[path], value) for path, value in _leaves(wanted)}
-        wrong = [path or "the whole" for path, is_right in right.items() if not is_right]
-        reason = (
-            ""
-            if not wrong
-            else f"wrong or missing: {list_names(wrong)}"
-            if written != {"": None}
-            else "it holds no JSON"
-        )
-        scores.append(Score(fmean(right.values()), reason, right))
+        scores.append(_fields_against(next(chain(whole_json(answer.text), values), None), wanted))
     return max(scores, key=lambda score: score.value, default=None)
+
+
+def _fields_against(value: Any, wanted: Any) -> Score:
+    written, leaves = dict(_leaves(value)), dict(_leaves(wanted))
+    right = {path: path in written and same_json(written[path], leaf) for path, leaf in leaves.items()}
+    known = {*map(_without_indexes, leaves)}
+    made_up = [path for path in map(_without_indexes, written) if not any(_overlap(path, other) for other in known)]
+    items, given = Counter(_list_items(wanted)), Counter(_list_items(value))
+    found = (items & given).total()
+    faults = {
+        "wrong or missing": [path or "the whole" for path, is_right in right.items() if not is_right],
+        "made up": dict.fromkeys(made_up),
+    }
+    parts = [f"{fault}: {list_names(paths)}" for fault, paths in faults.items() if paths]
+    if items != given:
+        parts.append(f"its lists have {found} of the {items.total()} items, and {given.total() - found} more")
+    reason = "it holds no JSON" if value is None else "; ".join(parts) or "all fields are right"
+    detail = right | {LIST_ITEMS: [items.total(), given.total(), found], MADE_UP: [*faults["made up"]]}
+    return Score(fmean(right.values()), reason, detail)
+
+
+def _without_indexes(path: str) -> str:
+    return re.sub(r"\[\d+\]", "[]", path)
+
+
+def _overlap(path: str, other: str) -> bool:
+    """Whether one field is the other, or lies in it."""
+    short, long = sorted((path, other), key=len)
+    return not short or short == long or long.startswith((f"{short}.", f"{short}["))
+
+
+def _list_items(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    """Each with the path of its list."""
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _list_items(inner, f"{path}.{key}")
+    elif isinstance(value, list):
+        for entry in value:
+            yield path, json.dumps(json.loads(json.dumps(entry), parse_int=float), sort_keys=True)
 
 
 def calls_in(text: str) -> list[Any]:

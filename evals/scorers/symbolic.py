@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from evals.scorers.statements import before_next_question
-from evals.scorers.types import Answer, Score
+from evals.scorers.types import Answer, Score, unclear
 from handler_core.errors import HandlerError, RequestError
 from handler_core.worker import Worker
 
@@ -23,7 +23,7 @@ def same_expression(answer: Answer) -> Score | None:
     is_equal, given = found
     if is_equal is None:
         raise RequestError("the reference cannot be read as mathematics")
-    return Score(float(bool(is_equal)), f"it gives {given}" if given else "it gives no expression")
+    return Score(float(bool(is_equal)), f"it gives {given}") if given else unclear("it gives no expression")
 
 
 def works() -> bool:

@@ -53,6 +53,11 @@ class Score(NamedTuple):
     value: float
     reason: str = ""
     detail: Any = None  # JSON, from which the scorer's aggregate is made
+    is_unclear: bool = False  # the reply's answer could not be read, so it is neither right nor shown to be wrong
+
+
+def unclear(reason: str, detail: Any = None) -> Score:
+    return Score(0, f"unclear: {reason}", detail, is_unclear=True)
 
 
 ScoreFunction = Callable[[Answer], Score | float | None]  # None where a case has nothing to score against
@@ -110,7 +115,11 @@ class TurnScorer(Scorer):
         scores = [self.score(answer) for answer in sample.answers]
         for at, (score, turn) in enumerate(zip(scores, sample.output.turns, strict=False)):
             if score is not None and turn.is_unfinished:
-                scores[at] = _as_score(score)._replace(value=0, reason="it was cut off while thinking")
+                scores[at] = _as_score(score)._replace(
+                    value=0, reason="it was cut off while thinking", is_unclear=False
+                )
+            elif isinstance(score, Score) and score.is_unclear and not sample.answers[at].text.strip():
+                scores[at] = score._replace(reason="it is empty", is_unclear=False)
         return scores
 
 
@@ -119,7 +128,8 @@ def mean_of_turns(turn_scores: Sequence[Score | float | None]) -> Score | None:
         return None
     if not math.isfinite(value := fmean(float(score.value) for score in scores)):
         raise RequestError(f"returned {value}")
-    return Score(value, "; ".join(score.reason for score in scores if score.reason)[:_MAX_REASON], scores[0].detail)
+    reason = "; ".join(score.reason for score in scores if score.reason)[:_MAX_REASON]
+    return Score(value, reason, scores[0].detail, any(score.is_unclear for score in scores))
 
 
 def without_reasoning(reference: str) -> str:

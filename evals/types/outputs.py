@@ -104,6 +104,7 @@ class Output(Generated):
     scores: dict[str, float] = {}
     reasons: dict[str, str] = {}
     details: dict[str, Any] = {}  # what a score's own table is made of
+    unclear: list[str] = []  # the scores that could not read its answer, and gave 0
     faults: list[str] = []
     score_error: str | None = None
     score_key: str = ""  # covers all that decides the scores

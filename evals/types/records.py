@@ -18,6 +18,7 @@ TUNED = "tuned"  # the name of a tuning's winner
 Evidence = Literal[
     "class",  # the reply picks the right one of a few
     "match",  # it gives the reference's answer
+    "meaning",  # a model finds that it says what a text says
     "overlap",  # it shares words with the reference
     "check",  # it passes a test of its form or its effect
     "faults",  # nothing is plainly wrong with it
@@ -150,6 +151,8 @@ class Judgement(BaseModel):
     key: str  # covers the judge and all that it was shown
     probability: float  # of the first of its two answers
     from_text: bool = False
+    text: str | None = None  # the answer that it read out of an unclear reply
+    contradiction: float | None = None  # of an entailment model, whose `probability` is that of entailment
 
 
 class Vote(BaseModel):

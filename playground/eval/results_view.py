@@ -8,6 +8,7 @@ from typing import Any
 import gradio as gr
 from markupsafe import Markup
 
+from evals.analysis.recommendation import findings_on
 from evals.analysis.results import Results
 from evals.analysis.voting import preference_pairs
 from evals.export import TARGETS, ExportSpec
@@ -19,7 +20,7 @@ from handler_core.settings import Settings
 from playground.eval import voting
 from playground.eval.jobs import EvalJobs
 from playground.eval.run_store import RunVersion, Visitor, recommendation_of, results_of
-from playground.eval.selection import Selection, slice_columns
+from playground.eval.selection import Selection
 from playground.exporting import exported
 from playground.widgets import (
     Values,
@@ -121,7 +122,8 @@ class ResultsView:
         results, chosen = self.chosen(values)
         target = Selection.read(values[self.selection]).target
         file, notes = exported(ExportSpec(chosen, [*results.cases.values()]), target, self._settings)
-        return file, f"Exported the set {chosen.name}.\n{notes}".strip()
+        findings = [finding.message for finding in findings_on(results, chosen.name, self.shown(values)[1].score)]
+        return file, "\n".join([f"Exported the set {chosen.name}.", notes, *findings]).strip()
 
     def _download(self, values: Values, click: Any) -> tuple[Path, str]:
         results, selection = self.shown(values)
@@ -157,7 +159,7 @@ def _analysis(version: RunVersion, name: str, score: str, baseline: str, by: str
         report.conclusion(results, recommendation, name),
         report.tables(results, score, baseline, by or None),
     )
-    return Markup(conclusion), tables, recommendation.leader, slice_columns(results)
+    return Markup(conclusion), tables, recommendation.leader, results.slice_columns
 
 
 def _matrix(results: Results, selection: Selection, ids: list[str]) -> str:

@@ -5,10 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from evals.analysis.results import Results, Show
-from handler_core.prompts.fields import as_text
 from playground.widgets import unpacked
-
-_MAX_SLICES = 100
 
 
 class Selection(BaseModel):
@@ -39,7 +36,7 @@ class Selection(BaseModel):
         others = [name for name in names if name != baseline]
         return self.model_copy(
             update={
-                "score": self.score if self.score in results.scores else results.score_named(None),
+                "score": self.score if self.score in (*results.scores, *results.metrics) else results.score_named(None),
                 "baseline": baseline,
                 "chosen": self.chosen if self.chosen in names else "",
                 "rival": self.rival and (self.rival if self.rival in others else "".join(others[:1])),
@@ -52,18 +49,6 @@ class Selection(BaseModel):
         ids = results.matrix(self.score, self.show, self.baseline).index
         wanted = self.search.strip().casefold()
         return [id for id in ids if (not part or id in part.cases) and (not wanted or _mentions(results, id, wanted))]
-
-
-def slice_columns(results: Results) -> list[str]:
-    """The columns in which rows share values."""
-    values: dict[str, set[str]] = {}
-    for case in results.cases.values():
-        for name, value in case.columns.items():
-            if len(seen := values.setdefault(name, set())) <= _MAX_SLICES:
-                seen.update(
-                    as_text(entry).strip() for entry in (value if isinstance(value, list) and value else [value])
-                )
-    return [name for name, seen in values.items() if 1 < len(seen) < min(_MAX_SLICES, len(results.cases))]
 
 
 def _mentions(results: Results, id: str, wanted: str) -> bool:

@@ -21,6 +21,8 @@ LABELS = {
     "prefill": "Start of the reply",
     "shots": "Examples",
     "mode": "Send as",
+    "score": "Score",
+    "by": "Slice by",
     "grid": "Grid",
     "repeats": "Repeats",
     "seed": "Run seed",

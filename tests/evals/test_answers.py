@@ -2,6 +2,7 @@
 
 import json
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -36,76 +37,31 @@ def asked(reference):
     return [{"question": "?", "answer": reference}]
 
 
-@pytest.mark.parametrize(
-    ("scorer", "text", "reference", "expected"),
-    [
-        (None, "C, because it is a bird.", "A", 0),
-        (None, "B", "(B)", 1),
-        (None, "<think>Maybe Oslo? No.</think>Bern", "Oslo", 0),
-        (None, "Maybe Oslo? No.</think>\n\nBern", "Oslo", 0),
-        (None, "Bern", "<think>Oslo or Rome, let me think for a while</think>Bern", 1),
-        (None, '{"from":"Oslo","to":"Bern"}', '{"from":"Bern","to":"Oslo"}', 0),
-        (None, 'Sure:\n```json\n{"to": "Bern", "n": 1.0, "x": 2}\n```', '{"n": 1, "to": "Bern"}', 1),
-        (None, '{"a": {"b": true, "c": [1, 2]}}', '{"a": {"b": 1, "c": [1, 2]}}', 0.5),
-        (None, '{"a": {"to": "Bern"}, "b": ', '{"to": "Bern"}', 0),
-        (None, r"So $\sqrt{12}$", r"\boxed{2\sqrt{3}}", 1),
-        (None, r"\boxed{2}", r"2\sqrt{3}", 0),
-        ("math", "x^2 + 2x + 1", "(x+1)^2", 1),
-        ("math", "The answer is 0.5", r"\frac{1}{2}", 1),
-        ("contains", "It is -7", "7", 0),
-        ("contains", "It is \N{MINUS SIGN}7", "-7", 1),
-        ("contains", "It is 1/7, or .7", "7", 0),
-        ("contains", "pages 5-7", "7", 1),
-        ("number", "1/2", "2", 0),
-        ("number", r"\boxed{2\sqrt{3}}", "2", 0),
-        ("number", r"It is $2\sqrt{3}$", "3", 0),
-        ("number", "It is 2^3", "3", 0),
-        ("number", r"\boxed{2\pi}", "2", 0),
-        ("number", "3/4", "1/4", 0),
-        ("number", r"\boxed{12{,}500}", "12500", 1),
-        ("number", r"\boxed{\$12,\!500 \text{ dollars}}", "12500", 1),
-        ("number", "1.5e-3", "0.0015", 1),
-        ("number", r"$1.5 \times 10^{3}$", "1500", 1),
-        ("number", "0.25", "1/4", 1),
-        ("number", r"\boxed{x = -\dfrac{1}{4}}", "-0.25", 1),
-        ("number", "2 1/2 cups", "2.5", 1),
-        ("number", "It is 12 m^2.", "12", 1),
-        ("number", "#### 1. Add them\n4 + 5\nThe answer is 9.", "9", 1),
-        ("number", "#### 2) Add\n4 + 5 = 9", "9", 1),
-        ("number", "The answer is 4 + 5 = 9, after 2 steps.", "9", 1),
-        ("number", "The answer is 3 a day.\nSo 3*6=<<3*6=18>>18\nA: 18", "#### 18", 1),
-        ("number", "1/0", "1", 0),
-        ("number", "The answer is \N{EN DASH}7.", "7", 0),
-        ("number", "Here is the answer:\n\n1. Left: 16 - 7 = 9\n2. Money: 9 * 2 = 18", "18", 1),
-        ("number", "**Answer:**\n\n16 - 7 = 9 eggs\n9 * 2 = 18", "18", 1),
-        ("number", "**Answer:**\n\n**18 dollars**\nIt took 2 steps.", "18", 1),
-        ("number", "Answer: 9 eggs x $2 = $18", "18", 1),
-        ("number", "The answer is 9 eggs because 16 - 9 = 7", "9", 1),
-        ("number", "The answer is 18.\n18 / 2 = 9", "18", 1),
-        ("number", r"The answer is \(18\), from 9 eggs.", "18", 1),
-        ("number", '{"answer": 18, "confidence": 0.9}', "18", 1),
-        ("number", "<answer>18</answer> in 2 steps", "18", 1),
-        ("number", "18\n\nShe sells 9 eggs at $2.", "18", 1),
-        ("number", "The answer is 18.\n\nQ: 3 and 2?\nA: The answer is 5.", "18", 1),
-        ("number", "She has 9.\nQuestion: and twice that?\n18", "18", 1),
-        ("number", "The answer is 18 or 19", "18", 0),
-        ("number", "18 or 19", "19", 0),
-        ("number", "The answer is 0.25 or 25%", "1/4", 1),
-        ("number", "The answer is 18 million", "18", 0),
-        ("number", "About $1.5 million", "1500000", 1),
-        (None, "12.5%", "12,5%", 1),
-        ("math", "The answer is 7.\n\nProblem: 1 + 1?\n\\boxed{2}", "7", 1),
-        ("contains", "It is O\N{RIGHT SINGLE QUOTATION MARK}Neill", "O'Neill.", 1),
-        ("contains", "STRASSE", "Straße", 1),
-        (None, "] ] ]", "] ]", 0),
-        (None, "Here:\n```json\n[1, 2]\n```", "[1, 2]", 1),
-        (None, 'See [1]: {"a": 2}', '{"a": 2}', 1),
-        ("rouge_l", "the cat was under the bed", "the cat was found under the big bed", 6 / 7),
-        ("rouge_l", "b a", "a b", 0.5),
-    ],
-)
-def test_a_reply_against_its_reference(scorer, text, reference, expected):
-    assert value(asked(reference), text, scorer) == pytest.approx(expected)
+REPLIES = [*map(json.loads, Path(__file__).with_name("replies.jsonl").read_text(encoding="utf-8").splitlines())]
+
+
+@pytest.mark.parametrize("case", [case for case in REPLIES if "score" in case], ids=lambda case: case["reply"])
+def test_a_reply_against_its_reference(case):
+    output = scored(asked(case["answer"]), case["reply"], case["scorer"])
+    name, score = next(iter(output.scores.items()))
+    assert output.reasons[name]
+    if case["score"] == "unclear":
+        assert (score, output.unclear) == (0, [name])
+    else:
+        assert score == pytest.approx(case["score"], abs=1e-6)
+
+
+@pytest.mark.parametrize("case", [case for case in REPLIES if "means" in case], ids=lambda case: case["reply"])
+def test_the_option_or_class_that_a_reply_means(case):
+    """Where it means none, it is unclear."""
+    for right in case.get("classes", "ABC"):
+        if "classes" in case:
+            rows = [{"text": "x", "label": name} for name in (right, *case["classes"])]
+        else:
+            rows = [{"question": "Which is a tree?", "choices": case["options"], "answer": right}]
+        output = scored(rows, case["reply"])
+        assert next(iter(output.scores.values())) == (right == case["means"])
+        assert bool(output.unclear) == (case["means"] is None)
 
 
 @needs_promptsets
@@ -116,44 +72,6 @@ def test_gsm8ks_own_solutions_are_right_also_in_the_form_of_openais_samples():
             output = output_of(text.replace("####", "A:"))
             same = text.split("####")[1].replace(",", "") == case.references[0].split("####")[1].replace(",", "")
             assert scored_by(plan.scoring, output, case).scores["number"] == (expected or same)
-
-
-@pytest.mark.parametrize(
-    ("text", "picked"),
-    [
-        *((text, "B") for text in ("B", "b", "(B)", "**B**", "B. elm", "B) because", "Elm", "It is the elm.")),
-        *((text, "B") for text in ("The answer is B.", "A tree? Answer: (b)", r"\boxed{B}", "I think B is right")),
-        *((text, "B") for text in ("A tree is an elm", "Not tin, but elm", "It is not A. The correct option is B")),
-        ("A", "A"),
-        ("A because it is hard", "A"),
-        ("The answer is A since tin grows", "A"),
-        ("red elm", "C"),
-        ("B is incorrect. C is correct.", "C"),
-        ("Elm is tempting, but I pick C.", "C"),
-        ("A is wrong. It is the elm (B).", "B"),
-        ("Tin and red elm are wrong.\n\nFinal Answer: $B$", "B"),
-        ("Tin is a metal, and red elm is rare. So B is correct.", "B"),
-        ("The answer is B, and A is a metal", "B"),
-        ("B. elm\nTin is a metal.", "B"),
-        ("Elm. Tin is a metal.", "B"),
-        ("B\n\nQuestion: Which is a metal?\nA. tin\nB. elm\nAnswer: A", "B"),
-        ("Question: Which is a tree?\nAnswer: B", "B"),
-        ("答案是B", "B"),
-        *(
-            (text, None)
-            for text in ("B & C", "B\nC", "B, or maybe C", "B is correct. C is correct.", "Not B", "It is a")
-        ),
-        ("A. tin is a metal\nB. elm is a tree", None),
-        *(
-            (text, None)
-            for text in ("A or B", "A, B", "tin or elm", "A. tin\nB. elm\nC. red elm", "I do not know", "E")
-        ),
-    ],
-)
-def test_the_option_that_a_reply_picks(text, picked):
-    for letter in "ABC":
-        rows = [{"question": "Which is a tree?", "choices": ["tin", "elm", "red elm"], "answer": letter}]
-        assert value(rows, text) == (letter == picked)
 
 
 @pytest.mark.parametrize(
@@ -174,27 +92,6 @@ def test_late_letters_are_options_where_the_question_lists_them():
     listed = "Shape?\n" + "\n".join(f"({letter}) shape {n}" for n, letter in enumerate("ABCDEFGHIJK"))
     assert value([{"input": listed, "target": each} for each in ("(K)", "(B)")], "The answer is K.") == 1
     assert plan_for(asked("Y") + asked("N")).scoring.deciding == "label"
-
-
-@pytest.mark.parametrize(
-    ("classes", "text", "named"),
-    [
-        ((True, False), "Yes, there is no doubt.", True),
-        ((True, False), "I have no idea.", None),
-        ((True, False), "No it is not", False),
-        ((True, False), "No\nThe passage says so.", False),
-        (("good", "bad", "fair"), "It is not at all good", None),
-        (("good", "bad", "fair"), "Good (not bad or fair)", "good"),
-        (("good", "bad", "fair"), "Not bad, good", "good"),
-        (("good", "bad", "fair"), "Good. It has no bad words.", "good"),
-        (("spam", "not spam"), "It isn't spam", "not spam"),
-        ((1.0, 0.0), "1", 1.0),
-        (("İade", "Kargo"), "İade", "İade"),
-    ],
-)
-def test_negations_and_spellings_of_classes(classes, text, named):
-    for right in classes:
-        assert value([{"text": "x", "label": each} for each in (right, *classes)], text) == (right == named)
 
 
 @pytest.mark.parametrize(

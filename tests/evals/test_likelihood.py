@@ -8,6 +8,7 @@ import torch
 from evals import evaluate
 from evals.analysis.recommendation import recommend
 from evals.analysis.results import Results
+from evals.analysis.summary import summary_of
 from evals.analysis.verdicts import within
 from evals.backends.local import LocalBackend
 from evals.types.cases import Case
@@ -44,7 +45,7 @@ def test_loss_is_transformers_own_and_generates_nothing(smol, tmp_path):
         *({"loss": pytest.approx(each, abs=1e-3)} for each in expected),
         {},
     ]
-    assert results.summary("loss")["perplexity"]["a"] == pytest.approx(math.exp(sum(expected) / 2), rel=1e-3)
+    assert summary_of(results, "loss")["perplexity"]["a"] == pytest.approx(math.exp(sum(expected) / 2), rel=1e-3)
 
 
 @pytest.mark.parametrize("settings", [{"step_tokens": 7, "kv_cache_mb": 90 * 512 / 2**20}, {"runner": "solo"}], ids=str)
@@ -93,7 +94,7 @@ def test_a_lower_loss_is_better_and_no_work_is_repeated(core, tmp_path):
     cases = [Case(id=str(n), prompt=f"{n} is", references=[" the fox"]) for n in range(30)]
     sets, rows = ("a:max_tokens=3", "b:max_tokens=3,prefill=the quick red"), count_rows(core)
     results = Results(run_into(tmp_path, LocalBackend(core), cases, *sets, scorers=["loss"]))
-    means = results.summary("loss")["mean"]
+    means = summary_of(results, "loss")["mean"]
     assert recommend(results).leader == means.idxmin()
     assert within(results, baseline=means.idxmax())[0].outcome == "better"
     with pytest.raises(RequestError, match="need the model"):

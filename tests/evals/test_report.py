@@ -5,6 +5,7 @@ import tracemalloc
 import pytest
 
 from evals.analysis.results import Results
+from evals.analysis.summary import summary_of
 from evals.analysis.verdicts import within
 from evals.analysis.voting import next_pair, preference_pairs, tallies
 from evals.reports.downloads import write_csv, write_jsonl, write_report
@@ -29,7 +30,7 @@ def results(tmp_path):
 
 
 def test_the_summary_counts_prompts_not_repeats(results):
-    row = results.summary("contains").loc["a"]
+    row = summary_of(results, "contains").loc["a"]
     assert (row["prompts"], row["mean"], row["pass@2"], row["diversity"]) == (20, 0.5, 0.5, 0.25)
     assert (row["low"], row["high"]) == pytest.approx((0.299, 0.701), abs=0.001)
 

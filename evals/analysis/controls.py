@@ -1,0 +1,102 @@
+"""Tests a scorer on this data, with replies that need no model."""
+
+import random
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from rapidfuzz.distance import LCSseq
+
+from evals.analysis.results import Results
+from evals.scorers import Sample, registry
+from evals.scorers.matching import contains, words
+from evals.scorers.types import Answer, Score, TurnScorer
+from handler_core.errors import RequestError
+
+_ROWS = 200  # drawn from a larger run
+_ABOUT_AS_WELL = 0.1
+_MANY = 0.3  # of a set's replies
+_MAX_CLASSES = 100
+_COSTLY = ("tests", "math")  # they start processes
+
+
+@dataclass(frozen=True)
+class Control:
+    description: str
+    reply: Callable[[int], str]  # by the row's place
+    is_like: Callable[[int], bool]  # whether the set's own reply there resembles it
+
+
+def weakness(results: Results, score: str, name: str) -> str:
+    """How a reply that knows nothing gets this set's score, where the set's replies resemble it."""
+    score, eval_set = results.of_rows(score), results.set_named(name)
+    outputs = [output for output in results.by_set[name] if score in output.scores and not output.repeat]
+    outputs = random.Random(0).sample(outputs, min(_ROWS, len(outputs)))
+    if not (outputs and (scorer := _scorer(results, score))):
+        return ""
+    answers = [Sample(output, results.cases[output.case_id], eval_set).answers[0] for output in outputs]
+    places = range(len(answers))
+
+    def value(at: int, text: str | None = None, references: list[str] | None = None) -> float:
+        answer = answers[at]
+        with suppress(RequestError):
+            found = scorer.score(
+                replace(answer, text=answer.text if text is None else text, references=references or answer.references)
+            )
+            return found.value if isinstance(found, Score) else found or 0
+        return 0
+
+    firsts = [next(iter(answer.references), "") for answer in answers]
+    if scorer.info.evidence != "check" and all(firsts) and (own := fmean(value(at, firsts[at]) for at in places)) < 0.9:
+        return f"{score} does not fit this data: the references themselves score only {own:.2f}."
+    mean = fmean(map(value, places))
+    for control in _controls(answers, firsts, value):
+        control_mean = fmean(value(at, control.reply(at)) for at in places)
+        is_as_good = control_mean > _ABOUT_AS_WELL and control_mean >= mean - _ABOUT_AS_WELL
+        if is_as_good and (share := fmean(map(control.is_like, places))) >= _MANY:
+            return (
+                f"{control.description} scores {control_mean:.2f} by {score}, and {name} {mean:.2f}. "
+                f"{share:.0%} of the replies of {name} are like that."
+            )
+    return ""
+
+
+def _scorer(results: Results, score: str) -> TurnScorer | None:
+    """None for a user's own code, and for a scorer that needs a model."""
+    if results.scores[score].evidence not in ("class", "match", "overlap", "check") or score in _COSTLY:
+        return None
+    specs = [spec for spec in results.manifest.spec.get("scorers", ()) if spec.partition(":")[0] == score]
+    with suppress(RequestError):
+        scorer = registry.load(next(iter(specs), score), [*results.cases.values()], results.manifest.mapping.classes)
+        return scorer if isinstance(scorer, TurnScorer) and not scorer.continuations else None
+    return None
+
+
+def _controls(answers: list[Answer], firsts: list[str], value: Callable[..., float]) -> list[Control]:
+    controls = [Control("A copy of the prompt", lambda at: answers[at].sent.question, lambda at: _is_copy(answers[at]))]
+    if not all(firsts) or len(different := list(dict.fromkeys(firsts))) < 2:
+        return controls
+
+    def other(at: int) -> str:
+        return next((first for first in firsts[at:] + firsts[:at] if first not in answers[at].references), "")
+
+    def fits_any_row(at: int) -> bool:
+        return value(at) > 0 and value(at, references=[other(at)]) >= value(at) - _ABOUT_AS_WELL
+
+    def names_several(at: int) -> bool:
+        wanted = answers[at].references
+        others = (name for name in different if not any(contains(reference, name) for reference in wanted))
+        return value(at) > 0 and any(contains(answers[at].text, name) for name in others)
+
+    controls.append(Control("Another row's reference", other, fits_any_row))
+    if len(different) <= min(_MAX_CLASSES, len(firsts) / 2):
+        controls.append(Control("A list of all classes", lambda at: ", ".join(different), names_several))
+    return controls
+
+
+def _is_copy(answer: Answer) -> bool:
+    """Most of it is taken from the prompt: much of that, and much more than the reference needs."""
+    reply, prompt = words(answer.text), words(answer.sent.question)
+    copied, needed = LCSseq.similarity(reply, prompt), len(words(next(iter(answer.references), "")))
+    return copied >= 0.8 * len(reply) and copied >= min(0.4 * len(prompt), 30) and copied > 2 * needed

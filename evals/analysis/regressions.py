@@ -1,0 +1,63 @@
+"""The classes and slices on which a set has lost against the baseline, whatever it has won elsewhere."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import pandas as pd
+from scipy import special
+
+from evals.analysis.results import Results, slice_labels
+from handler_core.prompts.fields import field_name
+
+_CLASSES_LEVEL, _SLICES_LEVEL = 0.03, 0.015  # the chances of a false alarm among all classes, and among all slices
+_SHOWN = 3
+
+Groups = dict[str, list[str]]  # each one's description, to its cases
+
+
+def losses(results: Results, scores: pd.Series, baseline_scores: pd.Series) -> str:
+    """Both are by case, and higher is better. Empty where nothing is lost."""
+    both = pd.concat([scores, baseline_scores], axis=1, keys=["now", "before"]).dropna()
+    classes = _classes(results)
+    slices = {name: ids for name, ids in _slices(results).items() if ids not in classes.values()}
+    lost = [*_lost(classes, both, _CLASSES_LEVEL), *_lost(slices, both, _SLICES_LEVEL)]
+    return "; ".join(lost[:_SHOWN]) + (f"; and {len(lost) - _SHOWN} more" if len(lost) > _SHOWN else "")
+
+
+def _lost(groups: Groups, both: pd.DataFrame, level: float) -> Iterator[str]:
+    """By exact sign tests. Tarone's correction counts only the groups in which enough rows differ to show anything."""
+    changes = (both["now"] - both["before"]).round(9).to_dict()
+    tests = {}
+    for name, ids in groups.items():
+        differing = [changes[id] for id in ids if changes.get(id)]
+        wins = sum(change > 0 for change in differing)
+        p = float(special.bdtr(wins, len(differing), 0.5)) if sum(differing) < 0 else 1.0
+        tests[name] = p, 0.5 ** len(differing)
+    count = next(k for k in range(1, len(tests) + 2) if sum(least <= level / k for _, least in tests.values()) <= k)
+    for name in sorted((name for name, (p, _) in tests.items() if p <= level / count), key=tests.__getitem__):
+        rows = both.loc[both.index.intersection(groups[name])].abs()
+        if rows.isin((0, 1)).all(axis=None):
+            yield f"on {name}, from {rows['before'].sum():.0f} of {len(rows)} to {rows['now'].sum():.0f}"
+        else:
+            yield f"on {name}, from {rows['before'].mean():.3f} to {rows['now'].mean():.3f} over {len(rows)} rows"
+
+
+def _classes(results: Results) -> Groups:
+    """Short references that recur."""
+    groups = defaultdict(list)
+    for case in results.cases.values():
+        for name in () if case.options else case.labels or case.references[:1]:
+            if len(name.split()) <= 5:
+                groups[f"the class {name.strip()!r}"].append(case.id)
+    return {name: ids for name, ids in groups.items() if 1 < len(ids) < len(results.cases)}
+
+
+def _slices(results: Results) -> Groups:
+    """A column of replies is no slice: it would gather the rows that its set has wrong."""
+    replies = {field_name(eval_set.replies) for eval_set in results.manifest.sets if eval_set.replies}
+    groups = defaultdict(list)
+    for column in (column for column in results.slice_columns if field_name(column) not in replies):
+        for case in results.cases.values():
+            for label in slice_labels(case.columns.get(column)):
+                groups[f"{column} = {label[:60]!r}"].append(case.id)
+    return groups

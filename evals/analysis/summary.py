@@ -1,0 +1,112 @@
+"""One row of figures for each set, and the scorers' own tables."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from statistics import fmean
+
+import pandas as pd
+from rapidfuzz.distance import Indel
+
+from evals.analysis.results import Results
+from evals.analysis.statistics import estimate, pass_at
+from evals.scorers.aggregates import AGGREGATES, Aggregate, Breakdown
+from evals.scorers.faults import FAULTS
+from evals.scorers.matching import words
+from evals.scorers.types import Score
+from evals.types.records import Checkpoint
+
+
+def summary_of(results: Results, score: str) -> pd.DataFrame:
+    """One row a set. `mean`, `low` and `high` are of `score`."""
+    intervals = {
+        name: results.counts(score, name).estimate()
+        if score in results.metrics
+        else estimate(values.dropna(), is_share=results.sign(score) > 0)
+        for name, values in results.per_case(score).items()
+    }
+    summary = pd.DataFrame([vars(interval) for interval in intervals.values()], index=results.set_names)
+    summary = summary.rename(columns={"count": "prompts"}).join(_pass_rates(results, score))
+    for other, info in results.scores.items():
+        if other != score and info.evidence != "faults":
+            summary[other if other not in summary else f"{other} score"] = results.per_case(other).mean()
+    summary = _joined(
+        summary, pd.DataFrame({name: results.means(name) for name in results.metrics if name != score}).to_dict("index")
+    )
+    for aggregate, by_set in _aggregates(results):
+        summary = _joined(summary, {name: aggregate.metrics(scores) for name, scores in by_set.items() if scores})
+    checkpoints = {eval_set.name: eval_set.checkpoint for eval_set in results.manifest.sets}
+    summary = _joined(summary, {name: _measures(checkpoint) for name, checkpoint in checkpoints.items() if checkpoint})
+    return _joined(summary, _health(results, score))
+
+
+def breakdowns_of(results: Results) -> list[Breakdown]:
+    return [table for aggregate, by_set in _aggregates(results) for table in aggregate.breakdowns(by_set)]
+
+
+def _aggregates(results: Results) -> Iterator[tuple[Aggregate, dict[str, list[Score]]]]:
+    """Those that the run's scorers declare, each with its scores by set."""
+    for score, info in results.scores.items():
+        if info.aggregate:
+            by_set = {
+                name: [
+                    Score(output.scores[score], detail=output.details.get(score))
+                    for output in outputs
+                    if score in output.scores
+                ]
+                for name, outputs in results.by_set.items()
+            }
+            yield AGGREGATES[info.aggregate], by_set
+
+
+def _scores(results: Results, score: str) -> pd.DataFrame:
+    rows = [(output.case_id, output.set, output.scores[score]) for output in results.outputs if score in output.scores]
+    return pd.DataFrame(rows, columns=["case_id", "set", "value"])
+
+
+def _pass_rates(results: Results, score: str) -> pd.DataFrame:
+    repeats, scores = results.manifest.repeats, _scores(results, score)
+    rates = pd.DataFrame(index=results.set_names)
+    if repeats > 1 and len(scores) and scores["value"].isin((0, 1)).all():
+        counts = scores.groupby(["set", "case_id"])["value"].agg(["count", "sum"]).astype(int)
+        for k in sorted({k for k in (5, 10, 100) if k < repeats} | {repeats}):
+            by_case = pd.Series([pass_at(k, tries, passes) for tries, passes in counts.to_numpy()], counts.index)
+            rates[f"pass@{k}"] = by_case.groupby("set").mean()
+    return rates
+
+
+def _health(results: Results, score: str) -> dict[str, dict[str, float]]:
+    has_thinking = any("still_thinking" in output.faults for output in results.outputs)
+    faults = [name for name in FAULTS if name != "still_thinking" or has_thinking]
+    rows = {}
+    for name, outputs in results.by_set.items():
+        done, row = [output for output in outputs if not output.error], {}
+        if results.score_by("faults"):  # otherwise no reply was wanted
+            row = {fault: _mean([fault in output.faults for output in done]) for fault in faults}
+            if results.manifest.repeats > 1:
+                repeats = [(one, other) for one, other in pairwise(done) if one.case_id == other.case_id]
+                row["diversity"] = _mean([Indel.normalized_distance(words(a.text), words(b.text)) for a, b in repeats])
+            for field in ("mean_logprob", "new_tokens", "tokens_per_second"):
+                row[field] = _mean([getattr(output, field) for output in done])
+        if results.unclear_count:
+            row["unclear"] = _mean([results.of_rows(score) in output.unclear for output in done])
+        rows[name] = row | {"errors": len(outputs) - len(done)}
+    return rows
+
+
+def _measures(checkpoint: Checkpoint) -> dict[str, float]:
+    measures = {"step": checkpoint.step, "training_loss": checkpoint.training_loss}
+    if checkpoint.general:
+        measures |= {"general": fmean(checkpoint.general), "drift": checkpoint.drift}
+    return {name: math.nan if value is None else float(value) for name, value in measures.items()}
+
+
+def _joined(summary: pd.DataFrame, by_set: dict[str, dict[str, float]]) -> pd.DataFrame:
+    """A user's scorer may have the name of one of our measures."""
+    measures = pd.DataFrame(by_set.values(), index=list(by_set))
+    return summary.join(measures.rename(columns=lambda name: f"{name} (built in)" if name in summary else name))
+
+
+def _mean(values: Sequence[float | None]) -> float:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else math.nan
