@@ -16,6 +16,7 @@ from handler_core.engine.sampling.ngrams import Ngrams
 from handler_core.engine.types import Request
 from handler_core.engine.zerogpu import ZeroGpuDriver
 from handler_core.errors import BusyError, LimitError, RequestError
+from handler_core.models.devices import bytes_held
 from handler_core.models.generation_config import model_defaults
 from handler_core.models.info import ModelInfo
 from handler_core.models.loading import Loaded, load, quantization_of
@@ -94,6 +95,7 @@ class Core:
             quantization=quantization,
             template=hashlib.sha256(template).hexdigest()[:16] if self.encoder().has_template else "",
             context=self.engine.context,
+            weight_bytes=sum(map(bytes_held, loaded.model.parameters())),
             adapters={name: adapter.digest for name, adapter in self.adapters.loaded.items()},
             adapter_templates={name: self.encoder(name).has_template for name in self.adapters.loaded},
             turn_formats={name or BASE: encoder.turn_format.departures for name, encoder in self._encoders.items()},

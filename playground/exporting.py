@@ -16,9 +16,8 @@ def exported(spec: ExportSpec, target: str, settings: Settings) -> tuple[Path, s
     """With what its reader should know. A visitor gets no weights."""
     with tempfile.TemporaryDirectory() as scratch, explained(Path("the downloads")):
         notes = export(replace(spec, with_weights=not settings.is_public), target, Path(scratch))
-        files = list(Path(scratch).iterdir())
-        if len(files) == 1:
-            file = shutil.copy(files[0], new_download(files[0].name))
+        if (only := Path(scratch, "generation_config.json")).exists():
+            file = shutil.copy(only, new_download(only.name))
         else:
             file = shutil.make_archive(str(new_download(target)), "zip", scratch)
     return Path(file), "\n".join(note.worded(as_control) for note in notes)

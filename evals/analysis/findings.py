@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from evals.analysis.results import Results
+from evals.analysis.serving import between_servers
 from evals.analysis.statistics import ALPHA, paired
 from evals.analysis.voting import tallies
 from evals.scorers.labels import NO_CLASS
@@ -76,6 +77,7 @@ def _of_run(results: Results, score: str) -> Iterator[Finding]:
             means.max(), "The sets may differ in nothing that matters here"
         )
         yield Finding("same_score", None, f"Every set has the same {score}, {means.max():.3f}. {cause}.")
+    yield from (Finding("server", name, message) for name, message in between_servers(results))
     if results.manifest.judge and not any(tally.corrected for tally in tallies(results)):
         advice = "Thirty blind votes against the first set, in the Eval tab, would show how far it can be trusted."
         yield Finding("judge_unchecked", None, f"The judge, {results.manifest.judge}, is unchecked. {advice}")

@@ -7,6 +7,7 @@ from statistics import fmean
 
 import pandas as pd
 
+from evals.analysis.costs import cheaper_set
 from evals.analysis.evidence import FAILURES, REGRESSION, UNREADABLE, WEAK_SCORER, doubts_about
 from evals.analysis.findings import COLLAPSE, OVERFIT, UNASKED, Finding, findings_of
 from evals.analysis.results import Results
@@ -127,6 +128,9 @@ def _by_score(results: Results, score: str, findings: list[Finding]) -> tuple[st
         has_loser = any(beats(first, name) or beats(name, first) for name in results.set_names[1:])
         claim = "No set is shown to be the best." if has_loser else "No set is shown to be better than another."
         parts = [f"{claim} If you must choose now, take {leader} ({figure})."]
+    if evidence not in ("faults", "overlap") and not against:
+        candidates = [name for name in others if name not in (*collapsed, *unasked)]
+        parts += filter(None, [cheaper_set(results, score, standings.sides, leader, candidates)])
     if any(found.kind == FAILURES for found in doubts):
         parts.append(f"The sets are ranked on the {len(shared):,} prompts on which none failed.")
     if leader != ranked[0]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from statistics import fmean
 
+import numpy as np
 import pandas as pd
 from rapidfuzz.distance import Indel
 
@@ -86,8 +87,13 @@ def _health(results: Results, score: str) -> dict[str, dict[str, float]]:
             if results.manifest.repeats > 1:
                 repeats = [(one, other) for one, other in pairwise(done) if one.case_id == other.case_id]
                 row["diversity"] = _mean([Indel.normalized_distance(words(a.text), words(b.text)) for a, b in repeats])
-            for field in ("mean_logprob", "new_tokens", "tokens_per_second"):
+            for field in ("mean_logprob", "prompt_tokens", "new_tokens", "tokens_per_second"):
                 row[field] = _mean([getattr(output, field) for output in done])
+        eval_set = results.set_named(name)
+        if eval_set.info and eval_set.info.weight_bytes:
+            row["weights_mb"] = eval_set.info.weight_bytes / 1e6
+        if seconds := eval_set.seconds_alone:
+            row |= {"median_seconds": float(np.median(seconds)), "p95_seconds": float(np.quantile(seconds, 0.95))}
         if results.unclear_count:
             row["unclear"] = _mean([results.of_rows(score) in output.unclear for output in done])
         rows[name] = row | {"errors": len(outputs) - len(done)}

@@ -30,6 +30,9 @@ class Backend(Protocol):
 class OpenWeights(Protocol):
     """A backend that can give whole distributions, which no server's API does."""
 
+    def forget_prompts(self) -> None:
+        """Empty the prefix cache. Nothing may be running."""
+
     def distributions(
         self, texts: Sequence[tuple[list[int], int]], among: Sequence[Any], parameters: dict[str, Any]
     ) -> list[Any]:
@@ -63,8 +66,10 @@ class LoadedBackend:
         return None
 
     def check_exists(self, eval_set: EvalSet) -> None:
-        loaded = self._backend.info.model
-        if eval_set.endpoint or eval_set.model not in (None, loaded):
+        info = self._backend.info
+        loaded = f"{info.model} in {info.precision}" if eval_set.dtype or eval_set.quantization else info.model
+        is_other = eval_set.dtype not in (None, "auto", info.dtype) or eval_set.model not in (None, info.model)
+        if eval_set.endpoint or is_other or eval_set.quantization not in (None, info.quantization or "none"):
             raise RequestError(
                 f"the app can use only the model that its owner loaded, {loaded}. "
                 "Compare other models or endpoints on the command line or in Python.",

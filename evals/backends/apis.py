@@ -18,21 +18,21 @@ _NEUTRAL = Params().model_dump(mode="json")
 _PENALTIES = ("presence_penalty", "frequency_penalty")
 
 
-def _same(*names: str) -> dict[str, str]:
+def same_names(*names: str) -> dict[str, str]:
     return {name: name for name in names}
 
 
-def _cannot_carry(name: str) -> RequestError:
+def cannot_carry(name: str) -> RequestError:
     return RequestError("this server's API cannot carry it", name)
 
 
-def _stated(parameters: dict[str, Any]) -> dict[str, Any]:
+def stated_values(parameters: dict[str, Any]) -> dict[str, Any]:
     resolved = resolve(parameters).model_dump(mode="json")
     stated = parameters.keys() - {"n"} | ({"temperature"} if parameters.get("do_sample") is False else set())
     return {name: value for name, value in resolved.items() if name in stated}
 
 
-def _generated(text: str, tokens: list[tuple[str | None, float | None]], **measures: Any) -> Generated:
+def generated_from(text: str, tokens: list[tuple[str | None, float | None]], **measures: Any) -> Generated:
     """`tokens` are the text and the logprob of each, as far as the server gives them."""
     known = [(piece or "", logprob) for piece, logprob in tokens if logprob is not None]
     mean_logprob = round(fmean(logprob for _, logprob in known), 4) if known else None
@@ -40,7 +40,7 @@ def _generated(text: str, tokens: list[tuple[str | None, float | None]], **measu
 
 
 class OpenAiApi:
-    names: ClassVar = {"max_new_tokens": "max_tokens"} | _same(
+    names: ClassVar = {"max_new_tokens": "max_tokens"} | same_names(
         "temperature", "top_p", "seed", "stop", "logit_bias", *_PENALTIES
     )
     continues = False  # whether it goes on from the start of a reply
@@ -58,19 +58,20 @@ class OpenAiApi:
         body = {"model": self.model, "max_tokens": _NEUTRAL["max_new_tokens"]} | self.adapter_fields(stated)
         if schema := stated.pop("json_schema", None):
             body["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+        body |= self.constraint_fields(stated)
         warnings = []
         for name, value in stated.items():
             if name in self.names:
                 body[self.names[name]] = value
             elif value != _NEUTRAL[name]:
-                raise _cannot_carry(name)
+                raise cannot_carry(name)
             elif name in (*FILTERS, "repetition_penalty"):
                 warnings.append(f"{name}={value} cannot be sent to this server, so its own default applies.")
         return body, warnings
 
     def completed(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """A penalty of 0 is OpenAI's default, and other servers misread it."""
-        return {name: value for name, value in _stated(parameters).items() if value or name not in _PENALTIES}
+        return {name: value for name, value in stated_values(parameters).items() if value or name not in _PENALTIES}
 
     def adapter_fields(self, stated: dict[str, Any]) -> dict[str, Any]:
         name = stated.pop("adapter", BASE)
@@ -78,13 +79,28 @@ class OpenAiApi:
             raise RequestError(f"the server has only {', '.join(self._listed[:20])}", "adapter")
         return {} if name == BASE and name not in self._listed else {"model": name}
 
+    def constraint_fields(self, stated: dict[str, Any]) -> dict[str, Any]:
+        """Takes out of `stated` the constraints that this server has other words for."""
+        return {}
+
+    def ask_plainly(self, chat: Chat, parameters: dict[str, Any]) -> Generated:
+        """As a client that states only these parameters, and leaves all others to the server."""
+        body, _ = self.parameters(parameters)
+        kept = {name: value for name, value in body.items() if name not in self.parameters({})[0]}
+        plain = {"model": self.model, "max_tokens": body["max_tokens"]} | kept
+        return self.send("/v1/chat/completions", plain | chat_fields(chat))
+
+    def rendered(self, chat: Chat) -> str | None:
+        """The prompt that the server makes of a conversation, where it tells."""
+        return None
+
     def generate(self, prompt: str | Chat, parameters: dict[str, Any], alternatives: int = 0) -> Generated:
         body, warnings = self.parameters(parameters)
         if isinstance(prompt, str):
             path, body = "/v1/completions", body | {"prompt": prompt, "logprobs": 1}
         else:
             if prompt.prefill and not self.continues:
-                raise _cannot_carry("prefill")
+                raise cannot_carry("prefill")
             path, body = "/v1/chat/completions", body | chat_fields(prompt) | {"logprobs": True}
             if alternatives:
                 body["top_logprobs"] = alternatives
@@ -125,7 +141,7 @@ class OpenAiApi:
             and not (message["content"] or calls)
         ):
             thought = "(not shown by the server)"
-        return _generated(
+        return generated_from(
             as_one_text(thought, message.get("content") or "", calls, is_cut_off=ending == "length"),
             [(token.get("token"), token["logprob"]) for token in tokens],
             finish_reason=ending if ending in ("length", "unknown", "content_filter") else "stop",
@@ -141,12 +157,12 @@ class OpenAiApi:
 
 
 class HandlerLabApi(OpenAiApi):
-    names: ClassVar = _same(*Params.model_fields) | OpenAiApi.names
+    names: ClassVar = same_names(*Params.model_fields) | OpenAiApi.names
     continues = True
     notes: ClassVar[list[str]] = []
 
     def completed(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        return _stated(parameters) | (
+        return stated_values(parameters) | (
             {"do_sample": True} if parameters.get("do_sample") and "temperature" not in parameters else {}
         )
 
@@ -158,13 +174,25 @@ class VllmApi(OpenAiApi):
     names: ClassVar = (
         OpenAiApi.names
         | {"min_new_tokens": "min_tokens"}
-        | _same("top_k", "min_p", "repetition_penalty", "ignore_eos", "skip_special_tokens", "chat_template_kwargs")
+        | same_names(
+            "top_k", "min_p", "repetition_penalty", "ignore_eos", "skip_special_tokens", "chat_template_kwargs"
+        )
     )
     continues = True
 
     def completed(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        stated = _stated(parameters)
+        stated = stated_values(parameters)
         return stated | {"top_k": -1} if stated.get("top_k") == 0 else stated  # every version takes -1 for "off"
+
+    def constraint_fields(self, stated: dict[str, Any]) -> dict[str, Any]:
+        outputs = {
+            key: value for key, name in (("choice", "choices"), ("regex", "regex")) if (value := stated.pop(name, None))
+        }
+        return {"structured_outputs": outputs} if outputs else {}
+
+    def rendered(self, chat: Chat) -> str | None:
+        tokens = self._connection.post("/tokenize", {"model": self.model} | chat_fields(chat))["tokens"]
+        return str(self._connection.post("/detokenize", {"model": self.model, "tokens": tokens})["prompt"])
 
 
 class LlamaCppApi(OpenAiApi):
@@ -173,7 +201,7 @@ class LlamaCppApi(OpenAiApi):
     names: ClassVar = (
         OpenAiApi.names
         | {"repetition_penalty": "repeat_penalty"}
-        | _same("top_k", "min_p", "typical_p", "ignore_eos", "chat_template_kwargs")
+        | same_names("top_k", "min_p", "typical_p", "ignore_eos", "chat_template_kwargs")
     )
     revision = "all values stated"
     notes: ClassVar[list[str]] = []
@@ -195,9 +223,16 @@ class LlamaCppApi(OpenAiApi):
 
     def completed(self, parameters: dict[str, Any]) -> dict[str, Any]:
         whole = resolve({"do_sample": False}, parameters)
-        return _stated(parameters) | whole.model_dump(
+        return stated_values(parameters) | whole.model_dump(
             include={"temperature", "repetition_penalty", *FILTERS, *_PENALTIES}
         )
+
+    def constraint_fields(self, stated: dict[str, Any]) -> dict[str, Any]:
+        literals = [json.dumps(choice, ensure_ascii=False) for choice in stated.pop("choices", ())]
+        return {"grammar": f"root ::= {' | '.join(literals)}"} if literals else {}
+
+    def rendered(self, chat: Chat) -> str | None:
+        return str(self._connection.post("/apply-template", chat_fields(chat))["prompt"])
 
     def adapter_fields(self, stated: dict[str, Any]) -> dict[str, Any]:
         if (name := stated.pop("adapter", None)) is None:
@@ -208,93 +243,6 @@ class LlamaCppApi(OpenAiApi):
             raise RequestError(f"choose one that the server was started with (--lora): {known}", "adapter")
         scale = stated.pop("adapter_scale", 1.0)
         return {"lora": [{"id": id, "scale": scale if id in chosen else 0.0} for id in self._adapters]}
-
-
-class HandlerApi:
-    """A handler of ours, which takes every parameter by our name."""
-
-    model = "the handler"
-    revision = ""
-    notes: ClassVar[list[str]] = []
-
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-
-    def parameters(self, parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-        stated = _stated(parameters)
-        if parameters.get("do_sample") and "temperature" not in stated:
-            stated["do_sample"] = True
-        return stated | {"details": True, "return_full_text": False}, []
-
-    def generate(self, prompt: str | Chat, parameters: dict[str, Any], alternatives: int = 0) -> Generated:
-        inputs: Any = prompt if isinstance(prompt, str) else prompt.with_prefill_as_message()
-        if isinstance(prompt, Chat) and prompt.tools:
-            inputs = {"messages": inputs, "tools": prompt.tools}
-        return read_handler_reply(
-            self._connection.post("/", {"inputs": inputs, "parameters": self.parameters(parameters)[0]})
-        )
-
-
-class TgiApi:
-    """Text Generation Inference. It refuses neutral values, and its chat route has few of its parameters."""
-
-    revision = "native names"
-    notes: ClassVar[list[str]] = []
-    _names: ClassVar = _same(
-        "max_new_tokens", "temperature", "top_k", "top_p", "typical_p", "repetition_penalty", "seed", "stop", "truncate"
-    )
-    _on_chat_route: ClassVar = {
-        "max_new_tokens": "max_tokens",
-        "adapter_id": "model",
-        "grammar": "response_format",
-    } | _same("temperature", "top_p", "seed", "stop")
-
-    def __init__(self, connection: Connection, model: str) -> None:
-        self.model = model
-        self._connection = connection
-        self._chat = OpenAiApi(connection, "tgi", [])
-
-    def parameters(self, parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-        params = resolve({"do_sample": False}, parameters)
-        # There, any filter turns sampling on.
-        changed = {
-            name: value
-            for name, value in params.changed().items()
-            if not (params.greedy and name in ("temperature", *FILTERS))
-        }
-        fields: dict[str, Any] = {"max_new_tokens": params.max_new_tokens, "do_sample": not params.greedy}
-        warnings = []
-        if (adapter := changed.pop("adapter", BASE)) != BASE:
-            fields["adapter_id"] = adapter
-            warnings.append(f"TGI does not list its adapters. Make sure that it was started with {adapter}.")
-        for name, kind in (("regex", "regex"), ("json_schema", "json")):
-            if name in changed:
-                fields["grammar"] = {"type": kind, "value": changed.pop(name)}
-        if lost := next((name for name in changed if name not in self._names), None):
-            raise _cannot_carry(lost)
-        return fields | changed, warnings
-
-    def generate(self, prompt: str | Chat, parameters: dict[str, Any], alternatives: int = 0) -> Generated:
-        fields, warnings = self.parameters(parameters)
-        if isinstance(prompt, Chat) and not prompt.prefill and fields.keys() <= {"do_sample", *self._on_chat_route}:
-            body = {self._on_chat_route[name]: value for name, value in fields.items() if name != "do_sample"}
-            start = {"model": "tgi", "temperature": 1.0 if fields["do_sample"] else 0.0, "logprobs": True}
-            generated = self._chat.send("/v1/chat/completions", start | body | chat_fields(prompt))
-        else:
-            wanted = fields | {"details": True, "return_full_text": False}
-            generated = read_handler_reply(
-                self._connection.post("/", {"inputs": self._as_text(prompt), "parameters": wanted})
-            )
-        for stop in fields.get("stop", ()):  # it keeps the stop string
-            turn = Turn.parse(generated.text.partition(stop)[0])
-            generated.turns = [turn.model_copy(update={"logprob": generated.turns[0].logprob})]
-        return generated.model_copy(update={"warnings": generated.warnings + warnings})
-
-    def _as_text(self, prompt: str | Chat) -> str:
-        if isinstance(prompt, str):
-            return prompt
-        body = {"model": "tgi"} | chat_fields(Chat(prompt.messages, tools=prompt.tools))
-        return str(self._connection.post("/chat_tokenize", body)["templated_text"]) + prompt.prefill
 
 
 def chat_fields(chat: Chat) -> dict[str, Any]:
@@ -318,20 +266,3 @@ def chat_fields(chat: Chat) -> dict[str, Any]:
             tool if "function" in tool else {"type": "function", "function": tool} for tool in chat.tools
         ]
     return fields | {"continue_final_message": True, "add_generation_prompt": False} if chat.prefill else fields
-
-
-def read_handler_reply(reply: Any) -> Generated:
-    item = reply[0] if isinstance(reply, list) else reply.get("choices", [reply])[0]
-    if "error" in item:
-        raise RequestError(str(item["error"])[:300])
-    details = item.get("details") or {}
-    ending = details.get("finish_reason") or item.get("finish_reason") or "unknown"
-    unknown = "The server gave no details, so it is neither TGI nor a handler of ours, and may ignore parameters."
-    return _generated(
-        item["message"]["content"] if "message" in item else item["generated_text"],
-        [(token.get("text"), token["logprob"]) for token in details.get("tokens", ())],
-        finish_reason=ending if ending in ("length", "unknown") else "stop",
-        prompt_tokens=details.get("input_length", 0),
-        new_tokens=details.get("generated_tokens", 0),
-        warnings=[*filter(None, [item.get("warning"), not details and unknown])],
-    )

@@ -6,14 +6,16 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from time import perf_counter
 from typing import Any
 
-from evals.backends.apis import HandlerApi, HandlerLabApi, LlamaCppApi, OpenAiApi, TgiApi, VllmApi
+from evals.backends.apis import HandlerLabApi, LlamaCppApi, OpenAiApi, VllmApi
 from evals.backends.http import Connection
+from evals.backends.ollama import OllamaApi
+from evals.backends.tgi import HandlerApi, TgiApi
 from evals.types.outputs import Generated
 from evals.types.records import Origin
 from evals.types.tasks import Task
 from handler_core.errors import LoadError, RequestError
 from handler_core.models.info import ModelInfo
-from handler_core.wording import Hint
+from handler_core.wording import Hint, list_names
 
 _BY_OWNER = {"handler-lab": HandlerLabApi, "vllm": VllmApi, "llamacpp": LlamaCppApi}
 
@@ -37,6 +39,8 @@ def choose_api(connection: Connection, model: str | None) -> OpenAiApi | Handler
         if model not in (None, "tgi", info["model_id"]):
             raise LoadError(f"This TGI serves {info['model_id']}. Name an adapter in a set, as adapter={model}.")
         return TgiApi(connection, info["model_id"])
+    if not kind and _is_ollama(connection, owners):
+        return _ollama(connection, model)
     if not speaks_openai:
         return HandlerApi(connection)
     if not (model or owners):
@@ -44,6 +48,20 @@ def choose_api(connection: Connection, model: str | None) -> OpenAiApi | Handler
             f"{connection.url}/models does not list models as OpenAI's API does.", hint=Hint("Name one", "model")
         )
     return (kind or OpenAiApi)(connection, model or next(iter(owners)), list(owners))
+
+
+def _is_ollama(connection: Connection, owners: dict[str, str]) -> bool:
+    """Under /v1, only a server whose models have tags, as all of Ollama's do, is asked."""
+    may_be = all(":" in name for name in owners) if connection.url.endswith("/v1") else True
+    return may_be and isinstance(found := connection.probe("/api/version"), dict) and "version" in found
+
+
+def _ollama(connection: Connection, model: str | None) -> OllamaApi:
+    listed = [entry["name"] for entry in (connection.probe("/api/tags") or {}).get("models", ())]
+    named = [name for name in listed if not model or name in (model, f"{model}:latest")]
+    if len(named) != 1:
+        raise LoadError(f"This Ollama has the models {list_names(listed)}.", hint=Hint("Name one", "model"))
+    return OllamaApi(connection, model or named[0], listed)
 
 
 class EndpointBackend:

@@ -24,6 +24,8 @@ class Target(NamedTuple):
     model: str | None
     endpoint: str | None = None
     with_adapters: bool = False
+    dtype: str | None = None
+    quantization: str | None = None
 
 
 class BackendLoader:
@@ -44,10 +46,16 @@ class BackendLoader:
     def target(self, eval_set: EvalSet) -> Target:
         spec, default = self._spec, self._settings.model
         if endpoint := spec.endpoint if eval_set.endpoint is None else eval_set.endpoint:
+            if eval_set.dtype or eval_set.quantization:
+                raise RequestError(
+                    "the server has loaded its model; leave out dtype and quantization", f"set {eval_set.name!r}"
+                )
             return Target(eval_set.model or (spec.model if endpoint == spec.endpoint else None), endpoint)
         # The named adapters belong to the run's own model, and another gets them only where a set asks for one.
         model = eval_set.model or default
-        return Target(model, None, model == default or eval_set.parameters.get("adapter", BASE) != BASE)
+        with_adapters = model == default or eval_set.parameters.get("adapter", BASE) != BASE
+        quantization = None if eval_set.quantization == "none" else eval_set.quantization or self._settings.quantization
+        return Target(model, None, with_adapters, eval_set.dtype or self._settings.dtype, quantization)
 
     def check_exists(self, eval_set: EvalSet) -> None:
         target = self.target(eval_set)
@@ -105,6 +113,7 @@ class BackendLoader:
 
     def _settings_of(self, target: Target) -> Settings:
         changed: dict[str, Any] = {} if target.with_adapters else {"adapters": {}}
+        changed |= {"dtype": target.dtype, "quantization": target.quantization}
         if target.model != self._settings.model:
             changed |= {"model": target.model, "revision": None}
             if not is_adapter(Path(target.model or "")):

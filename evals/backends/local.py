@@ -1,6 +1,7 @@
 """An eval on the model in this process, behind any request that someone is waiting for."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -60,6 +61,11 @@ class LocalBackend:
         size = self.core.settings.batch_size
         batches = (requests[start : start + size] for start in range(0, len(requests), size))
         return [token for batch in batches for reply in self.core.generate(batch) for token in reply.scored_prompt]
+
+    def forget_prompts(self) -> None:
+        while self.core.driver.unfinished:  # the last step is still freeing its slots
+            time.sleep(0.001)
+        self.core.engine.scheduler.reset_cache()
 
     def close(self) -> None:
         self.core.driver.close()

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from evals.cli import generating, reviewing
+from evals.cli import generating, reviewing, shipping
 from handler_core.errors import HandlerError
 from handler_core.wording import as_flag
 
@@ -17,7 +17,7 @@ app = typer.Typer(
 )
 for command in (generating.cases, generating.run, generating.checkpoints, generating.tune):
     app.command()(command)
-for review in (reviewing.report, reviewing.compare, reviewing.rescore, reviewing.export):
+for review in (reviewing.report, reviewing.compare, reviewing.rescore, shipping.export, shipping.verify):
     app.command()(review)
 
 

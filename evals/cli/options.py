@@ -80,6 +80,7 @@ RUN: Options = {
     "train": Annotated[
         str | None, Option(metavar="FILE", help="The training data. Test rows that stand in it are named.")
     ],
+    "latency": Annotated[int | None, Option(metavar="N", min=1, help="Time N rows of each set, one at a time.")],
     "dtype": Annotated[str | None, _model("auto, float32, bfloat16 or float16.")],
     "quantization": Annotated[str | None, _model("int8, or 4bit as QLoRA trains.")],
 }

@@ -1,15 +1,12 @@
-"""The commands that start from a run folder. Only `export --verify` and a judge load a model."""
+"""The commands that start from a run folder. Only a scorer may load a model."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from rapidfuzz.distance import Prefix
 from typer import Argument, Exit, Option
 
-from evals import export as exporting
 from evals.analysis import gates
 from evals.analysis.evidence import doubts_about, regression_between
-from evals.analysis.recommendation import findings_on, recommend
 from evals.analysis.results import Results
 from evals.analysis.verdicts import between, left_out, within
 from evals.backends.loader import BackendLoader
@@ -17,7 +14,6 @@ from evals.cli.display import note, progress_line, say, show_findings, show_resu
 from evals.cli.options import SCORING, Baseline, Folder, Score, with_options
 from evals.context import EvalContext
 from evals.execution import stored_scorers
-from evals.export.verify import verify as replay
 from evals.reports.downloads import write_csv, write_preferences, write_report
 from evals.reports.formats import FORMATS
 from evals.runs import rescoring
@@ -115,39 +111,3 @@ def rescore(folder: Folder, **flags: Any) -> None:
     with BackendLoader(spec, note) as backends, progress_line() as show:
         rescoring.rescore(spec, EvalContext(backends, run, on_progress=show))
     show_results(Results(run, as_flag))
-
-
-def export(
-    folder: Folder,
-    out: Annotated[Path, Option(help="A new or empty folder.")],
-    to: Annotated[Literal["endpoint", "space", "generation-config"], Option(help="What to make.")] = "endpoint",
-    chosen: Annotated[str | None, Option("--set", help="The set to ship. Default: the recommended one.")] = None,
-    verify: Annotated[bool, Option("--verify", help="Replay some outputs through the export.")] = False,
-    score: Score = None,
-) -> None:
-    """Turn a set of a run into an Inference Endpoints folder, a Space or a generation_config.json."""
-    if verify and to == "generation-config":
-        raise RequestError("needs a handler to replay through: use --to endpoint or --to space", "--verify")
-    results = Results(RunFolder(folder), as_flag)
-    if not chosen:
-        recommendation = recommend(results, score)
-        chosen = recommendation.leader
-        say(recommendation.sentence)
-    spec = exporting.ExportSpec(results.set_named(chosen), [*results.cases.values()])
-    notes = exporting.export(spec, to, out)
-    say(f"Exported the set {spec.chosen.name} to {out}.", "bold")
-    for remark in notes:
-        say(remark.worded(as_flag))
-    show_findings(findings_on(results, chosen, score))
-    if verify:
-        replays = replay(results, spec, out)
-        differing = [replayed for replayed in replays if replayed.evaluated != replayed.exported]
-        say(f"{len(replays) - len(differing)} of {len(replays)} replayed outputs match the run.", "bold")
-        for replayed in differing:
-            at = Prefix.similarity(replayed.evaluated, replayed.exported)
-            was, now = replayed.evaluated[at:][:40], replayed.exported[at:][:40]
-            say(f"  case {replayed.case_id}, from character {at}: {was!r} became {now!r}")
-        if differing and spec.model.dtype != "float32":
-            say("On a GPU or another kind of CPU than the run's, 16-bit logits move a little, and texts may differ.")
-        if differing:
-            raise Exit(1)

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from evals.export.folders import write_endpoint, write_space
 from evals.export.generation_config import write_generation_config
+from evals.export.model import write_model
+from evals.export.ollama import write_ollama
 from evals.export.spec import ExportSpec
 from evals.export.weights import check_unchanged
 from evals.store.folder import StorageError
@@ -18,6 +20,8 @@ TARGETS: dict[str, Callable[[ExportSpec, Path], list[Note]]] = {
     "space": write_space,
     "generation-config": write_generation_config,
 }
+# These load the model once more, and so are not offered on the web.
+_WITH_WEIGHTS = {"model": write_model, "ollama": write_ollama}
 
 
 def export(spec: ExportSpec, target: str, folder: Path) -> list[Note]:
@@ -26,7 +30,7 @@ def export(spec: ExportSpec, target: str, folder: Path) -> list[Note]:
     notes = check_unchanged(spec)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        return notes + TARGETS[target](spec, folder)
+        return notes + (TARGETS | _WITH_WEIGHTS)[target](spec, folder)
     except OSError as error:
         raise StorageError(
             f"Cannot export to {folder.name}: {error.strerror}: {Path(error.filename or '').name}"

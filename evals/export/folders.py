@@ -7,8 +7,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
+from evals.export.card import TEMPLATES, write_file
 from evals.export.spec import ExportSpec
 from evals.export.weights import folder_of, full_model
 from evals.types.notes import Note
@@ -17,7 +16,6 @@ from handler_core.prompts.fields import fields_in
 from handler_core.wording import Hint
 
 _ROOT = Path(__file__).parents[2]  # a checkout, a Space, or site-packages
-_TEMPLATES = Path(__file__).with_name("templates")
 _ADAPTER_FILES = (
     "adapter_*",
     "chat_template*",
@@ -35,10 +33,10 @@ _NO_LAYOUT = (
 
 def write_endpoint(spec: ExportSpec, folder: Path) -> list[Note]:
     _copy_code(folder, "handler_core")
-    requirements = (_TEMPLATES / "endpoint-requirements.txt").read_text(encoding="utf-8").splitlines()
+    requirements = (TEMPLATES / "endpoint-requirements.txt").read_text(encoding="utf-8").splitlines()
     _write_requirements(folder, requirements + [name for name in spec.model.libraries if name != "torchao"])
     notes = _write_settings(spec, folder, {"handler.py": "handler.py.jinja", "README.md": "endpoint.md.jinja"})
-    known_types = (_TEMPLATES / "container-model-types.txt").read_text(encoding="utf-8").partition("\n")[2].split()
+    known_types = (TEMPLATES / "container-model-types.txt").read_text(encoding="utf-8").partition("\n")[2].split()
     if spec.model.model_type not in ("", *known_types) and not spec.chosen.origin.trust_remote_code:
         lack = f"The stock container's transformers 4.51.3 lacks the architecture {spec.model.model_type}"
         hint = Hint("For a Space or a custom container, export", "to", ("space",))
@@ -58,9 +56,11 @@ def write_space(spec: ExportSpec, folder: Path) -> list[Note]:
     _copy_code(folder, "handler_core", "evals", "playground")
     shutil.copy(_ROOT / "app.py", folder)
     _write_requirements(folder, _own_requirements() + spec.model.libraries)
-    notes = _write_settings(spec, folder, {"space.py": "space.py.jinja", "README.md": "space.md.jinja"})
+    notes = _write_settings(
+        spec, folder, {"space.py": "space.py.jinja", "README.md": "space.md.jinja", "Dockerfile": "Dockerfile.jinja"}
+    )
     if spec.model.revision.startswith(LOCAL):
-        variable = "HANDLER_BASE" if spec.model.default_adapter else "HF_MODEL_ID"
+        variable = "HANDLER_BASE" if spec.is_the_adapter else "HF_MODEL_ID"
         notes.append(
             Note(
                 f"{full_model(spec)} is a local folder. Upload it to the Hub, and set the Space's {variable} to its id."
@@ -69,6 +69,7 @@ def write_space(spec: ExportSpec, folder: Path) -> list[Note]:
     return [
         *notes,
         Note("Create a Gradio Space, then upload it with `hf upload USER/SPACE FOLDER . --repo-type space`."),
+        Note("Its Dockerfile runs it anywhere else."),
     ]
 
 
@@ -99,7 +100,7 @@ def _write_settings(spec: ExportSpec, folder: Path, files: dict[str, str]) -> li
         "quantization": model.quantization if model.quantization in ("int8", "4bit") else None,
         "trust_remote_code": spec.chosen.origin.trust_remote_code,
         # Python expressions: the adapter that is the model, and the one that the set picks by name.
-        "tuned": _shipped(spec, model.model, folder / "tuned", notes) if model.default_adapter else None,
+        "tuned": _shipped(spec, model.model, folder / "tuned", notes) if spec.is_the_adapter else None,
         "adapter": spec.adapter
         and {"name": spec.adapter[0], "source": _shipped(spec, spec.adapter[1], folder / "adapter", notes)},
         "request": json.dumps({"inputs": _example_input(spec)}, ensure_ascii=False),
@@ -109,12 +110,8 @@ def _write_settings(spec: ExportSpec, folder: Path, files: dict[str, str]) -> li
         "layout_note": _NO_LAYOUT if spec.lacks_layout else "",
         "gradio": metadata.version("gradio"),
     }
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_TEMPLATES), trim_blocks=True, keep_trailing_newline=True
-    )
-    templates.filters["python"] = repr
     for written, template in files.items():
-        (folder / written).write_text(templates.get_template(template).render(values), encoding="utf-8")
+        write_file(folder / written, template, spec, **values)
     return notes
 
 

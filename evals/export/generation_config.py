@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from evals.export.card import write_file
 from evals.export.spec import ExportSpec
 from evals.types.notes import Note
 from handler_core.params import BASE, FILTERS, Params, group_of
@@ -17,6 +18,13 @@ _SAME_NAME = (
 
 
 def write_generation_config(spec: ExportSpec, folder: Path) -> list[Note]:
+    lost = [*(f"the {name}" for name in spec.prompt_parts), *save_generation_config(spec, folder)]
+    write_file(folder / "README.md", "generation-config.md.jinja", spec)
+    return [Note(f"generation_config.json cannot express: {', '.join(lost)}.")] if lost else []
+
+
+def save_generation_config(spec: ExportSpec, folder: Path) -> list[str]:
+    """Returns the parameters that it cannot express."""
     params = Params.model_validate(spec.parameters)
     values = dict(spec.parameters)
     # The file replaces the model's own, so it must hold the token ids too.
@@ -27,13 +35,15 @@ def write_generation_config(spec: ExportSpec, folder: Path) -> list[Note]:
             *values.get("sequence_bias", ()),
             *([[int(id)], bias] for id, bias in biases.items()),
         ]
-    lost = [f"the {name}" for name in spec.prompt_parts]
+    lost = []
     for name, value in values.items():
         if name in _SAME_NAME or group_of(name) == "generate":
             if not (params.greedy and name in _SAMPLING) and value != []:
                 config[name] = value
         elif name in params.changed() and value != BASE:
             lost.append(name)
+    if params.greedy:  # vLLM ignores do_sample
+        config["temperature"] = 0.0
     text = json.dumps({name: value for name, value in config.items() if value is not None}, indent=2)
     (folder / "generation_config.json").write_text(text + "\n", encoding="utf-8")
-    return [Note(f"generation_config.json cannot express: {', '.join(lost)}.")] if lost else []
+    return lost

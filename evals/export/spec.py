@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from evals.analysis.results import Results
 from evals.export.layout import is_assembled, shared_template
 from evals.runs.constraints import constraint_for_row
 from evals.runs.tasks import parameters_of
@@ -22,6 +23,11 @@ class ExportSpec:
     chosen: RunSet
     cases: list[Case] = field(default_factory=list)  # what all of them share is shipped too
     with_weights: bool = True  # whether an adapter in a folder may be copied; a visitor gets no weights
+    results: Results | None = None  # of the run that it was evaluated in
+
+    @classmethod
+    def of(cls, results: Results, name: str | None) -> "ExportSpec":
+        return cls(results.set_named(name), [*results.cases.values()], results=results)
 
     def __post_init__(self) -> None:
         if self.chosen.replies:
@@ -57,6 +63,11 @@ class ExportSpec:
         """The name and the source of the adapter that is used, unless the model is that adapter itself."""
         name, adapters = self.parameters.get("adapter", BASE), self.chosen.origin.adapters
         return (name, adapters[name]) if name in adapters else None
+
+    @property
+    def is_the_adapter(self) -> bool:
+        """Whether the model is an adapter, and the set uses that one."""
+        return bool(self.model.default_adapter) and self.chosen.adapter == self.model.default_adapter
 
     @cached_property
     def mode(self) -> Mode:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from evals.analysis.results import Results
-from evals.backends.apis import read_handler_reply
+from evals.backends.tgi import read_handler_reply
 from evals.export.spec import ExportSpec
 from evals.types.cases import Case
 from handler_core.errors import HandlerError, RequestError

@@ -1,12 +1,14 @@
 """Where an export's weights come from, and whether they are still those that were evaluated."""
 
 from pathlib import Path
+from typing import Any
 
 from evals.export.spec import ExportSpec
 from evals.types.notes import Note
 from handler_core.errors import RequestError
 from handler_core.models.adapter_files import base_model_of
 from handler_core.models.fingerprints import LOCAL, adapter_fingerprint, model_fingerprint
+from handler_core.settings import Settings
 
 
 def folder_of(spec: ExportSpec, source: str) -> Path | None:
@@ -27,7 +29,7 @@ def check_unchanged(spec: ExportSpec) -> list[Note]:
     """Refuse weights that have changed since the run. Returns notes on those that cannot be checked."""
     model = spec.model
     adapters = [spec.adapter] if spec.adapter else []
-    if model.default_adapter:
+    if model.default_adapter and spec.is_the_adapter:
         adapters.append((model.default_adapter, model.model))
     for name, source in adapters:
         if adapter_fingerprint(_adapter_folder(spec, source)) != model.adapters[name]:
@@ -58,3 +60,21 @@ def _changed(source: str) -> RequestError:
         f"These weights were not evaluated: {source} has changed or gone since the run. "
         "Evaluate it again first, or export another set."
     )
+
+
+def settings_of(spec: ExportSpec) -> Settings:
+    """Those that load the evaluated weights, and no others."""
+    model, full = spec.model, full_model(spec)
+    base, revision = str(folder_of(spec, full) or full), None if model.revision.startswith(LOCAL) else model.revision
+    source = model.model if spec.is_the_adapter else spec.adapter[1] if spec.adapter else None
+    weights: dict[str, Any] = {"model": base, "revision": revision, "base": None, "base_revision": None}
+    if source:
+        weights = {
+            "model": str(_adapter_folder(spec, source)),
+            "revision": None,
+            "base": base,
+            "base_revision": revision,
+        }
+    quantization = model.quantization if model.quantization in ("int8", "4bit") else None
+    others = {"adapters": {}, "profile": "default", "trust_remote_code": spec.chosen.origin.trust_remote_code}
+    return Settings.read(dtype=model.dtype).model_copy(update=weights | others | {"quantization": quantization})

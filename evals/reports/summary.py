@@ -12,7 +12,13 @@ def readable(summary: pd.DataFrame, score: str) -> pd.DataFrame:
         "errors": "{:,}",
         "mean_logprob": "{:.2f}",
     }
-    styles |= {"step": "{:.0f}", "new_tokens": "{:.0f}", "tokens_per_second": "{:.1f}"}
+    styles |= {
+        "step": "{:.0f}",
+        "prompt_tokens": "{:.0f}",
+        "weights_mb": "{:,.0f}",
+        "new_tokens": "{:.0f}",
+        "tokens_per_second": "{:.1f}",
+    }
     text = pd.DataFrame(
         {
             name: ["n/a" if pd.isna(value) else styles.get(name, "{:.3f}").format(value) for value in column]
@@ -30,6 +36,10 @@ def readable(summary: pd.DataFrame, score: str) -> pd.DataFrame:
         "macro_f1": "macro-F1",
         "majority": "majority baseline",
         "mean_logprob": "logprob",
+        "prompt_tokens": "prompt tokens",
+        "weights_mb": "weights, MB",
+        "median_seconds": "median seconds",
+        "p95_seconds": "95th percentile",
         "new_tokens": "tokens",
         "tokens_per_second": "tokens/s",
     }

@@ -8,6 +8,7 @@ from itertools import chain
 
 from evals.context import EvalContext, StoppedError
 from evals.runs.evaluator import Evaluator, OutputCache, Recorder, by_model, with_model
+from evals.runs.latency import timed
 from evals.runs.plan import Plan
 from evals.runs.tasks import check_template
 from evals.store.folder import StorageError
@@ -105,11 +106,15 @@ class RunWriter(Recorder):
     def end_model(self, sets: list[RunSet]) -> None:
         is_last_model = self._started == self.sets.keys()
         self.state.phases["generation"] = is_last_model and not self.sequential
+        if count := self.plan.spec.latency:
+            for eval_set in sets:
+                if not self.sets[eval_set.name].seconds_alone:
+                    self.sets[eval_set.name] = timed(self.sets[eval_set.name], self.plan.cases, count, self.context)
         if self.measure:
             named = {eval_set.name for eval_set in self.plan.sets}
             for eval_set in sets:
                 if eval_set.name in named:
-                    self.sets[eval_set.name] = self.measure(eval_set)
+                    self.sets[eval_set.name] = self.measure(self.sets[eval_set.name])
                     self.context.folder.update_manifest(self._manifest())
             if self.plan.spec.forgetting:
                 self.state.phases["forgetting"] = is_last_model

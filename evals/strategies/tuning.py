@@ -62,6 +62,8 @@ def tune(run: RunWriter) -> Tuning:
     searched, held_back = cases[: len(cases) // 2], cases[len(cases) // 2 :]
 
     with run.opened("search"):
+        if not plan.spec.tune.space:
+            space = _taken_by_model(space, run)
         folder.replace(folder.tuning_cases_file, map(case_line, plan.cases))
         if not (folder.exists and Results(folder).is_finished):  # a finished run stays until there is a better one
             run.commit()
@@ -83,6 +85,18 @@ def tune(run: RunWriter) -> Tuning:
         record["scores_digest"] = results.scores_digest
         folder.replace(folder.tuning_file, [json.dumps(record, indent=2), "\n"])
     return tuning
+
+
+def _taken_by_model(space: dict[str, BaseDistribution], run: RunWriter) -> dict[str, BaseDistribution]:
+    """Of the default space, a server may lack a part."""
+    backend, taken = run.context.backend_of(run.plan.sets[0]), {}
+    for name, distribution in space.items():
+        try:
+            backend.check({name: (distribution.low + distribution.high) / 2})  # type: ignore[attr-defined]
+            taken[name] = distribution
+        except RequestError:
+            run.plan.notes.append(Note(f"{name} was not searched, since the server's API cannot carry it."))
+    return taken
 
 
 def _for_tuning(plan: Plan) -> Plan:

@@ -59,6 +59,7 @@ class RunSet(EvalSet):
     info: ModelInfo | None = None  # until its model has been loaded
     origin: Origin = Origin()
     checkpoint: Checkpoint | None = None
+    seconds_alone: list[float] = Field([])  # of some requests, each sent with no other beside it
 
     @property
     def adapter(self) -> str:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import pairwise, product
 from math import prod
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, NonNegativeInt, ValidationError
 
@@ -16,7 +16,8 @@ from handler_core.prompts.fields import fields_in
 from handler_core.prompts.messages import valid_text
 from handler_core.prompts.recipe import Mode
 
-RECIPE_KEYS = ("model", "endpoint", "system", "template", "shots", "prefill", "mode", "replies", "constrain")
+MODEL_KEYS = ("model", "endpoint", "dtype", "quantization")
+RECIPE_KEYS = (*MODEL_KEYS, "system", "template", "shots", "prefill", "mode", "replies", "constrain")
 CLASSES = "classes"  # in a template or a system prompt, it lists the file's classes
 _MAX_SETS = 1000
 _TEXT_VALUED = ("model", "endpoint", "system", "template", "prefill", "regex", "adapter", "replies")
@@ -33,6 +34,8 @@ class EvalSet(BaseModel):
     parameters: dict[str, Any] = {}
     model: str | None = None
     endpoint: str | None = None  # empty asks for a local model, where the run's default is a server
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] | None = None
+    quantization: Literal["none", "int8", "4bit"] | None = None
     system: Text | None = None
     template: Text | None = None
     shots: NonNegativeInt | str | list[Any] | None = None  # a number of the data's own rows, FILE[:COUNT], or rows

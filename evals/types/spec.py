@@ -66,6 +66,7 @@ class Spec(BaseModel):
     scorers: list[str | Callable[..., Any]] = Field([], max_length=20)
     run_tests: bool = False
     judge: str | None = None  # a model, or a server's URL with an optional #MODEL
+    latency: int | None = Field(None, ge=1, le=1000)  # so many rows are timed, one at a time
     train: str | None = None  # the training data, in which no test row should stand
     checkpoints: bool = False  # the sets are the checkpoints of one training, so their steps and losses are shown
     forgetting: bool = False  # also measure each set on the general set, and its drift from the set `base`
@@ -145,8 +146,8 @@ class Spec(BaseModel):
     def _one_way_to_stop(self) -> "Spec":
         if self.until_sure and self.tune:
             raise ValueError("until_sure cannot be combined with tune, which has a budget of its own")
-        if not self.until_sure and (self.margin is not None or self.budget):
-            raise ValueError("margin and budget say when until_sure stops, so give that too")
+        if not self.until_sure and self.budget:
+            raise ValueError("budget says when until_sure stops, so give that too")
         return self
 
     @field_validator("sets", mode="before")

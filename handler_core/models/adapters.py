@@ -69,6 +69,11 @@ class Adapters:
         if adapter != self._active:
             self._switch(adapter)
 
+    def merge(self, adapter: Adapter) -> None:
+        """Add it to the model's own weights, and take all adapters out."""
+        self.activate(adapter)
+        self._peft.merge_and_unload(adapter_names=[adapter.peft_name])
+
     def _switch(self, adapter: Adapter | None) -> None:
         # peft's set_adapter also rewrites requires_grad on every weight: too slow to do between two passes.
         for module in self._switchable:

@@ -105,3 +105,10 @@ def placement_of(settings: Settings, config: Any, stored: torch.dtype) -> dict[s
 
         placement["quantization_config"] = TorchAoConfig(Int8WeightOnlyConfig())
     return placement
+
+
+def bytes_held(weight: Any) -> int:
+    """A packed or quantized weight claims another size than it takes."""
+    if held := getattr(weight, "held", None):
+        return int(getattr(held.source, "panels", held.source).nbytes)
+    return int(getattr(weight, "qdata", weight).nbytes)

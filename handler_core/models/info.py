@@ -15,6 +15,7 @@ class ModelInfo:
     quantization: str = ""  # `int8` or `4bit` where we did it at load, or else the checkpoint's own method
     template: str = ""  # a digest; empty without a chat template
     context: int = 0
+    weight_bytes: int = 0  # in memory
     adapters: dict[str, str] = field(default_factory=dict)  # name to digest
     adapter_templates: dict[str, bool] = field(default_factory=dict)  # whether each has a chat template
     turn_formats: dict[str, dict[str, str]] = field(default_factory=dict)  # by adapter: `TurnFormat.departures`

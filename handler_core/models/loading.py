@@ -49,7 +49,8 @@ class Loaded:
     base: str = ""  # the full model under an adapter that was given as the model
 
 
-def load(settings: Settings) -> Loaded:
+def load(settings: Settings, *, dequantized: bool = False) -> Loaded:
+    """`dequantized` gives plain weights with the values that the quantized ones have."""
     if threads := settings.threads or os.environ.get("CPU_CORES"):
         torch.set_num_threads(max(1, int(float(threads))))
     name, revision = settings.model, settings.revision
@@ -70,6 +71,8 @@ def load(settings: Settings) -> Loaded:
             raise LoadError(f"{name} is an adapter too.")
         with explained(name):
             model = _load_model(name, revision, settings, list(files.values()))
+            if dequantized and quantization_of(model.config):
+                model = model.dequantize()
             tokenizers: dict[str | None, Any] = {None: _load_tokenizer(name, revision, settings)}
             version = version_of(name, revision)
     except LoadError as error:
@@ -96,7 +99,7 @@ def _load_model(name: str, revision: str | None, settings: Settings, adapters: l
     ):
         kind = AutoModelForCausalLM
     # Any other adapter's weights would be rounded to the base's type.
-    stored = _stored_dtype(name, revision) if all(adapter.is_plain for adapter in adapters) else torch.float32
+    stored = stored_dtype(name, revision) if all(adapter.is_plain for adapter in adapters) else torch.float32
     options |= placement_of(settings, config, stored) | {"output_loading_info": True} | compat.config_argument(config)
     source = weights_source(name, revision)
     model, report = kind.from_pretrained(source, **options)
@@ -114,7 +117,7 @@ def _load_model(name: str, revision: str | None, settings: Settings, adapters: l
     return model.eval()
 
 
-def _stored_dtype(name: str, revision: str | None) -> torch.dtype:
+def stored_dtype(name: str, revision: str | None) -> torch.dtype:
     """By the files themselves, since a config's dtype can be wrong. Where they mix types, float32 holds all."""
     index = fetch(name, revision, "model.safetensors.index.json")
     types = set()

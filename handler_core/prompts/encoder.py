@@ -96,7 +96,8 @@ class PromptEncoder:
             warnings.append("The prompt is empty, so the model starts from its BOS token.")
         return Encoded(ids, warnings, self._open_reasoning(text))
 
-    def _encode_chat(self, chat: Chat, variables: Variables, is_constrained: bool) -> Encoded:
+    def chat_text(self, chat: Chat, variables: Variables, *, is_constrained: bool) -> tuple[str, list[str], str]:
+        """With warnings, and with what it holds of the reply."""
         if not self.has_template:
             raise RequestError(NO_TEMPLATE, "messages")
         text, warnings = self.template.render(chat, variables)
@@ -108,6 +109,10 @@ class PromptEncoder:
             answer_prompt, reply_start = self._answer_prompt(chat, variables), ""
             # A last space belongs to the answer's first token.
             text = text if answer_prompt.rstrip(" ") == text else answer_prompt
+        return text, warnings, reply_start
+
+    def _encode_chat(self, chat: Chat, variables: Variables, is_constrained: bool) -> Encoded:
+        text, warnings, reply_start = self.chat_text(chat, variables, is_constrained=is_constrained)
         if any(self.vocabulary.spells_special_token(message["content"]) for message in chat.messages):
             warnings.append("A message spells out a special token, which the model sees as the real one.")
         warnings += [warning for part, warning in self.turn_format.warnings.items() if part != "calls" or chat.tools]

@@ -60,7 +60,7 @@ class Links:
             if click._data.get("action") == "output":
                 return self._open_output(values, click._data)
             results, chosen = self._results.chosen(values)
-            spec = ExportSpec(chosen, [*results.cases.values()])
+            spec = ExportSpec.of(results, chosen.name)
             return (
                 self._save_preset(results, spec) if click._data.get("action") == "preset" else self._use(spec, values)
             )

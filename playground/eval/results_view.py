@@ -121,7 +121,7 @@ class ResultsView:
     def _export(self, values: Values, click: object) -> tuple[Path, str]:
         results, chosen = self.chosen(values)
         target = Selection.read(values[self.selection]).target
-        file, notes = exported(ExportSpec(chosen, [*results.cases.values()]), target, self._settings)
+        file, notes = exported(ExportSpec.of(results, chosen.name), target, self._settings)
         findings = [finding.message for finding in findings_on(results, chosen.name, self.shown(values)[1].score)]
         return file, "\n".join([f"Exported the set {chosen.name}.", notes, *findings]).strip()
 

@@ -1,0 +1,47 @@
+"""Writes an export's text files. Each README is a model card, which quotes no test row."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import yaml
+
+from evals.analysis.summary import summary_of
+from evals.export.spec import ExportSpec
+from handler_core.models.fingerprints import LOCAL
+
+TEMPLATES = Path(__file__).with_name("templates")
+_templates = jinja2.Environment(loader=jinja2.FileSystemLoader(TEMPLATES), trim_blocks=True, keep_trailing_newline=True)
+_templates.filters["python"] = repr
+_templates.filters["json"] = lambda value: json.dumps(value, indent=2, ensure_ascii=False)
+
+
+def write_file(file: Path, template: str, spec: ExportSpec, **values: Any) -> None:
+    card = _card(spec) if file.name == "README.md" else {}
+    file.write_text(_templates.get_template(template).render(values, card=card), encoding="utf-8", errors="replace")
+
+
+def _card(spec: ExportSpec) -> dict[str, Any]:
+    recipe = spec.recipe.model_dump(exclude={"examples"}, exclude_none=True) | {"mode": spec.mode}
+    recipe |= {
+        name: value for name, value in (("system", spec.system), ("examples", len(spec.recipe.examples))) if value
+    }
+    card: dict[str, Any] = {"recipe": recipe | {"parameters": spec.parameters}, "scores": []}
+    metadata: dict[str, Any] = {"tags": ["handler-lab"]}
+    if not spec.model.revision.startswith(LOCAL):
+        metadata["base_model"] = spec.model.base or spec.model.model
+    if results := spec.results:
+        rows = {
+            score: summary_of(results, score).loc[spec.chosen.name] for score in [*results.scores, *results.metrics]
+        }
+        card["scores"] = [(score, row) for score, row in rows.items() if not math.isnan(row["mean"])]
+        card["data"] = {"name": results.manifest.source, "rows": len(results.cases), "precision": spec.model.precision}
+        metrics = [{"type": score, "value": round(float(row["mean"]), 4)} for score, row in card["scores"]]
+        dataset = {"name": results.manifest.source, "type": results.manifest.source}
+        result = {"task": {"type": "text-generation"}, "dataset": dataset, "metrics": metrics}
+        metadata["model-index"] = [{"name": spec.chosen.name, "results": [result]}] if metrics else []
+    return card | {
+        "metadata": yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False)
+    }

@@ -1,0 +1,113 @@
+"""Plain clients of a served model: over HTTP, or of an exported folder that is loaded here."""
+
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Protocol
+
+from evals.backends.apis import OpenAiApi
+from evals.backends.endpoint import choose_api
+from evals.backends.http import Connection
+from evals.backends.tgi import HandlerApi
+from evals.export.carried import CarriedRecipe
+from evals.types.cases import Case
+from evals.types.outputs import Generated
+from evals.types.tasks import Task
+from handler_core.errors import HandlerError, RequestError
+from handler_core.settings import Settings
+
+
+class Client(Protocol):
+    def ask(self, case: Case, parameters: dict[str, Any]) -> Generated:
+        """The server decides all but these parameters."""
+
+    def state(self, case: Case, parameters: dict[str, Any]) -> Generated:
+        """With all other parameters neutral, where the API allows that."""
+
+    def can_send(self, name: str, value: Any) -> bool: ...
+
+    def rendered(self, case: Case) -> str | None:
+        """The server's prompt, where it tells."""
+
+    def close(self) -> None: ...
+
+
+class HttpClient:
+    def __init__(self, carried: CarriedRecipe, url: str, model: str | None) -> None:
+        self._carried, self._connection = carried, Connection(url)
+        self._api = choose_api(self._connection, model)
+        if (
+            isinstance(self._api, HandlerApi)
+            and self._connection.probe("/v1/models")
+            and not self._connection.probe("/info")
+        ):
+            self._connection = Connection(f"{self._connection.root}/v1")  # it is no handler, and was named without /v1
+            self._api = choose_api(self._connection, model)
+
+    def ask(self, case: Case, parameters: dict[str, Any]) -> Generated:
+        try:
+            if isinstance(self._api, HandlerApi):
+                return self._api.send(self._carried.spec.inputs_of(case), parameters)
+            ask = self._api.ask_plainly if isinstance(self._api, OpenAiApi) else self._api.generate
+            return ask(self._carried.sent_by_client(case), parameters)
+        except RequestError as error:
+            return Generated(error=str(error))
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise HandlerError("The server's reply has a shape that we do not know.") from None
+
+    def state(self, case: Case, parameters: dict[str, Any]) -> Generated:
+        if not isinstance(self._api, OpenAiApi):
+            return self.ask(case, parameters)
+        try:
+            return self._api.generate(self._carried.sent_by_client(case), parameters)
+        except RequestError as error:
+            return Generated(error=str(error))
+
+    def can_send(self, name: str, value: Any) -> bool:
+        with suppress(RequestError):
+            return bool(self._api.parameters({name: value}))
+        return False
+
+    def rendered(self, case: Case) -> str | None:
+        with suppress(HandlerError, ValueError, LookupError, TypeError):  # an older server lacks the route
+            return self._api.rendered(self._carried.sent_by_client(case)) if isinstance(self._api, OpenAiApi) else None
+        return None
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+class FolderClient:
+    """It sends what the folder's README asks of a client, so that only the weights and the template are tested."""
+
+    def __init__(self, carried: CarriedRecipe, folder: Path) -> None:
+        from evals.backends.local import LocalBackend  # these import torch, which takes seconds
+        from handler_core.core import Core
+
+        self._carried = carried
+        weights: dict[str, Any] = {
+            "model": str(folder),
+            "revision": None,
+            "base": None,
+            "adapters": {},
+            "quantization": None,
+        }
+        self._backend = LocalBackend(Core(Settings.read(dtype=carried.spec.model.dtype).model_copy(update=weights)))
+        self._duties = {name: carried.spec.parameters[name] for name in ("stop",) if name in carried.spec.parameters}
+
+    def ask(self, case: Case, parameters: dict[str, Any]) -> Generated:
+        task = Task(case.id, case.id, self._carried.sent_by_client(case), self._duties | parameters)
+        ((_, generated),) = self._backend.generate([task], threading.Event())
+        return generated
+
+    state = ask
+
+    def can_send(self, name: str, value: Any) -> bool:
+        return True
+
+    def rendered(self, case: Case) -> str | None:
+        return None
+
+    def close(self) -> None:
+        self._backend.close()
+        del self._backend

@@ -1,0 +1,204 @@
+"""Replays a run's rows against a served copy, and finds the cause if it answers otherwise."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean, median
+from typing import TYPE_CHECKING, Any
+
+from rapidfuzz.distance import Prefix
+
+from evals.analysis.results import Results
+from evals.analysis.serving import Cause, Diagnosis, Pairs, by_endings, by_lengths, is_same
+from evals.analysis.statistics import paired
+from evals.context import EvalContext
+from evals.export.clients import Client
+from evals.export.spec import ExportSpec
+from evals.scorers import Sample, Scoring, runs_code
+from evals.types.outputs import Generated, Output
+from handler_core.errors import HandlerError, RequestError
+from handler_core.params import CONSTRAINTS, FILTERS, Params
+
+if TYPE_CHECKING:
+    from evals.export.evaluated import EvaluatedModel
+
+ROWS, MARGIN = 24, 0.05
+_NEAR_TIE = 0.7  # nats: our token is at most twice as likely
+_SPARE_TOKENS = 16  # past the evaluated reply, which show whether the server would have gone on
+_SAMPLING = ("temperature", *FILTERS, "repetition_penalty", "presence_penalty", "frequency_penalty")
+_LEVEL = 0.01  # for what only a test can show of sampled replies
+
+
+@dataclass(frozen=True)
+class Verification:
+    same: int
+    of: int
+    cause: Cause | None
+    passed: bool
+    evidence: list[str]
+
+
+class Verifier:
+    def __init__(self, spec: ExportSpec, client: Client, context: EvalContext, rows: int = ROWS) -> None:
+        assert spec.results
+        self._spec, self._client, self._context = spec, client, context
+        self._results: Results = spec.results
+        self._params, self._notes = Params.model_validate(spec.parameters), list[str]()
+        outputs = [
+            output
+            for output in self._results.by_set[spec.chosen.name]
+            if output.has_reply and len(output.turns) == 1 and not (output.error or output.repeat)
+        ]
+        if not outputs:
+            raise RequestError("This set has no reply of one turn to replay.")
+        outputs.sort(key=lambda output: -output.prompt_tokens)  # the longest is always among them
+        self._outputs = [outputs[at * len(outputs) // min(rows, len(outputs))] for at in range(min(rows, len(outputs)))]
+        self._cases = [self._results.cases[output.case_id] for output in self._outputs]
+
+    def verify(self, margin: float = MARGIN) -> Verification:
+        """Of a sampled set, greedy replies are compared, and then the sampled ones as a whole."""
+        served = self._served({})
+        if all(reply.error for reply in served) and not any(map(_is_too_long, served)):
+            raise HandlerError(f"Every request failed. The first: {served[0].error}")
+        plain = list(zip(self._outputs, served, strict=True))
+        if self._params.greedy and all(is_same(*pair) for pair in plain):
+            warning = by_lengths(plain)
+            return Verification(len(plain), len(plain), None, True, [f"But: {warning.evidence}"] if warning else [])
+        stated = self._served({name: getattr(self._params, name) for name in _SAMPLING} | {"temperature": 0})
+        renderings = self._client.rendered(self._cases[-1])
+        self._client.close()
+        greedy = self._outputs if self._params.greedy else self._model.replies(self._cases, {"temperature": 0})
+        pairs = list(zip(greedy, stated, strict=True))
+        diagnosis = self._of_prompts(plain, renderings) or by_endings(pairs) or self._of_replies(plain, pairs)
+        passed = diagnosis is None or diagnosis.cause == "precision"
+        if passed and (scores := self._scores(served)):
+            name, ours, theirs = scores
+            drop = self._results.sign(name) * (fmean(ours) - fmean(theirs))
+            self._notes.append(f"On these rows, {name} was {fmean(ours):.3f}, and is {fmean(theirs):.3f} as served.")
+            if drop > margin + 1e-9 and (self._params.greedy or paired(ours, theirs).p < _LEVEL):
+                self._notes.append(f"That is more than the margin of {margin:g}.")
+                passed, diagnosis = False, diagnosis or Diagnosis("sampling", "Only the sampled replies score lower.")
+        same = sum(is_same(*pair) for pair in (plain if self._params.greedy else pairs))
+        evidence = [diagnosis.evidence] if diagnosis else []
+        return Verification(
+            same, len(plain), diagnosis and diagnosis.cause, passed, [*evidence, *dict.fromkeys(self._notes)]
+        )
+
+    @cached_property
+    def _model(self) -> "EvaluatedModel":
+        from evals.export.evaluated import EvaluatedModel  # it imports torch, which takes seconds
+
+        return EvaluatedModel(self._spec)
+
+    def _served(self, stated: dict[str, Any]) -> list[Generated]:
+        """No folder carries a constraint or a row's own parameters, so a plain client sends those too."""
+        replies = []
+        for case, output in zip(self._cases, self._outputs, strict=True):
+            constraint = {name: self._spec.parameters[name] for name in CONSTRAINTS if self._spec.parameters.get(name)}
+            own = constraint | self._spec.parameters_of(case)
+            unsent = [name for name, value in own.items() if not self._client.can_send(name, value)]
+            self._notes += [f"This server's API cannot carry {name}, so it was not sent." for name in unsent]
+            length = output.new_tokens if self._params.greedy else self._params.max_new_tokens
+            sendable = {name: value for name, value in (stated | own).items() if self._client.can_send(name, value)}
+            limit = {"max_new_tokens": length + _SPARE_TOKENS}
+            replies.append((self._client.state if stated else self._client.ask)(case, sendable | limit))
+        return replies
+
+    def _of_prompts(self, pairs: Pairs, rendering: str | None) -> Diagnosis | None:
+        if refusal := next((reply.error for _, reply in pairs if _is_too_long(reply)), None):
+            return Diagnosis("truncated", f"The server refuses the longest prompt: {refusal}")
+        diagnosis = by_lengths(pairs)
+        if rendering is None or (diagnosis and diagnosis.cause == "truncated"):
+            return diagnosis
+        ours = self._model.prompt_text(self._cases[-1])
+        lacking = ours.removesuffix(rendering)
+        if not lacking or (not diagnosis and lacking != ours):  # its tokenizer adds the BOS
+            return diagnosis
+        at = max(0, Prefix.similarity(ours, rendering) - 30)
+        beside = f"\n  evaluated: {ours[at:][:200]!r}\n  served:    {rendering[at:][:200]!r}"
+        return Diagnosis("prompt", (diagnosis.evidence if diagnosis else "The server writes another prompt.") + beside)
+
+    def _of_replies(self, plain: Pairs, stated: Pairs) -> Diagnosis | None:
+        """Both ask the same prompts: as a plain client, and greedily with all parameters stated."""
+        if error := next((reply.error for _, reply in (*plain, *stated) if reply.error), None):
+            raise HandlerError(f"A request failed: {error}")
+        differing = {at: pair for at, pair in enumerate(stated) if not is_same(*pair)}
+        gaps = [self._model.gap(self._cases[at], *pair) for at, pair in differing.items()]
+        if (gaps and median(gaps) > _NEAR_TIE) or (len(stated) < 10 * sum(gap > 3 * _NEAR_TIE for gap in gaps)):
+            claim = f"Where replies part, our model finds the served token {median(gaps):.1f} nats less likely."
+            return Diagnosis("weights", claim + self._written_by_another(stated))
+        if another := self._written_by_another(stated):
+            return Diagnosis("weights", another.strip())
+        if evidence := self._sampling(plain, stated):
+            return Diagnosis(
+                "sampling", f"{evidence} State the parameters in the server's defaults, or in each request."
+            )
+        if not self._params.greedy and not gaps:
+            return None
+        return Diagnosis(
+            "precision", f"{len(gaps)} replies part only at near ties, by at most {max(gaps, default=0):.2f} nats."
+        )
+
+    def _sampling(self, plain: Pairs, stated: Pairs) -> str:
+        before, after = (sum(is_same(*pair) for pair in pairs) for pairs in (plain, stated))
+        if self._params.greedy:  # a near tie may fall either way from one request to the next
+            changed = [
+                self._model.gap(case, ours, reply)
+                for case, (ours, reply), (_, again) in zip(self._cases, plain, stated, strict=True)
+                if not is_same(ours, reply) and reply.text != again.text
+            ]
+            is_sampling = after > before and (len(changed) > len(plain) / 4 or max(changed, default=0) > _NEAR_TIE)
+            return f"With the parameters stated, {after} replies are as evaluated." if is_sampling else ""
+        ours, theirs = (
+            [self._model.surprise(case, pair[side]) for case, pair in zip(self._cases, plain, strict=True)]
+            for side in (0, 1)
+        )
+        difference = paired(theirs, ours)
+        return (
+            f"It samples {'more' if difference.mean > 0 else 'less'} freely than the set did."
+            if difference.p < _LEVEL
+            else ""
+        )
+
+    def _written_by_another(self, stated: Pairs) -> str:
+        served = {case.id: reply for case, (_, reply) in zip(self._cases, stated, strict=True)}
+        counts = {
+            name: sum(
+                is_same(output, served[output.case_id])
+                for output in outputs
+                if output.case_id in served and not output.repeat
+            )
+            for name, outputs in self._results.by_set.items()
+            if self._results.set_named(name).recipe == self._spec.chosen.recipe and name != self._spec.chosen.name
+        }
+        name = max(counts, key=counts.__getitem__, default="")
+        is_another = name and counts[name] > max(len(stated) / 2, sum(is_same(*pair) for pair in stated))
+        return f" {counts[name]} replies are those of the set {name}." if is_another else ""
+
+    def _scores(self, served: list[Generated]) -> tuple[str, list[float], list[float]] | None:
+        """By the first scorer that needs neither a model nor the user's code."""
+        results = self._results
+        specs = [spec for spec in results.manifest.spec.get("scorers", ()) if not runs_code(spec)]
+        for name in (
+            name for name, info in results.scores.items() if not info.loads_model and info.evidence != "likelihood"
+        ):
+            with suppress(RequestError):
+                spec = next((spec for spec in specs if spec.partition(":")[0] == name), name)
+                scoring = Scoring.choose([spec], [*results.cases.values()], classes=results.manifest.mapping.classes)
+                samples = [
+                    Sample(_as_served(output, reply), case, self._spec.chosen)
+                    for output, reply, case in zip(self._outputs, served, self._cases, strict=True)
+                    if name in output.scores
+                ]
+                if theirs := [output.scores.get(name, 0.0) for output in scoring.at_once(samples, self._context)]:
+                    return name, [output.scores[name] for output in self._outputs if name in output.scores], theirs
+        return None
+
+
+def _as_served(output: Output, reply: Generated) -> Output:
+    served = {} if is_same(output, reply) else {"turns": reply.turns, "finish_reason": reply.finish_reason}
+    return output.model_copy(update=served | {"score_key": ""})
+
+
+def _is_too_long(reply: Generated) -> bool:
+    return "context" in (reply.error or "").lower()

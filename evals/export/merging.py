@@ -1,0 +1,39 @@
+"""The evaluated weights as one plain model."""
+
+import shutil
+from pathlib import Path
+
+import torch
+
+from evals.export.spec import ExportSpec
+from evals.export.weights import settings_of
+from evals.types.notes import Note
+from handler_core.models.loading import load, stored_dtype
+from handler_core.models.sources import fetch
+from handler_core.models.vocabulary import Vocabulary
+from handler_core.prompts.encoder import PromptEncoder
+
+
+def save_merged(spec: ExportSpec, folder: Path) -> tuple[PromptEncoder, list[Note]]:
+    """In the type that the base is stored in, and merged in place. The encoder is that of the evaluated set."""
+    settings, notes = settings_of(spec), []
+    base = settings.base or settings.model, settings.base_revision or settings.revision
+    dtype = stored_dtype(*base)
+    if settings.quantization != "4bit":
+        changed = {"quantization": None, "device": "cpu", "dtype": "bfloat16" if dtype == torch.bfloat16 else "auto"}
+        settings = settings.model_copy(update=changed)
+    loaded = load(settings, dequantized=True)
+    if adapter := loaded.adapters.choose(None, spec.parameters.get("adapter_scale", 1.0)):
+        loaded.adapters.merge(adapter)
+        notes.append(Note(f"Merging the adapter rounds the weights to {str(dtype).removeprefix('torch.')}."))
+    if spec.model.quantization == "int8":
+        notes.append(Note("It was evaluated in int8, and is exported unquantized. A server quantizes in its own way."))
+    elif spec.model.quantization:
+        notes.append(Note(f"The weights hold the values that they had in {spec.model.quantization}, at full size."))
+    tokenizer = loaded.tokenizers[loaded.adapters.default]
+    loaded.model.generation_config = type(loaded.model.generation_config)()  # ours is written afterwards
+    loaded.model.to(dtype).save_pretrained(folder, max_shard_size="1GB")
+    tokenizer.save_pretrained(folder)
+    if sentencepiece := fetch(*base, "tokenizer.model"):  # GGUF converters read this one
+        shutil.copyfile(sentencepiece, folder / "tokenizer.model")
+    return PromptEncoder(Vocabulary(tokenizer, loaded.model), settings), notes

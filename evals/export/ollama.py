@@ -1,0 +1,99 @@
+"""A model folder with a Modelfile. Every value is stated, since Ollama's own defaults are not neutral."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from evals.backends.ollama import OllamaApi
+from evals.export.card import write_file
+from evals.export.carried import MARK, CarriedRecipe
+from evals.export.chat_templates import ONE_MESSAGE, evaluated_text
+from evals.export.model import context_of, edit_json, notes_on, save_model
+from evals.export.spec import ExportSpec
+from evals.types.notes import Note
+from handler_core.params import Params
+from handler_core.prompts.messages import Message
+
+if TYPE_CHECKING:
+    from handler_core.prompts.encoder import PromptEncoder
+
+# Those that its converter reads from the files that we write.
+_CONVERTED = ("LlamaForCausalLM", "Qwen2ForCausalLM", "GemmaForCausalLM", "Gemma2ForCausalLM", "MixtralForCausalLM")
+_SYSTEM, _ASKED, _ANSWERED = "SYSTEM7MARK", "ASKED7MARK", "ANSWERED7MARK"
+
+
+def write_ollama(spec: ExportSpec, folder: Path) -> list[Note]:
+    carried, params = CarriedRecipe(spec), Params.model_validate(spec.parameters)
+    encoder, _, notes = save_model(carried, folder)
+    tokenizer = encoder.vocabulary.tokenizer
+    # Ollama's tokenizer adds the BOS, so its template must not.
+    start = tokenizer.decode(encoder.vocabulary.start_ids)
+    adds_bos = bool(start) and _text(carried, encoder, ONE_MESSAGE).startswith(start)
+    edit_json(folder / "tokenizer_config.json", lambda config: config | {"add_bos_token": adds_bos})
+    template, takes_history = _go_template(carried, encoder, start if adds_bos else "")
+
+    needs_gguf = json.loads((folder / "config.json").read_bytes())["architectures"][0] not in _CONVERTED
+    values = {theirs: getattr(params, ours) for ours, theirs in OllamaApi.names.items() if ours not in ("seed", "stop")}
+    values |= {"num_ctx": context_of(spec), "repeat_last_n": context_of(spec)}
+    ends = tokenizer.convert_ids_to_tokens([*spec.model.token_ids["eos_token_id"], *params.eos_token_id])
+    stops = [*dict.fromkeys([*ends, *params.stop])]
+    lines = [f"FROM {'./model.gguf' if needs_gguf else '.'}", f'TEMPLATE """{template}"""']
+    lines += [f"PARAMETER {name} {value}" for name, value in values.items()]
+    lines += [f'PARAMETER stop """{stop}"""' for stop in stops if _fits_in_quotes(stop)]
+    (folder / "Modelfile").write_text("\n".join(lines) + "\n", encoding="utf-8", newline="")
+
+    lost = [name for name in params.changed() if name not in (*OllamaApi.names, "eos_token_id")]
+    duties = carried.duties(lost) | ({} if all(map(_fits_in_quotes, stops)) else {"stop": stops})
+    write_file(folder / "README.md", "ollama.md.jinja", spec, duties=duties, needs_gguf=needs_gguf)
+    if untaken := [name for name in duties if name in lost and name != "json_schema"]:
+        notes.append(Note(f"Ollama has no way to take {', '.join(untaken)}, so replies may differ from the run's."))
+    if not takes_history or any(case.tools for case in spec.cases):
+        notes.append(
+            Note(f"The Modelfile's template has no place for tools{'' if takes_history else ' or earlier turns'}.")
+        )
+    step = "Make model.gguf as its README.md shows, then run" if needs_gguf else "Run"
+    return [*notes, *notes_on(duties), Note(f"{step} `ollama create NAME` in that folder.")]
+
+
+def _go_template(carried: CarriedRecipe, encoder: "PromptEncoder", bos: str) -> tuple[str, bool]:
+    """It is cut out of the evaluated prompt. With whether it shows earlier turns."""
+
+    def text(*earlier: Message, with_template: bool = False) -> str:
+        return _text(carried, encoder, [*earlier, *ONE_MESSAGE], with_template).removeprefix(bos)
+
+    head, _, tail = text().partition(MARK)
+    opening = _literal(head)
+    before, found, after = text({"role": "system", "content": _SYSTEM}).partition(MARK)[0].partition(_SYSTEM)
+    if found:
+        with_system = _literal(before) + "{{ .System }}" + _literal(after)
+        opening = "{{ if .System }}" + with_system + "{{ else }}" + opening + "{{ end }}"
+    longer = text({"role": "user", "content": _ASKED}, {"role": "assistant", "content": _ANSWERED})
+    after_question, _, after_answer = longer.removeprefix(head + _ASKED).removesuffix(MARK + tail).partition(_ANSWERED)
+    takes_history = longer == f"{head}{_ASKED}{after_question}{_ANSWERED}{after_answer}{MARK}{tail}"
+    last = "{{ .Content }}".join(map(_literal, text(with_template=True).removeprefix(head).split(MARK)))
+    turns = f"{{{{ if eq (len (slice $.Messages $i)) 1 }}}}{last}"
+    for role, ending in (("user", after_question), ("assistant", after_answer)) if takes_history else ():
+        turns += f"{{{{ else if eq .Role `{role}` }}}}{{{{ .Content }}}}{_literal(ending)}"
+    return f"{opening}{{{{ range $i, $_ := .Messages }}}}{turns}{{{{ end }}}}{{{{ end }}}}", takes_history
+
+
+def _text(carried: CarriedRecipe, encoder: "PromptEncoder", messages: list[Message], with_template: bool = True) -> str:
+    return evaluated_text(encoder, carried.prompt_for(messages, with_template=with_template), carried.spec.parameters)
+
+
+def _literal(text: str) -> str:
+    """A Go string in plain ASCII, without the quotes that would end the Modelfile's own."""
+    escaped = (
+        "\\n"
+        if character == "\n"
+        else character
+        if " " <= character <= "~" and character not in '"\\'
+        else f"\\U{ord(character):08x}"
+        for character in text
+    )
+    return '{{ "' + "".join(escaped) + '" }}' if text else ""
+
+
+def _fits_in_quotes(text: str) -> bool:
+    """A Modelfile has no escapes, and drops what cannot be printed."""
+    return '"' not in text and text.replace("\n", "").isprintable()
