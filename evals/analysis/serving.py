@@ -39,8 +39,8 @@ def by_lengths(pairs: Pairs) -> Diagnosis | None:
         return Diagnosis("truncated", f"{claim} Raise its context length.")
     if 2 * sum(ours != theirs for ours, theirs in counts) > len(counts):
         ours, theirs = next(pair for pair in counts if pair[0] != pair[1])
-        guess = "It may add a second BOS." if theirs == ours + 1 else "It has another template or system prompt."
-        return Diagnosis("prompt", f"A prompt of {ours:,} tokens has {theirs:,} on the server. {guess}")
+        guess = " It may add a second BOS." if theirs == ours + 1 else ""
+        return Diagnosis("prompt", f"A prompt of {ours:,} tokens has {theirs:,} on the server.{guess}")
     return None
 
 

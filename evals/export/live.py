@@ -24,8 +24,10 @@ if TYPE_CHECKING:
 
 ROWS, MARGIN = 24, 0.05
 _NEAR_TIE = 0.7  # nats: our token is at most twice as likely
+_UNLIKELY = 0.15  # nats a token; rounding stays far below
 _SPARE_TOKENS = 16  # past the evaluated reply, which show whether the server would have gone on
 _SAMPLING = ("temperature", *FILTERS, "repetition_penalty", "presence_penalty", "frequency_penalty")
+_GGUF = "Make the GGUF with llama.cpp's converter, which knows more tokenizers than Ollama's."
 _LEVEL = 0.01  # for what only a test can show of sampled replies
 
 
@@ -112,8 +114,10 @@ class Verifier:
             return diagnosis
         ours = self._model.prompt_text(self._cases[-1])
         lacking = ours.removesuffix(rendering)
-        if not lacking or (not diagnosis and lacking != ours):  # its tokenizer adds the BOS
-            return diagnosis
+        if not lacking and diagnosis:
+            return Diagnosis("prompt", f"{diagnosis.evidence} The text is the same, so its tokenizer differs. {_GGUF}")
+        if not diagnosis and lacking != ours:  # it lacks at most the BOS, which its tokenizer adds
+            return None
         at = max(0, Prefix.similarity(ours, rendering) - 30)
         beside = f"\n  evaluated: {ours[at:][:200]!r}\n  served:    {rendering[at:][:200]!r}"
         return Diagnosis("prompt", (diagnosis.evidence if diagnosis else "The server writes another prompt.") + beside)
@@ -126,6 +130,13 @@ class Verifier:
         gaps = [self._model.gap(self._cases[at], *pair) for at, pair in differing.items()]
         if (gaps and median(gaps) > _NEAR_TIE) or (len(stated) < 10 * sum(gap > 3 * _NEAR_TIE for gap in gaps)):
             claim = f"Where replies part, our model finds the served token {median(gaps):.1f} nats less likely."
+            return Diagnosis("weights", claim + self._written_by_another(stated))
+        excess = [
+            self._model.surprise(self._cases[at], served) - self._model.surprise(self._cases[at], ours)
+            for at, (ours, served) in differing.items()
+        ]
+        if 2 * len(excess) > len(stated) and fmean(excess) > _UNLIKELY:  # to an unsure model, every parting is a tie
+            claim = f"Our model finds the served tokens {fmean(excess):.2f} nats less likely than its own."
             return Diagnosis("weights", claim + self._written_by_another(stated))
         if another := self._written_by_another(stated):
             return Diagnosis("weights", another.strip())

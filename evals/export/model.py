@@ -28,6 +28,7 @@ _LLAMA_FLAGS = {
     "repetition_penalty": "--repeat-penalty",
     "max_new_tokens": "-n",
 }
+_LLAMA_SAMPLERS = "penalties;temperature;top_k;top_p;min_p;typ_p"  # in transformers' order
 # generation_config.json holds these, and only transformers reads them there.
 _READ_ONLY_BY_TRANSFORMERS = ("stop_strings", "min_new_tokens", "no_repeat_ngram_size", "suppress_tokens", "logit_bias")
 
@@ -38,14 +39,8 @@ def write_model(spec: ExportSpec, folder: Path) -> list[Note]:
     params, context = Params.model_validate(spec.parameters), context_of(spec)
     lost += [name for name in params.changed() if name in _READ_ONLY_BY_TRANSFORMERS or group_of(name) == "generate"]
     flags = [part for name, flag in _LLAMA_FLAGS.items() for part in (flag, str(getattr(params, name)))]
-    flags += [
-        "-c",
-        str(context),
-        "--repeat-last-n",
-        "-1",
-        "--samplers",
-        "penalties;temperature;top_k;top_p;min_p;typ_p",
-    ]
+    flags += ["-c", str(context), "--repeat-last-n", "-1", "--samplers", _LLAMA_SAMPLERS]
+    flags += [part for stop in params.stop for part in ("-r", stop.replace("\\", "\\\\").replace("\n", "\\n"))]
     duties = carried.duties(lost)
     write_file(
         folder / "README.md", "model.md.jinja", spec, duties=duties, context=context, llama_flags=shlex.join(flags)

@@ -51,8 +51,22 @@ def write_ollama(spec: ExportSpec, folder: Path) -> list[Note]:
         notes.append(
             Note(f"The Modelfile's template has no place for tools{'' if takes_history else ' or earlier turns'}.")
         )
+    if not needs_gguf and _is_split_otherwise(folder):
+        notes.append(
+            Note(
+                "Ollama's converter does not know this tokenizer, and splits some punctuation otherwise. "
+                "If `verify` shows that to matter, start from a GGUF, as the README.md says."
+            )
+        )
     step = "Make model.gguf as its README.md shows, then run" if needs_gguf else "Run"
     return [*notes, *notes_on(duties), Note(f"{step} `ollama create NAME` in that folder.")]
+
+
+def _is_split_otherwise(folder: Path) -> bool:
+    """Ollama knows a byte-level tokenizer by the pattern that it splits words with."""
+    steps = json.loads((folder / "tokenizer.json").read_bytes()).get("pre_tokenizer") or {}
+    kinds = {step.get("type") for step in steps.get("pretokenizers", [steps])}
+    return "ByteLevel" in kinds and "Split" not in kinds
 
 
 def _go_template(carried: CarriedRecipe, encoder: "PromptEncoder", bos: str) -> tuple[str, bool]:

@@ -112,3 +112,10 @@ def bytes_held(weight: Any) -> int:
     if held := getattr(weight, "held", None):
         return int(getattr(held.source, "panels", held.source).nbytes)
     return int(getattr(weight, "qdata", weight).nbytes)
+
+
+def keep_4bit_layout(model: Any) -> None:
+    """On some CPUs, bitsandbytes would repack its weights at their first use, and then multiply in bfloat16."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False

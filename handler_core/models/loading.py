@@ -18,7 +18,7 @@ from handler_core import compat
 from handler_core.errors import LoadError
 from handler_core.models.adapter_files import AdapterFiles, base_model_of
 from handler_core.models.adapters import Adapters
-from handler_core.models.devices import placement_of
+from handler_core.models.devices import keep_4bit_layout, placement_of
 from handler_core.models.sources import (
     TOKENIZER_FILES,
     adapter_folder,
@@ -114,6 +114,8 @@ def _load_model(name: str, revision: str | None, settings: Settings, adapters: l
             f"{name} lacks {len(missing)} weights of {type(model).__name__}, "
             f"such as {missing[0]}, which would be random.{found}"
         )
+    if model.dtype == torch.float32:
+        keep_4bit_layout(model)
     return model.eval()
 
 

@@ -1,5 +1,6 @@
 """A folder answers as transformers and peft would, or is refused with its real cause."""
 
+from handler_core.models.devices import keep_4bit_layout
 import importlib.util
 import json
 from pathlib import Path
@@ -215,6 +216,7 @@ def test_4bit_answers_as_qlora_trains(tmp_path):
     save_adapter(tmp_path, base, 1)
     config = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
     model = hf.AutoModelForCausalLM.from_pretrained(base, quantization_config=config, device_map="cpu")
+    keep_4bit_layout(model)
     core = serve(tmp_path, quantization="4bit")
     assert ours(core) == generate(PeftModel.from_pretrained(model, tmp_path), PROMPT, 16) != pefts(base, tmp_path)
     assert (core.info.dtype, core.info.quantization, core.info.libraries) == ("float32", "4bit", ["bitsandbytes"])

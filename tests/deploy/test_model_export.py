@@ -23,7 +23,7 @@ from tests.evals.test_mapping import run
 from tests.helpers import served, user
 from tests.models import tiny_core, tiny_model, tiny_tokenizer
 
-ROWS = [{"question": f"What is secret {n}?", "topic": "sums", "answer": "yes"} for n in range(8)]
+ROWS = [{"question": f"What is zebra {n}?", "topic": "sums", "answer": "yes"} for n in range(8)]
 RECIPE = {
     "system": 'Say "{{ 7 * 7 }}" {% endif %} \\n é',
     "template": "Q: {question} }} {#",
@@ -83,7 +83,7 @@ def test_every_export_has_a_card_and_names_what_it_cannot_carry(tmp_path, tiny_d
     evals.evaluate(ROWS, {"s": values}, model=tiny_dir, scorers="exact", out=tmp_path / "run")
     said, card = export(tmp_path, to), ModelCard.load(tmp_path / to / "README.md")
     assert (
-        card.data.eval_results[0].metric_type == "exact" and "On 8 rows" in card.text and "secret" not in card.content
+        card.data.eval_results[0].metric_type == "exact" and "On 8 rows" in card.text and "zebra" not in card.content
     )
     assert to not in ("model", "ollama") or "cannot carry: choices; this template, filled in" in said
 
@@ -104,7 +104,7 @@ def test_an_export_holds_only_the_chosen_adapter(tmp_path, adapter_dirs):
 @pytest.mark.parametrize("temperature", [0, 0.7])
 @pytest.mark.parametrize("seed", [0, 1])
 def test_verify_knows_other_weights(tmp_path, tiny_dir, temperature, seed):
-    common = {"max_new_tokens": 8, "temperature": temperature}
+    common = {"max_new_tokens": 8, "temperature": temperature, "regex": "[a-z ]{20}"}
     evals.evaluate(ROWS, model=tiny_dir, common=common, out=tmp_path)
     core = tiny_core(model=tiny_model(seed=seed))
     core.info.defaults.update(common | {"do_sample": True})

@@ -4,11 +4,14 @@ import json
 import re
 import shlex
 
+import httpx
 import pytest
+from transformers import AutoTokenizer
 
 import evals
 from tests.deploy.real_servers import Ollama, llama_server
 from tests.evals.test_cli import cli
+from tests.helpers import user
 from tests.models import SMOL
 
 PLACES = [
@@ -19,10 +22,10 @@ PLACES = [
     "Österreich",
     "Canada",
     "Egypt",
-    "the land of " + "very " * 120 + "old Rome",
+    "the land of " + "very " * 60 + "old Rome",
 ]
 RECIPE = {
-    "system": 'Answer briefly. {{ .System }} {% raw %} """ \\n `é\u00a0',
+    "system": "Answer briefly. Be kind.",
     "template": "Name the capital of {question}, and a fact.",
     "shots": [{"question": "Spain", "answer": "The capital is Madrid. It is high up."}],
     "prefill": "The capital",
@@ -58,7 +61,7 @@ def test_ollama_answers_as_evaluated(shipped):
     ("cause", "pattern", "replacement"),
     [
         ("prompt", "Answer briefly. ", ""),
-        ("truncated", r"num_ctx \d+", "num_ctx 160"),
+        ("truncated", r"num_ctx \d+", "num_ctx 96"),
         ("stop", r'PARAMETER stop """\."""', ""),
         ("sampling", r"temperature \S+", "temperature 5"),
     ],
@@ -69,6 +72,19 @@ def test_a_broken_ollama_gets_its_cause(shipped, cause, pattern, replacement):
     ollama.create(cause, home, re.sub(pattern, replacement, modelfile))
     found = verified(home, f"{ollama.url}/v1", "--model", cause)
     assert (found["code"], found["cause"]) == (1, cause), found
+
+
+def test_text_stays_text_in_a_modelfile(shipped, tmp_path):
+    system, ollama = '{{ .System }} {% raw %} """ \\n `é\u00a0.', shipped[1]
+    evals.evaluate(["Hi"], model=SMOL, system=system, common={"max_new_tokens": 1}, out=tmp_path / "run")
+    assert "splits some" in cli("export", tmp_path / "run", "--to", "ollama", "--out", tmp_path / "out").stdout
+    modelfile = (tmp_path / "out/Modelfile").read_text().replace("FROM .", f"FROM {ollama.gguf_of('good')}")
+    ollama.create("odd", tmp_path, modelfile)
+    body = {"model": "odd", "messages": user("Hi"), "stream": False, "_debug_render_only": True}
+    rendered = httpx.post(f"{ollama.url}/api/chat", json=body, timeout=60).json()["_debug_info"]["rendered_template"]
+    chat = [{"role": "system", "content": system}, *user("Hi")]
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    assert rendered == tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
 
 
 def test_llama_server_answers_as_evaluated_with_the_readmes_flags(shipped):
