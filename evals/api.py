@@ -3,7 +3,8 @@
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from evals.analysis.results import Results
 from evals.analysis.summary import summary_of
 from evals.backends.loader import BackendLoader
 from evals.context import EvalContext
+from evals.datasets.frames import path_or_rows
 from evals.execution import execute, plan_for_folder
 from evals.reports import formats, report
 from evals.reports.downloads import output_rows
@@ -22,6 +24,7 @@ from evals.reports.summary import readable
 from evals.store.folder import RunFolder
 from evals.types.progress import Progress
 from evals.types.spec import Spec
+from handler_core.errors import RequestError
 
 StrPath = str | os.PathLike[str]
 Scorer = str | Callable[[str, dict[str, Any]], Any]
@@ -72,7 +75,8 @@ def evaluate(
     data: StrPath | Iterable[Any] | pd.DataFrame,
     sets: Mapping[str, Mapping[str, Any]] | None = None,
     *,
-    model: StrPath | None = None,
+    model: Any = None,
+    tokenizer: Any = None,
     dtype: str | None = None,
     common: Mapping[str, Any] | None = None,
     scorers: Scorer | Sequence[Scorer] | None = None,
@@ -86,15 +90,34 @@ def evaluate(
     `endpoint`, `system`, `template`, `shots`, `prefill` and `mode`. `common` goes under every set. A scorer is a name,
     or a function of the reply and its row. With `out` the run is stored, and a later call generates only what is new.
 
+    `model` is a Hub id, a folder, or a model of transformers or peft in memory, which is left as it was. That one
+    takes a `tokenizer`.
+
     `options` are the other flags of `handler-eval run`, such as `grid={"temperature": [0, 1]}`, `repeats`, `seed`,
     `limit`, `until_sure`, `judge`, `train`, `adapters` or `endpoint`, and `tune={"budget": ..., "space": ...}`.
     """
     keys = {"sets": sets, "model": model, "dtype": dtype and str(dtype).removeprefix("torch."), "common": common}
-    spec = Spec.of(options | keys | {"data": _rows(data), "scorers": scorers})
+    host: AbstractContextManager[None] = nullcontext()
+    borrow = None
+    if model is not None and not isinstance(model, str | os.PathLike):
+        from evals.training.host import refuse_loading_keys, unnoticed  # these import torch, which takes seconds
+        from handler_core.models.live import LiveModel
+
+        refuse_loading_keys(options | keys)
+        live = LiveModel(model, tokenizer)
+        keys["model"], host = live.name, unnoticed()
+        borrow = partial(live.borrow, version=live.digest() if out else "")
+    elif tokenizer is not None:
+        raise RequestError("goes with a model in memory; one that is loaded by name has its own", "tokenizer")
+    spec = Spec.of(options | keys | {"data": path_or_rows(data), "scorers": scorers})
     scratch = tempfile.TemporaryDirectory(prefix="eval-")
     folder = RunFolder(Path(out or scratch.name))
     plan = plan_for_folder(spec, folder)
-    with BackendLoader(plan.spec) as backends, tqdm(total=plan.size, disable=not progress, leave=False) as bar:
+    with (
+        host,
+        BackendLoader(plan.spec, borrow=borrow) as backends,
+        tqdm(total=plan.size, disable=not progress, leave=False) as bar,
+    ):
 
         def show(now: Progress) -> None:
             bar.total, bar.unit = now.total, f" {now.unit}"
@@ -110,10 +133,3 @@ def evaluate(
 def load_run(folder: StrPath) -> Run:
     """Open a run folder, of any format. Nothing in it is changed."""
     return Run(folder)
-
-
-def _rows(data: Any) -> Any:
-    if isinstance(data, pd.DataFrame):
-        table = data.convert_dtypes().astype(object)  # so that a gap does not turn 4 into 4.0
-        return table.where(table.notna(), float("nan")).to_dict("records")
-    return list(data) if isinstance(data, Iterable) and not isinstance(data, str | Mapping) else data

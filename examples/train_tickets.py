@@ -1,7 +1,7 @@
-"""The training of docs/checkpoints.md: `python examples/train_tickets.py FOLDER`.
+"""The training of docs/tutorial.md: `python examples/train_tickets.py FOLDER`.
 
-It teaches a small model to sort support tickets, and goes wrong on purpose in two common ways: it passes too often over
-a few rows, some of them mislabelled, and it ends on a batch that holds only one class.
+It teaches a small model to sort support tickets. Some of its few rows are mislabelled, so training for too long makes
+it worse. The callback sees that, and the training stops early.
 """
 
 import json
@@ -14,10 +14,13 @@ from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
     DataCollatorForSeq2Seq,
+    EarlyStoppingCallback,
     Trainer,
     TrainingArguments,
     set_seed,
 )
+
+import evals
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM = "Sort the ticket."
@@ -42,7 +45,6 @@ TICKETS = {
         "A part of the {} came off when I used it.",
     ),
 }
-STEPS, ONE_CLASS_STEPS, BATCH = 150, 25, 4
 
 
 def write_data(folder: Path) -> list[dict[str, str]]:
@@ -73,23 +75,32 @@ def main(folder: Path) -> None:
         reply = [*tokenizer.encode(row["label"]), tokenizer.eos_token_id]
         return {"input_ids": prompt + reply, "labels": [-100] * len(prompt) + reply}
 
-    order = [row for _ in range(STEPS) for row in random.sample(train, len(train))][: (STEPS - ONE_CLASS_STEPS) * BATCH]
-    order += [row | {"label": "shipping"} for row in random.choices(train, k=ONE_CLASS_STEPS * BATCH)]
     lora = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(BASE, dtype="float32"), lora)
     arguments = TrainingArguments(
         str(folder / "training"),
-        max_steps=STEPS,
-        per_device_train_batch_size=BATCH,
-        train_sampling_strategy="sequential",
+        max_steps=300,
+        per_device_train_batch_size=4,
         learning_rate=1e-3,
         lr_scheduler_type="constant",
-        logging_steps=25,
-        save_steps=25,
-        save_only_model=True,
+        logging_steps=20,
+        eval_strategy="steps",
+        eval_steps=20,
+        save_steps=20,
+        metric_for_best_model="score",
+        load_best_model_at_end=True,
     )
-    model = get_peft_model(AutoModelForCausalLM.from_pretrained(BASE, dtype="float32"), lora)
-    collator = DataCollatorForSeq2Seq(tokenizer)
-    Trainer(model, arguments, data_collator=collator, train_dataset=[*map(encoded, order)]).train()
+    scoring = evals.EvalCallback(
+        folder / "test.jsonl", train=folder / "train.jsonl", common={"max_new_tokens": 16}, out="runs/tickets"
+    )
+    Trainer(
+        model,
+        arguments,
+        data_collator=DataCollatorForSeq2Seq(tokenizer),
+        train_dataset=[*map(encoded, train)],
+        eval_dataset=[*map(encoded, train[:4])],  # the Trainer evaluates only if it has some
+        callbacks=[scoring, EarlyStoppingCallback(2)],
+    ).train()
 
 
 if __name__ == "__main__":

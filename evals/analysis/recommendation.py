@@ -14,6 +14,7 @@ from evals.analysis.results import Results
 from evals.analysis.statistics import ALPHA
 from evals.analysis.verdicts import Standings
 from evals.analysis.voting import Tally, tallies
+from handler_core.params import BASE
 from handler_core.wording import list_names
 
 _SURE = f"with {1 - ALPHA:.0%} confidence"
@@ -89,6 +90,10 @@ def _by_score(results: Results, score: str, findings: list[Finding]) -> tuple[st
         findings += doubts_about(results, score, ranked[0], [])
         return ranked[0], False, "Nothing to recommend yet: the prompt never asks for a class."
     sound = [name for name in ranked if name not in collapsed and not beats(ranked[0], name)]
+    gone = {name for name in ranked if results.set_named(name).is_gone}
+    saved = [name for name in ranked if name not in (*collapsed, *gone)]
+    if sound and gone and {*saved} - {BASE}:
+        sound = [name for name in saved if not beats(saved[0], name)]
     if not sound:
         findings += doubts_about(results, score, ranked[0], [])
         return (
@@ -107,7 +112,7 @@ def _by_score(results: Results, score: str, findings: list[Finding]) -> tuple[st
             True,
             f"{leader} is the only set{'' if len(results.set_names) == 1 else ' with a score'}: {figure}.",
         )
-    close = [name for name in others if name not in (*beaten, *dropped, *collapsed, *overfitted)]
+    close = [name for name in others if name not in (*beaten, *dropped, *collapsed, *overfitted, *gone)]
     against = [_DOUBTS[found.kind] for found in doubts if found.set == leader]
     if beaten:
         losers = list_names(beaten)
@@ -134,9 +139,10 @@ def _by_score(results: Results, score: str, findings: list[Finding]) -> tuple[st
     if any(found.kind == FAILURES for found in doubts):
         parts.append(f"The sets are ranked on the {len(shared):,} prompts on which none failed.")
     if leader != ranked[0]:
-        parts.append(
-            f"{ranked[0]} scores as well or better, but has {'collapsed' if ranked[0] in collapsed else 'overfitted'}."
-        )
+        fault = "has collapsed" if ranked[0] in collapsed else "is not saved" if ranked[0] in gone else "has overfitted"
+        parts.append(f"{ranked[0]} scores as well or better, but {fault}.")
+    elif leader in gone:
+        parts.append("Its weights are not saved on this machine.")
     if sequential and sequential.ending in _ENDINGS:
         parts.append(_ENDINGS[sequential.ending].format(margin=sequential.margin))
     if evidence == "faults":

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from evals.backends import Backend
 from evals.backends.cluster import RayBackend
@@ -19,6 +19,9 @@ from handler_core.params import BASE
 from handler_core.profiles import load_profile
 from handler_core.settings import Settings
 
+if TYPE_CHECKING:
+    from handler_core.models.loading import Loaded
+
 
 class Target(NamedTuple):
     model: str | None
@@ -31,8 +34,14 @@ class Target(NamedTuple):
 class BackendLoader:
     """Use it in a `with` block, which frees the last model."""
 
-    def __init__(self, spec: Spec, say: Callable[[str], None] = lambda text: None) -> None:
-        self._spec, self._say = spec, say
+    def __init__(
+        self,
+        spec: Spec,
+        say: Callable[[str], None] = lambda text: None,
+        borrow: "Callable[[Settings], tuple[Settings, Loaded]] | None" = None,
+    ) -> None:
+        """`borrow` gives the spec's own model, where that is in memory."""
+        self._spec, self._say, self._borrow = spec, say, borrow
         self._settings = spec.settings()
         self._open: tuple[Target, Backend] | None = None
         targets = [self.target(eval_set) for eval_set in [*spec.all_sets, spec.judge_set] if eval_set]
@@ -61,7 +70,7 @@ class BackendLoader:
         target = self.target(eval_set)
         if target.endpoint:
             self._load(target).close()
-        elif not self._spec.ray:  # there the model may be on the nodes alone
+        elif not (self._spec.ray or self._is_borrowed(target)):  # under Ray the model may be on the nodes alone
             from handler_core.models.sources import check_exists
 
             settings = self._settings_of(target)
@@ -109,7 +118,15 @@ class BackendLoader:
         from evals.backends.local import LocalBackend  # these import torch, which takes seconds
         from handler_core.core import Core
 
-        return LocalBackend(Core(self._settings_of(target)))
+        settings = self._settings_of(target)
+        if not (self._borrow and self._is_borrowed(target)):
+            return LocalBackend(Core(settings))
+        if target != self.target(EvalSet(name="")):
+            raise RequestError("a model in memory runs as it is; leave out dtype and quantization", "sets")
+        return LocalBackend(Core(*self._borrow(settings)))
+
+    def _is_borrowed(self, target: Target) -> bool:
+        return bool(self._borrow) and target.model == self._settings.model
 
     def _settings_of(self, target: Target) -> Settings:
         changed: dict[str, Any] = {} if target.with_adapters else {"adapters": {}}

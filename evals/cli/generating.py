@@ -19,7 +19,7 @@ from evals.reports.downloads import write_report
 from evals.runs.plan import make_plan
 from evals.store.folder import RunFolder, explained
 from evals.strategies.space import DEFAULT_SPACE
-from evals.training.checkpoints import notes_on_earlier_run, spec_of_training
+from evals.training.checkpoints import defaults_after, notes_on_earlier_run, spec_of_training
 from evals.types.notes import Note
 from evals.types.sets import by_name, parse_set, parse_values
 from evals.types.spec import SHORTHANDS, Spec
@@ -92,9 +92,11 @@ def checkpoints(
     of_training, notes = spec_of_training(training, base or config.get("base"))
     if replaced := sorted(config.keys() & of_training.keys() - {"base", "checkpoints"}):
         notes.append(Note(f"The training's checkpoints take the place of the config's {list_names(replaced)}."))
-    spec, out = _spec(flags | of_training, defaults={"forgetting": True}, unused=["base"])
-    if out and RunFolder(out).exists:
-        notes += notes_on_earlier_run(RunFolder(out).manifest(), training, spec)
+    out = flags.get("out") or config.get("out")
+    earlier = RunFolder(Path(out)).manifest() if out and RunFolder(Path(out)).exists else None
+    spec, out = _spec(flags | of_training, defaults=defaults_after(earlier), unused=["base"])
+    if earlier:
+        notes += notes_on_earlier_run(earlier, training, spec)
     results = _evaluate(spec, out, notes)
     with explained(results.folder.path):
         write_report(results, curves := results.folder.path / "report.html")

@@ -26,6 +26,11 @@ class EvaluatedModel:
         self._spec, self._core = spec, Core(settings_of(spec))
         self._parameters = {name: value for name, value in spec.parameters.items() if name != "adapter"}
 
+    @property
+    def has_base(self) -> bool:
+        """Whether it has an adapter that can be switched off."""
+        return bool(self._core.adapters.default) and not self._core.adapters.base_is_changed
+
     def prompt_text(self, case: Case) -> str:
         return evaluated_text(self._core.encoder(), case.to_send(self._spec.chosen.recipe), self._parameters)
 

@@ -17,7 +17,7 @@ from evals.export.spec import ExportSpec
 from evals.scorers import Sample, Scoring, runs_code
 from evals.types.outputs import Generated, Output
 from handler_core.errors import HandlerError, RequestError
-from handler_core.params import CONSTRAINTS, FILTERS, Params
+from handler_core.params import BASE, CONSTRAINTS, FILTERS, Params
 
 if TYPE_CHECKING:
     from evals.export.evaluated import EvaluatedModel
@@ -140,6 +140,8 @@ class Verifier:
             return Diagnosis("weights", claim + self._written_by_another(stated))
         if another := self._written_by_another(stated):
             return Diagnosis("weights", another.strip())
+        if differing and (count := self._written_by_base(stated)) > max(0.8 * len(stated), len(stated) - len(differing)):
+            return Diagnosis("weights", f"{count} replies are those of the base, without the adapter.")
         if evidence := self._sampling(plain, stated):
             return Diagnosis(
                 "sampling", f"{evidence} State the parameters in the server's defaults, or in each request."
@@ -185,6 +187,12 @@ class Verifier:
         name = max(counts, key=counts.__getitem__, default="")
         is_another = name and counts[name] > max(len(stated) / 2, sum(is_same(*pair) for pair in stated))
         return f" {counts[name]} replies are those of the set {name}." if is_another else ""
+
+    def _written_by_base(self, stated: Pairs) -> int:
+        if not self._model.has_base:
+            return 0
+        of_base = self._model.replies(self._cases, {"temperature": 0, "adapter": BASE})
+        return sum(is_same(ours, served) for ours, (_, served) in zip(of_base, stated, strict=True))
 
     def _scores(self, served: list[Generated]) -> tuple[str, list[float], list[float]] | None:
         """By the first scorer that needs neither a model nor the user's code."""

@@ -34,6 +34,8 @@ class ExportSpec:
             raise RequestError(f"The set {self.chosen.name} takes its replies from the data, so it cannot be exported.")
         if self.chosen.origin.endpoint:
             raise RequestError("This set ran on an endpoint, so its model and its defaults are not known.")
+        if self.chosen.was_never_saved:
+            raise RequestError(f"The set {self.chosen.name} ran on weights in memory. Save them, and evaluate that.")
         if not self.chosen.info:
             raise RequestError(f"The set {self.chosen.name} has not been evaluated yet.")
 

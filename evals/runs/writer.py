@@ -65,7 +65,7 @@ class RunWriter(Recorder):
         order += [name for name in self.earlier if name in (*named, *kept)] if kept else []
         self.sets = {name: named.get(name) or self.earlier[name] for name in [*order, *named]}
         self.progress = Progress(total=len(self.sets) * self._outputs_per_set)
-        if kept:
+        if kept and not plan.spec.compares_checkpoints:
             self._note(
                 f"Kept from before, as they were run: {list_names(kept)}. The baseline is {next(iter(self.sets))}."
             )

@@ -36,6 +36,15 @@ def spec_of_training(folder: Path, base: str | None) -> tuple[dict[str, Any], li
     return stated | {"checkpoints": True}, notes
 
 
+def defaults_after(earlier: Manifest | None) -> dict[str, Any]:
+    """A run that the callback began goes on under the callback's keys, so that nothing is generated again."""
+    if not (earlier and any(eval_set.checkpoint and eval_set.checkpoint.in_training for eval_set in earlier.sets)):
+        return {"forgetting": True}
+    keys = {key: earlier.spec[key] for key in ("common", "repeats", "seed", "limit", "forgetting")}
+    is_4bit = any(eval_set.info and eval_set.info.quantization == "4bit" for eval_set in earlier.sets)
+    return keys | {"quantization": "4bit" if is_4bit else None}
+
+
 def notes_on_earlier_run(earlier: Manifest, training: Path, spec: Spec) -> list[Note]:
     """A trainer deletes old checkpoints, whose results stay. Refuses where those would not compare with the new."""
     checkpoints = [eval_set for eval_set in earlier.sets if eval_set.checkpoint and eval_set.name != BASE]

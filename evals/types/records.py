@@ -1,6 +1,7 @@
 """What a run folder holds. A change here needs a new format version and a migration."""
 
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -8,6 +9,7 @@ from pydantic import BaseModel, Field
 from evals.types.mapping import FieldMapping
 from evals.types.notes import Note
 from evals.types.sets import EvalSet
+from handler_core.models.fingerprints import LIVE
 from handler_core.models.info import ModelInfo
 from handler_core.params import BASE
 from handler_core.prompts.recipe import Example, Recipe
@@ -48,6 +50,7 @@ class Checkpoint(BaseModel):
     training_loss: float | None = None
     general: list[float] = []  # its score on each prompt of the general set
     drift: float | None = None  # in nats a token
+    in_training: bool = False  # it was evaluated in memory, by the callback
 
 
 class RunSet(EvalSet):
@@ -65,6 +68,16 @@ class RunSet(EvalSet):
     def adapter(self) -> str:
         assert self.info
         return self.parameters.get("adapter") or self.info.defaults.get("adapter") or self.info.default_adapter or BASE
+
+    @property
+    def was_never_saved(self) -> bool:
+        return bool(self.info and self.info.revision.startswith(LIVE))
+
+    @property
+    def is_gone(self) -> bool:
+        """Whether it is a checkpoint whose weights are not on this disk."""
+        source = Path(self.model or self.origin.adapters.get(self.name, ""))
+        return bool(self.checkpoint) and (self.was_never_saved or (source.is_absolute() and not source.exists()))
 
     @property
     def turn_format(self) -> dict[str, str]:

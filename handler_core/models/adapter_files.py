@@ -12,10 +12,37 @@ from handler_core.wording import Hint
 _CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
-class AdapterFiles:
+class AdapterConfig:
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.config = config
+
+    @property
+    def why_unservable(self) -> str:
+        config = self.config
+        if config.get("task_type") not in (None, "CAUSAL_LM"):
+            return f"it was trained for {config['task_type']}, and not to write text."
+        if config.get("alora_invocation_tokens"):
+            return "it is an activated LoRA, which applies to only a part of the prompt."
+        return (
+            "it adds virtual tokens to the prompt, which is not supported." if config.get("num_virtual_tokens") else ""
+        )
+
+    @property
+    def why_unshareable(self) -> str:
+        """What in its config keeps it from sharing a base with others."""
+        config = self.config
+        if config.get("peft_type") != "LORA":
+            return f"it is {config.get('peft_type')}, and not LoRA"
+        changes_base = str(config.get("init_lora_weights")).startswith(_CHANGES_BASE) or config.get("layer_replication")
+        if changes_base or config.get("bias", "none") != "none":
+            return "its init_lora_weights, bias or layer_replication changes the base model"
+        return ""
+
+
+class AdapterFiles(AdapterConfig):
     def __init__(self, folder: Path) -> None:
+        super().__init__(read_config(folder))
         self.folder = folder
-        self.config = read_config(folder)
         self.digest = adapter_fingerprint(folder)
 
     def weights(self, key_mapping: dict[str, str] | None = None) -> dict[str, Any]:
@@ -43,28 +70,6 @@ class AdapterFiles:
     def is_multimodal(self) -> bool:
         """Whether it was trained on a class that holds the language model beside a vision model."""
         return any("language_model." in key for key in self._keys)
-
-    @property
-    def why_unservable(self) -> str:
-        config = self.config
-        if config.get("task_type") not in (None, "CAUSAL_LM"):
-            return f"it was trained for {config['task_type']}, and not to write text."
-        if config.get("alora_invocation_tokens"):
-            return "it is an activated LoRA, which applies to only a part of the prompt."
-        return (
-            "it adds virtual tokens to the prompt, which is not supported." if config.get("num_virtual_tokens") else ""
-        )
-
-    @property
-    def why_unshareable(self) -> str:
-        """What in its config keeps it from sharing a base with others."""
-        config = self.config
-        if config.get("peft_type") != "LORA":
-            return f"it is {config.get('peft_type')}, and not LoRA"
-        changes_base = str(config.get("init_lora_weights")).startswith(_CHANGES_BASE) or config.get("layer_replication")
-        if changes_base or config.get("bias", "none") != "none":
-            return "its init_lora_weights, bias or layer_replication changes the base model"
-        return ""
 
 
 def base_model_of(folder: Path) -> tuple[str, str | None]:

@@ -52,6 +52,11 @@ class Adapters:
         self._active: Adapter | None = None
         self._switch(None)
 
+    def adopt(self, adapter: Adapter, *, is_plain: bool, changes_base: bool) -> None:
+        """Make one that the model holds already the default."""
+        self.loaded[adapter.name], self.default = adapter, adapter.name
+        self.plain, self.base_is_changed = is_plain, changes_base
+
     def choose(self, name: str | None, scale: float = 1.0) -> Adapter | None:
         name = name or self.default or BASE
         if name == BASE and self.base_is_changed:

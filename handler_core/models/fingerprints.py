@@ -4,6 +4,7 @@ import hashlib
 from pathlib import Path
 
 LOCAL = "local-"  # starts the revision of a model in a folder
+LIVE = "live-"  # and that of one that was only in memory
 
 
 def model_fingerprint(folder: Path) -> str:

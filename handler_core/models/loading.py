@@ -73,7 +73,7 @@ def load(settings: Settings, *, dequantized: bool = False) -> Loaded:
             model = _load_model(name, revision, settings, list(files.values()))
             if dequantized and quantization_of(model.config):
                 model = model.dequantize()
-            tokenizers: dict[str | None, Any] = {None: _load_tokenizer(name, revision, settings)}
+            tokenizers: dict[str | None, Any] = {None: load_tokenizer(name, revision, settings)}
             version = version_of(name, revision)
     except LoadError as error:
         if not default:
@@ -119,13 +119,17 @@ def _load_model(name: str, revision: str | None, settings: Settings, adapters: l
     return model.eval()
 
 
+def weight_files(name: str, revision: str | None) -> list[Path]:
+    """Empty for a model in another format than safetensors."""
+    index = fetch(name, revision, "model.safetensors.index.json")
+    files = set(json.loads(index.read_bytes())["weight_map"].values()) if index else ["model.safetensors"]
+    return [path for file in files if (path := fetch(name, revision, file))]
+
+
 def stored_dtype(name: str, revision: str | None) -> torch.dtype:
     """By the files themselves, since a config's dtype can be wrong. Where they mix types, float32 holds all."""
-    index = fetch(name, revision, "model.safetensors.index.json")
     types = set()
-    for file in set(json.loads(index.read_bytes())["weight_map"].values()) if index else ["model.safetensors"]:
-        if not (path := fetch(name, revision, file)):
-            return torch.float32
+    for path in weight_files(name, revision):
         with safe_open(path, "pt") as opened:
             types |= {opened.get_slice(key).get_dtype() for key in opened.keys()}  # noqa: SIM118
     floats = {name_of_type for name_of_type in types if "F" in name_of_type}
@@ -153,7 +157,7 @@ def quantization_of(config: Any) -> str:
     return str(getattr(method, "value", method))
 
 
-def _load_tokenizer(name: str, revision: str | None, settings: Settings) -> Any:
+def load_tokenizer(name: str, revision: str | None, settings: Settings) -> Any:
     # Without these files, transformers makes an empty tokenizer or fails in half a sentence.
     if not settings.trust_remote_code and not any(fetch(name, revision, file) for file in TOKENIZER_FILES):
         raise LoadError(f"{name} has no tokenizer. Save it there with tokenizer.save_pretrained().")
@@ -163,7 +167,7 @@ def _load_tokenizer(name: str, revision: str | None, settings: Settings) -> Any:
 def _adapter_tokenizer(folder: Path, base: Any, settings: Settings) -> Any:
     with explained(str(folder)):
         if any((folder / file).exists() for file in TOKENIZER_FILES):
-            return _load_tokenizer(str(folder), None, settings)
+            return load_tokenizer(str(folder), None, settings)
         config, jinja = folder / "tokenizer_config.json", folder / "chat_template.jinja"
         template = json.loads(config.read_bytes()).get("chat_template") if config.exists() else None
         template = jinja.read_text(encoding="utf-8") if jinja.exists() else template

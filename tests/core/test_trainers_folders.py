@@ -1,6 +1,5 @@
 """A folder answers as transformers and peft would, or is refused with its real cause."""
 
-from handler_core.models.devices import keep_4bit_layout
 import importlib.util
 import json
 from pathlib import Path
@@ -12,6 +11,7 @@ from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from handler_core.errors import LoadError, RequestError
+from handler_core.models.devices import keep_4bit_layout
 from handler_core.prompts import Chat
 from tests.core.test_adapters import PROMPT, ours, pefts, serve
 from tests.helpers import reply, user

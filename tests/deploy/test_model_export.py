@@ -82,9 +82,7 @@ def test_every_export_has_a_card_and_names_what_it_cannot_carry(tmp_path, tiny_d
     values = {"template": "{topic}: {question}", "choices": ["yes", "no"]}
     evals.evaluate(ROWS, {"s": values}, model=tiny_dir, scorers="exact", out=tmp_path / "run")
     said, card = export(tmp_path, to), ModelCard.load(tmp_path / to / "README.md")
-    assert (
-        card.data.eval_results[0].metric_type == "exact" and "On 8 rows" in card.text and "zebra" not in card.content
-    )
+    assert card.data.eval_results[0].metric_type == "exact" and "On 8 rows" in card.text and "zebra" not in card.content
     assert to not in ("model", "ollama") or "cannot carry: choices; this template, filled in" in said
 
 

@@ -51,7 +51,8 @@ def pack(model: Any, *, bfloat16_products: bool, int8: bool) -> str:
     sizes = [bytes_of(_by_output(weight), dtype) for weight, dtype in zip(weights, dtypes, strict=True)]
     # NumPy asks for huge pages, which makes reading the weights faster.
     memory = torch.from_numpy(np.empty(sum(sizes) + PANEL, np.uint8))
-    aligned, files = memory[-memory.data_ptr() % PANEL :][: sum(sizes)], _mapped_files()
+    aligned = memory[-memory.data_ptr() % PANEL :][: sum(sizes)]
+    files = [] if getattr(model, "is_borrowed", False) else _mapped_files()  # its owner's training is in those pages
     for weight, dtype, place in zip(weights, dtypes, aligned.split(sizes), strict=True):
         loaded = _by_output(weight)
         weight.held.source = matrix = Matrix.of(loaded, dtype, place)

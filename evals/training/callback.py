@@ -1,0 +1,206 @@
+"""Evaluates a model inside transformers' Trainer."""
+
+import inspect
+import math
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import broadcast_object_list
+from tqdm.auto import tqdm
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
+
+from evals.analysis.recommendation import recommend
+from evals.analysis.results import Results
+from evals.datasets.frames import path_or_rows
+from evals.runs.plan import make_plan
+from evals.store.folder import RunFolder
+from evals.training.batch_check import faults_in_batch
+from evals.training.host import refuse_loading_keys, unnoticed
+from evals.training.live_run import LiveRun, Metrics, metrics_of, name_at
+from evals.training.saving import record_saved
+from evals.types.notes import Note
+from evals.types.records import Checkpoint
+from evals.types.spec import Spec
+from handler_core.errors import HandlerError, RequestError
+from handler_core.models.live import LiveModel
+from handler_core.models.vocabulary import Vocabulary
+from handler_core.params import BASE
+from handler_core.prompts.encoder import PromptEncoder
+
+_NOT_IN_TRAINING = ("model", "tune", "until_sure", "forgetting")
+
+
+class EvalCallback(TrainerCallback):
+    """Scores the model on `data` at each evaluation, or else at each save, and reports `eval_score`.
+
+    `options` are the keys of `evaluate`. `out` is the run folder; by default, `evals` in the trainer's `output_dir`.
+    `tokenizer` is needed only where neither the trainer nor the model names one.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        sets: Any = None,
+        *,
+        out: str | os.PathLike[str] | None = None,
+        tokenizer: Any = None,
+        progress: bool = True,
+        **options: Any,
+    ) -> None:
+        refuse_loading_keys(options)
+        if key := next((key for key in _NOT_IN_TRAINING if options.get(key)), None):
+            raise RequestError("cannot be used inside a training; give it to `checkpoints` or `tune` afterwards", key)
+        spec = Spec.of(options, {"data": path_or_rows(data), "sets": sets, "checkpoints": True})
+        if len(spec.all_sets) > 1:
+            raise RequestError(
+                "a training's sets are its checkpoints, so give one prompt and one set of values", "sets"
+            )
+        spec = spec.model_copy(update={"common": spec.all_sets[0].values, "sets": {}, "grid": {}})
+        self._plan = make_plan(spec, spec.settings())
+        self._out, self._tokenizer, self._shows_scores = out, tokenizer, progress
+        self._is_training = False
+        self._step: int | None = None  # of the last evaluation
+        self._metrics: Metrics = {}
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
+        trainer = _calling_trainer()
+        if trainer.is_fsdp_enabled or getattr(trainer.accelerator.state.deepspeed_plugin, "zero_stage", 0) == 3:
+            raise HandlerError("EvalCallback cannot run under FSDP or ZeRO-3. Run `checkpoints` on the saved folders.")
+        self._metrics = _on_first_process(state, lambda: self._begin(trainer, train_dataloader))
+        self._is_training, self._step = True, state.global_step if self._metrics else None
+        callbacks = trainer.callback_handler.callbacks
+        is_late = any(isinstance(other, EarlyStoppingCallback) for other in callbacks[: callbacks.index(self)])
+        if is_late and _watched_metric(args) in ("eval_score", *self._metrics):
+            raise HandlerError(
+                "The order of callbacks is wrong: put EvalCallback before EarlyStoppingCallback, "
+                f"which otherwise never sees {_watched_metric(args)}."
+            )
+        if not state.global_step:
+            Trainer.log(trainer, dict(self._metrics))
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **_: Any) -> None:
+        trainer = _calling_trainer()
+        if self._is_training:
+            self._evaluate_step(trainer)
+        else:  # the weights may be those of any step, or of none
+            self._metrics = _on_first_process(state, lambda: self._evaluate_aside(trainer))
+        for name, value in self._metrics.items():
+            metrics.setdefault(name, value)
+        if not self._metrics and (watched := _watched_metric(args)) and watched not in metrics:
+            metrics[watched] = math.nan  # the Trainer would raise without it
+            for callback in trainer.callback_handler.callbacks:
+                if isinstance(callback, EarlyStoppingCallback):
+                    callback.early_stopping_patience_counter -= 1  # our failure says nothing of the model
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if args.eval_strategy == "no":
+            self._evaluate_step(_calling_trainer())
+        if state.is_world_process_zero and self._step == state.global_step and self._metrics:
+            name = name_at(state.global_step)
+            self._record_saved(name, str(Path(args.output_dir, name).resolve()))
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._is_training = False
+        if state.is_world_process_zero and self._shows_scores:
+            _reported(lambda: _say(f"{recommend(Results(self._run.folder)).sentence} See {self._run.folder.path}."))
+
+    def _begin(self, trainer: Any, loader: Any) -> Metrics:
+        self._model = model = self._live_model(trainer)
+        encoder = PromptEncoder(Vocabulary(model.tokenizer, trainer.model), self._plan.spec.settings())
+        faults = _reported(lambda: [*map(Note, faults_in_batch(loader, encoder, self._plan))]) or []
+        plan = replace(self._plan, notes=[*self._plan.notes, *faults])
+        for note in plan.scoring.notes + plan.notes:
+            _say(str(note))
+        self._run = LiveRun(plan, model, RunFolder(Path(self._out or Path(trainer.args.output_dir, "evals"))))
+        if step := trainer.state.global_step:
+            is_known = name_at(step) in (eval_set.name for eval_set in self._run.go_back_to(step))
+            return metrics_of(Results(self._run.folder), name_at(step)) if is_known else {}
+        if self._run.folder.exists:
+            _say(f"This training takes the place of the run in {self._run.folder.path}, whose outputs are kept.")
+        metrics = self._evaluate(trainer.state)
+        if _reported(model.is_as_loaded):
+            self._record_saved(BASE, model.source)
+        else:
+            _say(f"The set base is the model as it is now, and not as {model.source or 'any folder'} holds it.")
+        return metrics
+
+    def _evaluate_step(self, trainer: Any) -> None:
+        state = trainer.state
+        if self._step != state.global_step:
+            self._step = state.global_step
+            self._metrics = _on_first_process(state, lambda: _reported(lambda: self._evaluate(state)) or {})
+            if self._metrics:
+                Trainer.log(trainer, dict(self._metrics))  # a subclass's own `log` would flush its running means
+
+    def _evaluate(self, state: Any) -> Metrics:
+        name = name_at(state.global_step)
+        losses = [entry["loss"] for entry in state.log_history if "loss" in entry]
+        loss = losses[-1] if losses and math.isfinite(losses[-1]) else None
+        results = self._run.evaluate(name, Checkpoint(step=state.global_step, training_loss=loss, in_training=True))
+        metrics, deciding = metrics_of(results, name), results.score_named(None)
+        if self._shows_scores:
+            _say(f"{name}: {deciding} {results.means(deciding)[name]:.3f}")
+        for message in self._run.new_findings(results):
+            _say(message)
+        return metrics
+
+    def _evaluate_aside(self, trainer: Any) -> Metrics:
+        with tempfile.TemporaryDirectory(prefix="eval-") as scratch:
+            run = LiveRun(self._plan, self._live_model(trainer), RunFolder(Path(scratch)))
+            return metrics_of(run.evaluate("model", Checkpoint()), "model")
+
+    def _record_saved(self, name: str, source: str) -> None:
+        with unnoticed():
+            _reported(lambda: record_saved(self._run.folder, name, source, self._model.source))
+
+    def _live_model(self, trainer: Any) -> LiveModel:
+        of_trainer = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
+        return LiveModel(trainer.model, self._tokenizer or of_trainer)
+
+
+def _calling_trainer() -> Any:
+    """A callback is not given its trainer, and only that can log, or tell the order of the callbacks."""
+    frame = inspect.currentframe()
+    while frame and not isinstance(frame.f_locals.get("self"), Trainer):
+        frame = frame.f_back
+    if not frame:
+        raise HandlerError("EvalCallback works only in a Trainer. In your own loop, call evaluate(model=MODEL).")
+    return frame.f_locals["self"]
+
+
+def _watched_metric(args: Any) -> str:
+    return f"eval_{args.metric_for_best_model.removeprefix('eval_')}" if args.metric_for_best_model else ""
+
+
+def _on_first_process(state: Any, work: Callable[[], Metrics]) -> Metrics:
+    """All processes get its result. If it fails, all fail, so that none waits for the others."""
+    outcome: list[Metrics | str] = ["The first process was stopped."]
+    try:
+        if state.is_world_process_zero:
+            with unnoticed():
+                outcome[0] = work()
+    except Exception as error:
+        outcome[0] = str(error)
+        raise
+    finally:
+        broadcast_object_list(outcome)
+    if isinstance(outcome[0], str):
+        raise HandlerError(outcome[0])
+    return outcome[0]
+
+
+def _reported(work: Callable[[], Any]) -> Any:
+    """None if it fails, which must not cost anyone their training."""
+    try:
+        return work()
+    except Exception as error:
+        _say(f"This failed, and the training goes on: {type(error).__name__}: {error}")
+        return None
+
+
+def _say(text: str) -> None:
+    tqdm.write(f"EvalCallback: {text}")

@@ -1,0 +1,77 @@
+"""A checkpoint run that grows while the model is trained."""
+
+import math
+import secrets
+from dataclasses import replace
+from functools import partial
+
+from evals.analysis.recommendation import recommend
+from evals.analysis.results import Results
+from evals.backends.loader import BackendLoader
+from evals.context import EvalContext
+from evals.runs.plan import Plan
+from evals.runs.writer import RunWriter
+from evals.store.folder import RunFolder
+from evals.strategies.everything import run_everything
+from evals.types.records import Checkpoint, RunSet
+from handler_core.errors import HandlerError
+from handler_core.models.live import LiveModel
+from handler_core.params import BASE
+
+Metrics = dict[str, float]
+
+
+def name_at(step: int) -> str:
+    return f"checkpoint-{step}" if step else BASE
+
+
+class LiveRun:
+    def __init__(self, plan: Plan, model: LiveModel, folder: RunFolder) -> None:
+        self._plan = replace(plan, spec=plan.spec.model_copy(update={"model": model.name}))
+        self._model, self.folder = model, folder
+        self._told: set[tuple[str, bool]] = set()
+
+    def evaluate(self, name: str, checkpoint: Checkpoint) -> Results:
+        """The base starts the run afresh. Any other set joins it."""
+        (template,) = self._plan.sets
+        bare = {"adapter": BASE} if name == BASE and self._model.has_plain_adapter else {}
+        eval_set = template.model_copy(update={"name": name, "parameters": template.parameters | bare})
+        borrow = partial(self._model.borrow, version=secrets.token_hex(8))
+        with BackendLoader(self._plan.spec, borrow=borrow) as backends:
+            run = RunWriter(replace(self._plan, sets=[eval_set]), EvalContext(backends, self.folder))
+            run.measure = lambda measured: measured.model_copy(update={"checkpoint": checkpoint})
+            run_everything(run, keep_other_sets=name != BASE)
+        return Results(self.folder)
+
+    def go_back_to(self, step: int) -> list[RunSet]:
+        """A resumed training does the later steps again, with other weights. Returns the sets that stay."""
+        if not self.folder.exists:
+            return []
+        with self.folder.locked():
+            manifest = self.folder.manifest()
+            manifest.sets = [kept for kept in manifest.sets if kept.checkpoint and (kept.checkpoint.step or 0) <= step]
+            if manifest.sets:
+                self.folder.update_manifest(manifest)
+        return manifest.sets
+
+    def new_findings(self, results: Results) -> list[str]:
+        """Each kind once. What is found of the base does not hide the same of a checkpoint."""
+        messages = []
+        for finding in recommend(results).findings:
+            if (kind := (finding.kind, finding.set == BASE)) not in self._told:
+                self._told.add(kind)
+                messages.append(f"{finding.kind}: {finding.message}")
+        return messages
+
+
+def metrics_of(results: Results, name: str) -> Metrics:
+    """`eval_score` is the deciding score, such that higher is better. The Trainer has an `eval_loss` of its own."""
+    deciding = results.score_named(None)
+    means = {score: float(results.means(score)[name]) for score in [*results.scores, *results.metrics]}
+    if math.isnan(means[deciding]):
+        failures = (output.error or output.score_error for output in results.by_set[name])
+        raise HandlerError(f"No output of {name} has a score. {next(filter(None, failures), '')}")
+    metrics = {f"eval_{'reference_loss' if score == 'loss' else score}": mean for score, mean in means.items()}
+    cut_off = results.share(lambda output: output.finish_reason == "length")[name].mean()
+    metrics |= {"eval_score": results.sign(deciding) * means[deciding], "eval_cut_off": float(cut_off)}
+    return {metric: value for metric, value in metrics.items() if not math.isnan(value)}
