@@ -54,6 +54,10 @@ class EvalContext:
         folders = (*self.earlier_runs, self.folder)
         return {judgement.key: judgement for folder in folders for judgement in folder.judgements()}
 
+    @cached_property
+    def reviews(self) -> dict[str, list[str]]:
+        return self.folder.reviews()
+
     def keep_judgement(self, judgement: Judgement) -> None:
         self.folder.append(self.folder.judgements_file, judgement)
         self.judgements[judgement.key] = judgement

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from evals.context import EvalContext, StoppedError
 from evals.runs.plan import Plan, make_plan
+from evals.runs.rescoring import stored_scorers
 from evals.runs.writer import RunWriter
-from evals.scorers import runs_code
 from evals.store.folder import RunFolder
 from evals.strategies.everything import run_everything
 from evals.strategies.tuning import tune
@@ -62,9 +62,3 @@ def _in_recorded_dtype(spec: Spec, folder: RunFolder) -> Spec:
         eval_set.info.dtype for eval_set in folder.manifest().sets if eval_set.info and eval_set.info.model in models
     }
     return spec.model_copy(update={"dtype": recorded.pop()}) if len(recorded) == 1 else spec
-
-
-def stored_scorers(folder: RunFolder) -> list[str]:
-    """A folder may come from anyone, so it never makes us run code: such a scorer is left incomplete."""
-    scorers = folder.manifest().spec.get("scorers", []) if folder.exists else []
-    return [f"{scorer}:" if runs_code(scorer) else scorer for scorer in scorers]

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import math
 import secrets
 import threading
 from collections.abc import Callable, Sequence
@@ -26,7 +27,9 @@ from handler_core.profiles import Profile, load_profile
 from handler_core.prompts import Chat, Prompt
 from handler_core.prompts.encoder import PromptEncoder
 from handler_core.randomness import OwnRandomness
+from handler_core.replies.confidence import answer_logprob
 from handler_core.replies.parser import Parser
+from handler_core.replies.reasoning import split_reasoning
 from handler_core.settings import Settings, on_zero_gpu
 from handler_core.stream import Reply, Stream
 
@@ -130,6 +133,22 @@ class Core:
     def parser(self, request: Request, tools: list[Any], *, is_call: bool = False) -> Parser:
         """Splits the reply to a conversation into its reasoning, its answer and its tool calls."""
         return self.encoder(request.params.adapter).turn_format.parser(request, tools, is_call=is_call)
+
+    def confidence(self, reply: Reply, prompt: Prompt) -> float | None:
+        """The probability of its answer, among what its constraint allowed. None if it is still reasoning."""
+        request, tokens = reply.request, reply.tokens
+        if request.grammar:
+            reasoning, answer = "", reply.text
+        elif isinstance(prompt, Chat) and not self.encoder(request.params.adapter).turn_format.is_tagged:
+            parts = self.parser(request, prompt.tools).feed(reply.as_chunk())
+            reasoning, answer = parts.reasoning, parts.content
+        else:
+            split = split_reasoning(reply.text, opened=request.starts_in_reasoning)
+            reasoning, answer = split.reasoning, split.answer
+        if not tokens or tokens[0].logprob is None or (reasoning and not answer and reply.finish_reason == "length"):
+            return None
+        logprobs = [(token.text, (token.logprob or 0) - token.allowed_logprob) for token in tokens]
+        return min(1.0, math.exp(answer_logprob(logprobs, reasoning, answer)))
 
     def prepare(self, prompt: Prompt, parameters: object = None, **options: bool) -> Request:
         return self.prepare_all([(prompt, parameters)], **options)[0]

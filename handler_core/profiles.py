@@ -31,6 +31,9 @@ class Profile(BaseModel):
     keep_special_tokens: bool = Field(False, description="Keep special tokens in the new text, the final EOS too.")
     strip: bool = Field(False, description="Strip white space from both ends of the text.")
     echo: bool = Field(False, description="Start the text with the prompt, unless `return_full_text` says otherwise.")
+    abstain_below: float | None = Field(
+        None, ge=0, le=1, description="Each reply then has its `confidence`, and `abstain` says if that is below this."
+    )
     unknown_parameters: Literal["error", "ignore"] = Field("error", description="An ignored one is logged by name.")
     errors: Literal["raise", "object", "list"] = Field("raise", description="Raised, `{error}` or `[{error}]`.")
     long_prompt: Literal["error", "keep_end"] = Field("error", description="What a prompt past the context gets.")

@@ -5,8 +5,9 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import pandas as pd
 
@@ -34,6 +35,18 @@ _OPEN_PHASES = {
 Show = Literal["all", "disagreements", "failures", "worse", "unclear"]
 
 
+@dataclass(frozen=True)
+class Automation:
+    """Which answers of a set can go unchecked."""
+
+    set: str
+    accuracy: float
+    threshold: float | None  # None where none is shown to keep the accuracy
+    coverage: float
+    more_rows: int | None
+    message: str
+
+
 class Results:
     def __init__(self, folder: RunFolder, wording: Wording = as_key) -> None:
         """`wording` is how the reader would give an option, which hints follow."""
@@ -46,6 +59,9 @@ class Results:
         case_places = {id: at for at, id in enumerate(self.cases)}
         set_places = {name: at for at, name in enumerate(self.set_names)}
         keys = {id: case.key for id, case in self.cases.items()}
+        reviews = folder.reviews()
+        self.reviewed = {id for id, key in keys.items() if key in reviews}
+        self.cases |= {id: self.cases[id].reviewed(reviews[keys[id]]) for id in self.reviewed}
         current = (
             output
             for output in folder.outputs()
@@ -54,6 +70,7 @@ class Results:
         self.outputs = sorted(
             current, key=lambda output: (case_places[output.case_id], set_places[output.set], output.repeat)
         )
+        self.automation: Automation | None = None  # where the reader has asked for an accuracy
         self._is_slice = False
         self._tables: dict[str, pd.DataFrame] = {}
 
@@ -151,7 +168,11 @@ class Results:
 
     @property
     def notes(self) -> list[str]:
-        return [*filter(None, [self.tuning_conclusion]), *self.remarks]
+        return [*self.conclusions, *self.remarks]
+
+    @property
+    def conclusions(self) -> list[str]:
+        return [*filter(None, [self.tuning_conclusion, self.automation.message if self.automation else ""])]
 
     @property
     def remarks(self) -> list[str]:
@@ -160,15 +181,25 @@ class Results:
         if unclear := [output.case_id for output in self.outputs if deciding in output.unclear]:
             replies = counted(len(unclear), "reply", "replies")
             notes.append(f"{replies} gave no clear answer, and scored 0. Cases: {list_names(dict.fromkeys(unclear))}.")
+        if corrected := sum(case.file_references is not None for case in self.cases.values()):
+            notes.append(
+                f"{counted(corrected, 'reference was', 'references were')} corrected in a review. "
+                "Checking only failures can only raise a score."
+            )
         return [*notes, *self.problems, *self.warnings]
 
     @cached_property
-    def tuning_conclusion(self) -> str:
-        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+    def tuning(self) -> dict[str, Any]:
+        """The record of the search that found the set `tuned`, if there was one."""
+        with suppress(OSError, ValueError, TypeError):
             if TUNED in self.set_names and self.is_finished:
-                record, scores = json.loads(self.folder.tuning_file.read_bytes()), self.scores_digest
-                return str(record["conclusion"]) if record.get("scores_digest", scores) == scores else ""
-        return ""
+                return dict(json.loads(self.folder.tuning_file.read_bytes()))
+        return {}
+
+    @cached_property
+    def tuning_conclusion(self) -> str:
+        is_current = self.tuning and self.tuning.get("scores_digest") in (None, self.scores_digest)
+        return str(self.tuning.get("conclusion", "")) if is_current else ""
 
     @property
     def scores_digest(self) -> str:

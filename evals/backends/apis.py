@@ -1,6 +1,7 @@
 """Each server's own words for a set. A server may ignore what it does not know, so the rest is refused, not sent."""
 
 import json
+import math
 from itertools import zip_longest
 from pathlib import PurePath
 from statistics import fmean
@@ -36,7 +37,9 @@ def generated_from(text: str, tokens: list[tuple[str | None, float | None]], **m
     """`tokens` are the text and the logprob of each, as far as the server gives them."""
     known = [(piece or "", logprob) for piece, logprob in tokens if logprob is not None]
     mean_logprob = round(fmean(logprob for _, logprob in known), 4) if known else None
-    return Generated(turns=[Turn.parse(text).with_logprob(known)], mean_logprob=mean_logprob, **measures)
+    turn = Turn.parse(text).with_logprob(known)
+    confidence = None if turn.logprob is None else min(1.0, math.exp(turn.logprob))
+    return Generated(turns=[turn], mean_logprob=mean_logprob, confidence=confidence, **measures)
 
 
 class OpenAiApi:

@@ -44,7 +44,9 @@ class BackendLoader:
         self._spec, self._say, self._borrow = spec, say, borrow
         self._settings = spec.settings()
         self._open: tuple[Target, Backend] | None = None
-        targets = [self.target(eval_set) for eval_set in [*spec.all_sets, spec.judge_set] if eval_set]
+        targets = [
+            self.target(eval_set) for eval_set in [*spec.all_sets, spec.judge_set, spec.proposer_set] if eval_set
+        ]
         self._hosts = {host_of(target.endpoint) for target in targets if target.endpoint}
         unused = [
             name for name in ("ray", "adapters", "dtype", "quantization", "revision", "base") if getattr(spec, name)

@@ -144,6 +144,7 @@ def _generated(core: Core, reply: Reply, task: Task) -> Generated:
         token_ids=(reply.request.prompt_ids, reply.ids) if task.keeps_token_ids else None,
         tokens_per_second=reply.tokens_per_second,
         mean_logprob=round(fmean(logprob for _, logprob in logprobs), 4) if logprobs else None,
+        confidence=core.confidence(reply, task.prompt),
         first_token={token.text: token.logprob for token in reversed(alternatives)},
     )
 

@@ -17,7 +17,14 @@ app = typer.Typer(
 )
 for command in (generating.cases, generating.run, generating.checkpoints, generating.tune):
     app.command()(command)
-for review in (reviewing.report, reviewing.compare, reviewing.rescore, shipping.export, shipping.verify):
+for review in (
+    reviewing.report,
+    reviewing.compare,
+    reviewing.rescore,
+    shipping.export,
+    shipping.verify,
+    shipping.dataset,
+):
     app.command()(review)
 
 

@@ -1,8 +1,9 @@
 """What the command line prints. Names and texts are users' and models', so none is read as markup."""
 
 import re
+import textwrap
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import pandas as pd
@@ -18,14 +19,17 @@ from evals.analysis.results import Results
 from evals.analysis.summary import breakdowns_of, summary_of
 from evals.analysis.verdicts import Verdict, within
 from evals.analysis.voting import vote_notes
+from evals.reports.insights import Insights
 from evals.reports.summary import readable
+from evals.scorers.types import quoted
 from evals.types.notes import Note
 from evals.types.progress import Progress
-from handler_core.wording import as_flag
+from handler_core.wording import as_flag, list_names
 
 _LOG_SECONDS = 15  # between progress lines, where there is no terminal to redraw
 _COLUMNS_PER_TABLE = 5
-_MAX_BREAKDOWN_COLUMNS = 15
+_GROUPS = 5
+_MAX_BREAKDOWN_COLUMNS = 6
 _COLOURS = {"better": "green", "worse": "red", "unclear": "", "same": ""}
 
 _out = Console(highlight=False, soft_wrap=True)
@@ -63,20 +67,29 @@ def progress_line() -> Iterator[Callable[[Progress], None]]:
 
 
 def show_results(
-    results: Results, score: str | None = None, baseline: str | None = None, by: str | None = None
+    results: Results,
+    score: str | None = None,
+    baseline: str | None = None,
+    by: str | None = None,
+    noted: Sequence[Note] = (),
 ) -> None:
+    """`noted` were printed before the run."""
     score = results.score_named(score)
     slices = results.slices(by) if by else {}
     recommendation = recommend(results, score)
     say(recommendation.sentence, "bold")
     show_findings(recommendation.findings)
+    for line in results.conclusions:
+        say(line, "bold")
     _show_summary(results, score)
+    _show_insights(results, Insights(results, score, recommendation.leader))
     for breakdown in breakdowns_of(results)[:_COLUMNS_PER_TABLE]:
         if len(breakdown.table.columns) <= _MAX_BREAKDOWN_COLUMNS:  # the report has the others
             say(breakdown.title)
             _show_table(breakdown.cells)
-    for line in [*results.notes, *vote_notes(results)]:
-        say(line)
+    for line in [*results.remarks, *vote_notes(results)]:
+        if line not in (earlier.worded(as_flag) for earlier in noted if earlier.kind == "columns"):
+            say(line)
     show_verdicts(within(results, score, baseline))
     for label, part in slices.items():
         say(f"\n{by}: {label}", "bold")
@@ -86,6 +99,28 @@ def show_results(
 def show_findings(findings: Iterable[Finding]) -> None:
     for finding in findings:
         say(f"{finding.kind}: {finding.message}", "yellow")
+
+
+def _show_insights(results: Results, insights: Insights) -> None:
+    if insights.winning_prompt:
+        say("The prompt of tuned, on one row:", "bold")
+        say(textwrap.indent(insights.winning_prompt, "    "))
+    if len(insights.parts):
+        say("What each part adds, on the searched rows")
+        _show_table(insights.parts)
+    if len(insights.coverage.table):
+        say(insights.coverage.title)
+        _show_table(insights.coverage.cells)
+    for line in insights.confidence_notes:
+        say(line)
+    if insights.groups:
+        say(f"What {insights.leader} gets wrong")
+    for group in insights.groups[:_GROUPS]:
+        example = results.cases[group.case_ids[0]]
+        say(f"  {len(group.case_ids):,} × {group.label}, such as case {example.id}: {quoted(example.headline)}")
+    if insights.suspects:
+        ids = list_names(suspect.case_id for suspect in insights.suspects)
+        say(f"The best sets confidently disagree with these references, which the Eval tab can review: {ids}.")
 
 
 def _show_summary(results: Results, score: str) -> None:

@@ -65,18 +65,25 @@ def tune(
         int | None, Option(min=1, help="Generated tokens for the search and its confirmation. Default: 100,000.")
     ] = None,
     space: Annotated[
-        list[str] | None, Option(help=f"k=low:high or k=a,b. Repeatable. Default: {' '.join(DEFAULT_SPACE)}")
+        list[str] | None, Option(help=f"k=low:high or k=a,b. Repeatable. Without references: {' '.join(DEFAULT_SPACE)}")
+    ] = None,
+    prompt_budget: Annotated[
+        int | None, Option(min=1, help="Prompt tokens that the search for a prompt may compute. Default: 200,000.")
+    ] = None,
+    proposer: Annotated[
+        str | None, Option(metavar="MODEL_OR_URL", help="Reads failures and writes instructions. A server's: URL#NAME.")
     ] = None,
     baseline: Annotated[str | None, Option("--set", help="NAME:k=v,k=v: the set to beat, and to start from.")] = None,
     **flags: Any,
 ) -> None:
-    """Search for a better set, then test the winner on prompts that the search never saw."""
+    """Search for a better prompt, or in --space for better values, and test the winner on prompts held back."""
     config = _config(flags)
     if not isinstance(search := config.get("tune") or {}, dict):
         raise RequestError("should be an object with budget and space", "tune")
-    search |= {name: value for name, value in (("budget", budget), ("space", space)) if value}
+    given = {"budget": budget, "space": space, "prompt_budget": prompt_budget}
+    search |= {name: value for name, value in given.items() if value}
     sets = [baseline or "baseline"] if baseline or "sets" not in config else None
-    _evaluate(*_spec(flags | {"tune": search, "sets": sets}))
+    _evaluate(*_spec(flags | {"tune": search, "sets": sets, "proposer": proposer}))
 
 
 @with_options(DATA, RUN, SCORING, STOPPING)
@@ -140,6 +147,6 @@ def _evaluate(spec: Spec, out: Path | None, notes: Sequence[Note] = ()) -> Resul
         note(str(progress))
     results = Results(folder, as_flag)
     results.raise_if_all_failed()
-    show_results(results)
+    show_results(results, noted=plan.notes)
     note(f"For the outputs side by side: {program()} report {out}")
     return results

@@ -40,6 +40,10 @@ _stopping = _in_panel("Stopping early")
 
 Folder = Annotated[Path, Argument(help="A run folder.", show_default=False)]
 Score = Annotated[str | None, Option(help="The score to judge by. Default: the run's first.")]
+Chosen = Annotated[str | None, Option("--set", help="The set. Default: the recommended one.")]
+Accuracy = Annotated[
+    float | None, Option(metavar="X", help="Find the confidence from which answers are at least this accurate.")
+]
 Baseline = Annotated[str | None, Option(help="The set to compare against. Default: the first.")]
 
 DATA: Options = {

@@ -6,14 +6,15 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Exit, Option
 
 from evals.analysis import gates
+from evals.analysis.confidence import automation
 from evals.analysis.evidence import doubts_about, regression_between
+from evals.analysis.recommendation import recommend
 from evals.analysis.results import Results
 from evals.analysis.verdicts import between, left_out, within
 from evals.backends.loader import BackendLoader
 from evals.cli.display import note, progress_line, say, show_findings, show_results, show_verdicts
-from evals.cli.options import SCORING, Baseline, Folder, Score, with_options
+from evals.cli.options import SCORING, Accuracy, Baseline, Folder, Score, with_options
 from evals.context import EvalContext
-from evals.execution import stored_scorers
 from evals.reports.downloads import write_csv, write_preferences, write_report
 from evals.reports.formats import FORMATS
 from evals.runs import rescoring
@@ -32,9 +33,14 @@ def report(
     by: Annotated[str | None, Option(metavar="COLUMN", help="Add a table for each value of this column.")] = None,
     score: Score = None,
     baseline: Baseline = None,
+    accuracy: Accuracy = None,
+    chosen: Annotated[str | None, Option("--set", help="The set for --accuracy. Default: the recommended one.")] = None,
 ) -> None:
     """Print a run's summary, and write it as one HTML file and as CSV; or give it as JSON, Markdown or JUnit."""
     results = Results(RunFolder(folder), as_flag)
+    if accuracy is not None:
+        name = results.set_named(chosen or recommend(results, score).leader).name
+        results.automation = automation(results, name, results.score_named(score), accuracy)
     if format in FORMATS:
         text = FORMATS[format](results, score, baseline, by)
         if out is None:
@@ -107,7 +113,7 @@ def rescore(folder: Folder, **flags: Any) -> None:
     """Score a run's outputs again, with other scorers."""
     run = RunFolder(folder)
     run.manifest()
-    spec = Spec.of(flags | {"data": [], "scorers": flags["scorers"] or stored_scorers(run)})
+    spec = Spec.of(flags | {"data": [], "scorers": flags["scorers"] or rescoring.stored_scorers(run)})
     with BackendLoader(spec, note) as backends, progress_line() as show:
         rescoring.rescore(spec, EvalContext(backends, run, on_progress=show))
     show_results(Results(run, as_flag))

@@ -1,7 +1,7 @@
 """The commands that ship a set, and check what was shipped."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,22 +9,22 @@ from rapidfuzz.distance import Prefix
 from typer import Exit, Option
 
 from evals import export as exporting
+from evals.analysis.confidence import automation
 from evals.analysis.recommendation import findings_on, recommend
 from evals.analysis.results import Results
 from evals.backends.loader import BackendLoader
 from evals.cli.display import note, say, show_findings
-from evals.cli.options import Folder, Score
+from evals.cli.options import Accuracy, Chosen, Folder, Score
 from evals.context import EvalContext
 from evals.export import live
 from evals.export.carried import CarriedRecipe
 from evals.export.clients import Client, FolderClient, HttpClient
 from evals.export.verify import verify as replay
-from evals.store.folder import RunFolder
+from evals.reports.datasets import Kind, write_dataset
+from evals.store.folder import RunFolder, explained
 from evals.types.spec import Spec
 from handler_core.errors import RequestError
 from handler_core.wording import as_flag
-
-Chosen = Annotated[str | None, Option("--set", help="The set. Default: the recommended one.")]
 
 
 def export(
@@ -36,6 +36,7 @@ def export(
     chosen: Chosen = None,
     verify: Annotated[bool, Option("--verify", help="Replay some outputs through the export.")] = False,
     score: Score = None,
+    accuracy: Accuracy = None,
 ) -> None:
     """Turn a set into a handler, a Space, a model folder, an Ollama model or a generation config."""
     if verify and to == "generation-config":
@@ -46,6 +47,14 @@ def export(
         chosen = recommendation.leader
         say(recommendation.sentence)
     spec = exporting.ExportSpec.of(results, chosen)
+    if accuracy is not None:
+        if to not in ("endpoint", "space"):
+            raise RequestError("needs our handler, which only the targets endpoint and space have", "--accuracy")
+        found = automation(results, chosen, results.score_named(score), accuracy)
+        if found.threshold is None:
+            raise RequestError(found.message)
+        say(found.message)
+        spec = replace(spec, abstain_below=found.threshold)
     notes = exporting.export(spec, to, out)
     say(f"Exported the set {chosen} to {out}.", "bold")
     for remark in notes:
@@ -55,6 +64,21 @@ def export(
         _show(_verified(spec, results, FolderClient(CarriedRecipe(spec), out)))
     elif verify:
         _replay_through_handler(results, spec, out)
+
+
+def dataset(
+    folder: Folder,
+    to: Annotated[Kind, Option(help="The rows with corrected references, or rows for TRL's SFTTrainer or DPOTrainer.")],
+    out: Annotated[Path, Option(metavar="FILE", help="A new .jsonl file.")],
+    chosen: Chosen = None,
+) -> None:
+    """Write a run's rows as data: corrected by your review, or to train on."""
+    if out.exists() or out.suffix.lower() != ".jsonl":
+        raise RequestError("should be a .jsonl file that does not exist yet", "--out")
+    results = Results(RunFolder(folder), as_flag)
+    with explained(out.parent):
+        for line in write_dataset(results, to, chosen or recommend(results).leader, out):
+            say(line)
 
 
 def verify(

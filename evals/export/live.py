@@ -140,7 +140,9 @@ class Verifier:
             return Diagnosis("weights", claim + self._written_by_another(stated))
         if another := self._written_by_another(stated):
             return Diagnosis("weights", another.strip())
-        if differing and (count := self._written_by_base(stated)) > max(0.8 * len(stated), len(stated) - len(differing)):
+        if differing and (count := self._written_by_base(stated)) > max(
+            0.8 * len(stated), len(stated) - len(differing)
+        ):
             return Diagnosis("weights", f"{count} replies are those of the base, without the adapter.")
         if evidence := self._sampling(plain, stated):
             return Diagnosis(

@@ -24,6 +24,7 @@ class ExportSpec:
     cases: list[Case] = field(default_factory=list)  # what all of them share is shipped too
     with_weights: bool = True  # whether an adapter in a folder may be copied; a visitor gets no weights
     results: Results | None = None  # of the run that it was evaluated in
+    abstain_below: float | None = None
 
     @classmethod
     def of(cls, results: Results, name: str | None) -> "ExportSpec":
@@ -128,6 +129,8 @@ class ExportSpec:
             "recipe": self.recipe.model_dump(exclude_defaults=True),
             "parameters": parameters,
         }
+        if self.abstain_below is not None:
+            profile["abstain_below"] = self.abstain_below
         if not all(isinstance(self.inputs_of(case), str) for case in self.cases):
             profile.pop("one_string_only", None)
         return profile

@@ -14,7 +14,16 @@ from evals.store.folder import as_line
 from evals.types.cases import Case
 
 _SIGNED_NUMBER = re.compile(r" *[+-](?:[0-9][0-9,]*(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?%? *")
-_PLAIN_FIELDS = ("finish_reason", "seed", "prompt_tokens", "new_tokens", "mean_logprob", "tokens_per_second", "error")
+_PLAIN_FIELDS = (
+    "finish_reason",
+    "seed",
+    "prompt_tokens",
+    "new_tokens",
+    "mean_logprob",
+    "tokens_per_second",
+    "error",
+    "confidence",
+)
 
 
 def write_jsonl(results: Results, path: Path) -> None:

@@ -14,6 +14,7 @@ from evals.analysis.results import Results
 from evals.analysis.summary import breakdowns_of, summary_of
 from evals.analysis.verdicts import Verdict, within
 from evals.analysis.voting import vote_notes
+from evals.reports.insights import Insights
 from evals.reports.summary import readable
 
 
@@ -36,6 +37,7 @@ def as_dict(
         "breakdowns": {
             breakdown.title: json.loads(breakdown.table.to_json(orient="index")) for breakdown in breakdowns_of(results)
         },
+        **Insights(results, score, recommendation.leader).as_dict(),
         "votes": vote_notes(results),
         "notes": results.notes,
     }
@@ -54,7 +56,8 @@ def as_markdown(results: Results, score: str | None, baseline: str | None, by: s
     parts = [f"# {_escaped(results.name)}", f"**{_escaped(recommendation.sentence)}**"]
     parts += [f"> {_escaped(finding.message)}" for finding in recommendation.findings]
     parts += _markdown_comparison(results, score, baseline)
-    for breakdown in breakdowns_of(results):
+    coverage = Insights(results, score, recommendation.leader).coverage
+    for breakdown in [*breakdowns_of(results), *([coverage] if len(coverage.table) else [])]:
         parts += [_escaped(breakdown.title), _markdown_table("", breakdown.cells)]
     parts += map(_escaped, vote_notes(results) + results.notes)
     for label, part in (results.slices(by) if by else {}).items():

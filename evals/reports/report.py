@@ -43,7 +43,7 @@ def marked(text: str, other: str) -> list[tuple[str, bool]]:
 
 def conclusion(results: Results, recommendation: Recommendation, run: str = "") -> str:
     """The recommendation and the findings. With the `run`'s name in the app, a remedy has a button."""
-    lines = [*filter(None, [results.tuning_conclusion]), *vote_notes(results)]
+    lines = [*results.conclusions, *vote_notes(results)]
     return templates.get_template("recommendation.html").render(
         recommendation=recommendation, lines=lines, run=run, set_keys=RECIPE_KEYS
     )

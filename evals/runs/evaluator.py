@@ -88,7 +88,8 @@ class Evaluator:
             outputs += reused + self._generate(missing, recorder)
             recorder.end_model(model_sets)
         if self.scoring.loads_model:
-            by_id, places = {case.id: case for case in cases}, {eval_set.name: at for at, eval_set in enumerate(sets)}
+            by_id = {case.id: case.reviewed(self.context.reviews.get(case.key)) for case in cases}
+            places = {eval_set.name: at for at, eval_set in enumerate(sets)}
             outputs.sort(key=lambda output: places[output.set])
             samples = [Sample(output, by_id[output.case_id], bound[output.set]) for output in outputs]
             self.scoring.with_models(samples, self.context)
@@ -98,6 +99,7 @@ class Evaluator:
         """The outputs that are stored, and those that are missing, each with the task for what it lacks."""
         found, missing = [], []
         for planned in planned_outputs(cases, sets, self.repeats, self.seed):
+            planned = replace(planned, case=planned.case.reviewed(self.context.reviews.get(planned.case_key)))
             stored = self.cache.find(planned.task.key)
             task = replace(
                 planned.task,

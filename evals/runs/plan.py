@@ -39,21 +39,23 @@ class Plan:
     train_overlap: dict[str, Overlap] = field(default_factory=dict)
     mapping: FieldMapping = field(default_factory=FieldMapping)
     surveyed: list[Case] = field(default_factory=list)  # the file's cases, also past the limit
+    trained: list[Case] = field(default_factory=list)  # the cases of `train`
 
     @property
     def size(self) -> int:
         return len(self.cases) * len(self.sets) * self.spec.repeats
 
-    def completed(self, eval_set: EvalSet) -> RunSet:
+    def completed(self, eval_set: EvalSet, examples: Sequence[Case] = ()) -> RunSet:
+        """`examples` are for a set without `shots`."""
         try:
-            return self._completed(with_classes(eval_set, self.mapping.classes, self.cases))
+            return self._completed(with_classes(eval_set, self.mapping.classes, self.cases), examples)
         except RequestError as error:
             raise error.within(f"set {eval_set.name!r}") if error.field == "constrain" else error from None
 
-    def _completed(self, eval_set: EvalSet) -> RunSet:
+    def _completed(self, eval_set: EvalSet, given: Sequence[Case]) -> RunSet:
         if eval_set.replies:  # only a template, which shows what they answer, means anything to them
             return RunSet(name=eval_set.name, replies=eval_set.replies, template=eval_set.template)
-        cases = self.shots.cases_for(eval_set) if self.shots else []
+        cases = given or (self.shots.cases_for(eval_set) if self.shots else [])
         recipe = Recipe(template=eval_set.template)
         examples = [Example(input=case.under(recipe).question, output=reference_under(case, recipe)) for case in cases]
         rows = [case.as_json(with_columns=True) for case in cases]
@@ -125,7 +127,7 @@ def make_plan(
     trained = _training_cases(spec.train, options, limits, notes) if spec.train else []
     in_training = overlap(cases, trained) if trained else {}
     mapping = found.mapping.model_copy(update={"classes": classes})
-    plan = Plan(spec, source or found.name, cases, [], scoring, shots, notes, in_training, mapping, surveyed)
+    plan = Plan(spec, source or found.name, cases, [], scoring, shots, notes, in_training, mapping, surveyed, trained)
     plan = replace(plan, sets=[plan.completed(eval_set) for eval_set in sets])
     if from_web:
         tried = [*plan.sets, *map(plan.completed, variants[len(sets) :])]

@@ -1,11 +1,15 @@
 """Scores a run's outputs again, without generating."""
 
+from string import ascii_uppercase
+
 from evals.context import EvalContext
-from evals.scorers import Sample, Scoring
+from evals.scorers import AUTO, Sample, Scoring, runs_code
+from evals.store.folder import RunFolder
 from evals.store.migration import inferred_state
 from evals.types.outputs import scores_digest
+from evals.types.records import Review
 from evals.types.spec import Spec
-from handler_core.errors import RequestError
+from handler_core.errors import HandlerError, RequestError
 
 
 def rescore(spec: Spec, context: EvalContext) -> None:
@@ -13,16 +17,19 @@ def rescore(spec: Spec, context: EvalContext) -> None:
     folder = context.folder
     with folder.locked():
         manifest, cases = folder.manifest(), folder.cases()
+        # As in the plan, where checkpoints get the loss beside the scorers that were named.
+        has_loss = manifest.spec.get("checkpoints") and "loss" in manifest.scores
         scoring = Scoring.choose(
-            spec.scorers,
+            [*(spec.scorers or [AUTO]), "loss"] if has_loss else spec.scorers,
             cases,
             classes=manifest.mapping.classes,
             run_tests=spec.run_tests,
             own_code=True,
             judge=spec.judge_set,
         )
-        by_id, sets = {case.id: case for case in cases}, {eval_set.name: eval_set for eval_set in manifest.sets}
-        keys = {case.id: case.key for case in cases}
+        keys, reviews = {case.id: case.key for case in cases}, folder.reviews()
+        by_id = {case.id: case.reviewed(reviews.get(keys[case.id])) for case in cases}
+        sets = {eval_set.name: eval_set for eval_set in manifest.sets}
         earlier, spare, samples = folder.outputs(), folder.spare_outputs(), []
         for output in earlier:
             if output.set in sets and output.belongs_to(keys.get(output.case_id)):
@@ -49,6 +56,32 @@ def rescore(spec: Spec, context: EvalContext) -> None:
         if (sequential := manifest.sequential) and earlier_scores != scores_digest(outputs, scoring.deciding):
             sequential.dropped, sequential.ending = {}, sequential.ending and "rescored"
         folder.commit(manifest, cases, outputs, spare)
+
+
+def review(context: EvalContext, case_id: str, references: list[str] | None) -> None:
+    """Store what a person found right, or with None take that back, and score by it."""
+    folder = context.folder
+    with folder.locked():
+        if not (case := next((case for case in folder.cases() if case.id == case_id), None)):
+            raise RequestError(f"This run has no case {case_id!r}.")
+        if references is not None and not all(map(str.strip, references or [""])):
+            raise RequestError("Type the answer first.")
+        if references and case.options and not {*references} <= {*ascii_uppercase[: len(case.options)]}:
+            raise RequestError("Type the letter of the right option.")
+        before = folder.reviews().get(case.key)
+        folder.append(folder.reviews_file, Review(case_id=case_id, case_key=case.key, references=references))
+    try:
+        if case.reviewed(references) != case.reviewed(before):
+            rescore(Spec(data=[], scorers=[*stored_scorers(folder)], judge=folder.manifest().judge or None), context)
+    except HandlerError:
+        folder.append(folder.reviews_file, Review(case_id=case_id, case_key=case.key, references=before))
+        raise
+
+
+def stored_scorers(folder: RunFolder) -> list[str]:
+    """A folder may come from anyone, so it never makes us run code: such a scorer is left incomplete."""
+    scorers = folder.manifest().spec.get("scorers", []) if folder.exists else []
+    return [f"{scorer}:" if runs_code(scorer) else scorer for scorer in scorers]
 
 
 def _can_score(sample: Sample, scoring: Scoring) -> bool:

@@ -133,7 +133,9 @@ class RunWriter(Recorder):
     def _check_models(self) -> None:
         """Fail before anything is written. Of the later models, only the names can be checked."""
         first, *later = by_model(self.plan.sets, self.context)
-        for eval_set in filter(None, [*(sets[0] for sets in later), self.plan.spec.judge_set]):
+        for eval_set in filter(
+            None, [*(sets[0] for sets in later), self.plan.spec.judge_set, self.plan.spec.proposer_set]
+        ):
             if not eval_set.replies:
                 self.context.backends.check_exists(eval_set)
         for eval_set in first:

@@ -105,7 +105,8 @@ class Scoring:
         outputs = [sample.output for sample in samples]
         due: dict[int, Sample] = {}
         for at, sample in enumerate(samples):
-            output, key = sample.output, digest(self.version, sample.output.case_key)
+            corrected = [] if sample.case.file_references is None else sample.case.references
+            output, key = sample.output, digest(self.version, sample.output.case_key, *corrected)
             # A model's scores depend on more than the key covers, so they are dropped, and come back from its cache.
             if not output.error and (output.score_key != key or output.score_error or self.loads_model):
                 faults = faults_of(output.turns[-1], output.finish_reason) if self.needs_text else []

@@ -12,11 +12,12 @@ from handler_core.errors import RequestError
 
 def loss() -> Scorer:
     def continuations(case: Case, sent: Case) -> list[Continuation]:
-        if not case.references:
+        references = case.file_references or case.references  # a review must not need the model
+        if not references:
             return []
         if case.options:
-            return [_options(case, sent, "")[ascii_uppercase.index(case.references[0])]._replace(ends_turn=True)]
-        return [Continuation(case.references[0].removeprefix(sent.prefill), ends_turn=True)]
+            return [_options(case, sent, "")[ascii_uppercase.index(references[0])]._replace(ends_turn=True)]
+        return [Continuation(references[0].removeprefix(sent.prefill), ends_turn=True)]
 
     def score(answer: Answer) -> Score | None:
         return next((Score(-logprob / count, f"over {count} tokens") for logprob, count in answer.likelihoods), None)

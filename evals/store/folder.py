@@ -17,7 +17,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from evals.store.migration import upgraded_manifest, upgraded_output
 from evals.types.cases import Case
 from evals.types.outputs import Output
-from evals.types.records import FORMAT_VERSION, Judgement, Manifest, Vote
+from evals.types.records import FORMAT_VERSION, Judgement, Manifest, Review, Vote
 from handler_core.errors import HandlerError, RequestError
 
 Record = TypeVar("Record", bound=BaseModel)
@@ -36,6 +36,7 @@ class RunFolder:
         self.results_file = path / "results.jsonl"
         self.spare_file = path / "spare.jsonl"  # outputs that are not part of the run now, kept for reuse
         self.votes_file = path / "votes.jsonl"
+        self.reviews_file = path / "reviews.jsonl"
         self.judgements_file = path / "judgements.jsonl"
         self.drift_file = path / "drift.npz"  # the base's distributions on the general set
         self.tuning_file = path / "tuning.json"
@@ -59,6 +60,11 @@ class RunFolder:
     def cases(self) -> list[Case]:
         return list(_read(self._current(self.cases_file), Case.model_validate_json))
 
+    def all_cases(self) -> list[Case]:
+        """Of a tuning, also those that were searched."""
+        is_tuning = self.manifest().spec.get("tune") and self.tuning_cases_file.exists()
+        return list(_read(self.tuning_cases_file, Case.model_validate_json)) if is_tuning else self.cases()
+
     def outputs(self) -> list[Output]:
         return list(_read(self._current(self.results_file), _output))
 
@@ -67,6 +73,11 @@ class RunFolder:
 
     def votes(self) -> list[Vote]:
         return list(_read(self.votes_file, Vote.model_validate_json))
+
+    def reviews(self) -> dict[str, list[str]]:
+        """The references that a person has decided on, by the key of their case."""
+        last = {review.case_key: review.references for review in _read(self.reviews_file, Review.model_validate_json)}
+        return {key: references for key, references in last.items() if references is not None}
 
     def judgements(self) -> list[Judgement]:
         return list(_read(self.judgements_file, Judgement.model_validate_json))

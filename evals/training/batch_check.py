@@ -63,7 +63,7 @@ def _template_faults(texts: list[str], chats: list[Chat], encoder: PromptEncoder
         return
     is_comparable = len(systems) <= _ROWS and not any(chat.tools for chat in chats)
     if is_comparable and not any(text.startswith(frame[0].rstrip(" ")) for text in texts for frame in frames):
-            yield (
-                "The training's template or system prompt differs from the eval's. "
-                f"Its first row starts with {texts[0][:_SHOWN]!r}, and the eval with {frames[0][0][:_SHOWN]!r}."
-            )
+        yield (
+            "The training's template or system prompt differs from the eval's. "
+            f"Its first row starts with {texts[0][:_SHOWN]!r}, and the eval with {frames[0][0][:_SHOWN]!r}."
+        )

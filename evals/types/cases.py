@@ -5,7 +5,7 @@ import json
 from string import ascii_uppercase
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from handler_core.prompts import Chat, Prompt
 from handler_core.prompts.fields import as_text, field_name
@@ -48,6 +48,7 @@ class Case(BaseModel):
     answer_schema: dict[str, Any] | None = None
     assertions: list[dict[str, Any]] = []
     columns: dict[str, Any] = {}  # the row as it was written; empty in a run of format 1
+    file_references: list[str] | None = Field(None, exclude=True)  # where a review has corrected them
 
     @model_validator(mode="after")
     def _references_are_letters(self) -> "Case":
@@ -80,6 +81,13 @@ class Case(BaseModel):
         prefill = self.prefill if recipe.prefill is None else recipe.prefill
         raw = {"prompt": prompt.removesuffix(prefill), "prefill": prefill}
         return self.model_copy(update=raw | {"messages": None, "system": "", "tools": []})
+
+    def reviewed(self, references: list[str] | None) -> "Case":
+        if references in (None, self.references):
+            return self
+        assert references
+        labels = None if self.labels is None else [name.strip() for name in references[-1].split(",") if name.strip()]
+        return self.model_copy(update={"references": references, "labels": labels, "file_references": self.references})
 
     def column(self, name: str) -> Any:
         """None where the row lacks it."""

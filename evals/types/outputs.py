@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, computed_field, field_serializer
 from evals.types.cases import digest
 from handler_core.prompts.messages import ToolCall
 from handler_core.replies import tool_calls
+from handler_core.replies.confidence import answer_logprob
 from handler_core.replies.reasoning import split_reasoning
 
 NOT_GENERATED = "not_generated"  # the finish reason where only likelihoods were wanted
@@ -37,16 +38,7 @@ class Turn(BaseModel):
 
     def with_logprob(self, tokens: Sequence[tuple[str, float]]) -> Self:
         """`tokens` are the text and the logprob of each token that was generated."""
-        start = 0
-        if self.reasoning:
-            whole = "".join(text for text, _ in tokens)
-            end_of_reasoning = whole.find(self.reasoning) + len(self.reasoning)
-            start = max(end_of_reasoning, whole.find(self.answer, end_of_reasoning))
-        logprob, position = 0.0, 0
-        for text, token_logprob in tokens:
-            position += len(text)
-            if position > start:
-                logprob += token_logprob
+        logprob = answer_logprob(tokens, self.reasoning, self.answer)
         is_known = bool(tokens) and not self.is_unfinished
         return self.model_copy(update={"logprob": round(max(logprob, LOWEST_LOGPROB), 6) if is_known else None})
 
@@ -70,9 +62,11 @@ class Generated(BaseModel):
     likelihoods: dict[str, tuple[float, int]] = {}  # by the digest of a continuation: its logprob and its tokens
     token_ids: tuple[list[int], list[int]] | None = None  # of the last prompt and its reply, where a task wants them
     prompt_tokens: int = 0
+    cached_tokens: int = 0  # of those, the ones that were not computed again
     new_tokens: int = 0
     tokens_per_second: float | None = None
     mean_logprob: float | None = None
+    confidence: float | None = None  # the probability of the last answer, under its constraint
     warnings: list[str] = []
     error: str | None = None
     first_token: dict[str, float] = Field({}, exclude=True)  # its alternatives' logprobs, where a task wants them

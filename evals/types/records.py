@@ -178,3 +178,11 @@ class Vote(BaseModel):
     keys: tuple[str, str]
     texts: tuple[str, str]
     winner: Literal[0, 1] | None  # None is a tie
+
+
+class Review(BaseModel):
+    """A line of reviews.jsonl. A case's last one counts."""
+
+    case_id: str
+    case_key: str
+    references: list[str] | None  # those that a person found right; None takes the decision back

@@ -4,7 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
@@ -29,6 +29,8 @@ class Tune(BaseModel):
 
     budget: int = Field(100_000, ge=1)  # generated tokens
     space: dict[str, list[Any]] = {}  # each name to its choices, or to one "low:high"
+    prompt_budget: int = Field(200_000, ge=1)  # prompt tokens that the search for a recipe may compute
+    search: Literal["recipe", "parameters"] | None = None  # by default the recipe, given references and no space
 
     @field_validator("space", mode="before")
     @classmethod
@@ -59,6 +61,7 @@ class Spec(BaseModel):
     repeats: int = Field(1, ge=1)
     seed: int = Field(0, ge=0)
     tune: Tune | None = None
+    proposer: str | None = None  # writes instructions for a tuning; named as a judge is
     until_sure: bool = False
     margin: float | None = Field(None, ge=0, allow_inf_nan=False)
     budget: int | None = Field(None, ge=1)  # generated tokens
@@ -124,12 +127,11 @@ class Spec(BaseModel):
 
     @property
     def judge_set(self) -> EvalSet | None:
-        if not self.judge:
-            return None
-        if not re.match("https?://", self.judge):
-            return EvalSet(name="the judge", model=self.judge, endpoint="")
-        url, _, model = self.judge.partition("#")
-        return EvalSet(name="the judge", model=model or None, endpoint=url)
+        return _set_of("the judge", self.judge)
+
+    @property
+    def proposer_set(self) -> EvalSet | None:
+        return _set_of("the proposer", self.proposer)
 
     def settings(self) -> Settings:
         return Settings.read(
@@ -146,6 +148,8 @@ class Spec(BaseModel):
     def _one_way_to_stop(self) -> "Spec":
         if self.until_sure and self.tune:
             raise ValueError("until_sure cannot be combined with tune, which has a budget of its own")
+        if self.proposer and not self.tune:
+            raise ValueError("proposer writes instructions for tune, so give that too")
         if not self.until_sure and self.budget:
             raise ValueError("budget says when until_sure stops, so give that too")
         return self
@@ -172,6 +176,15 @@ class Spec(BaseModel):
 
 def function_name(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", type(function).__name__).strip("<>")
+
+
+def _set_of(name: str, model_or_url: str | None) -> EvalSet | None:
+    if not model_or_url:
+        return None
+    if not re.match("https?://", model_or_url):
+        return EvalSet(name=name, model=model_or_url, endpoint="")
+    url, _, model = model_or_url.partition("#")
+    return EvalSet(name=name, model=model or None, endpoint=url)
 
 
 def _with_text_paths(name: str, value: Any) -> Any:

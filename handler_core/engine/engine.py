@@ -152,7 +152,7 @@ class Engine:
                 try:
                     if token.error:
                         raise token.error
-                    sequence.append(token.id, token.logprob, token.alternatives)
+                    sequence.append(token.id, token.logprob, token.alternatives, token.allowed_logprob)
                 except Exception as error:
                     sequence.fail(unexpected(error))
                 if draft[:1] == [token.id] and sequence.new_count and not sequence.finished:

@@ -77,7 +77,13 @@ class Sequence:
     def new_count(self) -> int:
         return len(self.ids) - len(self.request.prompt_ids)
 
-    def append(self, id: int, logprob: float | None = None, alternatives: tuple[Alternative, ...] = ()) -> None:
+    def append(
+        self,
+        id: int,
+        logprob: float | None = None,
+        alternatives: tuple[Alternative, ...] = (),
+        allowed_logprob: float = 0.0,
+    ) -> None:
         """Take the next token. An unwanted reply starts again, which leaves `new_count` at 0."""
         if self.avoided:
             self.avoided.record(id)
@@ -95,7 +101,8 @@ class Sequence:
         if is_hidden and id in self.vocabulary.mark_ids:
             self._marks.append((len(self._scanner.text), self.vocabulary.piece(id)))
         self._scanner.add(text)
-        self._unsent.append(Token(id, self.vocabulary.piece(id) if special else text, special, logprob, alternatives))
+        shown = self.vocabulary.piece(id) if special else text
+        self._unsent.append(Token(id, shown, special, logprob, alternatives, allowed_logprob))
 
         complete = not ends and self.constraint is not None and self.constraint.advance(id)
         if ends or complete or self._scanner.matched:

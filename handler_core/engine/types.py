@@ -59,6 +59,7 @@ class Token:
     special: bool = False
     logprob: float | None = None
     alternatives: tuple[Alternative, ...] = ()
+    allowed_logprob: float = 0.0  # of all tokens that its constraint allowed
 
 
 @dataclass(frozen=True, slots=True)

@@ -66,7 +66,9 @@ class LiveModel:
             with safe_open(file, "pt") as opened:
                 for key in weights.keys() & opened.keys():
                     stored, held = opened.get_slice(key), weights[key].detach()
-                    is_comparable = held.is_floating_point() and held.ndim and stored.get_shape()[1:] == [*held.shape[1:]]
+                    is_comparable = (
+                        held.is_floating_point() and held.ndim and stored.get_shape()[1:] == [*held.shape[1:]]
+                    )
                     if is_comparable and not torch.equal(stored[:1].to(held), held[:1]):
                         return False
         return bool(self.source)

@@ -69,7 +69,7 @@ class HandlerCall(Call):
 
     def __init__(self, core: Core, body: object) -> None:
         self.streams = isinstance(body, Mapping) and bool(body.get("stream"))
-        self.profile = core.profile
+        self.profile, self._core = core.profile, core
         if self.streams and not self.can_stream:
             raise RequestError("a handler cannot stream; the app's POST / can", "stream")
         self.inputs = read_inputs(body, core.profile, core.settings)
@@ -102,6 +102,9 @@ class HandlerCall(Call):
             item = {"message": message, "finish_reason": reply.finish_reason}
         if self.profile.reply == "pipeline" and given.conversation and given.options.return_full_text:
             item["generated_text"] = [*given.conversation, {"role": "assistant", "content": item["generated_text"]}]
+        if (threshold := self.profile.abstain_below) is not None:
+            confidence = self._core.confidence(reply, given.prompt)
+            item |= {"confidence": confidence, "abstain": confidence is None or confidence < threshold}
         if given.warning:
             item["warning"] = given.warning
         if reply.request.dropped_tokens and not reply.request.params.truncate:

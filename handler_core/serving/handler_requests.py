@@ -157,6 +157,6 @@ def _parameters(request: Mapping[str, Any], profile: Profile) -> tuple[dict[str,
         logger.warning("Ignoring unknown parameters: %s", ascii(unknown)[:200])
         given = {name: value for name, value in given.items() if name not in unknown}
     implied: dict[str, Any] = {"skip_special_tokens": False} if profile.keep_special_tokens else {}
-    if options.details or options.decoder_input_details:
+    if options.details or options.decoder_input_details or profile.abstain_below is not None:
         implied["logprobs"] = 0
     return implied | given, options

@@ -31,6 +31,7 @@ class Constraint:
 
     matcher: LLMatcher
     slow_masks: list[float] = field(default_factory=list)  # of all its copies, so that only the first pays for one
+    mask: torch.Tensor | None = None  # what `forbidden` last gave
 
     def copy(self) -> "Constraint":
         return Constraint(self.matcher.deep_copy(), self.slow_masks)
@@ -43,7 +44,8 @@ class Constraint:
         if (seconds := time.thread_time() - started) > _MASK_SECONDS:
             self.slow_masks.append(seconds)
         self._raise_if_failed()
-        return torch.frombuffer(bytearray(allowed), dtype=torch.uint8) == 0
+        self.mask = torch.frombuffer(bytearray(allowed), dtype=torch.uint8) == 0
+        return self.mask
 
     def advance(self, token: int) -> bool:
         """True when the grammar allows nothing more."""

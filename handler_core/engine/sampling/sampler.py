@@ -30,6 +30,7 @@ class SampledToken:
     id: int = 0
     logprob: float | None = None
     alternatives: tuple[Alternative, ...] = ()
+    allowed_logprob: float = 0.0
     error: HandlerError | None = None
     top_ids: list[int] = field(default_factory=list)
     banned_by: dict[int, str] = field(default_factory=dict)
@@ -98,6 +99,9 @@ def _add_logprobs(
     for row, (sequence, token) in enumerate(members):
         if sequence.params.logprobs is not None:
             token.logprob = own[row]
+            if sequence.constraint and (mask := sequence.constraint.mask) is not None:
+                forbidden = mask[: logprobs.shape[-1]].to(logprobs.device)
+                token.allowed_logprob = logprobs[row][~forbidden].logsumexp(-1).item()
         if token.top_ids:
             # The drawn token goes last when it is not among the top ones, so that it is explained too.
             ids = list(dict.fromkeys([*token.top_ids, token.id]))

@@ -1,0 +1,136 @@
+"""What a set's confidence says about its answers, and which of them can go unchecked."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy import stats
+
+from evals.analysis.results import Automation, Results
+from evals.analysis.statistics import ALPHA
+from handler_core.errors import RequestError
+from handler_core.wording import counted, list_names
+
+_COVERAGES = (0.25, 0.5, 0.75, 1.0)
+_MIN_ROWS = 8
+_MAX_ROWS = 1_000_000  # that advice may ask for
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """A set's answers, the most confident first. One that failed or has no confidence is last, and wrong."""
+
+    confidences: NDArray[np.float64]
+    is_right: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, results: Results, name: str, score: str) -> "Ranking | None":
+        """None unless its answers have a confidence, and are each right or wrong."""
+        score = results.of_rows(score)
+        outputs = [
+            output for output in results.by_set[name] if not output.repeat and (output.error or score in output.scores)
+        ]
+        is_binary = {output.scores.get(score, 0) for output in outputs} <= {0, 1}
+        if not is_binary or results.sign(score) < 0 or all(output.confidence is None for output in outputs):
+            return None
+        confidences = np.array([-1 if output.confidence is None else output.confidence for output in outputs], float)
+        order = np.argsort(-confidences, kind="stable")
+        return cls(confidences[order], np.array([output.scores.get(score) == 1 for output in outputs])[order])
+
+    def covered(self, rank: int) -> int:
+        """How many are at least as confident as the one at this rank, which counts from 1."""
+        return int((self.confidences >= max(self.confidences[rank - 1], 0)).sum())
+
+    @property
+    def tells_nothing(self) -> bool:
+        right, wrong = self.confidences[self.is_right], self.confidences[~self.is_right]
+        return bool(
+            len(right) and len(wrong) and stats.mannwhitneyu(right, wrong, alternative="greater").pvalue > ALPHA
+        )
+
+
+def _rankings(results: Results, score: str) -> dict[str, Ranking]:
+    if results.scores[results.of_rows(score)].evidence == "faults":
+        return {}
+    rankings = {name: Ranking.of(results, name, score) for name in results.set_names}
+    return {name: ranking for name, ranking in rankings.items() if ranking and len(ranking.is_right) >= _MIN_ROWS}
+
+
+def accuracy_by_coverage(results: Results, score: str) -> pd.DataFrame:
+    """Sets by coverages: the share that is right among the most confident answers."""
+    rows = {
+        name: [ranking.is_right[: math.ceil(share * len(ranking.is_right))].mean() for share in _COVERAGES]
+        for name, ranking in _rankings(results, score).items()
+    }
+    return pd.DataFrame(rows.values(), index=[*rows], columns=[f"{share:.0%}" for share in _COVERAGES])
+
+
+def confidence_notes(results: Results, score: str) -> list[str]:
+    names = [name for name, ranking in _rankings(results, score).items() if ranking.tells_nothing]
+    return [f"Confidence is not shown to tell right from wrong answers of {list_names(names)}."] if names else []
+
+
+def automation(results: Results, name: str, score: str, accuracy: float) -> Automation:
+    if not 0 < accuracy < 1:
+        raise RequestError("is a share between 0 and 1, such as 0.95", "accuracy")
+    if not results.is_finished:
+        raise RequestError("needs a finished run, since short replies finish first", "accuracy")
+    if results.scores[results.of_rows(score)].evidence == "faults" or not (ranking := Ranking.of(results, name, score)):
+        raise RequestError(
+            f"needs a score that is right or wrong, and outputs with a confidence. {name} has no such {score}. "
+            "Outputs of earlier releases have no confidence: run the set into a new folder.",
+            "accuracy",
+        )
+    rows, promise = len(ranking.is_right), f"at least {100 * accuracy:g}% right, with {1 - ALPHA:.0%} confidence"
+    if count := certified_count(ranking, accuracy):
+        threshold = float(ranking.confidences[count - 1])
+        message = (
+            f"Automate the answers of {name} with a confidence of {threshold:.4g} or more. They are {count / rows:.0%} "
+            f"of the rows, and {promise}."
+        )
+        return Automation(name, accuracy, threshold, count / rows, None, message)
+    more = _rows_needed(ranking, accuracy)
+    advice = f"That needs about {counted(more, 'more row')}." if more else "Even its most confident ones fall short."
+    return Automation(name, accuracy, None, 0.0, more, f"No answers of {name} are shown to be {promise}. {advice}")
+
+
+def certified_count(ranking: Ranking, accuracy: float) -> int:
+    """How many of the most confident answers keep the accuracy, by fixed-sequence testing (Learn then Test).
+
+    A sequence ends at its first failed test, so one early mistake would end it for good. With many rows, a second
+    starts further down, and each gets half of the level. No start and no step depends on which answers are right.
+    """
+    rows, best = len(ranking.is_right), 0
+    starts = [0, rows // 4] if rows // 4 > math.log(ALPHA / 2) / math.log(accuracy) else [0]
+    level = ALPHA / len(starts)
+    for start in starts:
+        for rank in _steps(start, rows, accuracy, level):
+            count = ranking.covered(rank)
+            if stats.binom.cdf((~ranking.is_right[:count]).sum(), count, 1 - accuracy) > level:
+                break
+            best = max(best, count)
+    return best
+
+
+def _steps(start: int, rows: int, accuracy: float, level: float) -> Iterator[int]:
+    """The ranks at which a test allows one more mistake, and the last."""
+    ranks = np.arange(1, rows + 1)
+    allowed = stats.binom.ppf(level, ranks, 1 - accuracy)
+    yield from ranks[(np.diff(allowed, prepend=0) > 0) & (ranks >= start)].tolist()
+    yield rows
+
+
+def _rows_needed(ranking: Ranking, accuracy: float) -> int | None:
+    """Were the most confident answers to stay as right as they are."""
+    rows, needs = len(ranking.is_right), []
+    for share in _COVERAGES:
+        error, size = (~ranking.is_right[: math.ceil(share * rows)]).mean(), float(rows)
+        while error < 1 - accuracy and size < _MAX_ROWS:
+            size *= 1.1
+            if stats.binom.cdf(math.ceil(error * share * size), int(share * size), 1 - accuracy) <= ALPHA / 2:
+                needs.append(math.ceil(size) - rows)
+                break
+    return min(needs, default=None)

@@ -1,0 +1,112 @@
+"""What a set gets wrong, and the references that are more likely wrong than it is."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from evals.analysis.results import Results
+from evals.scorers.matching import words
+from evals.types.outputs import Output
+
+_MAX_GROUPS = 12
+_AS_GOOD = 0.05  # sets within this of the best are the best sets
+_EXAMPLES = 3
+
+
+@dataclass(frozen=True)
+class Group:
+    by: str  # "classes", "field" or "reason"
+    label: str
+    case_ids: list[str]
+
+    @property
+    def examples(self) -> list[str]:
+        return self.case_ids[:_EXAMPLES]
+
+
+@dataclass(frozen=True)
+class Suspect:
+    case_id: str
+    reference: str
+    answer: str
+    confidence: float
+    sets: list[str]
+
+
+def mistakes_of(results: Results, name: str, score: str) -> list[Output]:
+    score = results.of_rows(score)
+    if results.sign(score) < 0:
+        return []
+    is_graded = any(0 < output.scores.get(score, 0) < 1 for output in results.outputs)
+    limit = 1 if results.scores[score].aggregate or not is_graded else 0.5
+    return [output for output in results.by_set[name] if output.error or output.scores.get(score, 1) < limit]
+
+
+def groups_of(results: Results, name: str, score: str) -> list[Group]:
+    """The largest first. A reply with several wrong fields is in several."""
+    ids: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    for output in mistakes_of(results, name, score):
+        for key in _keys(results, output, results.of_rows(score)):
+            ids[key][output.case_id] = None
+    groups = [Group(by, label, [*case_ids]) for (by, label), case_ids in ids.items()]
+    return sorted(groups, key=lambda group: -len(group.case_ids))[:_MAX_GROUPS]
+
+
+def _keys(results: Results, output: Output, score: str) -> list[tuple[str, str]]:
+    aggregate, detail = results.scores[score].aggregate, output.details.get(score)
+    if output.error:
+        return [("reason", "failed to generate")]
+    if score in output.unclear:
+        return [("reason", "no clear answer")]
+    if aggregate == "classes" and detail:
+        return [("classes", f"{detail[0]} taken for {detail[1]}")]
+    if aggregate == "several_classes" and detail:
+        wanted, named = map(set, detail)
+        return [("classes", f"{name} {'missed' if name in wanted else 'added'}") for name in sorted(wanted ^ named)]
+    if aggregate == "fields" and (
+        wrong := [path for path, is_right in (detail or {}).items() if is_right in (0, False)]
+    ):
+        return [("field", f"{path} is wrong") for path in wrong]
+    if output.faults:
+        return [("reason", output.faults[0].replace("_", " "))]
+    is_own = results.scores[score].evidence in ("check", "unknown")  # other reasons quote the row, so none repeats
+    return [("reason", output.reasons.get(score, "") * is_own or "another answer")]
+
+
+def answer_of(results: Results, output: Output, score: str) -> str:
+    """As it would stand in a reference."""
+    detail = output.details.get(score)
+    if results.scores[score].aggregate in ("classes", "several_classes") and detail and score not in output.unclear:
+        return detail[1] if isinstance(detail[1], str) else ", ".join(detail[1])
+    return output.turns[-1].answer_with_calls.strip()
+
+
+def suspect_references(results: Results, score: str) -> list[Suspect]:
+    """Rows where all of the best sets give one other answer, each as confidently as it gives most right ones."""
+    score = results.of_rows(score)
+    means = results.means(score).dropna()
+    if results.scores[score].evidence not in ("class", "match") or not len(means) or means.max() < 0.5:
+        return []
+    best = [name for name in means.index if means[name] >= means.max() - _AS_GOOD]
+    bars = {name: bar for name in best if (bar := _confident(results.by_set[name], score)) is not None}
+    suspects = []
+    for id, case in results.cases.items():
+        outputs = [output for output in results.by_case.get(id, ()) if output.set in bars]
+        is_against = all(
+            output.scores.get(score) == 0
+            and score not in output.unclear
+            and (output.confidence or 0) >= bars[output.set]
+            for output in outputs
+        )
+        if outputs and is_against and case.references and id not in results.reviewed:
+            answers = [answer_of(results, output, score) for output in outputs]
+            if len({tuple(words(answer)) for answer in answers}) == 1:
+                confidence = min(output.confidence or 0 for output in outputs)
+                suspects.append(Suspect(id, case.references[0], answers[0], confidence, [*bars]))
+    return sorted(suspects, key=lambda suspect: -suspect.confidence)
+
+
+def _confident(outputs: list[Output], score: str) -> float | None:
+    right = [output.confidence for output in outputs if output.scores.get(score) == 1 and output.confidence is not None]
+    return max(0.5, float(np.quantile(right, 0.25))) if right else None

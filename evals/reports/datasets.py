@@ -1,0 +1,88 @@
+"""A run's rows as data again: corrected, or to train the next model on."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+from evals.analysis.mistakes import mistakes_of
+from evals.analysis.results import Results
+from evals.datasets.choices import reference_under
+from evals.types.cases import Case
+from handler_core.errors import RequestError
+from handler_core.prompts import Chat
+from handler_core.prompts.recipe import Recipe, followed_by
+from handler_core.replies.tool_calls import calls_in_json
+from handler_core.wording import counted
+
+Kind = Literal["corrected", "sft", "dpo"]
+Row = dict[str, Any]
+
+
+def write_dataset(results: Results, kind: Kind, name: str, path: Path) -> list[str]:
+    """As JSON lines, with the prompts of the set `name`. Returns what its reader should know."""
+    reviews = results.folder.reviews()
+    cases = [case.reviewed(reviews.get(case.key)) for case in results.folder.all_cases()]
+    # A model that is trained on the task needs no examples before each row.
+    recipe = results.set_named(name).recipe.model_copy(update={"examples": []})
+    if kind == "corrected":
+        rows = _corrected(cases, results.manifest.mapping.reference)
+    elif kind == "sft":
+        rows = [_exchange(case, recipe, completion=reference_under(case, recipe)) for case in cases if case.references]
+    else:
+        rows = list(_preferences(results, name, recipe))
+    if not rows:
+        raise RequestError(f"This run has no row with a reference{' and a wrong reply' if kind == 'dpo' else ''}.")
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8", newline="\n")
+    corrected = counted(sum(case.file_references is not None for case in cases), "corrected reference")
+    notes = [f"Wrote {counted(len(rows), 'row')}. The run has {len(cases):,}, with {corrected}."]
+    if kind != "corrected":
+        notes.append(f"Their prompts are those of {name}, without few-shot examples or later turns.")
+        notes.append("Rows that a model is trained on can no longer test it. Keep others for that.")
+    return notes
+
+
+def _corrected(cases: list[Case], fields: list[str]) -> list[Row]:
+    """In the file's own columns, if one of them holds each reference as it is. Otherwise as `cases` prints them."""
+    field = fields[0] if len(fields) == 1 else ""
+
+    def is_in_column(case: Case) -> bool:
+        value, references = case.columns.get(field), case.file_references or case.references
+        return references in ([], value, [str(value)])
+
+    if not all(case.columns and is_in_column(case) for case in cases):
+        return [case.as_json() for case in cases]
+    return [
+        case.columns
+        if case.file_references is None
+        else case.columns | {field: case.references if len(case.references) > 1 else case.references[0]}
+        for case in cases
+    ]
+
+
+def _preferences(results: Results, name: str, recipe: Recipe) -> Iterator[Row]:
+    score = results.of_rows(results.score_named(None))
+    wrong = {
+        (output.case_id, output.turns[0].text.strip()): None
+        for output in mistakes_of(results, name, score)
+        if not output.error and score not in output.unclear and len(output.turns) == 1
+    }
+    for id, text in wrong:
+        if (case := results.cases[id]).references and text:
+            yield _exchange(case, recipe, chosen=reference_under(case, recipe), rejected=text)
+
+
+def _exchange(case: Case, recipe: Recipe, **answers: str) -> Row:
+    """In TRL's prompt-completion and preference forms."""
+    prompt, prefill = case.to_send(recipe), case.under(recipe).prefill
+    if not isinstance(prompt, Chat):
+        endings = {
+            role: followed_by(prompt, text.removeprefix(prefill))[len(prompt) :] for role, text in answers.items()
+        }
+        return {"prompt": prompt, **endings}
+    row: Row = {"prompt": prompt.messages} | ({"tools": prompt.tools} if prompt.tools else {})
+    for role, text in answers.items():
+        calls = calls_in_json(text) if prompt.tools else None
+        content = text if text.startswith(prefill) else followed_by(prefill, text)
+        row[role] = [{"role": "assistant", **({"content": "", "tool_calls": calls} if calls else {"content": content})}]
+    return row

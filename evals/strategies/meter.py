@@ -1,0 +1,37 @@
+"""What a search has spent."""
+
+from evals.context import EvalContext
+from evals.runs.evaluator import Recorder
+from evals.types.outputs import Output
+from evals.types.progress import Progress
+
+MIN_CASES = 8
+CONFIRMING_SHARE = 0.3  # of the budget
+
+
+class TokenMeter(Recorder):
+    """Counts each output's tokens once. Reused ones count too, so that a resumed search repeats itself."""
+
+    def __init__(self, context: EvalContext, budget: int) -> None:
+        super().__init__(context, Progress(total=budget, unit="tokens"))
+        self.prompt_tokens = 0  # that were computed, and not taken from the prefix cache
+        self._counted: set[str] = set()
+
+    @property
+    def spent(self) -> int:
+        return self.progress.done
+
+    @property
+    def tokens_per_output(self) -> float:
+        return max(1.0, self.spent / max(len(self._counted), 1))
+
+    def count(self, outputs: list[Output], *, is_new: bool) -> None:
+        uncounted = {output.key: output for output in outputs if not output.error and output.key not in self._counted}
+        self._counted.update(uncounted)
+        self.prompt_tokens += sum(output.prompt_tokens - output.cached_tokens for output in uncounted.values())
+        tokens = sum(output.new_tokens for output in uncounted.values())
+        if is_new:
+            self.progress.made = self.progress.tokens = self.progress.made + tokens
+        else:
+            self.progress.reused += tokens
+        self.context.on_progress(self.progress)

@@ -1,0 +1,159 @@
+"""Searches the whole recipe, one part after another. Each time, some changes race the best so far."""
+
+import math
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any
+
+from evals.runs.evaluator import with_model
+from evals.runs.writer import RunWriter
+from evals.strategies.meter import CONFIRMING_SHARE, MIN_CASES, TokenMeter
+from evals.strategies.proposer import propose
+from evals.strategies.recipes import Candidate, Recipes
+from evals.types.cases import Case
+from evals.types.notes import Note
+from evals.types.outputs import Output
+from evals.types.records import RunSet
+from evals.types.spec import Tune
+from handler_core.errors import RequestError
+from handler_core.wording import Hint
+
+_STAGES = (16, 48, 200)  # rows
+_BEHIND = 1.5  # standard errors behind the best, at which a candidate is dropped
+_ALIKE = 0.02  # and at most one row
+
+
+@dataclass
+class _Trial:
+    set: RunSet
+    outputs: list[Output]  # of the first rows, in their order
+    scores: list[float]  # such that higher is better
+
+    @property
+    def length(self) -> float:
+        return fmean(output.prompt_tokens + output.new_tokens for output in self.outputs)
+
+
+class RecipeSearch:
+    def __init__(self, run: RunWriter, meter: TokenMeter, options: Tune) -> None:
+        self._plan, self._meter, self._options = run.plan, meter, options
+        self._evaluator = replace(run.evaluator, scoring=run.plan.scoring.for_search())
+        self._tried: dict[Candidate, _Trial] = {}
+        self._is_spent = False
+        self.parts: list[dict[str, Any]] = []
+
+    @property
+    def trials(self) -> list[dict[str, Any]]:
+        return [
+            {"values": vars(candidate), "prompts": len(trial.scores), "score": fmean(trial.scores)}
+            for candidate, trial in self._tried.items()
+            if trial.scores
+        ]
+
+    def find(self, cases: list[Case], held_back: int) -> tuple[RunSet, str]:
+        """The best candidate, and its description."""
+        self._recipes = recipes = Recipes(self._plan, [case for case in cases if case.references])
+        self._rows = recipes.scored[: _STAGES[-1]]
+        self._race(recipes.seeds())
+        if not any(trial.scores for trial in self._tried.values()):
+            least = 20 * MIN_CASES * self._meter.tokens_per_output
+            raise RequestError(
+                f"is too small for these prompts; give at least {round(least, -2):,.0f} tokens", "budget"
+            )
+        if with_examples := [candidate for candidate, trial in self._tried.items() if candidate.examples and trial.scores]:
+            # More examples may help even where a few lost to none.
+            self._race(recipes.counts(max(with_examples, key=self._standing)))
+        for changes in (recipes.wordings, recipes.draws, self._proposed):
+            self._race(changes(self._best))
+        measured = None
+        while measured != self._best:  # a part that adds nothing goes, and the rest is measured again
+            measured = self._best
+            for other in measured.without_each_part().values():
+                self._evaluate(other, len(self._rows))
+        self._record(measured)
+        return self._tried[measured].set, str(measured)
+
+    @property
+    def _best(self) -> Candidate:
+        """Of those that saw the most rows and score alike, the shortest."""
+        rows = max(len(trial.scores) for trial in self._tried.values())
+        means = {
+            candidate: fmean(trial.scores) for candidate, trial in self._tried.items() if len(trial.scores) == rows
+        }
+        least = max(means.values()) - min(_ALIKE, 1 / rows) - 1e-9
+        alike = [candidate for candidate, mean in means.items() if mean >= least]
+        return min(
+            alike, key=lambda candidate: (round(math.log(self._tried[candidate].length + 1), 1), -means[candidate])
+        )
+
+    def _standing(self, candidate: Candidate) -> tuple[int, float]:
+        scores = self._tried[candidate].scores
+        return len(scores), fmean(scores)
+
+    def _race(self, candidates: list[Candidate]) -> None:
+        leaders = [self._best] if self._tried else []
+        alive = [*dict.fromkeys([*leaders, *candidates])]
+        for stage, rows in enumerate(dict.fromkeys(min(size, len(self._rows)) for size in _STAGES)):
+            scores = {
+                candidate: self._tried[candidate].scores[:rows]
+                for candidate in alive
+                if self._evaluate(candidate, rows)
+            }
+            ranked = sorted(scores, key=lambda candidate: -fmean(scores[candidate]))
+            close = [candidate for candidate in ranked if not _is_behind(scores[candidate], scores[ranked[0]])]
+            alive = [*dict.fromkeys([*leaders, *close[: 2 if stage else 4]])]
+
+    def _evaluate(self, candidate: Candidate, rows: int) -> bool:
+        """False where the model or the budget does not allow it."""
+        if candidate not in self._tried:
+            try:
+                eval_set = with_model(
+                    self._recipes.set_of(candidate, f"trial {len(self._tried)}"), self._evaluator.context
+                )
+            except RequestError:
+                return False
+            self._tried[candidate] = _Trial(eval_set, [], [])
+        trial, meter = self._tried[candidate], self._meter
+        if not (cases := self._rows[len(trial.scores) : rows]):
+            return True
+        tokens = meter.spent + len(cases) * meter.tokens_per_output
+        if tokens > (1 - CONFIRMING_SHARE) * self._options.budget or meter.prompt_tokens >= self._options.prompt_budget:
+            self._is_spent = True
+            return False
+        by_case = {output.case_id: output for output in self._evaluator.evaluate([trial.set], cases, meter)}
+        scoring = self._plan.scoring
+        sign = scoring.infos[scoring.deciding].sign
+        worst = 0.0 if sign > 0 else 1e9  # a prompt that is too long for some rows must not win on the others
+        trial.outputs += [by_case[case.id] for case in cases]
+        trial.scores = [sign * output.scores.get(scoring.deciding, worst) for output in trial.outputs]
+        return True
+
+    def _proposed(self, best: Candidate) -> list[Candidate]:
+        if not (proposer := self._plan.spec.proposer_set) or self._is_spent:
+            return []
+        trial = self._tried[best]
+        failures = [
+            (case, output)
+            for case, output, score in zip(self._rows, trial.outputs, trial.scores, strict=False)
+            if score < 1
+        ]
+        texts = propose(proposer, trial.set.system, failures, self._evaluator, self._meter)
+        return [replace(best, system=text) for text in texts]
+
+    def _record(self, winner: Candidate) -> None:
+        scores, sign = self._tried[winner].scores, self._plan.scoring.infos[self._plan.scoring.deciding].sign
+        for part, other in winner.without_each_part().items():
+            if other in self._tried and len(without := self._tried[other].scores) == len(scores):
+                figures = {"with": sign * fmean(scores), "without": sign * fmean(without), "prompts": len(scores)}
+                self.parts.append({"part": part, **figures})
+        if winner.examples:
+            source = "the training data" if self._recipes.is_from_training else "the searched rows"
+            self._plan.notes.append(Note(f"The examples of the tuned set come from {source}."))
+        if self._is_spent:
+            hint = Hint("Allow more", "budget", otherwise=Hint("Or", "prompt_budget"))
+            self._plan.notes.append(Note("The budget ended the search before all candidates were tried.", hint))
+
+
+def _is_behind(scores: list[float], best: list[float]) -> bool:
+    gaps = [one - other for one, other in zip(best, scores, strict=True)]
+    return sum(gaps) > _BEHIND * math.sqrt(sum(gap * gap for gap in gaps))

@@ -1,0 +1,180 @@
+"""The prompts that a search can make of a file: from its columns, its classes and its own rows."""
+
+import random
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from itertools import chain, zip_longest
+from typing import Any
+
+from evals.datasets.overlap import overlap
+from evals.runs.plan import Plan
+from evals.scorers.numbers import states_number
+from evals.types.cases import Case
+from evals.types.records import RunSet
+from evals.types.sets import EvalSet
+from handler_core.errors import RequestError
+from handler_core.prompts.recipe import Mode
+from handler_core.wording import counted
+
+_MAX_EXAMPLES = 160
+_POOL = 4  # examples of each class, at most; without classes, four times as many in all
+_LEAST_NEW_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """What it changes of the baseline."""
+
+    mode: Mode | None = None
+    template: str | None = None
+    system: str | None = None
+    prefill: str | None = None
+    constrain: bool = False
+    examples: tuple[int, ...] = ()  # places in the pool
+
+    def __str__(self) -> str:
+        parts = [counted(len(self.examples), "example") if self.examples else "no examples"]
+        parts += ["as raw text"] if self.mode == "raw" else []
+        texts = {"the layout": self.template, "the instruction": self.system, "the prefill": self.prefill}
+        parts += [f"{name} {text if len(text) < 80 else text[:77] + '…'!r}" for name, text in texts.items() if text]
+        return ", ".join([*parts, *(["only allowed answers"] if self.constrain else [])])
+
+    def without_each_part(self) -> dict[str, "Candidate"]:
+        others = {
+            "the examples": replace(self, examples=()),
+            "raw text": replace(self, mode=None),
+            "the layout": replace(self, template=None),
+            "the instruction": replace(self, system=None),
+            "the prefill": replace(self, prefill=None),
+            "the constraint": replace(self, constrain=False),
+        }
+        return {part: other for part, other in others.items() if other != self}
+
+
+class Recipes:
+    """Examples come from the training data, or else from the searched rows, of which the others are `scored`."""
+
+    def __init__(self, plan: Plan, searched: list[Case]) -> None:
+        self._plan, self._baseline, self._random = plan, plan.sets[0], random.Random(plan.spec.seed)
+        self._classes = plan.mapping.classes
+        self._references = [case.references[0] for case in searched if case.references]
+        self._is_arithmetic = not self._classes and all(map(states_number, self._references))
+        searched_ids = {case.id for case in searched}
+        held_back = [case for case in plan.cases if case.id not in searched_ids]
+        trained = self._random.sample(plan.trained, len(plan.trained))
+        self.pool = self._drawn(trained, plan.cases, _MAX_EXAMPLES)
+        self.is_from_training, self.scored = bool(self.pool), searched
+        if not self.pool:
+            self.pool = self._drawn(searched, held_back, min(_MAX_EXAMPLES, len(searched) // 2))
+            is_example = {*(case.id for case in self.pool), *overlap(searched, self.pool)} if self.pool else set()
+            self.scored = [case for case in searched if case.id not in is_example] or searched
+        self._round = len({case.references[0] for case in self.pool}) if self._classes else 2
+
+    def set_of(self, candidate: Candidate, name: str) -> RunSet:
+        """Raises where the file or the baseline does not allow the candidate."""
+        values = {key: value for key, value in self._baseline.values.items() if key not in ("do_sample", "shots")}
+        values |= {key: value for key, value in vars(candidate).items() if value and key != "examples"}
+        eval_set = EvalSet.of(name, self._limits(candidate) | values | {"temperature": 0})
+        run_set = self._plan.completed(eval_set, [self.pool[at] for at in candidate.examples])
+        return run_set.model_copy(update={"shots": run_set.example_rows or None})
+
+    def seeds(self) -> list[Candidate]:
+        """The likeliest first."""
+        start = Candidate(constrain=self._can_constrain and not self._is_arithmetic, examples=self._first(1))
+        layouts = self._layouts()
+        is_one_turn = all(len(case.messages or ()) < 3 and not (case.follow_ups or case.tools) for case in self.scored)
+        seeds = [replace(start, mode="raw", template=layout) for layout in layouts if is_one_turn and self.pool]
+        seeds += [start, *(replace(start, template=layout) for layout in layouts[:1])]
+        return [*seeds, *(replace(start, examples=(), system=text) for text in [None, *self._instructions()])]
+
+    def counts(self, best: Candidate) -> list[Candidate]:
+        return [replace(best, examples=self._first(rounds)) for rounds in (2, 3, 4, 8)]
+
+    def draws(self, best: Candidate) -> list[Candidate]:
+        """The same examples in other orders, and the pool's last in the place of its first."""
+        count = len(best.examples)
+        drawn = [best.examples, best.examples, tuple(range(len(self.pool) - count, len(self.pool)))]
+        return [replace(best, examples=tuple(self._random.sample(places, count))) for places in drawn]
+
+    def wordings(self, best: Candidate) -> list[Candidate]:
+        variants = [replace(best, system=text) for text in self._instructions()]
+        variants += [replace(best, template=layout) for layout in self._layouts()]
+        variants += [replace(best, constrain=not best.constrain)] if self._can_constrain else []
+        prefill = "Let's think step by step." if self._is_arithmetic else f"{self._answer_name}:"
+        return variants if best.mode == "raw" else [*variants, replace(best, prefill=prefill)]
+
+    def _drawn(self, cases: list[Case], tested: list[Case], most: int) -> list[Case]:
+        """In rounds that each have one of every class. None repeats a tested row, even nearly."""
+        by_class: dict[str, list[Case]] = defaultdict(list)
+        for case in cases:
+            is_usable = case.references and not case.follow_ups and len(case.messages or ()) < 3
+            if is_usable and (not self._classes or case.labels or case.references[0] in self._classes):
+                by_class[case.references[0] if self._classes else ""].append(case)
+        size = _POOL if self._classes else 4 * _POOL
+        shortlists = [members[: 2 * size] for members in by_class.values()]
+        repeated = overlap([*chain(*shortlists)], tested) if shortlists else {}
+        kept = [[case for case in shortlist if case.id not in repeated][:size] for shortlist in shortlists]
+        return [case for case in chain(*zip_longest(*kept)) if case][:most]
+
+    def _first(self, rounds: int) -> tuple[int, ...]:
+        places = range(min(len(self.pool), rounds * self._round))
+        return tuple(random.Random(self._plan.spec.seed).sample(places, len(places)))
+
+    @property
+    def _can_constrain(self) -> bool:
+        try:
+            return bool(self.set_of(Candidate(constrain=True), ""))
+        except RequestError:
+            return False
+
+    @property
+    def _answer_name(self) -> str:
+        return _title(next(iter(self._plan.mapping.answer_paths), "answer"))
+
+    def _layouts(self) -> list[str]:
+        """With the file's own names, which are in its language, and with usual ones."""
+        mapping = self._plan.mapping
+        body = self._baseline.template or mapping.template
+        if not body or any(case.options for case in self.scored):
+            return []
+        own = "\n".join(part if "{" in part else f"{_title(part)}: {{{part}}}" for part in mapping.prompt)
+        usual = f"Message: {body}\nClass:" if self._classes else f"Question: {body}\nAnswer:"
+        layouts = [f"{self._baseline.template or own}\n{self._answer_name}:", usual, f"Input: {body}\nOutput:"]
+        return [layout for layout in dict.fromkeys(layouts) if self._fits(layout)]
+
+    def _fits(self, layout: str) -> bool:
+        """It must hold all of each row's prompt, which a file may put together in ways of its own."""
+        recipe = self._baseline.recipe.model_copy(update={"examples": []})
+        with_layout = recipe.model_copy(update={"template": layout})
+        try:
+            pairs = [(case.under(recipe).question, case.under(with_layout).question) for case in self._plan.cases]
+        except RequestError:
+            return False
+        return all({*before.split()} <= {*after.split()} for before, after in pairs)
+
+    def _instructions(self) -> list[str]:
+        """None where rows have a system prompt of their own, which one would replace."""
+        if self._baseline.system is None and any(len(case.input.chat.messages) > 1 for case in self.scored):
+            return []
+        if self._classes:
+            texts = ["Classify each text. Answer only with one of these classes: {classes}."]
+        elif self._is_arithmetic:
+            texts = ["Solve the problem step by step, and end with the final number."]
+        else:
+            texts = ["Answer briefly, with the answer alone."]
+        return [f"{self._baseline.system}\n\n{text}" if self._baseline.system else text for text in texts]
+
+    def _limits(self, candidate: Candidate) -> dict[str, Any]:
+        """A reply may not run far past the longest reference, unless it works its way there."""
+        limits: dict[str, Any] = {}
+        longest = max(len(reference.encode()) for reference in self._references)
+        if not self._is_arithmetic and longest < 128:
+            limits["max_new_tokens"] = max(_LEAST_NEW_TOKENS, 2 * longest)
+        if candidate.mode == "raw" and not candidate.constrain:
+            has_paragraphs = any("\n\n" in reference for reference in self._references)
+            limits["stop"] = ["\n\n" + (candidate.template or "").partition("{")[0].strip() * has_paragraphs]
+        return limits
+
+
+def _title(path: str) -> str:
+    return path.rpartition(".")[2].removesuffix("[]").replace("_", " ").capitalize()

@@ -1,0 +1,103 @@
+import json
+import random
+
+import pytest
+
+from evals.analysis.results import Results
+from evals.execution import execute
+from evals.reports.formats import as_dict
+from evals.runs.plan import make_plan
+from evals.store.folder import RunFolder
+from evals.types.spec import Spec
+from handler_core.errors import RequestError
+from tests.evals.fakes import Scripted, context_of, write_rows, written
+
+CLASSES = ["Rechnung", "Versand", "Defekt"]
+ROWS = [{"nachricht": f"Vorgang {n}", "label": CLASSES[n % 3]} for n in range(120)]
+
+
+def text_of(task):
+    return task.prompt if isinstance(task.prompt, str) else "\n".join(turn["content"] for turn in task.prompt.messages)
+
+
+def right_class(task):
+    return CLASSES[int(text_of(task).rpartition("Vorgang ")[2].split()[0]) % 3]
+
+
+class Counting(Scripted):
+    def generate(self, tasks, stop):
+        for task in tasks:
+            self.asked.append(task)
+            yield task, written(self.write(task), finish_reason="stop", new_tokens=2, prompt_tokens=len(text_of(task)))
+
+
+def tuned(path, backend, rows=ROWS, **keys):
+    spec = Spec.of({"data": rows, "prompt_field": "nachricht", "sets": ["baseline"], "tune": {}} | keys)
+    execute(make_plan(spec, spec.settings()), context_of(path, backend))
+    return Results(RunFolder(path))
+
+
+def needs_six_raw_examples(task):
+    return right_class(task) if isinstance(task.prompt, str) and task.prompt.count("Vorgang") > 6 else "Versand"
+
+
+def test_it_finds_the_shortest_recipe_that_works_and_says_what_each_part_adds(tmp_path):
+    results = tuned(tmp_path, backend := Counting(needs_six_raw_examples))
+    winner, found = results.set_named("tuned"), as_dict(results)
+    assert results.tuning_conclusion.startswith("Found a better prompt") and found["summary"]["tuned"]["mean"] == 1
+    assert (winner.mode, len(winner.examples), winner.system) == ("raw", 6, None)
+    parts = {part["part"]: part["with"] - part["without"] for part in found["tuning"]["parts"]}
+    assert parts["the examples"] > 0.5 and parts["raw text"] > 0.5 and found["tuning"]["prompt"].count("Vorgang") == 7
+    held_back = {case.columns["nachricht"] for case in results.cases.values()}
+    searched = backend.asked[: -len(results.outputs)]
+    assert not any(
+        f"{text}\n" in f"{text_of(task)}\n".replace(" Versand", "\n") for task in searched for text in held_back
+    )
+
+    assert tuned(tmp_path, again := Counting(None)).tuning_conclusion == results.tuning_conclusion and not again.asked
+
+
+def test_examples_come_from_the_training_data_without_its_copies_of_test_rows(tmp_path):
+    more = [{"nachricht": f"Vorgang {n}", "label": CLASSES[n % 3]} for n in range(900, 930)]
+    train = write_rows(tmp_path / "train.jsonl", ROWS[:9] + more)
+    results = tuned(tmp_path / "run", Counting(needs_six_raw_examples), train=train)
+    assert all(
+        "Vorgang 9" in shown.input and len(shown.input.split("Vorgang ")[1].split()[0]) == 3
+        for shown in results.set_named("tuned").examples
+    )
+    assert any("from the training data" in note for note in results.notes)
+
+
+def test_a_proposer_reads_failures_and_its_instruction_can_win(tmp_path):
+    def write(task):
+        if "Write a better instruction" in text_of(task):
+            assert "Right answer:" in text_of(task) and "Why it failed:" in text_of(task)
+            return "Rechne modulo drei."
+        return right_class(task) if "modulo" in text_of(task) else "Versand"
+
+    results = tuned(tmp_path, Counting(write), proposer="scripted")
+    assert results.set_named("tuned").system == "Rechne modulo drei." and not results.set_named("tuned").examples
+    with pytest.raises(RequestError, match="proposer"):
+        Spec.from_web([], {"tune": {}, "proposer": "http://127.0.0.1:1/v1"})
+
+
+def test_prompt_tokens_have_a_budget_of_their_own(tmp_path):
+    results = tuned(tmp_path, backend := Counting(needs_six_raw_examples), tune={"prompt_budget": 5000})
+    assert sum(len(text_of(task)) for task in backend.asked[: -len(results.outputs)]) < 9000
+    assert any("The budget ended the search" in note for note in results.notes)
+
+
+def test_a_tuning_of_an_earlier_release_resumes_as_it_began(tmp_path):
+    first = tuned(tmp_path, Counting(lambda task: "Versand"), tune={"search": "parameters", "budget": 1500})
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    manifest["spec"]["tune"] = {"budget": 1500, "space": {}}
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    resumed = tuned(tmp_path, again := Counting(None), tune={"budget": 1500})
+    assert resumed.tuning_conclusion == first.tuning_conclusion and not again.asked
+
+
+def test_among_equal_recipes_it_rarely_claims_a_win(tmp_path):
+    noise = Counting(lambda task: random.Random(f"{task.key}{task.parameters['seed']}").choice(CLASSES))
+    runs = [tuned(tmp_path / str(seed), noise, ROWS[:42], seed=seed) for seed in range(100)]
+    wins = sum(results.tuning_conclusion.startswith("Found") for results in runs)
+    assert wins <= 5
