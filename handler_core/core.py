@@ -16,7 +16,7 @@ from handler_core.engine.engine import Engine
 from handler_core.engine.sampling.ngrams import Ngrams
 from handler_core.engine.types import Request
 from handler_core.engine.zerogpu import ZeroGpuDriver
-from handler_core.errors import BusyError, LimitError, RequestError
+from handler_core.errors import BusyError, LimitError, LoadError, RequestError
 from handler_core.models.devices import bytes_held
 from handler_core.models.generation_config import model_defaults
 from handler_core.models.info import ModelInfo
@@ -36,6 +36,7 @@ from handler_core.stream import Reply, Stream
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_DRAFT_KV_MB = 512
 
 _QUANTIZATION_LIBRARIES = {
     **{name: ["bitsandbytes"] for name in ("4bit", "bitsandbytes")},
@@ -84,6 +85,8 @@ class Core:
         for warning in warnings:
             logger.warning(warning)
         self.engine: Engine = _start_up(lambda: Engine(loaded.model, self.vocabulary, loaded.adapters, settings))
+        if settings.draft:
+            _start_up(lambda: self._load_draft(settings.draft or ""))
         self.driver: Driver = ZeroGpuDriver(self.engine) if on_zero_gpu() else ThreadDriver(self.engine)
         self.on_finish: list[Callable[[Reply], None]] = []
         self._admitting = threading.Lock()
@@ -96,6 +99,7 @@ class Core:
             base=loaded.base,
             dtype=str(self.engine.runner_choice.dtype).removeprefix("torch."),
             quantization=quantization,
+            integer_products=quantization == "int8" and "kernels" in self.engine.runner_choice.fast_paths,
             template=hashlib.sha256(template).hexdigest()[:16] if self.encoder().has_template else "",
             context=self.engine.context,
             weight_bytes=sum(map(bytes_held, loaded.model.parameters())),
@@ -209,6 +213,17 @@ class Core:
             for _ in stream:
                 pass
         return list(stream.replies.values())
+
+    def _load_draft(self, name: str) -> None:
+        own: dict[str, Any] = {"model": name, "revision": None, "base": None, "adapters": {}, "cuda_graphs": False}
+        settings = self.settings.model_copy(update=own | {"kv_cache_mb": _DRAFT_KV_MB})
+        if not settings.speculation:
+            raise LoadError("A draft model needs HANDLER_SPECULATION, which is off.")
+        draft = load(settings)
+        theirs, ours = draft.tokenizers[None].get_vocab(), self.vocabulary.tokenizer.get_vocab()
+        if draft.adapters.default or not (theirs.items() <= ours.items() or ours.items() <= theirs.items()):
+            raise LoadError(f"A draft must be a full model with the tokenizer of {self.settings.model}. {name} is not.")
+        self.engine.add_draft_model(draft.model, draft.adapters, settings)
 
     def _resolve(self, parameters: object) -> Params:
         check_raw_parameters(parameters, self.settings)

@@ -114,6 +114,7 @@ class Settings(Limits):
     base: str | None = _setting(None, "For a model that is an adapter: a base in the place of the one that it names.")
     base_revision: str | None = _setting(None, "The branch, tag or commit of `HANDLER_BASE` on the Hub.")
     adapters: Annotated[dict[str, str], NoDecode] = _setting({}, "LoRA adapters, as `name=id_or_folder,name=...`.")
+    draft: str | None = _setting(None, "A small model with the same tokenizer, which speeds up a lone reply.")
     profile: str = _setting("default", "A built-in profile's name, or the path of a profile file.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = _setting(
         "auto", "`auto` is float32 sums on a CPU, and 16 bits on a GPU."
@@ -140,7 +141,7 @@ class Settings(Limits):
     step_tokens: int | None = _setting(None, "Prompt tokens in one step; 256, or 2048 on a GPU.", ge=1)
     prefix_cache: bool = _setting(True, "Share the KV of equal prefixes, and the rows of equal sequences.")
     kernels: bool = _setting(True, "On a CPU, run on our compiled kernels, and not on torch's.")
-    lean_layers: bool = _setting(True, "Run Llama-style models in one fused pass.")
+    lean_layers: bool = _setting(True, "Run the common families of models in one fused pass.")
     speculation: bool = _setting(True, "Draft tokens from earlier text, and verify them in the same pass.")
     cuda_graphs: bool = _setting(True, "On one CUDA device, replay decode steps from captured graphs.")
     # Programs may still pass these. They do nothing, and the manual lists only settings with a description.

@@ -40,6 +40,14 @@ QWEN3_5 = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 16
     f"linear_{name}": size
     for name, size in {"key_head_dim": 8, "value_head_dim": 8, "num_key_heads": 2, "num_value_heads": 4}.items()
 }
+GRANITE4 = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "position_embedding_type": "rope"} | {
+    "shared_intermediate_size": 70,
+    "mamba_n_heads": 4,
+    "embedding_multiplier": 2,
+    "residual_multiplier": 0.7,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 3,
+}
 # name: (model type, config, the runner that it must get)
 ARCHITECTURES = {
     "llama": ("llama", {}, "batched"),
@@ -50,11 +58,13 @@ ARCHITECTURES = {
     "gemma2": ("gemma2", {"head_dim": 8, "attn_logit_softcapping": 2.0, **HALF_SLIDING}, "batched"),
     "gemma3": ("gemma3_text", {"head_dim": 8, **HALF_SLIDING}, "batched"),
     "phi": ("phi", {}, "batched"),
-    "phi3": ("phi3", {}, "batched"),
+    "phi3": ("phi3", {"sliding_window": 8}, "batched"),
     "starcoder2": ("starcoder2", {"sliding_window": 8}, "batched"),
     "gpt2": ("gpt2", {}, "batched"),
     "gpt_neox": ("gpt_neox", {}, "batched"),
     "granite": ("granite", {"residual_multiplier": 0.9}, "batched"),
+    "granite4": ("granitemoehybrid", GRANITE4, "batched"),
+    "olmo2": ("olmo2", {}, "batched"),
     "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}, "batched"),
     "gpt_oss": (
         "gpt_oss",

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from evals.analysis.controls import weakness
-from evals.analysis.findings import Finding, finding
+from evals.analysis.findings import Finding, finding, unasked
 from evals.analysis.regressions import losses
 from evals.analysis.results import Results
 from evals.analysis.statistics import paired
@@ -90,6 +90,8 @@ def _unreadable(results: Results, score: str, name: str, beaten: list[str]) -> I
         return difference.mean > 0 and difference.p < LEVEL
 
     rivals = [other for other in results.set_names if other != name and unclear[other].any()]
+    if results.tuning:  # a baseline that asks for no class is what the search set out to replace
+        rivals = [other for other in rivals if not unasked(results, results.set_named(other), results.of_rows(score))]
     changing = [
         other
         for other in rivals

@@ -40,10 +40,10 @@ def findings_of(results: Results, score: str | None = None) -> list[Finding]:
     references = _references(results.cases.values())
     found = list(_of_run(results, score))
     for eval_set in results.manifest.sets:
-        if unasked := _unasked(results, eval_set, score):
-            found.append(unasked)
+        if lack := unasked(results, eval_set, score):
+            found.append(lack)
         checks = {
-            COLLAPSE: "" if unasked else _collapse(results, eval_set.name, score, references),
+            COLLAPSE: "" if lack else _collapse(results, eval_set.name, score, references),
             OVERFIT: _overfit(results, eval_set),
             DRIFT: _drift(results, eval_set),
             "cut_off": _cut_off(results, eval_set),
@@ -83,7 +83,7 @@ def _of_run(results: Results, score: str) -> Iterator[Finding]:
         yield Finding("judge_unchecked", None, f"The judge, {results.manifest.judge}, is unchecked. {advice}")
 
 
-def _unasked(results: Results, eval_set: RunSet, score: str) -> Finding | None:
+def unasked(results: Results, eval_set: RunSet, score: str) -> Finding | None:
     """Most replies name no class, and nothing in the prompt says that one is wanted."""
     mapping = results.manifest.mapping
     outputs = [output for output in results.by_set[eval_set.name] if output.details.get(score)]

@@ -49,7 +49,7 @@ class BackendLoader:
         ]
         self._hosts = {host_of(target.endpoint) for target in targets if target.endpoint}
         unused = [
-            name for name in ("ray", "adapters", "dtype", "quantization", "revision", "base") if getattr(spec, name)
+            name for name in ("ray", "adapters", "dtype", "quantization", "revision", "base", "draft") if getattr(spec, name)
         ]
         if unused and all(target.endpoint for target in targets):
             raise RequestError(f"the server has loaded its model; leave out {', '.join(unused)}", "endpoint")
@@ -88,6 +88,7 @@ class BackendLoader:
             not settings.adapters
             and info.revision == model_fingerprint(Path(info.model))
             and (info.dtype, info.quantization) == (settings.dtype, settings.quantization or "")
+            and info.integer_products == (info.quantization == "int8")
             and recorded.origin.profile == load_profile(settings.profile).model_dump(exclude_defaults=True)
         )
 
@@ -134,7 +135,7 @@ class BackendLoader:
         changed: dict[str, Any] = {} if target.with_adapters else {"adapters": {}}
         changed |= {"dtype": target.dtype, "quantization": target.quantization}
         if target.model != self._settings.model:
-            changed |= {"model": target.model, "revision": None}
+            changed |= {"model": target.model, "revision": None, "draft": None}
             if not is_adapter(Path(target.model or "")):
                 changed |= {"base": None, "base_revision": None}
         return self._settings.model_copy(update=changed)

@@ -117,6 +117,7 @@ MODEL: Options = {
     "revision": Annotated[str | None, _model("The model's branch, tag or commit.")],
     "base": Annotated[str | None, _model("For an adapter: a base model in the place of the one that it names.")],
     "adapters": Annotated[list[str] | None, _model("NAME=ID_OR_DIR, which a set picks as adapter=NAME.", "--adapter")],
+    "draft": Annotated[str | None, _model("A small model with the same tokenizer, which speeds up a lone reply.")],
     "endpoint": Annotated[str | None, _model(f"A server's URL (…/v1 for OpenAI's API). Key: {KEY_VARIABLE}.")],
     "concurrency": Annotated[int | None, _model("Requests at one time to an endpoint. Default: 8.", min=1)],
     "ray": Annotated[str | None, _model("A Ray cluster's address, or `local`.")],

@@ -18,8 +18,8 @@ from evals.types.spec import Tune
 from handler_core.errors import RequestError
 from handler_core.wording import Hint
 
-_STAGES = (16, 48, 200)  # rows
-_BEHIND = 1.5  # standard errors behind the best, at which a candidate is dropped
+_STAGES = (24, 64, 200)  # rows
+_BEHIND = 2  # standard errors behind the best, at which a candidate is dropped
 _ALIKE = 0.02  # and at most one row
 
 
@@ -101,7 +101,7 @@ class RecipeSearch:
             }
             ranked = sorted(scores, key=lambda candidate: -fmean(scores[candidate]))
             close = [candidate for candidate in ranked if not _is_behind(scores[candidate], scores[ranked[0]])]
-            alive = [*dict.fromkeys([*leaders, *close[: 2 if stage else 4]])]
+            alive = [*dict.fromkeys([*leaders, *close[: 3 if stage else 4]])]
 
     def _evaluate(self, candidate: Candidate, rows: int) -> bool:
         """False where the model or the budget does not allow it."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 from typing import Any
 
+from rapidfuzz import fuzz, process, utils
 from evals.datasets.overlap import overlap
 from evals.runs.plan import Plan
 from evals.scorers.numbers import states_number
@@ -19,6 +20,7 @@ from handler_core.wording import counted
 _MAX_EXAMPLES = 160
 _POOL = 4  # examples of each class, at most; without classes, four times as many in all
 _LEAST_NEW_TOKENS = 32
+_COMPARED = 100  # rows of a class
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ class Recipes:
             if is_usable and (not self._classes or case.labels or case.references[0] in self._classes):
                 by_class[case.references[0] if self._classes else ""].append(case)
         size = _POOL if self._classes else 4 * _POOL
-        shortlists = [members[: 2 * size] for members in by_class.values()]
+        shortlists = [_typical_first(members, name)[: 2 * size] for name, members in by_class.items()]
         repeated = overlap([*chain(*shortlists)], tested) if shortlists else {}
         kept = [[case for case in shortlist if case.id not in repeated][:size] for shortlist in shortlists]
         return [case for case in chain(*zip_longest(*kept)) if case][:most]
@@ -174,6 +176,15 @@ class Recipes:
             has_paragraphs = any("\n\n" in reference for reference in self._references)
             limits["stop"] = ["\n\n" + (candidate.template or "").partition("{")[0].strip() * has_paragraphs]
         return limits
+
+
+def _typical_first(cases: list[Case], name: str) -> list[Case]:
+    """By how much each resembles the others of its class, and the class's name. Without a class, as they are."""
+    if not name:
+        return cases
+    texts = [case.headline[:500] for case in cases[:_COMPARED]]
+    likeness = process.cdist(texts, [*texts, name], scorer=fuzz.token_set_ratio, processor=utils.default_process)
+    return [cases[at] for at in (-likeness[:, :-1].mean(1) - likeness[:, -1] / 2).argsort(kind="stable")]
 
 
 def _title(path: str) -> str:

@@ -80,6 +80,7 @@ class Spec(BaseModel):
     adapters: dict[str, str] | list[str] = {}
     dtype: str | None = None
     quantization: str | None = None
+    draft: str | None = None
     profile: str | None = None
     endpoint: str | None = None
     concurrency: int = Field(8, ge=1)
@@ -134,9 +135,8 @@ class Spec(BaseModel):
         return _set_of("the proposer", self.proposer)
 
     def settings(self) -> Settings:
-        return Settings.read(
-            **self.model_dump(include={"model", "revision", "base", "adapters", "dtype", "quantization", "profile"})
-        )
+        keys = {"model", "revision", "base", "adapters", "dtype", "quantization", "draft", "profile"}
+        return Settings.read(**self.model_dump(include=keys))
 
     def stored(self) -> dict[str, Any]:
         """As JSON. Rows are in the run's cases.jsonl, and a function is known only by its name."""

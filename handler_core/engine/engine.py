@@ -21,7 +21,8 @@ from handler_core.engine.sampling.sampler import BrokenLogitsError, sample
 from handler_core.engine.scheduler import Scheduler, Span
 from handler_core.engine.sequence import Sequence
 from handler_core.engine.types import Chunk, Request
-from handler_core.errors import GenerationError, HandlerError, unexpected
+from handler_core.errors import GenerationError, HandlerError, LoadError, unexpected
+from handler_core.engine.sampling.draft_model import DraftModel
 from handler_core.models.adapters import Adapter, Adapters
 from handler_core.models.vocabulary import Vocabulary
 from handler_core.settings import Settings, on_zero_gpu
@@ -69,6 +70,14 @@ class Engine:
         else:
             self.scheduler = Scheduler(self.context, 1, self.context, share=False, speculate=False)
         self._unbatched: list[list[Sequence]] = []
+        self._draft: DraftModel | None = None
+
+    def add_draft_model(self, model: Any, adapters: Adapters, settings: Settings) -> None:
+        runner = choose_runner(model, adapters, settings).runner
+        if not (isinstance(runner, BatchedRunner) and isinstance(self.runner, BatchedRunner)):
+            raise LoadError("A draft needs two ordinary transformers. Recurrent and hybrid models cannot take one back.")
+        self._draft = DraftModel(runner, model, self.vocabulary.size)
+        self.scheduler.draft_alone = self._draft.propose
 
     @property
     def unfinished(self) -> int:
@@ -113,6 +122,8 @@ class Engine:
     def _step_batch(self) -> None:
         self.scheduler.postprocess()
         affected = list(self.scheduler.sequences)
+        lone = affected[0] if len(affected) == 1 else None
+        started, written = time.perf_counter(), lone.new_count if lone else 0
         try:
             by_adapter: dict[Adapter | None, list[Span]] = defaultdict(list)
             for span in self.scheduler.schedule():
@@ -127,6 +138,8 @@ class Engine:
                 self.scheduler.reset_cache()
         except Exception as error:
             self._recover(error, affected)
+        if self._draft and lone:
+            self._draft.account(time.perf_counter() - started, max(0, lone.new_count - written) if written else 0)
         self.scheduler.postprocess()
 
     def _sample(self, spans: list[Span], logits: torch.Tensor) -> bool:

@@ -1,12 +1,12 @@
 """Decides which tokens of which sequences go into the next forward pass."""
 
 from array import array
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from handler_core.engine.fairness import assign_turns, priority
 from handler_core.engine.kv.block_pool import SCRATCH_SLOT, BlockPool
-from handler_core.engine.sampling.speculation import propose_draft
+from handler_core.engine.sampling.speculation import forced_tokens, propose_draft
 from handler_core.engine.sequence import Sequence
 from handler_core.models.adapters import Adapter
 
@@ -55,6 +55,7 @@ class Scheduler:
         self.preemptions = 0
         self._share = share
         self._speculate = speculate
+        self.draft_alone: Callable[[Sequence], list[int]] = lambda sequence: []  # a draft model's
 
     @property
     def running(self) -> list[Sequence]:
@@ -95,7 +96,7 @@ class Scheduler:
                 self._preempt(sequence)
                 break
             if count:
-                spans.append(span := self._span(sequence, count, speculate=len(running) <= _MAX_SPECULATING))
+                spans.append(span := self._span(sequence, count, len(running)))
                 if is_prefill:
                     prefill_budget -= count
                 if span.sequences:
@@ -136,13 +137,17 @@ class Scheduler:
         shortest = min(missing, key=missing.__getitem__)
         return shortest, min(missing[shortest], self.max_prefill_tokens // 2)
 
-    def _span(self, sequence: Sequence, count: int, *, speculate: bool) -> Span:
+    def _draft(self, sequence: Sequence, running: int) -> list[int]:
+        if sequence.constraint and (forced := forced_tokens(sequence)):
+            return forced
+        of_model = self.draft_alone(sequence) if running == 1 and not sequence.constraint else []
+        return of_model or (propose_draft(sequence) if running <= _MAX_SPECULATING else [])
+
+    def _span(self, sequence: Sequence, count: int, running: int) -> Span:
         start = len(sequence.slots)
         tokens = sequence.ids[start : start + count]
         samples = start + count == len(sequence.ids) and sequence.request.generates
-        draft = (
-            propose_draft(sequence)[: self.pool.available - count] if samples and speculate and self._speculate else []
-        )
+        draft = self._draft(sequence, running)[: self.pool.available - count] if samples and self._speculate else []
         slot_mapping = self._allocate(sequence, tokens + draft)
         span = Span(tokens + draft, sequence.slots[:], slot_mapping, 0, [], sequence.request.adapter, draft, sequence)
         if sequence.score_position is not None:

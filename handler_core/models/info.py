@@ -13,6 +13,7 @@ class ModelInfo:
     base: str = ""  # the full model, where `model` is an adapter
     dtype: str = ""
     quantization: str = ""  # `int8` or `4bit` where we did it at load, or else the checkpoint's own method
+    integer_products: bool = False  # under `int8`, the inputs of its products are rounded too
     template: str = ""  # a digest; empty without a chat template
     context: int = 0
     weight_bytes: int = 0  # in memory
@@ -28,4 +29,5 @@ class ModelInfo:
 
     @property
     def precision(self) -> str:
-        return f"{self.dtype}+{self.quantization}" if self.quantization else self.dtype
+        weights = f"{self.dtype}+{self.quantization}" if self.quantization else self.dtype
+        return f"{weights} products" if self.integer_products else weights

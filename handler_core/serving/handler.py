@@ -30,6 +30,7 @@ class EndpointHandler:
         profile: str | os.PathLike[str] | None = None,
         dtype: object = None,
         base: str | os.PathLike[str] | None = None,
+        draft: str | os.PathLike[str] | None = None,
         **settings: Any,
     ) -> None:
         dtype = dtype and str(dtype).removeprefix("torch.")
@@ -39,6 +40,7 @@ class EndpointHandler:
                 profile=os.fspath(profile or ""),
                 dtype=dtype,
                 base=os.fspath(base or ""),
+                draft=os.fspath(draft or ""),
                 **settings,
             )
         )

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from handler_core.core import Core
-from handler_core.engine.kernels.llama import CompiledLlama
+from handler_core.engine.kernels.decoder import CompiledDecoder
 from handler_core.engine.kv import attention
 from handler_core.engine.runners import selection
 from handler_core.engine.runners.cuda_graphs import DecodeGraphs
@@ -45,7 +45,7 @@ def test_architecture(name, kernels):
 @pytest.mark.cpu
 @pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3"])
 def test_llama_style_models_take_the_fused_path(name):
-    assert isinstance(tiny_core(name).engine.runner.forward, CompiledLlama)
+    assert isinstance(tiny_core(name).engine.runner.forward, CompiledDecoder)
     assert isinstance(tiny_core(name, kernels=False).engine.runner.forward, FusedLlama)
 
 
@@ -85,8 +85,8 @@ def test_one_row_in_bfloat16_is_as_near_to_float32_as_transformers_own():
 
 @pytest.mark.cpu
 def test_the_probe_drops_a_fast_path_that_is_wrong(monkeypatch):
-    right = CompiledLlama.__call__
-    monkeypatch.setattr(CompiledLlama, "__call__", lambda *arguments: right(*arguments) * 1.01)
+    right = CompiledDecoder.__call__
+    monkeypatch.setattr(CompiledDecoder, "__call__", lambda *arguments: right(*arguments) * 1.01)
     core = tiny_core()
     assert "lean_layers" not in core.engine.runner_choice.fast_paths
     assert_exact(core, tiny_model(), PROMPTS)

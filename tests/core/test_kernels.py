@@ -38,6 +38,42 @@ def test_a_product_is_torchs(dtype, outputs, inputs):
         torch.testing.assert_close(Matrix.of(weight, dtype).times(given)[:, :outputs], expected, atol=1e-4, rtol=1e-5)
 
 
+INTEGER_CHECK = """
+import torch
+from handler_core.engine.kernels.weights import Matrix
+def rounded(values):
+    groups = torch.nn.functional.pad(values, (0, -values.shape[1] % 64)).unflatten(1, (-1, 64))
+    steps = groups.abs().amax(-1, keepdim=True) / 127
+    return ((groups / steps).round() * steps).flatten(1).double()
+torch.manual_seed(0)
+weight = torch.randn(130, 200)
+matrix = Matrix.of(weight, torch.int8)
+torch.testing.assert_close(matrix.rows(torch.arange(130)), rounded(weight).float())
+for rows in (1, 2, 5, 6, 7, 40):
+    given = torch.randn(rows, 200)
+    given[:, 70] *= 1000
+    expected = (rounded(given) @ rounded(weight).T).float()
+    torch.testing.assert_close(matrix.times(given)[:, :130], expected, atol=2e-3, rtol=1e-5)
+given[3, 5] = torch.nan
+assert matrix.times(given)[:, :130].isnan().all(1).nonzero().tolist() == [[3]]
+"""
+
+
+def test_an_integer_product_is_that_of_both_sides_rounded_by_groups():
+    exec(INTEGER_CHECK, {})
+
+
+@pytest.mark.parametrize("name", ["granite", "granite4", "gemma2", "gemma3", "phi3", "olmo2"])
+def test_each_family_gets_the_fused_pass_also_under_an_adapter(tmp_path, name):
+    partly = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}}
+    base = save_tiny(tmp_path / "base", name, intermediate_size=70, **partly if name == "phi3" else {})
+    adapter = save_adapter(tmp_path / "adapter", base, 1, target_modules="all-linear")
+    core, ids = Core(Settings(model=adapter)), random_ids(30, 0)
+    peft = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base, attn_implementation="eager"), adapter)
+    assert core.engine.runner_choice.fast_paths == ["kernels", "lean_layers"]
+    assert reply(core, ids, max_new_tokens=20).ids == generate(peft, ids, 20)
+
+
 def test_16_bit_weights_stay_16_bits_and_give_float32s_answers(tmp_path):
     model = tiny_model(**WIDE).bfloat16()
     model.save_pretrained(tmp_path)
@@ -76,9 +112,9 @@ def logits_of(core, run):
 
 @pytest.mark.parametrize(
     ("name", "precision"),
-    [("llama", "auto"), ("qwen3", "bfloat16"), ("mistral", "int8"), ("qwen2", "auto")],
+    [("llama", "auto"), ("qwen3", "bfloat16"), ("mistral", "int8"), ("qwen2", "auto"), ("gemma2", "auto"), ("gemma3", "int8"), ("phi3", "auto"), ("olmo2", "auto"), ("granite4", "auto")],
 )
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(seed=st.integers(0, 2**32))
 def test_logits_are_bit_identical_under_any_batch_chunking_preemption_and_threads(name, precision, seed):
     rng, (alone, crowded), threads = random.Random(seed), cores_of(name, precision), torch.get_num_threads()
@@ -137,7 +173,7 @@ def test_avx2_is_exact_for_a_user_who_cannot_cache(tmp_path):
     (blocked := tmp_path / "file").touch()
     variables = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
     variables |= {"XDG_CACHE_HOME": str(blocked), "NUMBA_CACHE_DIR": ""}
-    script = CHECK + "from handler_core.engine.kernels import tile; print(tile._LANES)"
+    script = INTEGER_CHECK + CHECK + "from handler_core.engine.kernels import tile; print(tile.LANES)"
     assert fast_paths_in(script, **variables) == ["kernels", "lean_layers", "8"]
 
 

@@ -216,13 +216,19 @@ def _attend_share(
 
 
 @kernel(is_inner=True)
+def capped(values: Any, cap: float) -> Any:
+    """cap * tanh(values / cap)"""
+    grown, one = simd.exp(simd.multiply(values, simd.splat(2 / cap))), simd.splat(1.0)
+    return simd.multiply(simd.divide(simd.subtract(grown, one), simd.add(grown, one)), simd.splat(cap))
+
+
+@kernel(is_inner=True)
 def _softmax(scores: int, count: int, scale: float, softcap: float) -> None:
-    end, one, highest, total = scores + 4 * count, simd.splat(1.0), simd.splat(-np.inf), simd.splat(0.0)
+    end, highest, total = scores + 4 * count, simd.splat(-np.inf), simd.splat(0.0)
     for address in range(scores, end, simd.BYTES):
         part = simd.multiply(simd.load(address), simd.splat(scale))
-        if softcap:  # by its tanh
-            grown = simd.exp(simd.multiply(part, simd.splat(2 / softcap)))
-            part = simd.multiply(simd.divide(simd.subtract(grown, one), simd.add(grown, one)), simd.splat(softcap))
+        if softcap:
+            part = capped(part, softcap)
         highest = simd.maximum(highest, part)
         simd.store(part, address)
     simd.store(simd.splat(-np.inf), end)

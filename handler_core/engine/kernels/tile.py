@@ -29,8 +29,8 @@ PANEL = 64
 MAX_ROWS = 6
 HAS_BFLOAT16 = "avx512bf16" in FEATURES
 # Floats in a register, and the registers that may hold sums. The others hold weights and one input.
-_LANES, _SUMS = (16, 24) if "avx512f" in FEATURES else (8, 12) if "avx2" in FEATURES else (4, 24)
-_FLOATS, _INTEGERS = ir.VectorType(F32, _LANES), ir.VectorType(I32, _LANES)
+LANES, SUMS = (16, 24) if "avx512f" in FEATURES else (8, 12) if "avx2" in FEATURES else (4, 24)
+FLOATS, INTEGERS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 _CACHE_LINE = 64
 
 binding.initialize_native_asmparser()  # also for cached code, when it is linked into a new kernel
@@ -40,11 +40,11 @@ class Storage(IntEnum):
     FLOAT32 = 0
     FLOAT16 = 1
     BFLOAT16 = 2
-    INT8 = 3
-    BFLOAT16_PRODUCTS = 4  # the inputs are bfloat16 too
+    BFLOAT16_PRODUCTS = 3  # the inputs are bfloat16 too
+    INT8 = 4  # see integers.py
 
 
-WEIGHT_BYTES = (4, 2, 2, 1, 2)  # by storage
+WEIGHT_BYTES = (4, 2, 2, 2)  # by storage, up to int8
 
 
 @instruction(types.void, *[types.int64] * 13)
@@ -52,7 +52,7 @@ def multiply_tile(builder: Any, storage: Any, rows: Any, *arguments: Any) -> Non
     """Picks the code for this storage and this number of rows. `_emit_tile` names the other arguments."""
     end = builder.append_basic_block()
     switch = builder.switch(builder.add(builder.mul(storage, I64(MAX_ROWS + 1)), rows), end)
-    for kind in Storage:
+    for kind in [*Storage][: Storage.INT8]:
         for count in range(1, MAX_ROWS + 1) if HAS_BFLOAT16 or kind != Storage.BFLOAT16_PRODUCTS else ():
             switch.add_case(kind * (MAX_ROWS + 1) + count, block := builder.append_basic_block())
             builder.position_at_end(block)
@@ -81,35 +81,41 @@ def _emit_tile(
 
     Meanwhile it prefetches from `ahead`, `ahead_step` bytes for each pair of inputs.
     """
-    vectors = max(count for count in (1, 2, 4, 8, 16) if count * rows <= _SUMS and count * _LANES <= PANEL)
+    vectors = max(count for count in (1, 2, 4, 8, 16) if count * rows <= SUMS and count * LANES <= PANEL)
     pair_bytes = 2 * PANEL * WEIGHT_BYTES[storage]
     has_products = storage == Storage.BFLOAT16_PRODUCTS
     row_starts = [builder.add(inputs, builder.mul(input_stride, I64(row))) for row in range(rows)]
-    with cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(vectors * _LANES)) as (column, _):
+    with cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(vectors * LANES)) as (column, _):
         sums = [
-            [cgutils.alloca_once_value(builder, constant(0.0, _FLOATS)) for _ in range(vectors)] for _ in range(rows)
+            [cgutils.alloca_once_value(builder, constant(0.0, FLOATS)) for _ in range(vectors)] for _ in range(rows)
         ]
         with cgutils.for_range(builder, pairs) as loop:
             for line in range(0, pair_bytes, _CACHE_LINE):
-                _prefetch(builder, builder.add(builder.add(ahead, builder.mul(loop.index, ahead_step)), I64(line)))
+                prefetch(builder, builder.add(builder.add(ahead, builder.mul(loop.index, ahead_step)), I64(line)))
             pair = builder.add(weights, builder.mul(loop.index, I64(pair_bytes)))
             offset = builder.mul(loop.index, I64(4 if has_products else 8))
             for half, columns in enumerate(_weights_of_pair(builder, storage, pair, column, vectors)):
                 for start, totals in zip(row_starts, sums, strict=True):
                     value = emit_load(builder, I32 if has_products else F32, builder.add(start, offset), 4 * half)
-                    value = emit_splat(builder, value, _LANES)
+                    value = emit_splat(builder, value, LANES)
                     for weight, total in zip(columns, totals, strict=True):
                         add_product = _bfloat16_dot if has_products else emit_fma
                         builder.store(add_product(builder, weight, value, builder.load(total)), total)
-        for number in range(vectors):
-            at = builder.mul(builder.add(column, I64(number * _LANES)), I64(4))
-            scale = emit_load(builder, _FLOATS, builder.add(scales, at))
-            bias = emit_load(builder, _FLOATS, builder.add(biases, at))
-            for row in range(rows):
-                target = builder.add(builder.add(output, builder.mul(output_stride, I64(row))), at)
-                result = emit_fma(builder, builder.load(sums[row][number]), scale, bias)
-                added = builder.fadd(result, emit_load(builder, _FLOATS, target))
-                emit_store(builder, builder.select(builder.trunc(accumulates, ir.IntType(1)), added, result), target)
+        emit_result(builder, sums, column, output, output_stride, scales, biases, accumulates)
+
+
+def emit_result(
+    builder: Any, sums: list[list[Any]], column: Any, output: Any, stride: Any, scales: Any, biases: Any, accumulates: Any
+) -> None:
+    for number in range(len(sums[0])):
+        at = builder.mul(builder.add(column, I64(number * LANES)), I64(4))
+        scale = emit_load(builder, FLOATS, builder.add(scales, at))
+        bias = emit_load(builder, FLOATS, builder.add(biases, at))
+        for row, totals in enumerate(sums):
+            target = builder.add(builder.add(output, builder.mul(stride, I64(row))), at)
+            result = emit_fma(builder, builder.load(totals[number]), scale, bias)
+            added = builder.fadd(result, emit_load(builder, FLOATS, target))
+            emit_store(builder, builder.select(builder.trunc(accumulates, ir.IntType(1)), added, result), target)
 
 
 def _weights_of_pair(builder: Any, storage: Storage, pair: Any, column: Any, vectors: int) -> Iterator[list[Any]]:
@@ -117,32 +123,30 @@ def _weights_of_pair(builder: Any, storage: Storage, pair: Any, column: Any, vec
 
     def loaded(element: Any, size: int, skip: int = 0) -> list[Any]:
         start = builder.add(pair, builder.mul(column, I64(size)))
-        kind = ir.VectorType(element, _LANES)
-        return [emit_load(builder, kind, start, (skip + number * _LANES) * size) for number in range(vectors)]
+        kind = ir.VectorType(element, LANES)
+        return [emit_load(builder, kind, start, (skip + number * LANES) * size) for number in range(vectors)]
 
     if storage == Storage.BFLOAT16_PRODUCTS:
         yield loaded(I32, 4)
     elif storage == Storage.BFLOAT16:
         both = loaded(I32, 4)
-        yield [builder.bitcast(builder.shl(each, constant(16, _INTEGERS)), _FLOATS) for each in both]
-        yield [builder.bitcast(builder.and_(each, constant(-65536, _INTEGERS)), _FLOATS) for each in both]
+        yield [builder.bitcast(builder.shl(each, constant(16, INTEGERS)), FLOATS) for each in both]
+        yield [builder.bitcast(builder.and_(each, constant(-65536, INTEGERS)), FLOATS) for each in both]
     else:
         for skip in (0, PANEL):
             if storage == Storage.FLOAT16:
-                yield [builder.fpext(each, _FLOATS) for each in loaded(ir.HalfType(), 2, skip)]
-            elif storage == Storage.INT8:
-                yield [builder.sitofp(each, _FLOATS) for each in loaded(ir.IntType(8), 1, skip)]
+                yield [builder.fpext(each, FLOATS) for each in loaded(ir.HalfType(), 2, skip)]
             else:
                 yield loaded(F32, 4, skip)
 
 
 def _bfloat16_dot(builder: Any, weights: Any, inputs: Any, total: Any) -> Any:
     """In assembly, since llvmlite cannot spell the type that LLVM's own intrinsic takes."""
-    kind = ir.FunctionType(_FLOATS, [_FLOATS, _INTEGERS, _INTEGERS])
+    kind = ir.FunctionType(FLOATS, [FLOATS, INTEGERS, INTEGERS])
     return builder.call(ir.InlineAsm(kind, "vdpbf16ps $3, $2, $0", "=v,0,v,v"), [total, weights, inputs])
 
 
-def _prefetch(builder: Any, address: Any) -> None:
+def prefetch(builder: Any, address: Any) -> None:
     pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
     kind = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
     read, into_second_level, data = I32(0), I32(2), I32(1)

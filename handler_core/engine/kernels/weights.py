@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
+from handler_core.engine.kernels.integers import GROUP, GROUP_BYTES, WEIGHT_OFFSET
 from handler_core.engine.kernels.matmul import matmul
 from handler_core.engine.kernels.runtime import running
 from handler_core.engine.kernels.tile import PANEL, Storage
@@ -32,19 +33,21 @@ def padded(width: int) -> int:
 
 @dataclass
 class Matrix:
-    panels: Tensor  # [panels, inputs, columns, 1]; for bfloat16, [panels, pairs of inputs, columns, 2]
+    # [panels, inputs, columns, 1]; for bfloat16, [panels, pairs, columns, 2]; for int8, [panels, groups, bytes]
+    panels: Tensor
     scales: Tensor  # for each column, as the biases are
     biases: Tensor
     narrows_inputs: bool = False
 
     @classmethod
     def of(cls, weight: Tensor, dtype: torch.dtype, memory: Tensor | None = None) -> "Matrix":
-        """`weight` is [outputs, inputs]. int8 has one scale for each output."""
-        outputs, inputs = padded(len(weight)), weight.shape[1] + weight.shape[1] % 2
+        """`weight` is [outputs, inputs]."""
+        outputs, inputs = padded(len(weight)), _padded_inputs(weight, dtype)
         together = 2 if dtype == torch.bfloat16 else 1
         memory = torch.empty(bytes_of(weight, dtype), dtype=torch.uint8) if memory is None else memory
+        shape = (inputs // GROUP, GROUP_BYTES) if dtype == torch.int8 else (inputs // together, PANEL, together)
         matrix = cls(
-            memory.view(dtype).view(-1, inputs // together, PANEL, together),
+            memory.view(dtype).view(-1, *shape),
             torch.ones(outputs, dtype=torch.float32),
             torch.zeros(outputs, dtype=torch.float32),
         )
@@ -53,10 +56,11 @@ class Matrix:
             part = weight[start : start + step]
             if part.shape != (padded(len(part)), inputs):
                 part = functional.pad(part, (0, inputs - part.shape[1], 0, padded(len(part)) - len(part)))
+            target = matrix.panels[start // PANEL :][: len(part) // PANEL]
             if dtype == torch.int8:
-                matrix.scales[start : start + step] = scales = part.abs().amax(1).float().clamp(min=1e-30) / 127
-                part = (part / scales[:, None]).round_()
-            part, target = part.to(dtype).contiguous(), matrix.panels[start // PANEL :][: len(part) // PANEL]
+                _round_into(target, part)
+                continue
+            part = part.to(dtype).contiguous()
             whole = torch.int32 if together == 2 else dtype  # a pair is copied as one
             target.view(whole)[..., 0].copy_(part.view(whole).view(len(target), PANEL, -1).mT)
         return matrix
@@ -82,9 +86,10 @@ class Matrix:
     def fields(self) -> Any:
         """As the kernels take it. It holds addresses, so the matrix must outlive it."""
         storage = Storage.BFLOAT16_PRODUCTS if self.narrows_inputs else _STORAGES[self.panels.dtype]
-        count, inputs, _, together = self.panels.shape
+        count, steps = self.panels.shape[:2]  # of a pair of inputs, or of a group
+        steps //= 2 if storage in (Storage.FLOAT32, Storage.FLOAT16) else 1
         addresses = self.scales.data_ptr(), self.biases.data_ptr()
-        return np.array([self.panels.data_ptr(), storage, count, inputs * together // 2, *addresses], np.int64)
+        return np.array([self.panels.data_ptr(), storage, count, steps, *addresses], np.int64)
 
     def times(self, inputs: Tensor) -> Tensor:
         """From [rows, inputs] to [rows, padded outputs]."""
@@ -96,8 +101,12 @@ class Matrix:
         return output
 
     def rows(self, ids: Tensor) -> Tensor:
-        rows = self.panels[ids // PANEL, :, ids % PANEL].flatten(-2).float()
-        return rows * self.scales[ids][..., None] if self.panels.dtype == torch.int8 else rows
+        panel, column = ids // PANEL, ids % PANEL
+        if self.panels.dtype != torch.int8:
+            return self.panels[panel, :, column].flatten(-2).float()
+        values, scales = _parts_of(self.panels)
+        whole = (values[panel, :, :, column] ^ -WEIGHT_OFFSET).flatten(-2)
+        return (whole * scales[panel, :, column][..., None]).flatten(-2)
 
 
 @dataclass
@@ -180,4 +189,23 @@ class PackedWeight(Tensor):
 
 
 def bytes_of(weight: Tensor, dtype: torch.dtype) -> int:
-    return padded(len(weight)) * (weight.shape[1] + weight.shape[1] % 2) * dtype.itemsize
+    count = padded(len(weight)) * _padded_inputs(weight, dtype)
+    return count // (GROUP * PANEL) * GROUP_BYTES if dtype == torch.int8 else count * dtype.itemsize
+
+
+def _padded_inputs(weight: Tensor, dtype: torch.dtype) -> int:
+    return weight.shape[1] + -weight.shape[1] % (GROUP if dtype == torch.int8 else 2)
+
+
+def _parts_of(panels: Tensor) -> tuple[Tensor, Tensor]:
+    """Views of int8 panels: [panels, groups, fours, columns, 4] of values, and [panels, groups, columns] of scales."""
+    return panels[..., : GROUP * PANEL].unflatten(-1, (-1, PANEL, 4)), panels[..., GROUP * PANEL :].view(torch.float32)
+
+
+def _round_into(panels: Tensor, weight: Tensor) -> None:
+    groups = weight.float().reshape(len(panels), PANEL, -1, GROUP)
+    steps = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    whole = (groups / steps).round_().to(torch.int8) ^ -WEIGHT_OFFSET
+    values, scales = _parts_of(panels)
+    values.view(torch.int32)[..., 0].copy_(whole.view(torch.int32).permute(0, 2, 3, 1))  # a four is copied as one
+    scales.copy_(steps[..., 0].mT)

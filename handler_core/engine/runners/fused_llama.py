@@ -31,7 +31,7 @@ def is_llama_style(model: Any) -> bool:
     )
 
 
-def sliding_window_of(layer: Any, config: Any) -> int | None:
+def _sliding_window_of(layer: Any, config: Any) -> int | None:
     owner = config if config.model_type == "mistral" else layer.self_attn
     return getattr(owner, "sliding_window", None)
 
@@ -67,7 +67,7 @@ class _Layer:
         self._attention = attention = layer.self_attn
         self._heads, self._kv_heads = config.num_attention_heads, config.num_key_value_heads
         self._scale: float = attention.scaling
-        self._window = sliding_window_of(layer, config)
+        self._window = _sliding_window_of(layer, config)
         self._halves = [config.intermediate_size] * 2
         self._norms = _Norm(layer.input_layernorm), _Norm(layer.post_attention_layernorm)
         self._head_norms = (_Norm(attention.q_norm), _Norm(attention.k_norm)) if hasattr(attention, "q_norm") else None

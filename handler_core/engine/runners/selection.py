@@ -61,7 +61,7 @@ def choose_runner(model: Any, adapters: Adapters, settings: Settings) -> RunnerC
         return RunnerChoice(_lockstep(model, adapters, probe) or SoloRunner(model, adapters), reason, dtype, fast_paths)
 
     # On ZeroGPU the weights move to another device after this.
-    may_fuse = settings.lean_layers and (adapters.plain or is_packed) and not on_zero_gpu() and is_llama_style(model)
+    may_fuse = settings.lean_layers and (adapters.plain or is_packed) and not on_zero_gpu()
     fused = _fused(model, adapters, probe, batch_type, is_packed) if may_fuse else None
     if fused:
         fast_paths.append("lean_layers")
@@ -91,14 +91,19 @@ def _pack(model: Any, adapters: Adapters, settings: Settings) -> bool:
 def _fused(model: Any, adapters: Adapters, probe: Probe, batch_type: Any, is_packed: bool) -> Forward | None:
     fused: Forward
     if is_packed:
-        from handler_core.engine.kernels.llama import CompiledLlama
+        from handler_core.engine.kernels.decoder import CompiledDecoder
+        from handler_core.engine.kernels.families import family_of
         from handler_core.engine.kernels.projections import UnsupportedLayerError
 
+        if not (family := family_of(model)):
+            return None
         try:
-            fused = CompiledLlama(model, adapters)
+            fused = CompiledDecoder(model, adapters, family)
         except UnsupportedLayerError as error:
             logger.warning("Going on without lean_layers, so a reply's last bits may depend on its batch: %s", error)
             return None
+    elif not is_llama_style(model):
+        return None
     elif {type(parameter.data) for parameter in model.parameters()} == {type(torch.empty(0, device=model.device))}:
         fused = FusedLlama(model)  # only for plain tensors, since a quantized one may not be joined to another
     else:

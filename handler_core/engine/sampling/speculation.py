@@ -1,4 +1,4 @@
-"""Prompt-lookup speculation: where the last tokens appeared before, what followed them is the draft.
+"""Drafts that need no model: what a constraint forces, and what followed where the last tokens appeared before.
 
 A draft token is kept only where it equals the token that sampling chose anyway, so the reply does not change.
 """
@@ -10,6 +10,12 @@ from handler_core.engine.sequence import Sequence
 _MATCH_LENGTHS = (4, 2)
 _LOOK_BACK = 4096
 _WIDTH = array("i").itemsize
+
+
+def forced_tokens(sequence: Sequence) -> list[int]:
+    """But for the last, which the row before it gives."""
+    room = sequence.params.max_new_tokens - sequence.new_count
+    return sequence.constraint.matcher.compute_ff_tokens()[:room][:-1] if sequence.constraint else []
 
 
 def propose_draft(sequence: Sequence) -> list[int]:

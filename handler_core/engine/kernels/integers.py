@@ -1,0 +1,131 @@
+"""Products of 8-bit weights with inputs that are rounded to 8 bits too.
+
+Both have a scale for each group of 64 inputs, so an outlier costs only its own group. A row is rounded by itself, and
+the sums within a group are exact. So a result depends neither on the other rows nor on the instructions that are used.
+
+A group of a panel holds 16 fours of inputs, each for all its columns, and then a scale for each column.
+A group of a row holds its inputs, their scale, and what makes up for `WEIGHT_OFFSET`.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from handler_core.engine.kernels import simd
+from handler_core.engine.kernels.runtime import FEATURES, kernel
+from handler_core.engine.kernels.simd import F32, I32, I64, constant, emit_fma, emit_load, emit_splat, emit_store
+from handler_core.engine.kernels.tile import FLOATS, INTEGERS, LANES, MAX_ROWS, PANEL, SUMS, emit_result, prefetch
+
+GROUP = 64
+GROUP_BYTES, ROW_GROUP_BYTES = GROUP * PANEL + 4 * PANEL, GROUP + 8
+_HAS_VNNI = "avx512vnni" in FEATURES
+WEIGHT_OFFSET = 128 if _HAS_VNNI else 0  # its instruction takes one side unsigned
+_BYTES = ir.VectorType(ir.IntType(8), 4 * LANES)
+
+
+@kernel(is_inner=True)
+def round_row(source: int, groups: int, target: int) -> None:
+    zero = simd.splat(0.0)
+    for group in range(groups):
+        start, place, largest, total = source + 4 * GROUP * group, target + ROW_GROUP_BYTES * group, zero, zero
+        for at in range(0, 4 * GROUP, simd.BYTES):
+            values = simd.load(start + at)
+            largest = simd.maximum(simd.maximum(values, simd.subtract(zero, values)), largest)
+            total = simd.fma(values, zero, total)  # stays 0, unless there is a NaN or an infinity to pass on
+        scale = max(simd.max_of(largest), 1e-30) / 127 + simd.sum_of(total)
+        factor, total = simd.splat(1 / scale), zero
+        for at in range(0, GROUP, simd.WIDTH):
+            total = simd.add(total, _store_bytes(simd.multiply(simd.load(start + 4 * at), factor), place + at))
+        _store_scale(scale, -WEIGHT_OFFSET * simd.sum_of(total), place + GROUP)
+
+
+@simd.instruction(simd.vector, simd.vector, types.int64)
+def _store_bytes(builder: Any, values: Any, address: Any) -> Any:
+    """Gives the whole numbers that it has stored."""
+    rounder = constant(1.5 * 2**23)  # adding it leaves the nearest whole number in the lowest bits
+    shifted = builder.fadd(values, rounder)
+    bits = builder.bitcast(shifted, ir.VectorType(I32, simd.WIDTH))
+    emit_store(builder, builder.trunc(bits, ir.VectorType(ir.IntType(8), simd.WIDTH)), address)
+    return builder.fsub(shifted, rounder)
+
+
+@simd.instruction(types.void, types.float32, types.int32, types.int64)
+def _store_scale(builder: Any, scale: Any, correction: Any, address: Any) -> None:
+    emit_store(builder, scale, address)
+    emit_store(builder, correction, address, 4)
+
+
+@simd.instruction(types.void, *[types.int64] * 12)
+def multiply_integer_tile(builder: Any, rows: Any, *arguments: Any) -> None:
+    """As `multiply_tile`, by groups instead of pairs."""
+    end = builder.append_basic_block()
+    switch = builder.switch(rows, end)
+    for count in range(1, MAX_ROWS + 1):
+        switch.add_case(count, block := builder.append_basic_block())
+        builder.position_at_end(block)
+        _emit_tile(builder, count, *arguments)
+        builder.branch(end)
+    builder.position_at_end(end)
+
+
+def _emit_tile(
+    builder: Any, rows: int, weights: Any, groups: Any, inputs: Any, input_stride: Any, *arguments: Any
+) -> None:
+    output, output_stride, scales, biases, ahead, ahead_step, accumulates = arguments
+    registers = SUMS if _HAS_VNNI or LANES == 4 else SUMS // 2  # AVX2's product needs some for itself
+    vectors = max(count for count in (1, 2, 4, 8, 16) if count * rows <= registers and count * LANES <= PANEL)
+
+    def at(start: Any, index: Any, step: Any) -> Any:
+        return builder.add(start, builder.mul(index, I64(step) if isinstance(step, int) else step))
+
+    with cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(vectors * LANES)) as (column, _):
+        sums = [[cgutils.alloca_once_value(builder, constant(0.0, FLOATS)) for _ in range(vectors)] for _ in range(rows)]
+        with cgutils.for_range(builder, groups) as group:
+            block, upcoming = at(at(weights, group.index, GROUP_BYTES), column, 4), at(ahead, group.index, ahead_step)
+            starts = [at(at(inputs, I64(row), input_stride), group.index, ROW_GROUP_BYTES) for row in range(rows)]
+            corrections = [emit_splat(builder, emit_load(builder, I32, start, GROUP + 4), LANES) for start in starts]
+            dots = [[cgutils.alloca_once_value(builder, value) for _ in range(vectors)] for value in corrections]
+            with cgutils.for_range(builder, I64(GROUP // 4)) as four:
+                line = at(upcoming, four.index, builder.udiv(ahead_step, I64(GROUP // 4)))
+                for offset in range(0, 4 * PANEL + 1, 64) if rows < MAX_ROWS else (0,):
+                    prefetch(builder, builder.add(line, I64(offset)))
+                place = at(block, four.index, 4 * PANEL)
+                columns = [emit_load(builder, INTEGERS, place, 4 * LANES * number) for number in range(vectors)]
+                for start, totals in zip(starts, dots, strict=True):
+                    value = emit_splat(builder, emit_load(builder, I32, at(start, four.index, 4)), LANES)
+                    for weight, total in zip(columns, totals, strict=True):
+                        builder.store(_dot(builder, weight, value, builder.load(total)), total)
+            for start, row_dots, row_sums in zip(starts, dots, sums, strict=True):
+                row_scale = emit_splat(builder, emit_load(builder, F32, start, GROUP), LANES)
+                for number, (dot, total) in enumerate(zip(row_dots, row_sums, strict=True)):
+                    scale = builder.fmul(row_scale, emit_load(builder, FLOATS, block, GROUP * PANEL + 4 * LANES * number))
+                    builder.store(emit_fma(builder, builder.sitofp(builder.load(dot), FLOATS), scale, builder.load(total)), total)
+        emit_result(builder, sums, column, output, output_stride, scales, biases, accumulates)
+
+
+def _dot(builder: Any, weights: Any, inputs: Any, total: Any) -> Any:
+    """Adds the products of each lane's four bytes to it."""
+
+    def call(name: str, result: Any, *arguments: Any) -> Any:
+        kind = ir.FunctionType(result, [argument.type for argument in arguments])
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), arguments)
+
+    if _HAS_VNNI:  # in assembly, since the types of LLVM's intrinsic differ between its versions
+        kind = ir.FunctionType(INTEGERS, [INTEGERS] * 3)
+        return builder.call(ir.InlineAsm(kind, "vpdpbusd $3, $2, $0", "=v,0,v,v"), [total, weights, inputs])
+    left, right = builder.bitcast(weights, _BYTES), builder.bitcast(inputs, _BYTES)
+    if "dotprod" in FEATURES:
+        return call("aarch64.neon.sdot.v4i32.v16i8", INTEGERS, total, left, right)
+    if LANES == 8:  # with the sign moved to one side, two products cannot overflow 16 bits
+        shorts = ir.VectorType(ir.IntType(16), 2 * LANES)
+        signed = (call("x86.avx2.psign.b", _BYTES, side, left) for side in (left, right))
+        pairs = call("x86.avx2.pmadd.ub.sw", shorts, *signed)
+        return builder.add(total, call("x86.avx2.pmadd.wd", INTEGERS, pairs, constant(1, shorts)))
+    for shift in (0, 8, 16, 24):
+        one, other = (
+            builder.ashr(builder.shl(side, constant(shift, INTEGERS)), constant(24, INTEGERS)) for side in (weights, inputs)
+        )
+        total = builder.add(total, builder.mul(one, other))
+    return total
