@@ -11,6 +11,7 @@ import typer
 from typer import Option
 
 from handler_core.errors import LoadError
+from handler_core.process import own_process
 from handler_core.settings import Settings, on_zero_gpu
 from handler_core.wording import as_flag
 
@@ -55,6 +56,7 @@ def serve(
 
 
 def main() -> None:
+    own_process()
     command = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     command.command()(serve)
     try:

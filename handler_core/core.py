@@ -84,7 +84,9 @@ class Core:
         warnings += self.encoder().turn_format.warnings.values()
         for warning in warnings:
             logger.warning(warning)
-        self.engine: Engine = _start_up(lambda: Engine(loaded.model, self.vocabulary, loaded.adapters, settings))
+        self.engine: Engine = _start_up(
+            lambda: Engine(loaded.model, self.vocabulary, loaded.adapters, settings, loaded.files)
+        )
         if settings.draft:
             _start_up(lambda: self._load_draft(settings.draft or ""))
         self.driver: Driver = ZeroGpuDriver(self.engine) if on_zero_gpu() else ThreadDriver(self.engine)
@@ -223,7 +225,7 @@ class Core:
         theirs, ours = draft.tokenizers[None].get_vocab(), self.vocabulary.tokenizer.get_vocab()
         if draft.adapters.default or not (theirs.items() <= ours.items() or ours.items() <= theirs.items()):
             raise LoadError(f"A draft must be a full model with the tokenizer of {self.settings.model}. {name} is not.")
-        self.engine.add_draft_model(draft.model, draft.adapters, settings)
+        self.engine.add_draft_model(draft.model, draft.adapters, settings, draft.files)
 
     def _resolve(self, parameters: object) -> Params:
         check_raw_parameters(parameters, self.settings)

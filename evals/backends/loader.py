@@ -49,7 +49,9 @@ class BackendLoader:
         ]
         self._hosts = {host_of(target.endpoint) for target in targets if target.endpoint}
         unused = [
-            name for name in ("ray", "adapters", "dtype", "quantization", "revision", "base", "draft") if getattr(spec, name)
+            name
+            for name in ("ray", "adapters", "dtype", "quantization", "revision", "base", "draft")
+            if getattr(spec, name)
         ]
         if unused and all(target.endpoint for target in targets):
             raise RequestError(f"the server has loaded its model; leave out {', '.join(unused)}", "endpoint")

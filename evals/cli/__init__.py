@@ -7,6 +7,7 @@ import typer
 
 from evals.cli import generating, reviewing, shipping
 from handler_core.errors import HandlerError
+from handler_core.process import own_process
 from handler_core.wording import as_flag
 
 app = typer.Typer(
@@ -29,6 +30,7 @@ for review in (
 
 
 def main() -> None:
+    own_process()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app()

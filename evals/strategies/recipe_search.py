@@ -60,7 +60,9 @@ class RecipeSearch:
             raise RequestError(
                 f"is too small for these prompts; give at least {round(least, -2):,.0f} tokens", "budget"
             )
-        if with_examples := [candidate for candidate, trial in self._tried.items() if candidate.examples and trial.scores]:
+        if with_examples := [
+            candidate for candidate, trial in self._tried.items() if candidate.examples and trial.scores
+        ]:
             # More examples may help even where a few lost to none.
             self._race(recipes.counts(max(with_examples, key=self._standing)))
         for changes in (recipes.wordings, recipes.draws, self._proposed):

@@ -7,6 +7,7 @@ from itertools import chain, zip_longest
 from typing import Any
 
 from rapidfuzz import fuzz, process, utils
+
 from evals.datasets.overlap import overlap
 from evals.runs.plan import Plan
 from evals.scorers.numbers import states_number

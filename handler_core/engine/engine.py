@@ -15,6 +15,7 @@ from handler_core.engine.runners import hf_generate
 from handler_core.engine.runners.batched import BatchedRunner
 from handler_core.engine.runners.lockstep import CHUNK_TOKENS, LockstepRunner
 from handler_core.engine.runners.selection import choose_runner
+from handler_core.engine.sampling.draft_model import DraftModel
 from handler_core.engine.sampling.grammar import Grammars
 from handler_core.engine.sampling.logprobs import scored_tokens
 from handler_core.engine.sampling.sampler import BrokenLogitsError, sample
@@ -22,7 +23,6 @@ from handler_core.engine.scheduler import Scheduler, Span
 from handler_core.engine.sequence import Sequence
 from handler_core.engine.types import Chunk, Request
 from handler_core.errors import GenerationError, HandlerError, LoadError, unexpected
-from handler_core.engine.sampling.draft_model import DraftModel
 from handler_core.models.adapters import Adapter, Adapters
 from handler_core.models.vocabulary import Vocabulary
 from handler_core.settings import Settings, on_zero_gpu
@@ -40,13 +40,15 @@ class Counters:
 
 
 class Engine:
-    def __init__(self, model: Any, vocabulary: Vocabulary, adapters: Adapters, settings: Settings) -> None:
+    def __init__(
+        self, model: Any, vocabulary: Vocabulary, adapters: Adapters, settings: Settings, weights: str = ""
+    ) -> None:
         self.model = model
         self.vocabulary = vocabulary
         self.adapters = adapters
         self.grammars = Grammars(vocabulary)
         self.counters = Counters()
-        self.runner_choice = choose_runner(model, adapters, settings)
+        self.runner_choice = choose_runner(model, adapters, settings, weights)
         self.runner = self.runner_choice.runner
         self.context = _context_of(model)
         self._chunk_tokens: int | None = None  # where the model's own cache is known to take a prompt in parts
@@ -72,10 +74,12 @@ class Engine:
         self._unbatched: list[list[Sequence]] = []
         self._draft: DraftModel | None = None
 
-    def add_draft_model(self, model: Any, adapters: Adapters, settings: Settings) -> None:
-        runner = choose_runner(model, adapters, settings).runner
+    def add_draft_model(self, model: Any, adapters: Adapters, settings: Settings, weights: str) -> None:
+        runner = choose_runner(model, adapters, settings, weights).runner
         if not (isinstance(runner, BatchedRunner) and isinstance(self.runner, BatchedRunner)):
-            raise LoadError("A draft needs two ordinary transformers. Recurrent and hybrid models cannot take one back.")
+            raise LoadError(
+                "A draft needs two ordinary transformers. Recurrent and hybrid models cannot take one back."
+            )
         self._draft = DraftModel(runner, model, self.vocabulary.size)
         self.scheduler.draft_alone = self._draft.propose
 

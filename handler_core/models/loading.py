@@ -47,6 +47,7 @@ class Loaded:
     adapters: Adapters
     revision: str
     base: str = ""  # the full model under an adapter that was given as the model
+    files: str = ""  # names the files that it came from, and their version
 
 
 def load(settings: Settings, *, dequantized: bool = False) -> Loaded:
@@ -85,7 +86,7 @@ def load(settings: Settings, *, dequantized: bool = False) -> Loaded:
     new_tokens = [adapter for adapter in folders if _changes_tokens(tokenizers[adapter], tokenizers[None])]
     adapters = Adapters(model, files, default, new_tokens)
     _check_embeddings(settings.model, model, tokenizers[default])
-    return Loaded(model, tokenizers, adapters, version, name if default else "")
+    return Loaded(model, tokenizers, adapters, version, name if default else "", f"{name}@{version}")
 
 
 def _load_model(name: str, revision: str | None, settings: Settings, adapters: list[AdapterFiles]) -> Any:

@@ -20,6 +20,7 @@ from handler_core.core import Core
 from handler_core.engine import engine
 from handler_core.engine.kernels.runtime import kernel
 from handler_core.engine.kernels.weights import Matrix, PackedWeight
+from handler_core.engine.runners import selection
 from handler_core.settings import Settings
 from tests.helpers import ROOT, Stepped, reply, run_out
 from tests.models import COMMON, generate, random_ids, save_adapter, save_tiny, tiny_core, tiny_model, tiny_tokenizer
@@ -112,7 +113,17 @@ def logits_of(core, run):
 
 @pytest.mark.parametrize(
     ("name", "precision"),
-    [("llama", "auto"), ("qwen3", "bfloat16"), ("mistral", "int8"), ("qwen2", "auto"), ("gemma2", "auto"), ("gemma3", "int8"), ("phi3", "auto"), ("olmo2", "auto"), ("granite4", "auto")],
+    [
+        ("llama", "auto"),
+        ("qwen3", "bfloat16"),
+        ("mistral", "int8"),
+        ("qwen2", "auto"),
+        ("gemma2", "auto"),
+        ("gemma3", "int8"),
+        ("phi3", "auto"),
+        ("olmo2", "auto"),
+        ("granite4", "auto"),
+    ],
 )
 @settings(max_examples=4)
 @given(seed=st.integers(0, 2**32))
@@ -271,3 +282,19 @@ def test_other_kinds_of_lora_equal_peft_with_the_same_bits_in_any_batch(tmp_path
     for ids, row in together:
         assert torch.equal(row, alone[ids]) and torch.allclose(row, peft(torch.tensor([ids])).logits[0, -1], atol=2e-3)
     assert "lean_layers" in core.engine.runner_choice.fast_paths
+
+
+def test_a_verdict_is_remembered_for_the_same_weights_alone(tmp_path, monkeypatch):
+    def load():
+        probes.clear()
+        core = Core(Settings(model=str(tmp_path), kv_cache_mb=1))
+        return bool(probes), core.engine.runner.kv_cache.capacity, reply(core, ids, max_new_tokens=9).ids
+
+    probes, probe, ids = [], selection.Probe, random_ids(9, 0)
+    monkeypatch.setattr(selection, "Probe", lambda *arguments: probes.append(1) or probe(*arguments))
+    save_tiny(tmp_path)
+    first, second = load(), load()
+    assert (first[0], second[0]) == (True, False) and first[1:] == second[1:]
+    assert second[2] == generate(tiny_model(), ids, 9)
+    save_tiny(tmp_path, seed=1)
+    assert load()[0]

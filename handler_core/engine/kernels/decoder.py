@@ -1,6 +1,7 @@
 """Hands a model of a known family to the compiled pass."""
 
 import inspect
+import math
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from handler_core.engine.kernels import layers
+from handler_core.engine.kernels import layers, simd
 from handler_core.engine.kernels.attention import Heads, KernelBatch
 from handler_core.engine.kernels.families import ACTIVATIONS, Family
 from handler_core.engine.kernels.projections import UnsupportedLayerError, matrices_of, module_under
@@ -36,7 +37,9 @@ class _Weights:
         def stacked(norms: list[Any]) -> Any:
             weights = [norm and module_under(adapter, norm).weight.data.numpy() for norm in norms]
             unused = np.zeros(max((len(weight) for weight in weights if weight is not None), default=0))
-            return np.array([unused if weight is None else weight + family.norm_offset for weight in weights], np.float32)
+            return np.array(
+                [unused if weight is None else weight + family.norm_offset for weight in weights], np.float32
+            )
 
         norms = [name and getattr(block, name) for block in blocks for name in family.norms]
         of_heads = ([getattr(block.self_attn, name, None) for block in blocks] for name in ("q_norm", "k_norm"))
@@ -55,7 +58,10 @@ class CompiledDecoder:
         for adapter in () if adapters.plain else adapters.loaded.values():
             self._weights_under(adapter)
 
-        self._heads, self._layout = _heads_of(model, family), _layout_of(model, family, self._weights_under(None).arrays)
+        self._heads, self._layout = (
+            _heads_of(model, family),
+            _layout_of(model, family, self._weights_under(None).arrays),
+        )
         windows = (config if family.has_window_for_all else block.self_attn for block in blocks)
         self._windows = np.array([getattr(owner, "sliding_window", None) or 0 for owner in windows], np.int64)
         self._embedding_scale = config.embedding_multiplier if family.has_multipliers else 1
@@ -65,6 +71,11 @@ class CompiledDecoder:
         self._rope_kinds = [*dict.fromkeys(kinds)]
         self._rope_of_layer = np.array([*map(self._rope_kinds.index, kinds)], np.int64)
         self._ropes = self._rope_block(0)
+
+    @property
+    def bytes_per_token(self) -> int:
+        """Of its KV."""
+        return len(self._windows) * 2 * self._heads.keys * math.ceil(self._heads.size / simd.WIDTH) * simd.BYTES
 
     def __call__(self, batch: KernelBatch, adapter: Adapter | None) -> Tensor:
         weights, contexts = self._weights_under(adapter), batch.contexts
@@ -88,7 +99,7 @@ class CompiledDecoder:
         return _Weights(model, family, adapter)
 
     def _rope_block(self, start: int) -> Any:
-        """[kinds, positions, cosines and sines]. In fixed blocks, since torch's rounding may depend on a tensor's size."""
+        """[kinds, positions, cosines and sines]. In fixed blocks, since torch may round by a tensor's size."""
         like, positions = torch.empty(0, dtype=torch.float32), torch.arange(start, start + _ROPE_BLOCK)[None]
         by_kind = (self._body.rotary_emb(like, positions, *kind) for kind in self._rope_kinds)
         return np.stack([torch.cat([wave[0].chunk(2, -1)[0] for wave in waves], -1).numpy() for waves in by_kind])

@@ -62,4 +62,8 @@ def family_of(model: Any) -> Family | None:
     family = _FAMILIES.get(kind.__name__)
     is_plain = all(getattr(layer, "self_attn", None) and not getattr(layer, "has_experts", False) for layer in layers)
     has_rope = getattr(body, "rotary_emb", None) is not None
-    return family if family and is_plain and has_rope and getattr(model.config, family.activation_key) in ACTIVATIONS else None
+    return (
+        family
+        if family and is_plain and has_rope and getattr(model.config, family.activation_key) in ACTIVATIONS
+        else None
+    )

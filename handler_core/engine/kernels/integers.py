@@ -81,7 +81,9 @@ def _emit_tile(
         return builder.add(start, builder.mul(index, I64(step) if isinstance(step, int) else step))
 
     with cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(vectors * LANES)) as (column, _):
-        sums = [[cgutils.alloca_once_value(builder, constant(0.0, FLOATS)) for _ in range(vectors)] for _ in range(rows)]
+        sums = [
+            [cgutils.alloca_once_value(builder, constant(0.0, FLOATS)) for _ in range(vectors)] for _ in range(rows)
+        ]
         with cgutils.for_range(builder, groups) as group:
             block, upcoming = at(at(weights, group.index, GROUP_BYTES), column, 4), at(ahead, group.index, ahead_step)
             starts = [at(at(inputs, I64(row), input_stride), group.index, ROW_GROUP_BYTES) for row in range(rows)]
@@ -100,8 +102,12 @@ def _emit_tile(
             for start, row_dots, row_sums in zip(starts, dots, sums, strict=True):
                 row_scale = emit_splat(builder, emit_load(builder, F32, start, GROUP), LANES)
                 for number, (dot, total) in enumerate(zip(row_dots, row_sums, strict=True)):
-                    scale = builder.fmul(row_scale, emit_load(builder, FLOATS, block, GROUP * PANEL + 4 * LANES * number))
-                    builder.store(emit_fma(builder, builder.sitofp(builder.load(dot), FLOATS), scale, builder.load(total)), total)
+                    scale = builder.fmul(
+                        row_scale, emit_load(builder, FLOATS, block, GROUP * PANEL + 4 * LANES * number)
+                    )
+                    builder.store(
+                        emit_fma(builder, builder.sitofp(builder.load(dot), FLOATS), scale, builder.load(total)), total
+                    )
         emit_result(builder, sums, column, output, output_stride, scales, biases, accumulates)
 
 
@@ -125,7 +131,8 @@ def _dot(builder: Any, weights: Any, inputs: Any, total: Any) -> Any:
         return builder.add(total, call("x86.avx2.pmadd.wd", INTEGERS, pairs, constant(1, shorts)))
     for shift in (0, 8, 16, 24):
         one, other = (
-            builder.ashr(builder.shl(side, constant(shift, INTEGERS)), constant(24, INTEGERS)) for side in (weights, inputs)
+            builder.ashr(builder.shl(side, constant(shift, INTEGERS)), constant(24, INTEGERS))
+            for side in (weights, inputs)
         )
         total = builder.add(total, builder.mul(one, other))
     return total

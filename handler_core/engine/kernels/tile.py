@@ -105,7 +105,14 @@ def _emit_tile(
 
 
 def emit_result(
-    builder: Any, sums: list[list[Any]], column: Any, output: Any, stride: Any, scales: Any, biases: Any, accumulates: Any
+    builder: Any,
+    sums: list[list[Any]],
+    column: Any,
+    output: Any,
+    stride: Any,
+    scales: Any,
+    biases: Any,
+    accumulates: Any,
 ) -> None:
     for number in range(len(sums[0])):
         at = builder.mul(builder.add(column, I64(number * LANES)), I64(4))

@@ -28,6 +28,8 @@ logger = logging.getLogger(__name__)
 _MAX_POOL_TOKENS = 2**18
 _POOL_MB = 2048  # for 16-bit KV; wider KV gets as many tokens
 _IDLE_POOL_MB = 768
+_COMPILED = ["kernels", "lean_layers"]
+_MATCHES = "it matches the model's own forward pass"
 
 
 @dataclass
@@ -40,8 +42,38 @@ class RunnerChoice:
 
 
 @torch.no_grad()
-def choose_runner(model: Any, adapters: Adapters, settings: Settings) -> RunnerChoice:
-    is_packed = uses_kernels(settings, model.config) and model.device.type == "cpu" and _pack(model, adapters, settings)
+def choose_runner(model: Any, adapters: Adapters, settings: Settings, weights: str = "") -> RunnerChoice:
+    """`weights` tells the model's files from all others. With it, the probe's verdict is remembered."""
+    if not (uses_kernels(settings, model.config) and model.device.type == "cpu"):
+        return _probed(model, adapters, settings, is_packed=False)
+    from handler_core.engine.runners.verdicts import Verdict
+
+    verdict = Verdict(weights, adapters, settings)
+    is_packed = _pack(model, adapters, settings, is_trusted=verdict.has_passed)
+    if is_packed and verdict.has_passed:
+        return _compiled(model, adapters, settings)
+    choice = _probed(model, adapters, settings, is_packed=is_packed)
+    if choice.fast_paths == _COMPILED:
+        verdict.record_pass()
+    return choice
+
+
+def _compiled(model: Any, adapters: Adapters, settings: Settings) -> RunnerChoice:
+    from handler_core.engine.kernels.attention import KernelBatch
+    from handler_core.engine.kernels.decoder import CompiledDecoder
+    from handler_core.engine.kernels.families import family_of
+
+    family = family_of(model)
+    assert family
+    decoder = CompiledDecoder(model, adapters, family)
+    tokens, cached_tokens = _pool_tokens(model, Counter({model.device: decoder.bytes_per_token}), settings)
+    dtype = torch.bfloat16 if settings.dtype == "bfloat16" else model.dtype
+    return RunnerChoice(
+        BatchedRunner(model, decoder, tokens, KernelBatch), _MATCHES, dtype, [*_COMPILED], cached_tokens
+    )
+
+
+def _probed(model: Any, adapters: Adapters, settings: Settings, *, is_packed: bool) -> RunnerChoice:
     dtype = torch.bfloat16 if is_packed and settings.dtype == "bfloat16" else model.dtype
     fast_paths = ["kernels"] if is_packed else []
     if dtype == torch.float16 and Probe(model, adapters, dtype).overflows:
@@ -50,7 +82,9 @@ def choose_runner(model: Any, adapters: Adapters, settings: Settings) -> RunnerC
         )
     if reason := "the owner asked for it" if settings.runner == "solo" else _depends_on_length(model):
         return RunnerChoice(SoloRunner(model, adapters), reason, dtype, fast_paths)
-    probe, forward = Probe(model, adapters, dtype), HfForward(model, adapters)
+    # A last bit can round an input of an integer product the other way.
+    rounding = torch.bfloat16 if is_packed and settings.quantization == "int8" else dtype
+    probe, forward = Probe(model, adapters, rounding), HfForward(model, adapters)
     batch_type: Any = Batch
     if is_packed:
         from handler_core.engine.kernels.attention import KernelBatch
@@ -65,22 +99,25 @@ def choose_runner(model: Any, adapters: Adapters, settings: Settings) -> RunnerC
     fused = _fused(model, adapters, probe, batch_type, is_packed) if may_fuse else None
     if fused:
         fast_paths.append("lean_layers")
-    tokens, cached_tokens = _pool_tokens(model, trial.kv_cache, settings)
+    per_device: Counter[torch.device] = Counter()
+    for entries in trial.kv_cache.layers.values():
+        per_device[entries.device] += entries[0].nbytes
+    tokens, cached_tokens = _pool_tokens(model, per_device, settings)
     runner = BatchedRunner(model, fused or forward, tokens, batch_type)
     if settings.cuda_graphs and model.device.type == "cuda":
         fast_paths += _add_graphs(runner, model, probe, settings)
-    return RunnerChoice(runner, "it matches the model's own forward pass", dtype, fast_paths, cached_tokens)
+    return RunnerChoice(runner, _MATCHES, dtype, fast_paths, cached_tokens)
 
 
-def _pack(model: Any, adapters: Adapters, settings: Settings) -> bool:
+def _pack(model: Any, adapters: Adapters, settings: Settings, *, is_trusted: bool) -> bool:
     """The reference is taken before packing, which could itself change what the model computes."""
     from handler_core.engine.kernels import packing
 
     is_bfloat16, is_int8 = settings.dtype == "bfloat16", settings.quantization == "int8"
     packing.widen(model)
-    before = Probe(model, adapters, torch.bfloat16 if is_bfloat16 else torch.float32)
+    before = None if is_trusted or is_int8 else Probe(model, adapters, torch.bfloat16 if is_bfloat16 else torch.float32)
     fault = packing.pack(model, bfloat16_products=is_bfloat16, int8=is_int8)
-    if not fault and not is_int8 and not before.agrees_with(Probe(model, adapters, torch.float32)):
+    if not fault and before and not before.agrees_with(Probe(model, adapters, torch.float32)):
         fault = "the packed model differs from the model's own pass"
     if fault:
         logger.warning("Going on without the kernels: %s", fault)
@@ -166,11 +203,8 @@ def _add_graphs(runner: BatchedRunner, model: Any, probe: Probe, settings: Setti
     return ["cuda_graphs"] if runner.graphs else []
 
 
-def _pool_tokens(model: Any, kv_cache: KVCache, settings: Settings) -> tuple[int, int | None]:
-    """The pool's capacity, and how much of it may be taken up by cached prefixes alone."""
-    per_device: Counter[torch.device] = Counter()
-    for entries in kv_cache.layers.values():
-        per_device[entries.device] += entries[0].nbytes
+def _pool_tokens(model: Any, per_device: Counter[torch.device], settings: Settings) -> tuple[int, int | None]:
+    """The pool's capacity, and how much of it cached prefixes alone may take up. `per_device` has a token's bytes."""
     per_megabyte, cached = 2**20 / per_device.total(), None
     if settings.kv_cache_mb:
         tokens = settings.kv_cache_mb * per_megabyte
