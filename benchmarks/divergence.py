@@ -1,4 +1,4 @@
-"""python -m benchmarks.divergence: how far 8-bit weights move the next token's distribution from 16-bit ones."""
+"""python -m benchmarks.divergence: how far `int8` moves the next token's distribution from that of 16 bits."""
 
 import torch
 import typer

@@ -15,7 +15,7 @@ if [ ! -e "$work/ready" ]; then
   for tag in manylinux_2_{35,34,31,28,27}_aarch64 manylinux2014_aarch64; do install+=(--platform "$tag"); done
   # pip judges a dependency by the host, and would fetch CUDA's libraries for these. torch 2.9 is a CPU build on Arm.
   "${install[@]}" --no-deps 'torch==2.9.1' peft accelerate
-  "${install[@]}" 'transformers>=5.27,<6' numba llguidance pydantic-settings jinja2 sympy networkx psutil pytest hypothesis
+  "${install[@]}" 'transformers>=5.27,<6' numba llguidance pydantic-settings jinja2 sympy networkx psutil scipy pytest hypothesis
   touch "$work/ready"
 fi
 

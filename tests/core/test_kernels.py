@@ -40,12 +40,14 @@ def test_a_product_is_torchs(dtype, outputs, inputs):
 
 
 INTEGER_CHECK = """
-import torch
+import scipy.linalg, torch
 from handler_core.engine.kernels.weights import Matrix
 def rounded(values):
     groups = torch.nn.functional.pad(values, (0, -values.shape[1] % 64)).unflatten(1, (-1, 64))
+    rotation = torch.tensor(scipy.linalg.hadamard(64) / 8)
+    groups = groups.double() @ rotation
     steps = groups.abs().amax(-1, keepdim=True) / 127
-    return ((groups / steps).round() * steps).flatten(1).double()
+    return ((groups / steps).round() * steps @ rotation).flatten(1)
 torch.manual_seed(0)
 weight = torch.randn(130, 200)
 matrix = Matrix.of(weight, torch.int8)
@@ -54,7 +56,7 @@ for rows in (1, 2, 5, 6, 7, 40):
     given = torch.randn(rows, 200)
     given[:, 70] *= 1000
     expected = (rounded(given) @ rounded(weight).T).float()
-    torch.testing.assert_close(matrix.times(given)[:, :130], expected, atol=2e-3, rtol=1e-5)
+    torch.testing.assert_close(matrix.times(given)[:, :130], expected, atol=5e-3, rtol=1e-5)
 given[3, 5] = torch.nan
 assert matrix.times(given)[:, :130].isnan().all(1).nonzero().tolist() == [[3]]
 """

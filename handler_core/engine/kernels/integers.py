@@ -1,12 +1,14 @@
 """Products of 8-bit weights with inputs that are rounded to 8 bits too.
 
-Both have a scale for each group of 64 inputs, so an outlier costs only its own group. A row is rounded by itself, and
-the sums within a group are exact. So a result depends neither on the other rows nor on the instructions that are used.
+Both have a scale for each group of 64 inputs. Before it is rounded, a group goes through Hadamard's transform, which
+spreads an outlier over all its places and leaves the product as it is. A row is rounded by itself, and the sums within
+a group are exact. So a result depends neither on the other rows nor on the instructions that are used.
 
 A group of a panel holds 16 fours of inputs, each for all its columns, and then a scale for each column.
 A group of a row holds its inputs, their scale, and what makes up for `WEIGHT_OFFSET`.
 """
 
+import numpy as np
 from typing import Any
 
 from llvmlite import ir
@@ -27,18 +29,32 @@ _BYTES = ir.VectorType(ir.IntType(8), 4 * LANES)
 
 @kernel(is_inner=True)
 def round_row(source: int, groups: int, target: int) -> None:
-    zero = simd.splat(0.0)
     for group in range(groups):
-        start, place, largest, total = source + 4 * GROUP * group, target + ROW_GROUP_BYTES * group, zero, zero
-        for at in range(0, 4 * GROUP, simd.BYTES):
-            values = simd.load(start + at)
-            largest = simd.maximum(simd.maximum(values, simd.subtract(zero, values)), largest)
-            total = simd.fma(values, zero, total)  # stays 0, unless there is a NaN or an infinity to pass on
-        scale = max(simd.max_of(largest), 1e-30) / 127 + simd.sum_of(total)
-        factor, total = simd.splat(1 / scale), zero
-        for at in range(0, GROUP, simd.WIDTH):
-            total = simd.add(total, _store_bytes(simd.multiply(simd.load(start + 4 * at), factor), place + at))
+        start, place = source + 4 * GROUP * group, target + ROW_GROUP_BYTES * group
+        a, b = _butterfly(_hadamard(simd.load(start)), _hadamard(simd.load(start + simd.BYTES)))
+        c, d = _butterfly(_hadamard(simd.load(start + 2 * simd.BYTES)), _hadamard(simd.load(start + 3 * simd.BYTES)))
+        (a, c), (b, d) = _butterfly(a, c), _butterfly(b, d)
+        largest = total = simd.splat(0.0)
+        for values in (a, b, c, d):  # a NaN is in all places by now, and goes on into the scale
+            largest = simd.maximum(largest, simd.maximum(values, simd.subtract(simd.splat(0.0), values)))
+        scale = np.float32(simd.max_of(largest) / np.float32(127) + np.float32(1e-30))
+        for number, values in enumerate((a, b, c, d)):
+            total = simd.add(total, _store_bytes(simd.divide(values, simd.splat(scale)), place + number * simd.WIDTH))
         _store_scale(scale, -WEIGHT_OFFSET * simd.sum_of(total), place + GROUP)
+
+
+@kernel(is_inner=True)
+def _butterfly(one: Any, other: Any) -> Any:
+    return simd.add(one, other), simd.subtract(one, other)
+
+
+@simd.instruction(simd.vector, simd.vector)
+def _hadamard(builder: Any, values: Any) -> Any:
+    for half in (1, 2, 4, 8):
+        partners = simd.emit_shuffle(builder, values, values, [lane ^ half for lane in range(simd.WIDTH)])
+        signs = ir.Constant(values.type, [-1.0 if lane & half else 1.0 for lane in range(simd.WIDTH)])
+        values = emit_fma(builder, values, signs, partners)
+    return values
 
 
 @simd.instruction(simd.vector, simd.vector, types.int64)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from handler_core import compat
 from handler_core.engine.kernels.integers import GROUP
 from handler_core.engine.kernels.tile import HAS_BFLOAT16, PANEL
-from handler_core.engine.kernels.weights import Matrix, PackedWeight, bytes_of
+from handler_core.engine.kernels.weights import Matrix, PackedWeight, bytes_of, hadamard
 
 
 def widen(model: Any) -> None:
@@ -91,7 +91,9 @@ def _check(dtype: torch.dtype, bfloat16_products: bool) -> str:
     """Small whole numbers have exact products in every type."""
     generator = torch.Generator().manual_seed(0)
     weight, inputs = (torch.randint(-9, 10, (rows, 70), generator=generator).float() for rows in (2 * PANEL, 13))
-    weight[:, ::GROUP] = inputs[:, ::GROUP] = 127
+    if dtype == torch.int8:  # which sees them after its transform
+        weight[:, 0] = inputs[:, 0] = 127
+        weight, inputs = hadamard(weight[:, :GROUP]), hadamard(inputs[:, :GROUP]) / GROUP
     matrix = Matrix.of(weight, dtype)
     matrix.narrows_inputs = bfloat16_products and HAS_BFLOAT16 and dtype == torch.bfloat16
     is_right = all(torch.equal(matrix.times(inputs[:rows]), inputs[:rows] @ weight.T) for rows in range(1, 14))

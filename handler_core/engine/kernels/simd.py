@@ -58,7 +58,7 @@ def emit_store(builder: Any, value: Any, address: Any, offset: int = 0) -> None:
 
 def emit_splat(builder: Any, value: Any, lanes: int = WIDTH) -> Any:
     one = builder.insert_element(ir.Constant(ir.VectorType(value.type, lanes), None), value, I32(0))
-    return _shuffle(builder, one, one, [0] * lanes)
+    return emit_shuffle(builder, one, one, [0] * lanes)
 
 
 def emit_fma(builder: Any, one: Any, other: Any, total: Any) -> Any:
@@ -72,7 +72,7 @@ def constant(value: float, kind: Any = _VECTOR) -> Any:
     return ir.Constant(kind, [value] * kind.count)
 
 
-def _shuffle(builder: Any, one: Any, other: Any, lanes: list[int]) -> Any:
+def emit_shuffle(builder: Any, one: Any, other: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(one, other, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
 
 
@@ -83,7 +83,7 @@ def _larger(builder: Any, one: Any, other: Any) -> Any:
 
 def _reduce(builder: Any, values: Any, combine: Callable[[Any, Any], Any]) -> Any:
     for half in (8, 4, 2, 1):
-        values = combine(values, _shuffle(builder, values, values, [lane ^ half for lane in range(WIDTH)]))
+        values = combine(values, emit_shuffle(builder, values, values, [lane ^ half for lane in range(WIDTH)]))
     return builder.extract_element(values, I32(0))
 
 
@@ -141,7 +141,7 @@ def dot_rows(builder: Any, query: Any, table: Any, row_bytes: Any, indices: Any,
     """The query's dot product with 16 rows of a table. Past `count` indices, the last one is repeated."""
 
     def add_neighbours(one: Any, other: Any) -> Any:
-        halves = (_shuffle(builder, one, other, [*range(start, 2 * WIDTH, 2)]) for start in (0, 1))
+        halves = (emit_shuffle(builder, one, other, [*range(start, 2 * WIDTH, 2)]) for start in (0, 1))
         return builder.fadd(*halves)
 
     quarters = []

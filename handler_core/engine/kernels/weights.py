@@ -24,6 +24,11 @@ _STORAGES = {
     torch.bfloat16: Storage.BFLOAT16,
     torch.int8: Storage.INT8,
 }
+_HADAMARD = torch.tensor(
+    [[(-1) ** (row & column).bit_count() for column in range(GROUP)] for row in range(GROUP)],
+    dtype=torch.float32,
+    device="cpu",
+)
 _PANELS_PER_COPY = 4  # larger temporaries fragment the heap, by gigabytes under int8
 
 
@@ -106,7 +111,7 @@ class Matrix:
             return self.panels[panel, :, column].flatten(-2).float()
         values, scales = _parts_of(self.panels)
         whole = (values[panel, :, :, column] ^ -WEIGHT_OFFSET).flatten(-2)
-        return (whole * scales[panel, :, column][..., None]).flatten(-2)
+        return hadamard((whole * scales[panel, :, column][..., None]).flatten(-2))
 
 
 @dataclass
@@ -197,15 +202,20 @@ def _padded_inputs(weight: Tensor, dtype: torch.dtype) -> int:
     return weight.shape[1] + -weight.shape[1] % (GROUP if dtype == torch.int8 else 2)
 
 
+def hadamard(values: Tensor) -> Tensor:
+    """Of each group of the last axis. Done twice, it multiplies them by the group's size."""
+    return (values.reshape(-1, GROUP) @ _HADAMARD).view(values.shape)
+
+
 def _parts_of(panels: Tensor) -> tuple[Tensor, Tensor]:
     """Views of int8 panels: [panels, groups, fours, columns, 4] of values, and [panels, groups, columns] of scales."""
     return panels[..., : GROUP * PANEL].unflatten(-1, (-1, PANEL, 4)), panels[..., GROUP * PANEL :].view(torch.float32)
 
 
 def _round_into(panels: Tensor, weight: Tensor) -> None:
-    groups = weight.float().reshape(len(panels), PANEL, -1, GROUP)
+    groups = hadamard(weight.float()).view(len(panels), PANEL, -1, GROUP)
     steps = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
     whole = (groups / steps).round_().to(torch.int8) ^ -WEIGHT_OFFSET
     values, scales = _parts_of(panels)
     values.view(torch.int32)[..., 0].copy_(whole.view(torch.int32).permute(0, 2, 3, 1))  # a four is copied as one
-    scales.copy_(steps[..., 0].mT)
+    scales.copy_(steps[..., 0].mT / GROUP)  # the transform of both sides multiplies a product by this

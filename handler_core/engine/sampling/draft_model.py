@@ -1,9 +1,8 @@
 """A small model that proposes a lone stream's next tokens. It draws with the reply's own noise, so they often agree."""
 
 from array import array
+from os.path import commonprefix
 from typing import Any
-
-from rapidfuzz.distance import Prefix
 
 from handler_core.engine.kv.block_pool import RESERVED_SLOTS
 from handler_core.engine.runners.batched import BatchedRunner
@@ -36,7 +35,7 @@ class DraftModel:
         if self._credit <= 0 or not (self._token_seconds and sequence.new_count and room > 0 and fits):
             return []
         self._has_worked = True
-        del self._ids[min(Prefix.similarity(self._ids, sequence.ids), len(sequence.ids) - 1) :]
+        del self._ids[min(len(commonprefix([self._ids, sequence.ids])), len(sequence.ids) - 1) :]
         tokens = sequence.ids[len(self._ids) :]
         if len(tokens) > _CHUNK_TOKENS:
             self._run(tokens[:_CHUNK_TOKENS])
