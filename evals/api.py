@@ -11,7 +11,6 @@ from typing import Any
 import pandas as pd
 from tqdm.auto import tqdm
 
-from evals.analysis.recommendation import recommend
 from evals.analysis.results import Results
 from evals.analysis.summary import summary_of
 from evals.backends.loader import BackendLoader
@@ -67,8 +66,7 @@ class Run:
 
     def _repr_html_(self) -> str:
         style = (report.TEMPLATES / "results.css").read_text(encoding="utf-8")
-        conclusion = report.conclusion(self._results, recommend(self._results))
-        return f"<style>{style}</style>{conclusion}{report.tables(self._results)}"
+        return f"<style>{style}</style>{report.summary_page(self._results)}"
 
 
 def evaluate(

@@ -90,7 +90,9 @@ class Limits(BaseSettings):
                 f"is nested past the limit of {self.max_json_depth} ({variable_of('max_json_depth')})", field
             ) from None
         except json.JSONDecodeError as error:
-            raise RequestError(f"is not valid JSON: {error.msg} at column {error.colno}", field) from error
+            raise RequestError(
+                f"is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}", field
+            ) from error
         except ValueError as error:
             raise RequestError(f"is not valid JSON: {str(error)[:120]}", field) from error
         self.enforce_depth(value, field)

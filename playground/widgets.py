@@ -18,6 +18,7 @@ from gradio.utils import get_upload_folder
 from evals.reports import report
 from handler_core.errors import HandlerError
 from handler_core.serving.http import address_of
+from playground.eval.wording import error_text
 
 ASSETS = Path(__file__).with_name("assets")
 Values = dict[Any, Any]  # component to value: what an event gets, and what it gives back
@@ -129,7 +130,7 @@ def on_download(
         try:
             file, said = make(values, click._data)
         except HandlerError as error:
-            return {carrier: None, message: notice(error)}
+            return {carrier: None, message: notice(error_text(error))}
         return {carrier: str(file), message: notice(said, "info") if said else ""}
 
     on(trigger, prepare, inputs, [carrier, message]).success(None, carrier, js=_SAVE, api_visibility="private")

@@ -46,9 +46,15 @@ def findings_of(results: Results, score: str | None = None) -> list[Finding]:
             COLLAPSE: "" if lack else _collapse(results, eval_set.name, score, references),
             OVERFIT: _overfit(results, eval_set),
             DRIFT: _drift(results, eval_set),
-            "cut_off": _cut_off(results, eval_set),
         }
         found += [Finding(kind, eval_set.name, message) for kind, message in checks.items() if message]
+        if message := _cut_off(results, eval_set):
+            longest = max(output.new_tokens for output in results.by_set[eval_set.name])
+            found.append(
+                Finding(
+                    "cut_off", eval_set.name, message, Hint("Allow longer replies", "max_new_tokens", (2 * longest,))
+                )
+            )
     return found
 
 

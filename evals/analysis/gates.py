@@ -6,6 +6,7 @@ from typing import Literal
 from evals.analysis.results import Results
 from evals.analysis.statistics import worst_plausible
 from evals.analysis.verdicts import Verdict
+from handler_core.wording import counted
 
 FailOn = Literal["worse", "not-better", "never"]
 
@@ -32,7 +33,7 @@ def margin_check(verdict: Verdict, margin: float) -> Check:
     bound = f"may be up to {worst:.3f} worse" if worst else "is no worse"
     message = (
         f"{verdict.candidate} {shown} to be within {margin:g} of {verdict.baseline}: "
-        f"on {verdict.difference.count:,} prompts, it {bound}."
+        f"on {counted(verdict.difference.count, 'prompt')}, it {bound}."
     )
     return Check(verdict.set, f"within {margin:g} of {verdict.baseline}", worst <= margin, message)
 

@@ -15,7 +15,7 @@ from evals.analysis.statistics import ALPHA
 from evals.analysis.verdicts import Standings
 from evals.analysis.voting import Tally, tallies
 from handler_core.params import BASE
-from handler_core.wording import list_names
+from handler_core.wording import counted, list_names
 
 _SURE = f"with {1 - ALPHA:.0%} confidence"
 _DOUBTS = {
@@ -137,7 +137,7 @@ def _by_score(results: Results, score: str, findings: list[Finding]) -> tuple[st
         candidates = [name for name in others if name not in (*collapsed, *unasked)]
         parts += filter(None, [cheaper_set(results, score, standings.sides, leader, candidates)])
     if any(found.kind == FAILURES for found in doubts):
-        parts.append(f"The sets are ranked on the {len(shared):,} prompts on which none failed.")
+        parts.append(f"The sets are ranked on the {counted(len(shared), 'prompt')} on which none failed.")
     if leader != ranked[0]:
         fault = "has collapsed" if ranked[0] in collapsed else "is not saved" if ranked[0] in gone else "has overfitted"
         parts.append(f"{ranked[0]} scores as well or better, but {fault}.")
@@ -171,6 +171,8 @@ def _by_votes(votes: list[Tally], results: Results) -> tuple[str, bool, str]:
     by = "the judge, corrected by your votes" if any(tally.corrected for tally in votes) else "your blind votes"
     if beaten:
         parts = [f"Ship {leader}: by {by}, it is better than {list_names(beaten)}, {_SURE}."]
+    elif math.isclose(fmean(rates[leader]), 0.5):
+        parts = [f"The sets are level by {by}."]
     else:
         parts = [
             f"No set is shown to be better than another. If you must choose now, take {leader}, which leads by {by}."

@@ -60,7 +60,8 @@ class Results:
         set_places = {name: at for at, name in enumerate(self.set_names)}
         keys = {id: case.key for id, case in self.cases.items()}
         reviews = folder.reviews()
-        self.reviewed = {id for id, key in keys.items() if key in reviews}
+        places = {key: at for at, key in enumerate(reviews)}
+        self.reviewed = sorted((id for id in keys if keys[id] in places), key=lambda id: places[keys[id]])
         self.cases |= {id: self.cases[id].reviewed(reviews[keys[id]]) for id in self.reviewed}
         current = (
             output
@@ -177,16 +178,23 @@ class Results:
     @property
     def remarks(self) -> list[str]:
         notes = [note.worded(self.wording) for note in self.manifest.notes if not note.is_finding]
-        deciding = self.score_named(None)
+        return [*notes, *self.caveats, *self.problems, *self.warnings]
+
+    @property
+    def caveats(self) -> list[str]:
+        """What the scores rest on."""
+        notes, deciding = [], self.score_named(None)
         if unclear := [output.case_id for output in self.outputs if deciding in output.unclear]:
             replies = counted(len(unclear), "reply", "replies")
             notes.append(f"{replies} gave no clear answer, and scored 0. Cases: {list_names(dict.fromkeys(unclear))}.")
+        if self.is_finished and len(self.asked) < len(self.cases):
+            notes.append(f"It stopped after {len(self.asked):,} of {len(self.cases):,} prompts.")
         if corrected := sum(case.file_references is not None for case in self.cases.values()):
             notes.append(
                 f"{counted(corrected, 'reference was', 'references were')} corrected in a review. "
                 "Checking only failures can only raise a score."
             )
-        return [*notes, *self.problems, *self.warnings]
+        return notes
 
     @cached_property
     def tuning(self) -> dict[str, Any]:
@@ -262,10 +270,10 @@ class Results:
             )
             is_biased = self.state.open_phases[0] == "generation"
             notes.append(f"The run is not finished. {self.what_is_left}{bias if is_biased else ''}")
-        for outcome, field in {"failed, and count in no score": "error", "could not be scored": "score_error"}.items():
+        for outcome, field in {"failed, which no score counts": "error", "could not be scored": "score_error"}.items():
             if failed := [output for output in self.outputs if getattr(output, field)]:
                 notes.append(
-                    f"{len(failed):,} outputs {outcome}. Case {failed[0].case_id}: {getattr(failed[0], field)}"
+                    f"{counted(len(failed), 'output')} {outcome}. Case {failed[0].case_id}: {getattr(failed[0], field)}"
                 )
         deciding = self.score_named(None)
         scorable = (output for output in self.outputs if not (output.error or output.score_error))
@@ -276,7 +284,10 @@ class Results:
                 f"nothing to check them against. The first is case {unscored[0]}."
             )
         if thinking := sum(output.turns[-1].is_unfinished for output in self.outputs):
-            notes.append(f"{thinking:,} replies were cut off while thinking, and score 0. Raise max_new_tokens.")
+            notes.append(
+                f"{counted(thinking, 'reply was', 'replies were')} cut off while thinking, which scores 0. "
+                "Raise max_new_tokens."
+            )
         return notes
 
     def per_case(self, score: str) -> pd.DataFrame:
@@ -286,10 +297,15 @@ class Results:
             self._tables[score] = self._table([(output.case_id, output.set, output.scores[score]) for output in scored])
         return self._tables[score]
 
+    @property
+    def asked(self) -> list[str]:
+        """The cases, without those that a run until sure never needed."""
+        return [id for id in self.cases if id in self.by_case or not self.manifest.sequential]
+
     def matrix(self, score: str, show: Show = "all", baseline: str | None = None) -> pd.DataFrame:
-        table, score = self.per_case(score), self.of_rows(score)
+        table, score = self.per_case(score).loc[self.asked], self.of_rows(score)
         if show == "unclear":
-            return table[self.share(lambda output: score in output.unclear).max(axis=1) > 0]
+            return table[self.share(lambda output: score in output.unclear).loc[table.index].max(axis=1) > 0]
         if show == "worse":
             losses = -self.sign(score) * table.sub(table[self.set_named(baseline).name], axis=0)
             return table[losses.max(axis=1) > 1e-9]
@@ -297,7 +313,7 @@ class Results:
             return table[table.max(axis=1) - table.min(axis=1) > 1e-9]
         if show == "failures":
             wrong = self.share(lambda output: output.error or (self.sign(score) > 0 and output.scores.get(score) == 0))
-            return table[wrong.max(axis=1) > 0]
+            return table[wrong.loc[table.index].max(axis=1) > 0]
         return table
 
     def means(self, score: str, ids: pd.Index | None = None) -> pd.Series:

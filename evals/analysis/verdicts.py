@@ -74,7 +74,7 @@ class Verdict:
             p += ", which is too close to call"
         return (
             f"{self.score} {difference.mean:+.3f} (95%: {difference.low:+.3f} to {difference.high:+.3f}) "
-            f"on {difference.count:,} prompts; {p}"
+            f"on {counted(difference.count, 'prompt')}; {p}"
         )
 
 

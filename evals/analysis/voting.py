@@ -4,15 +4,17 @@ import json
 import random
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
 from typing import Any
 
 from evals.analysis.results import Results
 from evals.analysis.statistics import Difference, Estimate, corrected_rate, estimate, sign_test
+from evals.types.cases import Case
 from evals.types.records import Vote
 from handler_core.errors import RequestError
+from handler_core.wording import counted
 
 _MIN_VOTES_TO_CORRECT = 5
 
@@ -30,7 +32,10 @@ class Tally:
         if len(self.judged) < _MIN_VOTES_TO_CORRECT:
             return None
         votes, judged = zip(*self.judged, strict=True)
-        return corrected_rate(votes, judged, self.all_judged)
+        rate, own = corrected_rate(votes, judged, self.all_judged), estimate(self.points)
+        if rate.high - rate.low > own.high - own.low:  # with so few votes, the judge adds nothing
+            return replace(rate, mean=own.mean, low=own.low, high=own.high, p=sign_test(self.points))
+        return rate
 
     @property
     def rate(self) -> Estimate:
@@ -41,14 +46,15 @@ class Tally:
         return self.corrected.p if self.corrected else sign_test(self.points)
 
     def __str__(self) -> str:
-        votes = "1 blind vote" if len(self.points) == 1 else f"{len(self.points)} blind votes"
+        votes = counted(len(self.points), "blind vote")
         text = f"{self.first} wins {_share(estimate(self.points))} against {self.second}, in {votes}."
         if self.judged:
             agreeing = sum(vote == judged for vote, judged in self.judged)
             text += f" The judge agrees with {agreeing} of {len(self.judged)}."
         if self.corrected:
             text += (
-                f" By the judge alone, it wins {fmean(self.all_judged):.0%} of the {len(self.all_judged):,} prompts "
+                f" By the judge alone, it wins {fmean(self.all_judged):.0%} of the "
+                f"{counted(len(self.all_judged), 'prompt')} "
                 f"whose replies differ; corrected by the votes, {_share(self.corrected)}."
             )
         return text
@@ -74,9 +80,33 @@ def _pair(results: Results, id: str, first: str, second: str) -> Vote | None:
     texts = [results.as_sent(id, output.set).prefill + output.turns[0].text for output in outputs]
     if len(set(texts)) < 2:
         return None
-    case = results.as_sent(id, first)
+    prompts = [_prompt(results, id, output.set) for output in outputs]
     sides = {"sets": [output.set for output in outputs], "keys": [output.key for output in outputs], "texts": texts}
-    return Vote.model_validate(sides | {"case_id": id, "prompt": case.messages or case.prompt, "winner": None})
+    return Vote.model_validate(sides | {"case_id": id, "winner": None} | _shared(results.cases[id], *prompts))
+
+
+def _prompt(results: Results, id: str, name: str) -> Any:
+    case = results.as_sent(id, name)
+    return case.messages or case.prompt
+
+
+def _shared(case: Case, one: Any, other: Any) -> dict[str, Any]:
+    """What both sets were sent. Where even the last turn differs, that is the row's own text."""
+    if one == other:
+        return {"prompt": one, "is_one_prompt": True}
+    are_chats = isinstance(one, list) and isinstance(other, list)
+    turns = [turn for turn in one[:-1] if turn in other] if are_chats else []
+    last = one[-1] if are_chats and one[-1] == other[-1] else {"role": "user", "content": case.headline}
+    return {"prompt": [*turns, last], "is_one_prompt": False}
+
+
+def _answers_one_prompt(vote: Vote, results: Results) -> bool:
+    """Votes of earlier releases do not say, so the run must show it."""
+    if vote.is_one_prompt is not None:
+        return vote.is_one_prompt
+    if vote.case_id not in results.cases or not {*vote.sets} <= {*results.set_names}:
+        return True
+    return _prompt(results, vote.case_id, vote.sets[0]) == _prompt(results, vote.case_id, vote.sets[1])
 
 
 def tallies(results: Results) -> list[Tally]:
@@ -98,20 +128,24 @@ def vote_notes(results: Results) -> list[str]:
     notes = [*map(str, tallies(results))]
     if outdated := len(votes) - len(current):
         notes.append(
-            f"{outdated:,} more votes are on replies that the run no longer has. "
+            f"{counted(outdated, 'more vote is', 'more votes are')} on replies that the run no longer has. "
             "They count in no win rate, but preferences.jsonl has them, with their texts."
         )
     if ties := sum(vote.winner is None for vote in votes):
-        notes.append(f"{ties:,} ties count as a half, and make no row of preferences.jsonl.")
+        notes.append(f"{counted(ties, 'tie')}: each counts as a half, and makes no row of preferences.jsonl.")
+    if apart := sum(vote.winner is not None and not _answers_one_prompt(vote, results) for vote in votes):
+        notes.append(f"preferences.jsonl leaves out {counted(apart, 'vote')} on replies to two different prompts.")
     if repeated := len(results.folder.votes()) - len({*map(_pair_of_texts, votes)}):
-        notes.append(f"{repeated:,} votes were on a pair of texts that got a later vote, and only the last counts.")
+        notes.append(
+            f"{counted(repeated, 'vote was', 'votes were')} on texts that got a later vote. Only the last counts."
+        )
     return notes
 
 
 def preference_pairs(results: Results) -> Iterator[dict[str, Any]]:
     """In the shape that TRL's DPO trainer reads."""
     for vote in {_pair_of_texts(vote): vote for vote in _last_votes(results)}.values():
-        if vote.winner is not None:
+        if vote.winner is not None and _answers_one_prompt(vote, results):
             texts = {"chosen": vote.texts[vote.winner], "rejected": vote.texts[1 - vote.winner]}
             raw = isinstance(vote.prompt, str)
             yield {"prompt": vote.prompt} | {

@@ -24,7 +24,7 @@ from handler_core.prompts.fields import field_name, fields_in
 from handler_core.settings import Limits
 from handler_core.wording import Hint, counted, list_names
 
-__all__ = ["BUILT_IN_SETS", "PromptSet", "ReadOptions", "read_cases"]
+__all__ = ["BUILT_IN_SETS", "PromptSet", "ReadOptions", "column_names", "read_cases"]
 
 BUILT_IN_SETS = {name: Path(__file__).with_name(f"{name}.jsonl") for name in ("example", "general")}
 _SHOWN_FAULTS = 10
@@ -96,6 +96,12 @@ def read_cases(data: Path | list[Any], options: ReadOptions, limits: Limits) -> 
         raise RequestError(f"{found.name} holds no prompts.")
     reader.finish()
     return found
+
+
+def column_names(data: Path, options: ReadOptions, limits: Limits) -> list[str]:
+    """Of the first rows, also where their roles are unclear."""
+    rows, _ = _recognised(read_rows(data, options, limits, []), options, limits)
+    return [*{str(name): None for _, row in islice(rows, _FIRST_ROWS) if isinstance(row, dict) for name in row}]
 
 
 def _recognised(rows: Rows, options: ReadOptions, limits: Limits) -> tuple[Rows, Reading]:

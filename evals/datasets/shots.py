@@ -10,6 +10,7 @@ from evals.types.notes import Note
 from evals.types.sets import EvalSet
 from handler_core.errors import RequestError
 from handler_core.settings import Limits
+from handler_core.wording import counted
 
 MAX_SHOTS = 200
 
@@ -36,7 +37,9 @@ class Shots:
         shown = {_question(case) for each in sets for case in self.cases_for(each)}
         left = [case for case in cases if _question(case) not in shown] if shown else cases
         if (repeated := len(cases) - len(left) - count) > 0:
-            notes.append(Note(f"{repeated:,} rows are left out, since the few-shot examples hold their answers."))
+            notes.append(
+                Note(f"{counted(repeated, 'row is', 'rows are')} left out: the few-shot examples hold their answers.")
+            )
         if not left:
             raise RequestError("leave no row to evaluate", "shots")
         return left, notes

@@ -1,26 +1,38 @@
 """A run as HTML: the parts that the Eval tab shows, and the one-file report made of the same parts."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jinja2
 from rapidfuzz.distance import Indel
 
+from evals.analysis.findings import Finding
 from evals.analysis.recommendation import Recommendation, recommend
 from evals.analysis.results import Results
 from evals.analysis.summary import breakdowns_of, summary_of
 from evals.analysis.verdicts import within
 from evals.analysis.voting import vote_notes
 from evals.reports import plot
-from evals.reports.summary import readable
+from evals.reports.insights import Insights
+from evals.reports.summary import meanings, readable
 from evals.types.outputs import Output
-from evals.types.sets import RECIPE_KEYS, format_values
+from evals.types.records import RunSet
+from evals.types.sets import format_values
 from handler_core.models.info import ModelInfo
+from handler_core.wording import counted
 
 TEMPLATES = Path(__file__).with_name("templates")
 _REPORTED_CASES = 500  # a browser gives up long before 100,000 outputs
 _SHOWN_REPEATS = 10
+
+Remedy = Callable[[Finding], str]
+
+
+def _described(eval_set: RunSet) -> str:
+    return format_values(eval_set.values | ({"shots": len(eval_set.examples)} if eval_set.examples else {}))
+
 
 templates = jinja2.Environment(
     loader=jinja2.FileSystemLoader(TEMPLATES),
@@ -29,7 +41,7 @@ templates = jinja2.Environment(
     lstrip_blocks=True,
     undefined=jinja2.StrictUndefined,
 )
-templates.globals |= {"frame": plot, "format_values": format_values}
+templates.globals |= {"frame": plot, "described": _described, "counted": counted}
 
 
 def marked(text: str, other: str) -> list[tuple[str, bool]]:
@@ -41,26 +53,65 @@ def marked(text: str, other: str) -> list[tuple[str, bool]]:
     ]
 
 
-def conclusion(results: Results, recommendation: Recommendation, run: str = "") -> str:
-    """The recommendation and the findings. With the `run`'s name in the app, a remedy has a button."""
+def conclusion(results: Results, recommendation: Recommendation, remedy: Remedy = lambda finding: "") -> str:
+    """The recommendation and the findings. `remedy` gives what follows a finding's text, as HTML."""
     lines = [*results.conclusions, *vote_notes(results)]
-    return templates.get_template("recommendation.html").render(
-        recommendation=recommendation, lines=lines, run=run, set_keys=RECIPE_KEYS
-    )
+    return _render("recommendation.html", recommendation=recommendation, lines=lines, remedy=remedy)
 
 
-def tables(results: Results, score: str | None = None, baseline: str | None = None, by: str | None = None) -> str:
+def overview(results: Results, score: str | None = None, baseline: str | None = None) -> str:
+    """The plots, a short table and the verdicts."""
     score = results.score_named(score)
-    summary, slices = summary_of(results, score), results.slices(by) if by else {}
-    return templates.get_template("overview.html").render(
+    summary = summary_of(results, score)
+    return _render(
+        "overview.html",
         results=results,
         verdicts=within(results, score, baseline),
-        summary=readable(summary, score),
+        summary=readable(summary, score, is_short=True),
+        meanings=meanings(results),
         plots=plot.plots(summary, results.manifest.sets, score, results.score_by("likelihood")),
-        slices={f"{by}: {label}": readable(summary_of(part, score), score) for label, part in slices.items()},
-        breakdowns=breakdowns_of(results),
-        notes=results.remarks,
+        notes=[*results.problems, *results.caveats],
     )
+
+
+def details(results: Results, score: str | None = None, by: str | None = None) -> str:
+    """All figures, the slices and the scorers' own tables."""
+    score, slices = results.score_named(score), results.slices(by) if by else {}
+    parts = {"All figures": results} | {f"{by}: {label}": part for label, part in slices.items()}
+    is_deciding = score == results.score_named(None)
+    return _render(
+        "details.html",
+        results=results,
+        summaries={title: readable(summary_of(part, score), score) for title, part in parts.items()},
+        meanings=meanings(results),
+        breakdowns=breakdowns_of(results),
+        notes=[
+            *(
+                note.worded(results.wording)
+                for note in results.manifest.notes
+                if not note.is_finding and (is_deciding or note.kind != "scoring")
+            ),
+            *results.warnings,
+        ],
+    )
+
+
+def insight(part: Literal["prompt", "confidence", "mistakes"], insights: Insights, results: Results) -> str:
+    return _render("insights.html", part=part, insights=insights, results=results)
+
+
+def summary_page(results: Results, score: str | None = None, baseline: str | None = None, by: str | None = None) -> str:
+    """All of a run but its replies."""
+    score = results.score_named(score)
+    recommendation = recommend(results, score)
+    insights = Insights(results, score, recommendation.leader)
+    parts = [conclusion(results, recommendation), overview(results, score, baseline)]
+    parts += [insight(part, insights, results) for part in ("prompt", "confidence", "mistakes")]
+    return "".join([*parts, details(results, score, by)])
+
+
+def _render(template: str, **values: Any) -> str:
+    return templates.get_template(template).render(values)
 
 
 def side_by_side(results: Results, case_id: str, baseline: str | None = None, *, in_app: bool = False) -> str:
@@ -90,13 +141,13 @@ def report(
 ) -> str:
     """`listed` are the prompts to show one by one. The verdicts are always of all."""
     score = results.score_named(score)
-    table = results.per_case(score)
+    table = results.matrix(score)
     disagreements = {*results.matrix(score, "disagreements").index}
     ids = sorted(table.index if listed is None else listed, key=lambda id: id not in disagreements)[:_REPORTED_CASES]
     return templates.get_template("report.html").render(
         results=results,
         score=score,
-        overview=conclusion(results, recommend(results, score)) + tables(results, score, baseline, by),
+        overview=summary_page(results, score, baseline, by),
         models=list(dict.fromkeys(_model_line(eval_set.info) for eval_set in results.manifest.sets if eval_set.info)),
         rows=[(results.cases[id], table.loc[id], side_by_side(results, id, baseline)) for id in ids],
     )

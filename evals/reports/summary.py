@@ -1,46 +1,88 @@
 """The summary table as people read it."""
 
+from typing import NamedTuple
+
 import pandas as pd
 
-from evals.scorers.faults import FAULTS
+from evals.analysis.results import Results
 
 
-def readable(summary: pd.DataFrame, score: str) -> pd.DataFrame:
-    """The summary as text, with the interval beside its mean."""
-    styles = dict.fromkeys((*FAULTS, "unclear", "made_up_fields"), "{:.0%}") | {
-        "prompts": "{:,}",
-        "errors": "{:,}",
-        "mean_logprob": "{:.2f}",
-    }
-    styles |= {
-        "step": "{:.0f}",
-        "prompt_tokens": "{:.0f}",
-        "weights_mb": "{:,.0f}",
-        "new_tokens": "{:.0f}",
-        "tokens_per_second": "{:.1f}",
+class Column(NamedTuple):
+    title: str
+    meaning: str
+    style: str = "{:.3f}"
+    is_detail: bool = False  # the short table leaves it out
+
+
+_SHARE = "{:.0%}"
+_INTERVAL = "95% interval"
+_COLUMNS = {
+    "interval": Column(_INTERVAL, "Where the score on more prompts of this kind would probably lie"),
+    "prompts": Column("prompts", "How many have a score", "{:,}"),
+    "macro_f1": Column("macro-F1", "The score with all classes weighed alike, however rare"),
+    "majority": Column("majority baseline", "The score of always naming the most common class", is_detail=True),
+    "list_precision": Column(
+        "list_precision", "Of the items that replies list, the share that is wanted", is_detail=True
+    ),
+    "list_recall": Column("list_recall", "Of the items that are wanted, the share that replies list", is_detail=True),
+    "list_f1": Column("list_f1", "The balance of listing all wanted items and no others"),
+    "made_up_fields": Column("made-up fields", "Replies with a field that their reference lacks", _SHARE),
+    "perplexity": Column("perplexity", "The loss as a number of equally likely tokens", is_detail=True),
+    "step": Column("step", "Of the training", "{:.0f}", is_detail=True),
+    "training_loss": Column("training loss", "The last that the trainer logged"),
+    "general": Column("general set", "The share of 200 general questions that it still answers rightly"),
+    "drift": Column("drift", "How far its token probabilities are from the base's, in nats a token"),
+    "cut_off": Column("cut off", "Replies that hit the token limit", _SHARE),
+    "still_thinking": Column("cut off while thinking", "Replies that hit the limit before their answer", _SHARE),
+    "empty": Column("empty", "Replies without any text", _SHARE),
+    "looping": Column("looping", "Replies that repeat themselves", _SHARE),
+    "leaking": Column("leaking", "Replies that write the marks of another turn", _SHARE),
+    "unclear": Column("unclear", "Replies whose answer could not be read. They score 0.", _SHARE),
+    "errors": Column("errors", "Outputs that failed, which no score counts", "{:,}"),
+    "diversity": Column("diversity", "How much the repeats of one prompt differ, from 0 to 1", is_detail=True),
+    "mean_logprob": Column("logprob", "The mean log-probability of a reply's tokens", "{:.2f}", is_detail=True),
+    "prompt_tokens": Column("prompt tokens", "In a prompt, on average", "{:.0f}", is_detail=True),
+    "new_tokens": Column("tokens", "In a reply, on average", "{:.0f}", is_detail=True),
+    "tokens_per_second": Column("tokens/s", "Of one reply, while others shared the machine", "{:.1f}", is_detail=True),
+    "weights_mb": Column("weights, MB", "The memory that the weights take", "{:,.0f}", is_detail=True),
+    "median_seconds": Column("median seconds", "Of a request that is sent alone"),
+    "p95_seconds": Column("95th percentile", "Of the seconds of a request that is sent alone", is_detail=True),
+}
+_SCORES = {
+    "class": "The share of replies that pick the right class or option",
+    "match": "The share of replies that give the reference's answer",
+    "meaning": "The share of replies in which a model finds the same meaning",
+    "overlap": "How many words a reply shares with its reference, from 0 to 1",
+    "check": "The share of replies that pass this check",
+    "faults": "The share of replies that are not cut off, empty, looping or leaking",
+    "likelihood": "How unlikely the model finds the references. Lower is better.",
+    "judgement": "How sure a judge is that a reply meets the rubric",
+    "preference": "How often a judge prefers a reply to the first set's",
+    "unknown": "The mean of your own scorer",
+}
+
+
+def readable(summary: pd.DataFrame, score: str, *, is_short: bool = False) -> pd.DataFrame:
+    """The summary as text, with the interval beside its mean. A column that is all 0 or n/a is left out."""
+    columns = {
+        name: _COLUMNS.get(name, Column(name, ""))
+        for name, values in summary.items()
+        if name in ("mean", "low", "high") or values.fillna(0).any()
     }
     text = pd.DataFrame(
         {
-            name: ["n/a" if pd.isna(value) else styles.get(name, "{:.3f}").format(value) for value in column]
-            for name, column in summary.items()
+            name: ["n/a" if pd.isna(value) else column.style.format(value) for value in summary[name]]
+            for name, column in columns.items()
+            if not (is_short and column.is_detail)
         },
         index=summary.index,
     )
-    text.insert(1, "95% interval", (text.pop("low") + " to " + text.pop("high")).replace("n/a to n/a", "n/a"))
-    titles = {
-        "mean": score,
-        "training_loss": "training loss",
-        "general": "general set",
-        "cut_off": "cut off",
-        "still_thinking": "cut off while thinking",
-        "macro_f1": "macro-F1",
-        "majority": "majority baseline",
-        "mean_logprob": "logprob",
-        "prompt_tokens": "prompt tokens",
-        "weights_mb": "weights, MB",
-        "median_seconds": "median seconds",
-        "p95_seconds": "95th percentile",
-        "new_tokens": "tokens",
-        "tokens_per_second": "tokens/s",
-    }
-    return text.drop(columns=[] if summary["errors"].any() else ["errors"]).rename(columns=titles)
+    text.insert(1, _INTERVAL, (text.pop("low") + " to " + text.pop("high")).replace("n/a to n/a", "n/a"))
+    return text.rename(columns={name: column.title for name, column in columns.items()} | {"mean": score})
+
+
+def meanings(results: Results) -> dict[str, str]:
+    """Of the columns of `readable`, by their titles."""
+    known = {key: column.meaning for name, column in _COLUMNS.items() for key in (name, column.title)}
+    known |= {f"pass@{k}": f"The chance that one of {k} tries passes" for k in (5, 10, 100, results.manifest.repeats)}
+    return known | {name: _SCORES[info.evidence] for name, info in results.scores.items()}

@@ -24,7 +24,7 @@ from handler_core.errors import RequestError
 from handler_core.profiles import Profile, load_profile
 from handler_core.prompts.recipe import Example, Recipe
 from handler_core.settings import Settings
-from handler_core.wording import list_names
+from handler_core.wording import counted, list_names
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def make_plan(
     notes = [found.describe_columns(), *found.notes, *notes] if found.roles else found.notes + notes
     notes += config_notes + _notes_on_stored_replies(sets, cases)
     if found.faults:
-        notes.append(Note(f"{len(found.faults):,} rows were skipped:\n{found.describe_faults()}"))
+        notes.append(Note(f"{counted(len(found.faults), 'row was', 'rows were')} skipped:\n{found.describe_faults()}"))
     if spec.adapters:
         notes += _notes_on_unused_adapters(spec, settings, [*variants, *cases, options.profile])
     if from_web:

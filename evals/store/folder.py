@@ -75,8 +75,11 @@ class RunFolder:
         return list(_read(self.votes_file, Vote.model_validate_json))
 
     def reviews(self) -> dict[str, list[str]]:
-        """The references that a person has decided on, by the key of their case."""
-        last = {review.case_key: review.references for review in _read(self.reviews_file, Review.model_validate_json)}
+        """The references that a person has decided on, by the key of their case, the newest last."""
+        last: dict[str, list[str] | None] = {}
+        for review in _read(self.reviews_file, Review.model_validate_json):
+            last.pop(review.case_key, None)
+            last[review.case_key] = review.references
         return {key: references for key, references in last.items() if references is not None}
 
     def judgements(self) -> list[Judgement]:

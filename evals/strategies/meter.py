@@ -4,6 +4,8 @@ from evals.context import EvalContext
 from evals.runs.evaluator import Recorder
 from evals.types.outputs import Output
 from evals.types.progress import Progress
+from handler_core.errors import RequestError
+from handler_core.wording import Hint
 
 MIN_CASES = 8
 CONFIRMING_SHARE = 0.3  # of the budget
@@ -24,6 +26,15 @@ class TokenMeter(Recorder):
     @property
     def tokens_per_output(self) -> float:
         return max(1.0, self.spent / max(len(self._counted), 1))
+
+    @staticmethod
+    def too_small(least: float) -> RequestError:
+        enough = int(round(least, -2)) + 100
+        return RequestError(
+            f"is too small for these prompts, which need at least {enough:,} tokens",
+            "budget",
+            Hint("Raise it", "budget", (enough,)),
+        )
 
     def count(self, outputs: list[Output], *, is_new: bool) -> None:
         uncounted = {output.key: output for output in outputs if not output.error and output.key not in self._counted}

@@ -56,8 +56,7 @@ class ParameterSearch:
             finalists.append(self._round(cases, sizes))
         if not finalists:
             least = (round_outputs + MIN_CASES) * meter.tokens_per_output / (1 - CONFIRMING_SHARE)
-            advice = f"give at least {round(least, -2) + 100:,.0f} tokens"
-            raise RequestError(f"is too small for these prompts; {advice}", "budget")
+            raise meter.too_small(least)
         _, winner = max(finalists, key=lambda finalist: finalist[0])
         return winner, format_values(winner.values)
 

@@ -56,10 +56,7 @@ class RecipeSearch:
         self._rows = recipes.scored[: _STAGES[-1]]
         self._race(recipes.seeds())
         if not any(trial.scores for trial in self._tried.values()):
-            least = 20 * MIN_CASES * self._meter.tokens_per_output
-            raise RequestError(
-                f"is too small for these prompts; give at least {round(least, -2):,.0f} tokens", "budget"
-            )
+            raise self._meter.too_small(20 * MIN_CASES * self._meter.tokens_per_output)
         if with_examples := [
             candidate for candidate, trial in self._tried.items() if candidate.examples and trial.scores
         ]:

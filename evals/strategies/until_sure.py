@@ -16,6 +16,7 @@ from evals.types.cases import Case
 from evals.types.outputs import Output
 from evals.types.records import RunSet, Sequential
 from handler_core.errors import RequestError
+from handler_core.wording import Hint
 
 _MIN_PROMPTS = 2  # with fewer, nothing can be compared
 _TRIAL_SIZES = (1, 4)  # prompts after which a budget is checked, before the first look shows what they cost
@@ -73,7 +74,9 @@ def _affordable_prompts(run: RunWriter, sets: list[RunSet]) -> int:
     if len(tokens) == len(sets) * spec.repeats and spec.budget < _MIN_PROMPTS * tokens_per_prompt:
         least = math.ceil(_MIN_PROMPTS * tokens_per_prompt)
         raise RequestError(
-            f"is too small: the first prompt took {sum(tokens):,} tokens. Give at least {least:,}.", "budget"
+            f"is too small: the first prompt took {sum(tokens):,} tokens. Give at least {least:,}.",
+            "budget",
+            Hint("Raise it", "budget", (least,)),
         )
     return max(0, int((spec.budget - sum(tokens)) / tokens_per_prompt))
 

@@ -178,6 +178,7 @@ class Vote(BaseModel):
     keys: tuple[str, str]
     texts: tuple[str, str]
     winner: Literal[0, 1] | None  # None is a tie
+    is_one_prompt: bool | None = None  # otherwise `prompt` is only what the two prompts share
 
 
 class Review(BaseModel):

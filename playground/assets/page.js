@@ -4,14 +4,18 @@ window.handlerLab = (() => {
   const TABS = "open tabs";
   let names; // of the kept fields, by element id; unset until they are restored
 
+  // Each browser tab has its own. A new one starts from the last Eval form and run.
+  const outlivesThePage = (name) => name.startsWith("Eval ");
+
   function saved(name) {
-    return JSON.parse(sessionStorage.getItem(PREFIX + name));
+    return JSON.parse(sessionStorage.getItem(PREFIX + name) ?? (outlivesThePage(name) ? localStorage.getItem(PREFIX + name) : null));
   }
 
   function keep(name, value) {
     if (!names) return;
     try {
       sessionStorage.setItem(PREFIX + name, JSON.stringify(value));
+      if (outlivesThePage(name)) localStorage.setItem(PREFIX + name, JSON.stringify(value));
     } catch {
       say("This page holds more than the browser can keep. A reload would lose some of it.");
     }
@@ -28,7 +32,14 @@ window.handlerLab = (() => {
 
   function restore(namesById, values) {
     names = namesById;
-    reopen(saved(TABS) ?? []);
+    const address = new URL(location);
+    const run = address.searchParams.get("run");
+    if (run) {
+      keep("Eval selection", JSON.stringify({ run }));
+      address.searchParams.delete("run"); // or a reload would leave whatever is open by then
+      history.replaceState(null, "", address);
+    }
+    reopen(run ? ["Eval", "results"] : saved(TABS) ?? []);
     return Object.values(names).map((name, at) => saved(name) ?? values[at]);
   }
 

@@ -1,9 +1,10 @@
 // Follows the controls of the Results view. Each has `data-select`, the key of the selection that it sets.
-const KEEPING_THE_PAGE = ["page", "opened", "chosen", "target", "rival"];
+const KEEPING_THE_PAGE = ["page", "opened", "target", "rival", "accuracy", "abstains"];
+const FOLLOWING = { by: { slice: "", section: "details" }, show: { section: "replies" } };
 
 function select(key, value) {
   const before = JSON.parse(props.value);
-  const reset = { ...(KEEPING_THE_PAGE.includes(key) ? {} : { page: 0 }), ...(key === "by" ? { slice: "" } : {}) };
+  const reset = { ...(KEEPING_THE_PAGE.includes(key) ? {} : { page: 0 }), ...FOLLOWING[key] };
   props.value = JSON.stringify({ ...before, ...reset, [key]: value });
 }
 
@@ -11,4 +12,14 @@ document.addEventListener("input", ({ target }) => target.dataset.select && sele
 document.addEventListener("click", ({ target }) => {
   const { select: key, to } = target.closest("[data-select][data-to]")?.dataset ?? {};
   if (key) select(key, to);
+});
+// The review's keys press its buttons.
+document.addEventListener("keydown", (event) => {
+  const isTyping = event.target.matches("input, textarea, select") || event.ctrlKey || event.metaKey || event.altKey;
+  const control = [...document.querySelectorAll("#review [data-key]")].find((found) => found.dataset.key === event.key);
+  if (event.key === "Escape" && event.target.closest("#review")) event.target.blur();
+  if (isTyping || !control?.offsetParent) return;
+  event.preventDefault();
+  if (control.matches("input")) control.focus();
+  else control.click();
 });

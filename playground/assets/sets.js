@@ -4,8 +4,9 @@ const controlsOf = (section) => [...section.querySelectorAll("[name]")];
 const rows = () => [...list.children].map((section) => Object.fromEntries(controlsOf(section).map((each) => [each.name, each.value])));
 
 function draw(shown) {
-  list.replaceChildren(...shown.map((row) => {
+  list.replaceChildren(...shown.map((row, at) => {
     const section = element.querySelector("template").content.firstElementChild.cloneNode(true);
+    if (at) section.classList.add("optional", "for-compare");
     for (const control of controlsOf(section)) control.value = row[control.name] ?? "";
     return section;
   }));

@@ -7,6 +7,8 @@ let following = true;
 let lastTop = 0;
 let lastOpened;
 let lastOnce = -Infinity;
+let pressed;
+let beingSaved;
 
 // An edit that was neither saved nor cancelled comes back when its turn is edited again.
 const draftName = (box) => `edit of ${box.defaultValue}`;
@@ -19,9 +21,10 @@ function copy(code) {
 function act(event) {
   const target = event.target.closest("[data-action]");
   if (!target) return;
-  const box = target.closest(".editor")?.querySelector("textarea");
+  const box = target.closest(".editor, .typed-answer")?.querySelector("textarea, input");
   const data = { ...target.dataset, text: box?.value };
-  if (box) handlerLab.keep(draftName(box), null);
+  if (data.action === "save") beingSaved = draftName(box); // it is kept until the server has it
+  else if (target.closest(".editor")) handlerLab.keep(draftName(box), null);
   if (data.action === "copy") return copy(target.closest("section").querySelector("pre"));
   if ("once" in data) { // the second click of two would land on what the first has brought
     if (event.timeStamp - lastOnce < REPEAT_MILLISECONDS) return;
@@ -37,9 +40,16 @@ element.addEventListener("click", (event) => {
   if (fold) toggled.set(fold.dataset.fold, !fold.open);
   act(event);
 });
+// A redraw between pressing and letting go replaces the button, and the browser then sends no click.
+element.addEventListener("pointerdown", ({ target }) => (pressed = target.closest("button")));
+element.addEventListener("pointerup", ({ target }) => {
+  const button = target.closest("button");
+  if (pressed && !pressed.isConnected && button?.outerHTML === pressed.outerHTML) button.click();
+});
 element.addEventListener("input", ({ target }) => target.matches(".editor textarea") && handlerLab.keep(draftName(target), target.value));
 element.addEventListener("keydown", (event) => {
   if (event.key === "Enter" && event.target.matches("[data-action]:not(button)")) act(event);
+  if (event.key === "Enter" && !event.isComposing) event.target.closest(".typed-answer")?.querySelector("button:not(:focus)")?.click();
 });
 // Only scrolling up stops it: the event of our own scrolling can come after the text has grown again.
 turns()?.addEventListener("scroll", ({ currentTarget: box }) => {
@@ -48,12 +58,14 @@ turns()?.addEventListener("scroll", ({ currentTarget: box }) => {
 });
 
 // A redraw resets what the visitor has folded, misses the values of controls, and does not follow growing text.
-watch("value", () => requestAnimationFrame(() => {
+function afterDrawing() {
   for (const fold of element.querySelectorAll("details")) fold.open = toggled.get(fold.dataset.fold) ?? fold.open;
   for (const control of element.querySelectorAll("[data-value]:not(input:focus)")) control.value = control.dataset.value;
   for (const box of element.querySelectorAll(".editor textarea")) box.value = handlerLab.saved(draftName(box)) ?? box.value;
+  if (beingSaved && !element.querySelector(".editor")) beingSaved = handlerLab.keep(beingSaved, null);
   const opened = element.querySelector(".alternatives, .editor, .case");
   if (opened && opened.textContent !== lastOpened) opened.scrollIntoView({ block: "nearest" });
   if (following && turns() && !turns().querySelector(".alternatives, .editor")) turns().scrollTop = turns().scrollHeight;
   lastOpened = opened?.textContent;
-}));
+}
+watch("value", () => requestAnimationFrame(afterDrawing));

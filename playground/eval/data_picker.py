@@ -1,5 +1,6 @@
 """The data of a new run: a file, a built-in set or an earlier run's prompts, and how it is read."""
 
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, get_args
@@ -8,37 +9,44 @@ import gradio as gr
 from gradio.utils import get_upload_folder
 from pydantic import ValidationError
 
-from evals.datasets import BUILT_IN_SETS
+from evals.datasets import BUILT_IN_SETS, ReadOptions, column_names
 from evals.store.folder import RunFolder
 from evals.types.cases import Case
-from evals.types.mapping import AnswerAs
-from handler_core.errors import RequestError
+from evals.types.mapping import AnswerAs, FieldMapping
+from handler_core.errors import HandlerError, RequestError
+from handler_core.settings import Settings
 from playground.eval.run_store import Visitor
 from playground.eval.wording import LABELS
 from playground.widgets import Values, on, packed, stored, unpacked
 
+_FOUND = ("found from the file", "")
+_COLUMNS = ("prompt_field", "reference_field", "id_field")
+_TYPED = {"limit": "all", "rows": "not nested", "columns": "in its header", "split": "the first"}
+_MAX_CHOICES = 200
+
 
 class DataPicker:
-    def __init__(self, visitor: Visitor) -> None:
-        self._visitor = visitor
+    def __init__(self, visitor: Visitor, settings: Settings) -> None:
+        self._visitor, self._limits = visitor, settings.for_uploads()
         self.source = stored({})  # one of upload, built_in and run, to its name
         self.added = stored([])  # exchanges from the other tabs
-        file = gr.File(label="JSONL, JSON, YAML, CSV, xlsx, Parquet or text", height=144)
+        file = gr.File(label="Your prompts: JSONL, JSON, YAML, CSV, xlsx, Parquet or text", height=96, elem_id="upload")
         with gr.Row(elem_classes="transfer"):
             built_in = {name: gr.Button(f"Use the {name} set", size="sm") for name in BUILT_IN_SETS}
             clear = gr.Button("Clear the prompts", size="sm")
         self.options: dict[str, Any] = {}
         with gr.Row(elem_classes="compact"):
-            for name in ("prompt_field", "reference_field", "id_field"):
-                self.options[name] = gr.Textbox(label=LABELS[name], placeholder="found by its name", min_width=140)
-        with gr.Row(elem_classes="compact"):
-            self.options["rows"] = gr.Textbox(label=LABELS["rows"], placeholder="not nested", min_width=140)
-            self.options["columns"] = gr.Textbox(label=LABELS["columns"], placeholder="in its header", min_width=140)
-            self.options["limit"] = gr.Textbox(label=LABELS["limit"], placeholder="all", min_width=140)
-            self.options["split"] = gr.Textbox(label=LABELS["split"], placeholder="the first", min_width=140)
-            answers = [("found from the file", ""), *get_args(AnswerAs)]
-            self.options["answer_as"] = gr.Dropdown(answers, label=LABELS["answer_as"], min_width=200)
-        self.options["skip_bad_rows"] = gr.Checkbox(label=LABELS["skip_bad_rows"], container=False)
+            for name in _COLUMNS[:2]:
+                self._add_column(name)
+        with gr.Accordion("More about reading the file", open=False):
+            with gr.Row(elem_classes="compact"):
+                self._add_column("id_field")
+                answers = [_FOUND, *get_args(AnswerAs)]
+                self.options["answer_as"] = gr.Dropdown(answers, label=LABELS["answer_as"], min_width=200)
+            with gr.Row(elem_classes="compact"):
+                for name, empty in _TYPED.items():
+                    self.options[name] = gr.Textbox(label=LABELS[name], placeholder=empty, min_width=140)
+            self.options["skip_bad_rows"] = gr.Checkbox(label=LABELS["skip_bad_rows"], container=False)
         self.fields = {"source": self.source, "added": self.added} | self.options
 
         def uploaded(values: Values) -> Values:
@@ -54,6 +62,24 @@ class DataPicker:
                 [self.source, *self.options.values()],
             )
         on(clear.click, lambda values: self.reset({}) | self.with_added([]), [self.source], self.fields.values())
+
+    def offer_columns_after(self, restored: Any) -> None:
+        shaping = [self.source, *(self.options[name] for name in ("rows", "columns", "split"))]
+        changes, lists = [restored, *(field.change for field in shaping)], [self.options[name] for name in _COLUMNS]
+        on(changes, self._offer_columns, [self._visitor.key, *shaping], lists, trigger_mode="always_last")
+
+    def _add_column(self, name: str) -> None:
+        """A path into a nested field can be typed."""
+        self.options[name] = gr.Dropdown([_FOUND], value="", label=LABELS[name], allow_custom_value=True, min_width=140)
+
+    def _offer_columns(self, values: Values) -> Values:
+        names: list[str] = []
+        with suppress(HandlerError, ValidationError):  # the preview says what is wrong
+            rows, columns, split = (values[self.options[name]] or "" for name in ("rows", "columns", "split"))
+            mapping = FieldMapping.model_validate({"rows": rows.strip(), "columns": columns.strip() or []})
+            if file := self.file(values)[0]:
+                names = column_names(file, ReadOptions(mapping, split=split.strip() or None), self._limits)
+        return {self.options[name]: gr.update(choices=[_FOUND, *names[:_MAX_CHOICES]]) for name in _COLUMNS}
 
     def reset(self, source: dict[str, str], values: Values | None = None) -> Values:
         return {self.source: packed(source)} | {control: control.value for control in self.options.values()}

@@ -40,9 +40,9 @@ class Links:
             added = self._data.added
             on(tab.to_eval.click, partial(self._add_exchange, tab), [*tab.inputs, added], [added, *tab.outputs])
         inputs = [*self._results.inputs, *(component for tab in playground for component in tab.inputs)]
-        outputs = [tabs, self._results.message, panel.presets.stored, *panel.components, chat.setup_fold]
+        outputs = [tabs, self._results.section_message, panel.presets.stored, *panel.components, chat.setup_fold]
         outputs += [component for tab in playground for component in tab.outputs]
-        on([self._results.top.apply, self._results.replies.apply], self._clicked, inputs, outputs)
+        on([self._results.sections.apply, self._results.section.apply], self._clicked, inputs, outputs)
 
     def _add_exchange(self, tab: GenerationTab, values: Values) -> Values:
         transcript = tab.transcript(values)
@@ -66,7 +66,7 @@ class Links:
             )
         except HandlerError as error:
             gr.Warning(html.escape(str(error)))  # the button may be far from the view's own message
-            return {self._results.message: notice(error)}
+            return {self._results.section_message: notice(error)}
 
     def _save_preset(self, results: Results, spec: ExportSpec) -> Values:
         name = f"{results.name}: {spec.chosen.name}"
@@ -74,7 +74,7 @@ class Links:
         if parts := spec.prompt_parts:
             said += f" A preset holds only parameters, and not the set's {list_names(parts)}."
         saved = self._panel.presets.save(name, self._panel.as_preset(spec.parameters))
-        return saved | {self._results.message: notice(said, "info")}
+        return saved | {self._results.section_message: notice(said, "info")}
 
     def _use(self, spec: ExportSpec, values: Values) -> Values:
         """As its export would answer."""

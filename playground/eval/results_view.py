@@ -1,42 +1,45 @@
-"""The Results view: the recommendation, the tables, and the replies a page at a time."""
+"""The Results view: the decision, the doubts, a plot and a short table, and then one section at a time."""
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import gradio as gr
 from markupsafe import Markup
 
-from evals.analysis.recommendation import findings_on
+from evals.analysis.confidence import automation
 from evals.analysis.results import Results
-from evals.analysis.voting import preference_pairs
-from evals.export import TARGETS, ExportSpec
-from evals.reports import downloads, report
-from evals.store.folder import explained
+from evals.backends import LoadedBackend
+from evals.context import EvalContext
+from evals.reports import report
+from evals.reports.insights import Insights
 from evals.types.records import RunSet
-from handler_core.errors import HandlerError, RequestError
+from handler_core.errors import HandlerError
 from handler_core.settings import Settings
-from playground.eval import voting
+from playground.eval import files, reviewing, voting
 from playground.eval.jobs import EvalJobs
+from playground.eval.remedies import remedy_button
 from playground.eval.run_store import RunVersion, Visitor, recommendation_of, results_of
 from playground.eval.selection import Selection
-from playground.exporting import exported
-from playground.widgets import (
-    Values,
-    new_download,
-    notice,
-    on,
-    on_download,
-    packed,
-    render,
-    show_errors_in,
-    stored,
-    view,
-)
+from playground.eval.wording import error_text
+from playground.widgets import Values, notice, on, on_download, packed, render, show_errors_in, stored, view
 
 _ROWS_PER_PAGE = 15
 _MAX_SETS_SHOWN = 24  # side by side in the matrix
+_SECTIONS = {
+    "replies": "Replies",
+    "prompt": "The prompt found",
+    "review": "Failures and review",
+    "confidence": "Confidence",
+    "votes": "Votes",
+    "details": "All figures",
+    "export": "Use and export",
+}
+_ACCURACIES = {text: f"{float(text):.0%}" for text in get_args(Selection.model_fields["accuracy"].annotation)}
+_ON_THE_COMMAND_LINE = (
+    "A model for Ollama, llama.cpp or vLLM is made by the command line's export, from this run's folder."
+)
 
 
 class ResultsView:
@@ -47,32 +50,26 @@ class ResultsView:
         self.status = view(elem_id="eval-status")
         self.top = view(elem_id="conclusion")
         self.message = view(elem_id="results-message")
-        self._tables = view(elem_id="tables")
-        self._filters = view(elem_id="filters")
-        self._filter_message = view(elem_id="filter-message")
-        self.replies = view(elem_id="matrix")
+        self._overview = view(elem_id="overview")
+        self.sections = view(elem_id="sections")
+        self.section_message = view(elem_id="section-message")
+        self.section = view(elem_id="section")
         self.inputs = [self.selection, visitor.key]
-        on_download(self.top.download, self._export, self.inputs, self.message)
-        on_download(self._filters.download, self._download, self.inputs, self._filter_message)
-        vote = show_errors_in(self._filter_message, self._vote)
-        on(self.replies.like, vote, self.inputs, [self.revision, self._filter_message])
+        on_download(self.sections.download, self._download, self.inputs, self.section_message)
+        decide = show_errors_in(self.section_message, self._decide, error_text)
+        on(self.section.like, decide, self.inputs, [self.revision, self.section_message])
 
     def draw_after(self, restored: Any) -> None:
         changes = [restored, self.selection.change, self.revision.change]
-        on(
-            changes,
-            self._draw,
-            self.inputs,
-            [self.top, self._tables, self._filters, self.replies],
-            trigger_mode="always_last",
-        )
+        outputs = [self.top, self._overview, self.sections, self.section]
+        on(changes, self._draw, self.inputs, outputs, trigger_mode="always_last")
 
     def opened(self, name: str) -> Values:
-        return {self.selection: packed({"run": name}), self.message: "", self._filter_message: ""}
+        return {self.selection: packed({"run": name}), self.message: "", self.section_message: ""}
 
     @property
     def outputs(self) -> list[Any]:
-        return [self.selection, self.revision, self.message, self._filter_message]
+        return [self.selection, self.revision, self.message, self.section_message]
 
     def shown(self, values: Values) -> tuple[Results, Selection]:
         selection = Selection.read(values[self.selection])
@@ -81,85 +78,90 @@ class ResultsView:
 
     def chosen(self, values: Values) -> tuple[Results, RunSet]:
         results, selection = self.shown(values)
-        return results, results.set_named(
-            selection.chosen or recommendation_of(RunVersion.of(results.folder), selection.score).leader
-        )
+        leader = recommendation_of(RunVersion.of(results.folder), selection.score).leader
+        return results, results.set_named(selection.chosen or leader)
 
     def _draw(self, values: Values) -> Values:
-        empty = {self._tables: "", self._filters: "", self.replies: ""}
+        empty = {self._overview: "", self.sections: "", self.section: ""}
         if not (selection := Selection.read(values[self.selection])).run:
             return empty | {self.top: notice("Start a run under New run, or open one under Runs.", "info")}
         try:
             version = RunVersion.of(self._visitor.store(values).open(selection.run))
             results = results_of(version)
             selection = selection.within(results)
-            conclusion, tables, leader, columns = _analysis(
-                version, selection.run, selection.score, selection.baseline, selection.by
-            )
-            ids = selection.case_ids(results)
+            conclusion, overview, leader = _analysis(version, selection.run, selection.score, selection.baseline)
+            ids, slices = selection.case_ids(results), [*results.slices(selection.by)] if selection.by else []
         except HandlerError as error:
             return empty | {self.top: notice(error)}
         shared = {"results": results, "selection": selection}
-        slices = [*results.slices(selection.by)] if selection.by else []
-        is_running = version.path in self._jobs.running()
+        has_prompt = (results.manifest.spec.get("tune") or {}).get("search") == "recipe"
+        sections = {key: title for key, title in _SECTIONS.items() if key != "prompt" or has_prompt}
+        tools = {"leader": leader, "columns": results.slice_columns, "slices": slices, "accuracies": _ACCURACIES}
         return {
-            self.top: render(
-                "conclusion.html", **shared, conclusion=conclusion, leader=leader, targets=TARGETS, columns=columns
-            ),
-            self._tables: tables,
-            self._filters: render("filters.html", **shared, slices=slices, count=len(ids)),
-            self.replies: voting.ballot(results, selection, is_running)
-            if selection.rival
-            else _matrix(results, selection, ids),
+            self.top: render("conclusion.html", **shared, conclusion=conclusion),
+            self._overview: overview,
+            self.sections: render("sections.html", **shared, **tools, sections=sections, count=len(ids)),
+            self.section: self._section(version, selection, selection.chosen or leader, ids),
         }
 
-    def _vote(self, values: Values, click: gr.EventData) -> Values:
+    def _section(self, version: RunVersion, selection: Selection, chosen: str, ids: list[str]) -> str:
+        results, insights = results_of(version), partial(_insights, version, selection.score, chosen)
+        match selection.section:
+            case "replies":
+                return _matrix(results, selection, ids)
+            case "prompt":
+                return report.insight("prompt", insights(), results)
+            case "review":
+                return reviewing.card(results, selection, insights()) + report.insight("mistakes", insights(), results)
+            case "confidence":
+                return _automation(results, selection, chosen) + report.insight("confidence", insights(), results)
+            case "votes":
+                return voting.ballot(results, selection, version.path in self._jobs.running())
+            case "details":
+                return _details(version, selection.score, selection.by)
+            case "export":
+                return notice(_ON_THE_COMMAND_LINE, "info")
+
+    def _decide(self, values: Values, click: gr.EventData) -> Values:
         results, selection = self.shown(values)
-        voting.cast(results, selection, click._data)
+        self._visitor.store(values).check_quota(0)
+        if "case" in click._data:
+            context = EvalContext(LoadedBackend(self._jobs.backend), results.folder)
+            reviewing.decide(context, results, selection, click._data)
+        else:
+            voting.cast(results, selection, click._data)
         return {self.revision: packed(RunVersion.of(results.folder).stamp)}
 
-    def _export(self, values: Values, click: object) -> tuple[Path, str]:
-        results, chosen = self.chosen(values)
-        target = Selection.read(values[self.selection]).target
-        file, notes = exported(ExportSpec.of(results, chosen.name), target, self._settings)
-        findings = [finding.message for finding in findings_on(results, chosen.name, self.shown(values)[1].score)]
-        return file, "\n".join([f"Exported the set {chosen.name}.", notes, *findings]).strip()
-
     def _download(self, values: Values, click: Any) -> tuple[Path, str]:
-        results, selection = self.shown(values)
-        name, ids = click.get("action"), selection.case_ids(results)
-        if name == "preferences.jsonl" and not any(preference_pairs(results)):
-            raise RequestError("No vote has preferred a reply yet, so preferences.jsonl would be empty.")
-        if name in ("results.csv", "results.jsonl") and not results.only(ids).outputs:
-            raise RequestError("No output passes the filters, so the file would be empty.")
-        writers = {
-            "report.html": lambda file: downloads.write_report(
-                results, file, selection.score, selection.baseline, selection.by, ids
-            ),
-            "results.csv": lambda file: downloads.write_csv(results.only(ids), file, selection.score),
-            "results.jsonl": lambda file: downloads.write_jsonl(results.only(ids), file),
-            "preferences.jsonl": lambda file: downloads.write_preferences(results, file),
-        }
-        if name not in writers:
-            raise RequestError("There is no such download.")
-        with explained(Path("the downloads")):
-            writers[name](file := new_download(name))
-        if len(ids) == len(results.cases):
-            return file, ""
-        if name == "preferences.jsonl":
-            return file, f"{name} holds all votes, whatever the filters."
-        return file, f"{name} lists the {len(ids):,} of {len(results.cases):,} prompts that pass the filters."
+        (results, selection), chosen = self.shown(values), self.chosen(values)[1].name
+        if click.get("action") == "export":
+            return files.export(results, selection, chosen, self._settings)
+        return files.download(results, selection, chosen, str(click.get("action")))
 
 
 @lru_cache(maxsize=16)
-def _analysis(version: RunVersion, name: str, score: str, baseline: str, by: str) -> tuple[Markup, str, str, list[str]]:
-    """All that the matrix's filters leave as it is."""
+def _analysis(version: RunVersion, name: str, score: str, baseline: str) -> tuple[Markup, str, str]:
+    """All that the sections leave as it is."""
     results, recommendation = results_of(version), recommendation_of(version, score)
-    conclusion, tables = (
-        report.conclusion(results, recommendation, name),
-        report.tables(results, score, baseline, by or None),
-    )
-    return Markup(conclusion), tables, recommendation.leader, results.slice_columns
+    conclusion = report.conclusion(results, recommendation, partial(remedy_button, name))
+    return Markup(conclusion), report.overview(results, score, baseline), recommendation.leader
+
+
+@lru_cache(maxsize=4)
+def _insights(version: RunVersion, score: str, name: str) -> Insights:
+    return Insights(results_of(version), score, name)
+
+
+@lru_cache(maxsize=4)
+def _details(version: RunVersion, score: str, by: str) -> str:
+    return report.details(results_of(version), score, by or None)
+
+
+def _automation(results: Results, selection: Selection, name: str) -> str:
+    try:
+        return notice(automation(results, name, selection.score, float(selection.accuracy)).message, "info")
+    except HandlerError as error:
+        return notice(f"Automating answers {error.message}", "info")
 
 
 def _matrix(results: Results, selection: Selection, ids: list[str]) -> str:

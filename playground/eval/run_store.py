@@ -35,7 +35,7 @@ class RunVersion(NamedTuple):
 
     @classmethod
     def of(cls, folder: RunFolder) -> "RunVersion":
-        files = (folder.manifest_file, folder.results_file, folder.votes_file, folder.tuning_file)
+        files = (folder.manifest_file, folder.results_file, folder.votes_file, folder.reviews_file, folder.tuning_file)
         return cls(folder.path, tuple(map(_stamp, files)))
 
 

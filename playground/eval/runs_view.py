@@ -21,6 +21,7 @@ class RunLine:
     sets: tuple[str, ...] = ()
     result: str = ""
     progress: Progress | None = None  # while it runs
+    budget: int | None = None  # that would do, where it failed for the lack of one
 
 
 def runs_html(store: RunStore, jobs: EvalJobs, page: int) -> str:
@@ -59,5 +60,8 @@ def _ended(version: RunVersion) -> RunLine:
     if results.is_finished:
         return replace(line, state="Done", result=results.tuning_conclusion or recommendation_of(version).sentence)
     if reason := results.state.reason:
-        return replace(line, state="Failed", result=reason.worded(results.wording))
+        budget = reason.hint.values[0] if reason.hint and reason.hint.option == "budget" else None
+        return replace(
+            line, state="Failed", result=reason.text if budget else reason.worded(results.wording), budget=budget
+        )
     return replace(line, state="Stopped", result=results.what_is_left)

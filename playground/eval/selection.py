@@ -20,7 +20,10 @@ class Selection(BaseModel):
     opened: str = ""  # a case
     chosen: str = ""  # the set to ship; empty for the recommended one
     target: Literal["endpoint", "space", "generation-config"] = "endpoint"
-    rival: str = ""  # of the baseline, while voting
+    rival: str = ""  # of the baseline, in votes
+    section: Literal["replies", "prompt", "review", "confidence", "votes", "details", "export"] = "replies"
+    accuracy: Literal["0.8", "0.9", "0.95", "0.98", "0.99"] = "0.95"
+    abstains: Literal["", "yes"] = ""  # an exported handler, below the confidence that keeps that accuracy
 
     @classmethod
     def read(cls, text: object) -> "Selection":
@@ -39,7 +42,7 @@ class Selection(BaseModel):
                 "score": self.score if self.score in (*results.scores, *results.metrics) else results.score_named(None),
                 "baseline": baseline,
                 "chosen": self.chosen if self.chosen in names else "",
-                "rival": self.rival and (self.rival if self.rival in others else "".join(others[:1])),
+                "rival": self.rival if self.rival in others else "".join(others[:1]),
             }
         )
 

@@ -12,7 +12,7 @@ from handler_core.errors import RequestError
 from playground.eval.wording import LABELS
 from playground.widgets import Values, asset, packed, render, unpacked
 
-_OWN_COLUMNS = ("system", "template", "prefill", "shots", "mode")
+_OWN_COLUMNS = ("system", "template", "prefill", "shots", "mode", "constrain")
 _NEW_LINE = re.compile(r",? ?\n(?= *\w+ *=)")  # separates parameters, as a comma does
 _STARTING_SETS: dict[str, Any] = {"greedy": {"temperature": 0}, "warm": {"temperature": 0.7, "top_p": 0.9}}
 
@@ -29,11 +29,17 @@ class SetsEditor:
             elem_id="sets",
         )
 
-    def read(self, values: Values) -> tuple[dict[str, Any], dict[str, Any]]:
-        """What is common to all, and the sets by name."""
+    def common(self, values: Values) -> dict[str, Any]:
+        return _values(self._rows(values)[0], "All sets")
+
+    def sets(self, values: Values) -> dict[str, Any]:
+        rows = enumerate(self._rows(values)[1:], 1)
+        named = [(row.get("name", "").strip() or f"set {number}", row) for number, row in rows]
+        return by_name([(name, _values(row, f"Set {name!r}")) for name, row in named])
+
+    def with_template(self, values: Values, template: str) -> Values:
         common, *rows = self._rows(values)
-        named = [(row.get("name", "").strip() or f"set {number}", row) for number, row in enumerate(rows, 1)]
-        return _values(common, "All sets"), by_name([(name, _values(row, f"Set {name!r}")) for name, row in named])
+        return {self.rows: packed([common | {"template": template}, *rows])}
 
     def with_set(self, values: Values, stem: str, parameters: Mapping[str, Any]) -> Values:
         rows = self._rows(values)
@@ -82,4 +88,5 @@ def _values(row: dict[str, str], label: str) -> dict[str, Any]:
             raise RequestError("is also given among the parameters; keep one", LABELS[twice[0]])
     except RequestError as error:
         raise error.within(label) from None
-    return values | in_columns | (parse_values(f"shots={in_columns['shots']}") if "shots" in in_columns else {})
+    as_typed = [parse_values(f"{name}={in_columns[name]}") for name in ("shots", "constrain") if name in in_columns]
+    return values | in_columns | {name: value for parsed in as_typed for name, value in parsed.items()}

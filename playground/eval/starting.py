@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from evals.analysis.results import Results
 from evals.runs.plan import Plan, make_plan
@@ -31,7 +32,7 @@ def start_new(jobs: EvalJobs, store: RunStore, plan: Plan, name: str, edited: Ru
             shutil.rmtree(folder.path, ignore_errors=True)
 
 
-def resume(core: Core, jobs: EvalJobs, store: RunStore, results: Results) -> EvalJob:
+def resume(core: Core, jobs: EvalJobs, store: RunStore, results: Results, budget: object = None) -> EvalJob:
     manifest, loaded = results.manifest, core.info
     for info in filter(None, (eval_set.info for eval_set in manifest.sets if not eval_set.replies)):
         same_adapters = info.adapters.items() <= loaded.adapters.items()
@@ -43,11 +44,13 @@ def resume(core: Core, jobs: EvalJobs, store: RunStore, results: Results) -> Eva
             raise RequestError(
                 f"It ran on other weights ({info.model}, {info.precision}) than are loaded. Use “Edit and run again”."
             )
-    keys = {name: manifest.spec.get(name) for name in _KEPT_OF_A_SPEC} | {
+    keys: dict[str, Any] = {name: manifest.spec.get(name) for name in _KEPT_OF_A_SPEC} | {
         "repeats": manifest.repeats,
         "seed": manifest.seed,
         "mapping": {"classes": manifest.mapping.classes},
     }
+    if budget:
+        keys |= {"tune": {**keys["tune"], "budget": budget}} if keys["tune"] else {"budget": budget}
     keys["sets"] = {eval_set.name: eval_set.values_on(loaded.model) for eval_set in manifest.sets}
     spec = Spec.from_web(str(prompts_file(results.folder)), keys)
     plan = make_plan(spec, core.settings, from_web=True, source=manifest.source)

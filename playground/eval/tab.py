@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from handler_core.settings import on_zero_gpu
 from playground.eval.form import Form
 from playground.eval.jobs import EvalJob, EvalJobs
 from playground.eval.results_view import ResultsView
-from playground.eval.run_store import RunVersion, Visitor
+from playground.eval.run_store import RunStore, RunVersion, Visitor
 from playground.eval.runs_view import runs_html, status_html
 from playground.eval.selection import Selection
 from playground.eval.starting import resume, start_new
@@ -26,6 +26,7 @@ from playground.widgets import Values, notice, on, packed, stored, unpacked, vie
 
 _REDRAW_SECONDS = 3
 _OUTPUTS_PER_SECOND = 500  # a larger run is redrawn less often, so that drawing takes little from generating
+_TRAINING_SECONDS = 3600  # between two evaluations of a training, after which its run is no longer watched
 
 Step = Callable[[Values], tuple[Values, EvalJob | None]]
 
@@ -47,9 +48,7 @@ class EvalTab:
         inputs = [*form.inputs, *results.inputs]
         messages = [form.message, form.problem, self._runs_message]
         outputs = [self._views, self._timer, self._runs_page, *messages, *results.outputs]
-        for way, button in form.buttons.items():
-            start = partial(self._carry_out, form.problem, partial(self._start, way))
-            on(button.click, start, inputs, outputs, trigger_mode="once")
+        on(form.button.click, partial(self._carry_out, form.problem, self._start), inputs, outputs, trigger_mode="once")
         for clicked, place in (
             (self._runs, self._runs_message),
             (results.status, results.message),
@@ -102,7 +101,8 @@ class EvalTab:
             drawn[self.results.revision] = packed(time.monotonic() // seconds)
         elif name in store.names():
             drawn[self.results.revision] = packed(RunVersion.of(store.open(name)).stamp)
-        return drawn | {self._timer: gr.Timer(active=bool(was_running or self._jobs.running(store.root)))}
+        is_growing = was_running or self._jobs.running(store.root) or _may_be_in_training(store, name)
+        return drawn | {self._timer: gr.Timer(active=bool(is_growing))}
 
     async def _carry_out(self, place: gr.HTML, step: Step, values: Values) -> AsyncGenerator[Values]:
         try:
@@ -123,8 +123,8 @@ class EvalTab:
 
         return handle
 
-    def _start(self, way: str, values: Values) -> tuple[Values, EvalJob]:
-        plan, edited = self.form.plan(values, way), self.form.data.earlier_run(values)
+    def _start(self, values: Values) -> tuple[Values, EvalJob]:
+        plan, edited = self.form.plan(values), self.form.data.earlier_run(values)
         job = start_new(self._jobs, self._visitor.store(values), plan, self.form.run_name(values), edited)
         return self._opened(job.folder.path.name) | {self.form.message: ""}, job
 
@@ -149,7 +149,7 @@ class EvalTab:
                 if job := self._jobs.running().get(store.open(name).path):
                     job.stop.set()
             case "resume":
-                return updates, resume(self._core, self._jobs, store, store.results(name))
+                return updates, resume(self._core, self._jobs, store, store.results(name), click.get("text"))
             case "rename":
                 renamed = store.rename(name, str(click.get("text")).strip())
                 updates |= self.results.opened(renamed) if is_open else {}
@@ -158,3 +158,13 @@ class EvalTab:
                 store.delete(name)
                 updates |= self.results.opened("") if is_open else {}
         return updates, None
+
+
+def _may_be_in_training(store: RunStore, name: str) -> bool:
+    with suppress(HandlerError, OSError):
+        results = store.results(name)
+        is_recent = time.time() - results.folder.manifest_file.stat().st_mtime < _TRAINING_SECONDS
+        return is_recent and any(
+            eval_set.checkpoint and eval_set.checkpoint.in_training for eval_set in results.manifest.sets
+        )
+    return False

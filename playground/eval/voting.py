@@ -15,6 +15,8 @@ _WINNERS = {"a": 0, "tie": None, "b": 1}
 
 
 def ballot(results: Results, selection: Selection, is_running: bool) -> str:
+    if not selection.rival:
+        return notice("A vote compares two sets, and this run has one.", "info")
     if is_running:
         return notice("Voting starts once the run has ended or is stopped.", "info")
     pair = next_pair(results, selection.baseline, selection.rival)
@@ -22,7 +24,6 @@ def ballot(results: Results, selection: Selection, is_running: bool) -> str:
         "vote.html",
         pair=pair,
         token=pair and digest(pair.case_id, pair.keys),
-        case=pair and results.as_sent(pair.case_id, selection.baseline),
         tallies=tallies(results),
         count=len(_positions(results.folder.votes(), selection)),
     )

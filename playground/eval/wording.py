@@ -3,7 +3,7 @@
 from typing import Any
 
 from handler_core.errors import HandlerError
-from handler_core.wording import as_flag, with_hint
+from handler_core.wording import with_hint
 
 LABELS = {
     "limit": "Only the first N prompts",
@@ -27,19 +27,21 @@ LABELS = {
     "repeats": "Repeats",
     "seed": "Run seed",
     "scorers": "Scorers",
-    "forgetting": "Measure forgetting",
-    "until_sure": "Run until sure",
+    "forgetting": "Also measure what each has forgotten",
+    "until_sure": "Stop as soon as the answer is clear",
     "margin": "Equal within",
     "budget": "Budget",
-    "space": "Search space",
+    "space": "Search these values instead",
     "to": "Export as",
+    "prompt_budget": "Prompt budget",
+    "max_new_tokens": "max_new_tokens",
 }
 _OF_FIELDS = LABELS | {"scorer": "Scorers", "common": "All sets"}
 
 
 def as_control(option: str, value: Any) -> str:
     if option not in LABELS:
-        return f"{as_flag(option, value)} on the command line"
+        return "the command line"
     return f"“{LABELS[option]}”" + ("" if value is None or value is True else f" set to {value}")
 
 

@@ -16,7 +16,7 @@ from handler_core.params import BASE, CONSTRAINTS, Params, clean, group_of, reso
 from playground.exporting import exported
 from playground.panel.controls import Control
 from playground.panel.presets import DEFAULTS, Presets
-from playground.widgets import Values, notice, on, on_download, show_errors_in, view
+from playground.widgets import Values, notice, on, on_download, packed, show_errors_in, stored, unpacked, view
 
 _SECTIONS = {
     "adapter": "Adapter",
@@ -41,6 +41,7 @@ class Panel:
 
         # Their choices depend on the browser's storage, which the server does not know between events.
         self._preset = gr.Dropdown([*presets.built_in], value=DEFAULTS, label="Preset", allow_custom_value=True)
+        self._applied = stored(DEFAULTS)  # the preset whose values were last shown
         problem = view()
         self._add_controls("basic")
         self._variants = gr.Dropdown(
@@ -66,9 +67,16 @@ class Panel:
             self._target = gr.Radio(list(TARGETS), value="endpoint", label="Export as")
             on_download(gr.Button("Export", size="md").click, self._export, [self._target, *self.inputs], view())
 
-        changed = [presets.stored, self._preset, self._message]
-        applied = [*self.components, self._name, problem]
+        changed = [presets.stored, self._preset, self._applied, self._message]
+        applied = [*self.components, self._name, self._applied, problem]
         on(self._preset.select, show_errors_in(problem, self._apply), [self._preset, *presets.inputs], applied)
+        # Only the mouse makes it send `select`, and a reload makes it send `change` too.
+        on(
+            self._preset.change,
+            show_errors_in(problem, self._follow),
+            [self._preset, self._applied, *presets.inputs],
+            applied,
+        )
         on(save.click, show_errors_in(self._message, self._save), [*self.inputs, self._name], changed)
         on(delete.click, show_errors_in(self._message, self._delete), [*presets.inputs, self._name], changed)
 
@@ -76,7 +84,7 @@ class Panel:
     def kept_fields(self) -> dict[str, Any]:
         """Under another model, other adapters or other defaults, the panel starts afresh."""
         fields = {name: control.component for name, control in self.controls.items()}
-        fields |= {"preset": self._preset, "variants": self._variants}
+        fields |= {"preset": self._preset, "applied": self._applied, "variants": self._variants}
         app = digest(self._core.info.model, [*self._core.info.adapters], self._start)
         return {f"{app} {name}": field for name, field in fields.items()}
 
@@ -140,14 +148,21 @@ class Panel:
             self._variants: gr.update(choices=self._variant_choices(own)),
         }
 
+    def _follow(self, values: Values) -> Values:
+        return {} if values[self._preset] == unpacked(values[self._applied], "") else self._apply(values)
+
     def _apply(self, values: Values) -> Values:
         name, own = values[self._preset], self.presets.own(values)
         if name in own:
-            return self.show(clean(own[name])) | {self._name: name}
+            return self.show(clean(own[name])) | {self._name: name, self._applied: packed(name)}
         if name not in self.presets.built_in:
             return {}
         adapter = self.controls["adapter"].component  # a built-in preset is about decoding, not about weights
-        return self.show(self.presets.built_in[name]) | {adapter: gr.skip(), self._name: ""}
+        return self.show(self.presets.built_in[name]) | {
+            adapter: gr.skip(),
+            self._name: "",
+            self._applied: packed(name),
+        }
 
     def _save(self, values: Values) -> Values:
         name = (values[self._name] or "").strip()
@@ -157,12 +172,13 @@ class Panel:
             if name in self.presets.own(values)
             else f"Saved {name}."
         )
-        return saved | {self._preset: name, self._message: notice(said, "info")}
+        return saved | {self._preset: name, self._applied: packed(name), self._message: notice(said, "info")}
 
     def _delete(self, values: Values) -> Values:
         name = (values[self._name] or "").strip()
         return self.presets.delete(name, values) | {
             self._preset: DEFAULTS,
+            self._applied: packed(DEFAULTS),
             self._message: notice(f"Deleted {name}.", "info"),
         }
 

@@ -20,9 +20,11 @@ class Presets:
         self.built_in = {
             DEFAULTS: core.info.defaults,
             "greedy": merge(core.info.defaults, {"temperature": 0}),
-            "Model defaults, without the profile": core.defaults(PROFILES["default"]),
-            **{f"profile: {name}": core.defaults(each) for name, each in PROFILES.items() if name != "default"},
+            "balanced": merge(core.info.defaults, {"temperature": 0.7, "top_p": 0.9}),
+            "creative": merge(core.info.defaults, {"temperature": 1.0, "top_p": 0.95}),
         }
+        if (bare := core.defaults(PROFILES["default"])) != core.info.defaults:
+            self.built_in["Model defaults, without the profile"] = bare
         self.stored = stored({}, "presets.js")
         self._first = gr.BrowserState({"format_version": 1, "presets": {}}, **_FIRST_STORAGE)
         self.inputs = [self.stored, self._first]

@@ -1,5 +1,6 @@
 """What the Chat, Completion and Continuation tabs share: the transcript, how an action is carried out, and Undo."""
 
+import math
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
@@ -91,7 +92,8 @@ class GenerationTab:
         size = "sm" if small else "md"
         button = gr.Button(label, variant="primary" if primary else "secondary", size=size, min_width=90)
         triggers = [button.click, also_on] if also_on else [button.click]
-        self._actions.append((triggers, partial(self._once, action) if primary else action))
+        action = partial(_keeping_edit, action)
+        self._actions.append((triggers, partial(self.once, action) if primary else action))
         return button
 
     def add_footer(self, examples: dict[str, Values]) -> None:
@@ -204,7 +206,7 @@ class GenerationTab:
             if result.updates.get(field, values[field] or "") != (values[field] or "")
         }
 
-    def _once(self, action: Action, transcript: Transcript, values: Values) -> ActionResult | None:
+    def once(self, action: Action, transcript: Transcript, values: Values) -> ActionResult | None:
         """The second click of two brings the same inputs, or the boxes that the first has emptied."""
         press: _Press = values[self._press]
         inputs = [values[each] for each in (*self.fields.values(), *self.panel.components)]
@@ -230,6 +232,15 @@ class GenerationTab:
             raise
         except (LookupError, TypeError, ValueError, StopIteration):
             raise RequestError("That part of the text has changed. Try again.") from None
+
+
+def _keeping_edit(action: Action, transcript: Transcript, values: Values) -> ActionResult | None:
+    """A reply that goes on, or is written again, would take the open edit of it along."""
+    result = action(transcript, values)
+    written = len(result.turns) - 1 if result and result.generates and result.turns else math.inf
+    if transcript.editing is not None and transcript.editing >= written:
+        raise RequestError("Save or cancel your edit first.")
+    return result
 
 
 def _fill(filled: Values, transcript: Transcript, values: Values) -> ActionResult:

@@ -62,7 +62,9 @@ class ContinuationTab(ConversationTab):
             raise RequestError("Type a user message first.")
         return ActionResult((*turns, Turn("assistant", prefill)), {self.message: "", self._prefill: ""}, generates=True)
 
-    def _step(self, transcript: Transcript, values: Values) -> ActionResult:
+    def _step(self, transcript: Transcript, values: Values) -> ActionResult | None:
         if (tokens := values[self._step_tokens] or 1) < 1:
             raise RequestError("should be at least 1", "Tokens per step")
-        return replace(self._start(transcript, values), overrides={"max_new_tokens": tokens})
+        starts_exchange = (values[self.message] or "").strip()  # later steps may follow each other fast
+        result = self.once(self._start, transcript, values) if starts_exchange else self._start(transcript, values)
+        return result and replace(result, overrides={"max_new_tokens": tokens})

@@ -1,15 +1,18 @@
 """What the two tabs with a conversation share: the system prompt and tools, and saving and opening it as a file."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import gradio as gr
 
 from evals.datasets import ReadOptions, read_cases
+from evals.types.cases import Case
 from handler_core.admission import check_prompts
 from handler_core.core import Core
 from handler_core.errors import RequestError
 from handler_core.prompts import NO_TEMPLATE, Chat
+from handler_core.prompts.messages import Message, parse_message
 from playground.panel.panel import Panel
 from playground.tabs.actions import ActionResult
 from playground.tabs.base import GenerationTab
@@ -28,7 +31,7 @@ class ConversationTab(GenerationTab):
     def add_transcript(self) -> None:
         if not self.core.encoder().has_template:
             view(notice(NO_TEMPLATE, "warning"))
-        with gr.Accordion(self.setup_title, open=False) as self.setup_fold:
+        with gr.Accordion(self.setup_title, open=False, elem_classes="setup") as self.setup_fold:
             self.add_setup()
         super().add_transcript()
 
@@ -84,9 +87,19 @@ class ConversationTab(GenerationTab):
         case, *others = read_cases(Path(values[self._upload]), ReadOptions(limit=2, is_test_data=False), limits).cases
         if others:
             gr.Info("The file holds more, and only its first conversation was opened.")
-        messages = case.input.chat.messages + [{"role": "assistant", "content": text} for text in case.references[:1]]
-        check_prompts([chat := Chat(messages, tools=case.tools)], limits)
-        result = self.loaded(chat)
+        check_prompts([chat := Chat(_whole_conversation(case), tools=case.tools)], limits)
+        result = ConversationTab.loaded(self, chat)  # a file has no template, so a tab's own stays
         if not result.updates[self.message]:  # a draft stays
             del result.updates[self.message]
         return result
+
+
+def _whole_conversation(case: Case) -> list[Message]:
+    """As the file has it. An eval's case holds the last reply only as the text of a reference."""
+    for column in case.columns.values():
+        if isinstance(column, list) and column:
+            with suppress(RequestError):
+                return [parse_message(message, "the conversation") for message in column]
+    if not (case.references or any(isinstance(column, list) for column in case.columns.values())):
+        raise RequestError("This file holds no conversation. Give a list of messages, or a prompt with its reply.")
+    return [*case.input.chat.messages, *(Message(role="assistant", content=text) for text in case.references[:1])]

@@ -12,7 +12,8 @@ _known: WeakValueDictionary[str, Transcript] = WeakValueDictionary()  # for as l
 
 
 def snapshot(transcript: Transcript) -> dict[str, Any]:
-    return {"id": transcript.id, "turns": [turn.message | {"suffix": turn.suffix} for turn in transcript.turns]}
+    turns = [turn.message | {"suffix": turn.suffix} for turn in transcript.turns]
+    return {"id": transcript.id, "turns": turns, "editing": transcript.editing}
 
 
 def recover(transcript: Transcript, saved: dict[str, Any], limits: Limits) -> None:
@@ -23,6 +24,8 @@ def recover(transcript: Transcript, saved: dict[str, Any], limits: Limits) -> No
         transcript.turns, transcript.earlier, transcript.next_seed = before.turns, before.earlier[:], before.next_seed
     elif isinstance(turns := saved.get("turns"), list):
         transcript.turns = tuple(map(_turn, turns[: limits.max_messages + 1]))
+    if saved.get("editing") in range(len(transcript.turns)):
+        transcript.editing = int(saved["editing"])
 
 
 def _turn(saved: object) -> Turn:

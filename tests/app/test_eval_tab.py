@@ -24,8 +24,8 @@ ROWS = "Question;Answer;max_new_tokens;kind\r\n" + "".join(
 )
 
 
-def run(me, name, button="Run"):
-    me.press(button)
+def run(me, name):
+    me.press("Run")
     expect(me.tab.locator("#conclusion h2")).to_have_text(name)
     expect(me.tab.locator(".recommendation")).not_to_contain_text("not finished")
     expect(me.tab.locator("#eval-status progress")).to_have_count(0)
@@ -59,16 +59,18 @@ def test_from_a_spreadsheet_to_a_recommendation_and_back_to_the_playground(visit
         conversation = [{"role": "system", "content": "Be brief."}, *user("Sum: What is 2 + 2?")]
         assert outputs[0]["text"] == real_reply(SMOL, conversation, 10)
         expect(me.tab.locator("[data-case='1'] .cell .text")).to_have_text([each["text"] for each in outputs[:3]])
+        me.press("Use and export")
         with zipfile.ZipFile(me.download("Export")) as exported:
             assert {"handler.py", "profile.json", "handler_core/core.py"} <= set(exported.namelist())
         me.select("Set", "greedy")
         me.press("Save as preset")
-        expect(me.tab.locator("#results-message")).to_contain_text("“sums: greedy”")
+        expect(me.tab.locator("#section-message")).to_contain_text("“sums: greedy”")
         me.press("Use in the playground")
         expect(me.field("Template for each message")).to_have_value("Sum: {question}")
         assert me.open("Chat").say("What is 2 + 2?") == outputs[0]["text"]
 
-        me.open("Eval").tab.get_by_role("button", name="Compare in full").first.click()
+        me.open("Eval").press("Replies")
+        me.tab.get_by_role("button", name="Compare in full").first.click()
         me.press("Open in the playground")
         expect(me.field("Message")).to_have_value("Sum: What is 2 + 2?")
         assert me.open("Chat").write("Send") == outputs[2]["text"]
@@ -85,11 +87,13 @@ def test_nothing_overwrites_a_run_and_a_new_one_reuses_its_outputs(visit, core, 
         me = visit(url).open("Eval")
         me.upload(ROWS)
         me.cell(0, "system").fill("first")
+        me.unfold("More options")
         me.set(Repeats=2)
         expect(me.tab.locator("#size")).to_contain_text("24 outputs")
         run(me, "sums")
         first = (tmp_path / "sums" / "results.jsonl").read_bytes()
         me.view("New run")
+        me.unfold("More about reading the file")
         me.set(**{"Only the first N prompts": 2})
         me.view("Results")
         me.press("Edit and run again")
@@ -107,9 +111,10 @@ def test_nothing_overwrites_a_run_and_a_new_one_reuses_its_outputs(visit, core, 
         expect(me.tab.locator("#preview")).to_contain_text("Scored by chrf")
         expect(me.tab.locator("#preview .words")).to_have_text("<s>second\n\nWhat is 2 + 2?")
         me.upload("问题,x\na,b\n", "other.csv")
-        me.set(**{"Prompt column": "题目"})
         expect(me.tab.locator("#preview .error")).to_contain_text("问题")
-        me.set(**{"Prompt column": "问题", "Reference column": "x", "Repeats": 0})
+        me.choose("Prompt column", "问题")
+        me.choose("Reference column", "x")
+        me.set(Repeats=0)
         me.press("Run")
         expect(me.tab.locator("#form-problem")).to_contain_text("Repeats: ")
         me.set(Repeats=1)
@@ -166,10 +171,12 @@ def test_filters_downloads_and_votes_follow_the_screen_even_after_a_restart(visi
         me.view("Runs")
         me.press("old")
         me.press("Next")
-        expect(me.tab.locator("#matrix")).to_contain_text("page 2 of 3")
+        expect(me.tab.locator("#section")).to_contain_text("page 2 of 3")
         me.select("Baseline", "c")
         me.select("Score", "f1")
         me.select("Slice by", "kind")
+        expect(me.tab.locator("#section")).to_contain_text("kind: k1")
+        me.press("Replies")
         me.select("Slice", "k1")
         me.select("Show", "worse")
         me.field("Search").fill("Q1")
@@ -182,8 +189,9 @@ def test_filters_downloads_and_votes_follow_the_screen_even_after_a_restart(visi
         assert re.search(
             r"a is better than c\.</b><small>f1 .*kind: k1", me.download("report.html").read_text(), re.DOTALL
         )
+        me.press("Votes")
         me.press("preferences.jsonl")
-        expect(me.tab.locator("#filter-message")).to_contain_text("No vote")
+        expect(me.tab.locator("#section-message")).to_contain_text("No vote")
 
         me.select("Vote blind: compare the baseline with", "a")
         shown = me.tab.locator("#pair section .text")
@@ -240,15 +248,20 @@ def test_until_sure_a_reopened_tuning_and_the_panels_export(visit):
         me = visit(url).open("Eval")
         me.press("Use the example set")
         expect(me.tab).to_contain_text("24 prompts")
-        run(me, "example", "Run until sure")
+        me.tab.get_by_label("Stop as soon as").check()
+        expect(me.tab.locator("#size")).to_contain_text("At most 48 outputs")
+        run(me, "example")
         me.view("New run")
-        me.set(Budget=100)
-        me.press("Tune")
+        me.tab.get_by_label("Find a better prompt").check()
+        me.unfold("More options")
+        me.set(Budget=10)
+        me.press("Run")
         expect(me.tab.locator("#eval-status")).to_contain_text("too small")
-        me.view("New run")
-        me.set(Budget=6000)
-        run(me, "example-tuned-2", "Tune")
+        me.page.on("dialog", lambda dialog: dialog.accept("6000"))
+        me.press("Raise the budget and resume")
         expect(me.tab.locator("#conclusion")).to_contain_text("Nothing beat the baseline")
+        me.press("The prompt found")
+        expect(me.tab.locator("#section .given")).to_be_visible()
         me.press("Edit and run again")
         expect(me.cell(2, "name")).to_have_value("tuned")
         expect(me.tab.locator("#size")).to_contain_text("48 outputs: 24 prompts")
@@ -259,7 +272,7 @@ def test_until_sure_a_reopened_tuning_and_the_panels_export(visit):
         assert json.loads(me.download("Export").read_text())["temperature"] == 0.3
 
 
-def test_one_button_compares_the_checkpoints_of_a_training(visit, tiny_dir, tmp_path, monkeypatch):
+def test_one_question_compares_the_checkpoints_of_a_training(visit, tiny_dir, tmp_path, monkeypatch):
     monkeypatch.setitem(BUILT_IN_SETS, "general", write_rows(tmp_path / "general.jsonl", GENERAL))
     for step in (1, 2):
         checkpoint(tmp_path, step, lambda at, step=step: save_adapter(at, tiny_dir, step))
@@ -267,8 +280,12 @@ def test_one_button_compares_the_checkpoints_of_a_training(visit, tiny_dir, tmp_
         me = visit(url).open("Eval")
         me.upload(ROWS)
         expect(me.tab).to_contain_text("6 prompts")
-        run(me, "sums", "Compare the 2 checkpoints")
+        me.tab.get_by_label("Compare checkpoints").check()
+        expect(me.tab.locator("#size")).to_contain_text(f"{3 * (6 + len(GENERAL))} outputs")
+        expect(me.cell(1, "name")).to_be_hidden()
+        run(me, "sums")
         expect(me.tab.locator(".plot")).to_have_count(4)
+        me.press("Use and export")
         me.select("Set", "checkpoint-1")
         me.press("Use in the playground")
         expect(me.field("adapter")).to_have_value("checkpoint-1")

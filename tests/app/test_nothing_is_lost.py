@@ -259,3 +259,54 @@ def test_a_stream_redraws_only_its_own_turn(visit, url):
         lambda: me.tab.locator(".turns").evaluate("box => box.scrollHeight - box.scrollTop - box.clientHeight < 40")
     )
     assert me.tab.locator(".turns > :last-child .turn").count() == 1
+
+
+def test_an_open_edit_outlives_a_step_a_lost_connection_and_a_reload(visit, url):
+    me = visit(url).open("Continuation")
+    me.set(**{"User message": "one"})
+    me.tab.get_by_role("button", name="Step", exact=True).dblclick()
+    me.wait_for_answers()
+    expect(me.tab.locator(".turn")).to_have_count(2)
+    me.tab.locator(".assistant [data-action=edit]").click()
+    me.field("Edit this turn").fill("mine")
+    me.press("Step")
+    expect(me.tab.locator(".notice.error")).to_contain_text("Save or cancel")
+    me.wait_for_answers()
+    me.page.context.set_offline(True)
+    me.press("save")
+    expect(me.page.locator("#connection")).to_contain_text("Your text is kept")
+    me.page.context.set_offline(False)
+    me.reload()
+    expect(me.field("Edit this turn")).to_have_value("mine")
+    assert me.write("save") == "mine"
+
+
+def test_an_upload_is_opened_as_it_was_or_changes_nothing(visit, url):
+    call = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Zürich"}}}
+    messages = [
+        *user("Wetter?"),
+        {"role": "assistant", "content": "", "tool_calls": [call], "reasoning_content": "Hm."},
+    ]
+    me = visit(url)
+    me.page.set_viewport_size({"width": 1280, "height": 800})
+    me.unfold("System prompt")
+    expect(me.tab.get_by_role("button", name="Send")).to_be_in_viewport(ratio=1)
+    me.set(**{"Template for each message": "Q: {text}"})
+    me.upload(json.dumps({"messages": messages}), "c.jsonl")
+    expect(me.tab.locator(".call")).to_contain_text("Calls weather")
+    me.upload("milk\neggs\n", "list.txt")
+    expect(me.tab.locator(".notice.error")).to_contain_text("no conversation")
+    expect(me.field("Template for each message")).to_have_value("Q: {text}")
+    assert json.loads(me.download("Download").read_text()) == {"messages": messages}
+
+
+def test_a_preset_applies_by_keyboard_and_not_again_after_a_reload(visit, url):
+    me = visit(url)
+    me.field("Preset").fill("creative")
+    me.field("Preset").press("Enter")
+    expect(me.field("top_p")).to_have_value("0.95")
+    me.set(top_p=0.5)
+    me.wait_for_answers()
+    me.reload()
+    me.wait_for_answers()
+    expect(me.field("top_p")).to_have_value("0.5")

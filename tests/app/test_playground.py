@@ -213,8 +213,9 @@ def test_presets_survive_a_restart_and_a_key_gives_a_login(visit):
     with served(tiny_core(api_key="quince", profile="code")) as url:
         me = visit(url, password="quince")
         expect(me.field("temperature")).to_have_value("0.2")
-        me.choose("Preset", "profile: instruct")
-        expect(me.field("top_k")).to_have_value("64")
+        me.choose("Preset", "creative")
+        expect(me.field("temperature")).to_have_value("1")
+        me.set(top_k=64)
         me.unfold("Stopping")
         me.unfold("Your presets")
         me.set(stop="\\n\nEND", **{"Preset name": "mine"})

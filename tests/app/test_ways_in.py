@@ -59,6 +59,7 @@ def test_all_five_give_the_same_outputs(tiny_dir, tmp_path, url, visit):
     expect(me.tab).to_contain_text("5 prompts")
     me.cell(0, "parameters").fill(format_values(COMMON))
     me.cell(0, "shots").fill("1")
+    me.unfold("More options")
     me.set(Grid=axis, Repeats=2, **{"Run seed": 3})
     me.field("Scorers").fill(OPTIONS["scorers"][0])
     me.field("Scorers").press("Enter")

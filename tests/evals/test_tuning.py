@@ -73,7 +73,7 @@ def test_a_stopped_tuning_resumes_to_the_same_winner_without_repeating_work(tmp_
 def test_a_budget_that_is_too_small_says_what_would_do(tmp_path):
     with pytest.raises(RequestError, match="at least") as refusal:
         tuned(tmp_path, Scripted(peaked), 100)
-    assert tuned(tmp_path, Scripted(peaked), int(str(refusal.value).split()[-2].replace(",", "")))
+    assert tuned(tmp_path, Scripted(peaked), refusal.value.hint.values[0])
 
 
 @pytest.mark.parametrize("spec", ["top_p=0:2", "top_k=9:1", "nonsense=1,2", "temperature"])

@@ -8,9 +8,9 @@ A group of a panel holds 16 fours of inputs, each for all its columns, and then 
 A group of a row holds its inputs, their scale, and what makes up for `WEIGHT_OFFSET`.
 """
 
-import numpy as np
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils

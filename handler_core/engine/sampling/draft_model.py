@@ -1,7 +1,8 @@
 """A small model that proposes a lone stream's next tokens. It draws with the reply's own noise, so they often agree."""
 
 from array import array
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 from handler_core.engine.kv.block_pool import RESERVED_SLOTS
@@ -35,7 +36,7 @@ class DraftModel:
         if self._credit <= 0 or not (self._token_seconds and sequence.new_count and room > 0 and fits):
             return []
         self._has_worked = True
-        del self._ids[min(len(commonprefix([self._ids, sequence.ids])), len(sequence.ids) - 1) :]
+        del self._ids[min(sum(takewhile(bool, map(eq, self._ids, sequence.ids))), len(sequence.ids) - 1) :]
         tokens = sequence.ids[len(self._ids) :]
         if len(tokens) > _CHUNK_TOKENS:
             self._run(tokens[:_CHUNK_TOKENS])

@@ -94,7 +94,9 @@ class Grammars:
         """None where the prefix does not fit."""
         matcher = LLMatcher(self._tokenizer, grammar.source, log_level=0, limits=_LIMITS)
         if matcher.is_error():
-            raise RequestError(matcher.get_error())
+            problem = matcher.get_error()
+            _, is_regex, cause = problem.partition("\nerror: ")  # the rest is its own grammar, drawn over lines
+            raise RequestError(f"is not a valid pattern: {cause.splitlines()[0]}" if is_regex else problem)
         tokens = self._tokenizer.tokenize_bytes(grammar.prefix) if grammar.prefix else []
         if tokens and matcher.try_consume_tokens(tokens) < len(tokens):
             return None

@@ -1,0 +1,54 @@
+"""Steps through a set's failures, suspect references first. A decision names its case, so it cannot land on another."""
+
+from typing import Any
+
+from evals.analysis.mistakes import answer_of, mistakes_of
+from evals.analysis.results import Results
+from evals.context import EvalContext
+from evals.reports.insights import Insights
+from evals.runs.rescoring import review
+from handler_core.errors import RequestError
+from handler_core.prompts.messages import valid_text
+from playground.eval.selection import Selection
+from playground.widgets import render
+
+_MAX_CHARACTERS = 20_000
+
+
+def card(results: Results, selection: Selection, insights: Insights) -> str:
+    score, reviewed = results.of_rows(selection.score), {*results.reviewed}
+    outputs = {
+        output.case_id: output
+        for output in reversed(mistakes_of(results, insights.leader, score))
+        if not output.error and output.case_id not in reviewed and results.cases[output.case_id].references
+    }
+    suspects = [suspect.case_id for suspect in insights.suspects if suspect.case_id in outputs]
+    ids = [*dict.fromkeys([*suspects, *reversed(outputs)])]
+    place = min(max(selection.page, 0), len(ids) - 1)
+    output = outputs[ids[place]] if ids else None
+    return render(
+        "review.html",
+        results=results,
+        output=output,
+        score=score,
+        place=place,
+        count=len(ids),
+        is_suspect=output and output.case_id in suspects,
+    )
+
+
+def decide(context: EvalContext, results: Results, selection: Selection, click: Any) -> None:
+    id, action = str(click.get("case")), click.get("action")
+    if action == "unreview":
+        return review(context, id, None)
+    outputs = {(output.set, str(output.repeat)): output for output in results.by_case.get(id, ())}
+    if not (output := outputs.get((str(click.get("set")), str(click.get("repeat"))))):
+        raise RequestError("That reply is no longer part of the run.")
+    references = results.cases[id].references
+    if action == "reply":
+        references = [*dict.fromkeys([*references, answer_of(results, output, results.of_rows(selection.score))])]
+    elif action == "answer":
+        references = [valid_text(click.get("text"), "The answer").strip()]
+    if len(references[-1]) > _MAX_CHARACTERS and action != "reference":
+        raise RequestError(f"An answer has at most {_MAX_CHARACTERS:,} characters.")
+    return review(context, id, references)

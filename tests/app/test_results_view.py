@@ -1,0 +1,108 @@
+"""The way through the Eval tab, for someone who has never seen it."""
+
+import json
+
+from playwright.sync_api import expect
+
+from evals.store.folder import RunFolder
+from tests.app.test_eval_tab import ROWS, lines, run
+from tests.evals.fakes import Scripted, questions, run_into
+from tests.evals.test_confidence import run_of
+from tests.helpers import served, user
+
+
+def test_a_question_is_answered_in_place_and_the_page_remembers_the_form_and_the_run(visit, core):
+    rows = [{"text": f"ticket {n}", "output": "ab"[n % 2], "label": "ab"[n % 3 % 2]} for n in range(12)]
+    with served(core) as url:
+        me = visit(url).open("Eval")
+        me.page.set_viewport_size({"width": 1280, "height": 800})
+        me.upload("\n".join(map(json.dumps, rows)), "log.jsonl")
+        me.press("Reference column: label")
+        expect(me.tab.locator("#size")).to_contain_text("24 outputs")
+        me.cell(0, "parameters").fill("max_new_tokens=2")
+        me.unfold("More options")
+        me.page.evaluate("scrollTo(0, 0)")
+        expect(me.tab.get_by_role("button", name="Run", exact=True)).to_be_in_viewport(ratio=1)
+        run(me, "log")
+        link = me.tab.get_by_role("link", name="Link to this run").get_attribute("href")
+        me.press("Allow longer replies")
+        expect(me.cell(0, "parameters")).to_have_value("max_new_tokens=4")
+        me.wait_for_answers()
+        me.page.close()
+
+        me = visit(url, beside=me).open("Eval")
+        expect(me.cell(0, "parameters")).to_have_value("max_new_tokens=4")
+        me.view("Results")
+        expect(me.tab.locator("#conclusion h2")).to_have_text("log")
+        other = visit(url)
+        other.page.goto(url + link)
+        expect(other.page.locator("#conclusion h2")).to_be_visible()
+
+
+def test_failures_are_reviewed_by_keyboard(visit, core, tmp_path):
+    folder = RunFolder(run_of(tmp_path, mislabelled=(0, 30)))
+    with served(core, runs_dir=tmp_path) as url:
+        me = visit(url).open("Eval")
+        me.view("Runs")
+        me.press("run")
+        expect(me.tab.locator("#overview th")).not_to_contain_text(["looping"])
+        me.press("Confidence")
+        expect(me.tab.locator("#section")).to_contain_text("Automate the answers")
+        me.press("Failures and review")
+        card, keys = me.tab.locator("#review"), me.page.keyboard
+        expect(card).to_contain_text("Failure 1 of 17 · case 1 ·")
+        keys.press("2")
+        expect(card).to_contain_text("Failure 1 of 16 · case 31 ·")
+        keys.press("3")
+        keys.type("fox\n")
+        expect(me.tab.locator("#overview")).to_contain_text("2 references were corrected")
+        assert [*folder.reviews().values()] == [["dog", "fox"], ["fox"]]
+        keys.press("Escape")
+        keys.press("u")
+        expect(card).to_contain_text("1 decision so far")
+        assert lines(me.download("corrected.jsonl"))[0]["label"] == ["dog", "fox"]
+
+
+def test_a_ballot_shows_only_what_both_sets_share(visit, core, tmp_path):
+    backend = Scripted(lambda task: task.key)
+    cases = [case.model_copy(update={"references": []}) for case in questions(4)]
+    folder = run_into(tmp_path / "two", backend, cases, "a:system=Be kind.", "b:system=Be rude.")
+    with served(core, runs_dir=tmp_path) as url:
+        me = visit(url).open("Eval")
+        me.view("Runs")
+        me.press("two")
+        me.press("Votes")
+        expect(me.tab.locator("#pair")).to_contain_text("what they share")
+        expect(me.tab.locator("#pair")).not_to_contain_text("Be kind")
+        me.press("A is better")
+        expect(me.tab.locator("#pair")).to_contain_text("in 1 blind vote")
+        me.press("preferences.jsonl")
+        expect(me.tab.locator("#section-message")).to_contain_text("leaves out 1 vote on replies to two different")
+    (vote,) = folder.votes()
+    assert vote.prompt == user(f"q{vote.case_id}")
+
+
+def test_a_run_until_sure_lists_only_what_it_asked(visit, core, tmp_path):
+    backend = Scripted(lambda task: "yes" if task.parameters["top_k"] == 2 else "no")
+    run_into(tmp_path / "sure", backend, questions(200), "a:top_k=2", "b:top_k=3", until_sure=True)
+    with served(core, runs_dir=tmp_path) as url:
+        me = visit(url).open("Eval")
+        me.view("Runs")
+        me.press("sure")
+        expect(me.tab.locator("#conclusion header")).to_contain_text("16 of 200 prompts")
+        expect(me.tab.locator("#section")).to_contain_text("page 1 of 2")
+        expect(me.tab.locator("#section")).not_to_contain_text("No output")
+
+
+def test_a_click_counts_although_its_button_is_redrawn_under_it(visit, core):
+    with served(core) as url:
+        me = visit(url).open("Eval")
+        me.upload(ROWS + "".join(f"q{n};a;200;k\r\n" for n in range(3000)))
+        expect(me.tab.locator("#size")).to_contain_text("6,012 outputs")
+        me.press("Run")
+        stop = me.tab.locator("#eval-status").get_by_role("button", name="Stop")
+        stop.hover()
+        me.page.mouse.down()
+        stop.evaluate("button => button.replaceWith(button.cloneNode(true))")
+        me.page.mouse.up()
+        expect(me.tab.locator("#eval-status")).to_contain_text("Stopped")
