@@ -25,7 +25,7 @@ def main(
     workload: Annotated[list[str] | None, Option(help=f"{', '.join(WORKLOADS)}. Default: all.")] = None,
     peer: Annotated[list[str] | None, Option(help=f"{', '.join(_TRANSFORMERS)}, or none. Default: all.")] = None,
     server: Annotated[list[str] | None, Option(help="An OpenAI-compatible server, as http://HOST:PORT/v1.")] = None,
-    variant: Annotated[list[str] | None, Option(help="Ours with one setting changed, as speculation=false.")] = None,
+    variant: Annotated[list[str] | None, Option(help="Ours with other settings, as int8=true,draft=ID.")] = None,
     checkout: Annotated[list[str] | None, Option(help="A folder that holds another commit of ours.")] = None,
     clients: Annotated[int | None, Option(help="Requests at one time in the sweep. Default: all.")] = None,
     rounds: int = 3,
@@ -35,7 +35,8 @@ def main(
     given: dict[str, Any] = {"model": model, "dtype": dtype, "adapters": {"lora": adapter} if adapter else None}
     settings = Settings.read(**given)
     makers: dict[str, Any] = {"ours": partial(Ours, given)}
-    makers |= {each: partial(Ours, given | dict([each.split("=", 1)])) for each in variant or []}
+    for changes in variant or []:
+        makers[changes] = partial(Ours, given | dict(change.split("=", 1) for change in changes.split(",")))
     makers |= {folder: partial(Ours, given, folder) for folder in checkout or []}
     makers |= {name: partial(_TRANSFORMERS[name], settings) for name in peer or _TRANSFORMERS if name != "none"}
     makers |= {url: partial(peers.Server, url) for url in server or []}

@@ -20,6 +20,7 @@ from handler_core.wording import Hint, list_names
 
 SEPARATORS = ",;\t|"
 _ROWS_ABOVE_HEADER = 20
+_NAMES_OFFERED = 6
 
 csv.field_size_limit(2**31 - 1)  # the limits on files and prompts are ours to state
 
@@ -38,11 +39,14 @@ def find_header(text: str, names: Collection[str], usual: str) -> tuple[str, int
 
 
 def no_header(name: str, first_row: str, names: Collection[str]) -> RequestError:
+    cells = max((next(csv.reader([first_row[:1000]], delimiter=separator), []) for separator in SEPARATORS), key=len)
+    could_be_names = 1 < len(cells) <= _NAMES_OFFERED and all(0 < len(cell.strip()) < 30 for cell in cells)
     return RequestError(
         f"{name} has no header with a column such as {', '.join(list(names)[:3])}. It starts with {first_row[:100]!r}.",
         hint=Hint(
             "If that is its header, name the prompt's column",
             "prompt_field",
+            tuple(map(str.strip, cells)) if could_be_names else (None,),
             otherwise=Hint("If it has none, name its columns", "columns", ("question,answer",)),
         ),
     )

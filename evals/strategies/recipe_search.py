@@ -55,8 +55,14 @@ class RecipeSearch:
         self._recipes = recipes = Recipes(self._plan, [case for case in cases if case.references])
         self._rows = recipes.scored[: _STAGES[-1]]
         self._race(recipes.seeds())
-        if not any(trial.scores for trial in self._tried.values()):
+        if (
+            self._is_spent
+            and self._meter.prompt_tokens < self._options.prompt_budget
+            and sum(bool(trial.scores) for trial in self._tried.values()) < 2
+        ):
             raise self._meter.too_small(20 * MIN_CASES * self._meter.tokens_per_output)
+        if not self._tried:
+            raise RequestError("No prompt that the search can make runs with the baseline's values.")
         if with_examples := [
             candidate for candidate, trial in self._tried.items() if candidate.examples and trial.scores
         ]:
@@ -116,7 +122,10 @@ class RecipeSearch:
         if not (cases := self._rows[len(trial.scores) : rows]):
             return True
         tokens = meter.spent + len(cases) * meter.tokens_per_output
-        if tokens > (1 - CONFIRMING_SHARE) * self._options.budget or meter.prompt_tokens >= self._options.prompt_budget:
+        is_over = (
+            tokens > (1 - CONFIRMING_SHARE) * self._options.budget or meter.prompt_tokens >= self._options.prompt_budget
+        )
+        if is_over and meter.spent:  # the first outputs show what one costs
             self._is_spent = True
             return False
         by_case = {output.case_id: output for output in self._evaluator.evaluate([trial.set], cases, meter)}

@@ -155,7 +155,13 @@ def _with_json_arguments(message: dict[str, Any]) -> Any:
 
 
 def _with_other_calls(message: Message) -> Any:
-    return _with_functions(message, lambda function: {"name": f"{function['name']}_"})
+    def other(function: Any) -> dict[str, Any]:
+        arguments = {
+            key: f"{value}_" if isinstance(value, str) else value for key, value in function["arguments"].items()
+        }
+        return {"name": f"{function['name']}_", "arguments": arguments}
+
+    return _with_functions(message, other)
 
 
 def _with_calls_as_text(message: Message) -> Message:

@@ -7,7 +7,10 @@ function draw(shown) {
   list.replaceChildren(...shown.map((row, at) => {
     const section = element.querySelector("template").content.firstElementChild.cloneNode(true);
     if (at) section.classList.add("optional", "for-compare");
-    for (const control of controlsOf(section)) control.value = row[control.name] ?? "";
+    for (const control of controlsOf(section)) {
+      control.value = row[control.name] ?? "";
+      if (at) control.removeAttribute("placeholder");
+    }
     return section;
   }));
 }

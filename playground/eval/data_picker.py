@@ -1,6 +1,5 @@
 """The data of a new run: a file, a built-in set or an earlier run's prompts, and how it is read."""
 
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, get_args
@@ -22,6 +21,7 @@ from playground.widgets import Values, on, packed, stored, unpacked
 _FOUND = ("found from the file", "")
 _COLUMNS = ("prompt_field", "reference_field", "id_field")
 _TYPED = {"limit": "all", "rows": "not nested", "columns": "in its header", "split": "the first"}
+_SHAPING = ("prompt_field", "rows", "columns", "split")  # these decide which columns are found
 _MAX_CHOICES = 200
 
 
@@ -64,7 +64,7 @@ class DataPicker:
         on(clear.click, lambda values: self.reset({}) | self.with_added([]), [self.source], self.fields.values())
 
     def offer_columns_after(self, restored: Any) -> None:
-        shaping = [self.source, *(self.options[name] for name in ("rows", "columns", "split"))]
+        shaping = [self.source, *(self.options[name] for name in _SHAPING)]
         changes, lists = [restored, *(field.change for field in shaping)], [self.options[name] for name in _COLUMNS]
         on(changes, self._offer_columns, [self._visitor.key, *shaping], lists, trigger_mode="always_last")
 
@@ -73,12 +73,15 @@ class DataPicker:
         self.options[name] = gr.Dropdown([_FOUND], value="", label=LABELS[name], allow_custom_value=True, min_width=140)
 
     def _offer_columns(self, values: Values) -> Values:
-        names: list[str] = []
-        with suppress(HandlerError, ValidationError):  # the preview says what is wrong
-            rows, columns, split = (values[self.options[name]] or "" for name in ("rows", "columns", "split"))
-            mapping = FieldMapping.model_validate({"rows": rows.strip(), "columns": columns.strip() or []})
-            if file := self.file(values)[0]:
-                names = column_names(file, ReadOptions(mapping, split=split.strip() or None), self._limits)
+        prompt, rows, columns, split = ((values[self.options[name]] or "").strip() for name in _SHAPING)
+        try:
+            mapping = FieldMapping.model_validate({"prompt": prompt or [], "rows": rows, "columns": columns or []})
+            file = self.file(values)[0]
+            names = column_names(file, ReadOptions(mapping, split=split or None), self._limits) if file else []
+        except HandlerError as error:  # the preview shows it; a header that is in doubt is among its answers
+            names = [*filter(None, error.hint.values)] if error.hint and error.hint.option == "prompt_field" else []
+        except ValidationError:
+            names = []
         return {self.options[name]: gr.update(choices=[_FOUND, *names[:_MAX_CHOICES]]) for name in _COLUMNS}
 
     def reset(self, source: dict[str, str], values: Values | None = None) -> Values:

@@ -42,7 +42,8 @@ _OF_FIELDS = LABELS | {"scorer": "Scorers", "common": "All sets"}
 def as_control(option: str, value: Any) -> str:
     if option not in LABELS:
         return "the command line"
-    return f"“{LABELS[option]}”" + ("" if value is None or value is True else f" set to {value}")
+    is_left_to_a_button = value is None or value is True or "\n" in str(value)
+    return f"“{LABELS[option]}”" + ("" if is_left_to_a_button else f" set to {value}")
 
 
 def error_text(error: HandlerError) -> str:

@@ -138,7 +138,6 @@ def test_a_replaced_draft_and_an_unsaved_edit_come_back(visit, url):
     edit.click()
     me.field("Edit this turn").fill("unsaved")
     me.reload()
-    edit.click()
     expect(me.field("Edit this turn")).to_have_value("unsaved")
     me.press("cancel")
     edit.click()

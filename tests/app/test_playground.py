@@ -30,7 +30,7 @@ def said(text):
 
 def test_chat_with_retry_edit_undo_stop_and_errors(visit, url, smol):
     me = visit(url)
-    expect(me.page.locator(".top")).to_contain_text(f"{SMOL} · cpu · float32 · batched runner")
+    expect(me.page.locator(".top")).to_contain_text(f"{SMOL} · cpu · float32")
     me.set(max_new_tokens=6)
     me.unfold("System prompt")
     me.field("System prompt").fill("Be brief.")

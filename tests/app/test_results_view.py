@@ -47,6 +47,7 @@ def test_failures_are_reviewed_by_keyboard(visit, core, tmp_path):
         me.press("run")
         expect(me.tab.locator("#overview th")).not_to_contain_text(["looping"])
         me.press("Confidence")
+        me.select("The accuracy that you need", "0.8")
         expect(me.tab.locator("#section")).to_contain_text("Automate the answers")
         me.press("Failures and review")
         card, keys = me.tab.locator("#review"), me.page.keyboard
