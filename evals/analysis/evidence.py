@@ -90,7 +90,7 @@ def _unreadable(results: Results, score: str, name: str, beaten: list[str]) -> I
         return difference.mean > 0 and difference.p < LEVEL
 
     rivals = [other for other in results.set_names if other != name and unclear[other].any()]
-    if results.tuning:  # a baseline that asks for no class is what the search set out to replace
+    if results.tuning or results.set_named(name).checkpoint:  # their very aim is to replace a set that names no class
         rivals = [other for other in rivals if not unasked(results, results.set_named(other), results.of_rows(score))]
     changing = [
         other

@@ -12,7 +12,7 @@ from evals.analysis.voting import tallies
 from evals.scorers.labels import NO_CLASS
 from evals.scorers.matching import words
 from evals.types.cases import Case
-from evals.types.records import RunSet
+from evals.types.records import TUNED, RunSet
 from handler_core.params import BASE
 from handler_core.wording import Hint, list_names, with_hint
 
@@ -41,6 +41,8 @@ def findings_of(results: Results, score: str | None = None) -> list[Finding]:
     found = list(_of_run(results, score))
     for eval_set in results.manifest.sets:
         if lack := unasked(results, eval_set, score):
+            if results.tuning and results.means(score).idxmax() == TUNED != eval_set.name:
+                continue  # the search has found the prompt that it lacks
             found.append(lack)
         checks = {
             COLLAPSE: "" if lack else _collapse(results, eval_set.name, score, references),

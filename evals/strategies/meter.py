@@ -15,7 +15,7 @@ class TokenMeter(Recorder):
     """Counts each output's tokens once. Reused ones count too, so that a resumed search repeats itself."""
 
     def __init__(self, context: EvalContext, budget: int) -> None:
-        super().__init__(context, Progress(total=budget, unit="tokens"))
+        super().__init__(context, Progress(total=budget, unit="tokens", is_budget=True))
         self.prompt_tokens = 0  # that were computed, and not taken from the prefix cache
         self._counted: set[str] = set()
 

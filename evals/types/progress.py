@@ -12,6 +12,7 @@ class Progress:
     failed: int = 0
     tokens: int = 0
     unit: str = "outputs"
+    is_budget: bool = False  # the work may end well before the total
     started: float = field(default_factory=time.monotonic)
 
     @property
@@ -20,14 +21,14 @@ class Progress:
 
     def __str__(self) -> str:
         seconds = max(time.monotonic() - self.started, 1e-9)
-        parts = [f"{self.done:,} of {self.total:,} {self.unit}"]
+        parts = [f"{self.done:,} of {'at most ' * self.is_budget}{self.total:,} {self.unit}"]
         if self.reused:
             parts.append(f"{self.reused:,} reused")
         if self.failed:
             parts.append(f"{self.failed:,} failed")
         if self.tokens:
             parts.append(f"{self.tokens / seconds:,.0f} tokens/s")
-        if self.made and self.done < self.total:
+        if self.made and self.done < self.total and not self.is_budget:
             minutes, rest = divmod(round(seconds / self.made * (self.total - self.done)), 60)
             parts.append(f"{minutes}:{rest:02} left")
         return " · ".join(parts)

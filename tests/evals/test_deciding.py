@@ -9,10 +9,10 @@ import pandas as pd
 import pytest
 
 from evals.analysis import elimination
-from evals.analysis.recommendation import _by_score, recommend
+from evals.analysis.recommendation import recommend
 from evals.analysis.results import Results
 from evals.analysis.statistics import corrected_rate
-from evals.analysis.verdicts import within
+from evals.analysis.verdicts import Standings, within
 from evals.analysis.voting import next_pair, preference_pairs, tallies, vote_notes
 from evals.datasets import BUILT_IN_SETS, ReadOptions, read_cases
 from evals.datasets.overlap import overlap
@@ -21,7 +21,6 @@ from evals.reports.formats import as_dict
 from evals.reports.report import report
 from evals.store.folder import RunFolder
 from evals.types.cases import Case
-from evals.types.records import ScoreInfo
 from handler_core.errors import RequestError
 from handler_core.settings import Limits
 from tests.evals.fakes import Scripted, context_of, plan_of, questions, rescore, run_into, texts, written
@@ -66,11 +65,11 @@ def test_picking_the_best_of_equal_sets_does_not_inflate_the_claim(sets, studies
     generator, claims = np.random.default_rng(2), 0
     for _ in range(studies):
         table = pd.DataFrame(drawn(generator, [0] * sets, 100))
-        manifest = SimpleNamespace(sequential=None)
         results = SimpleNamespace(per_case=lambda score, table=table: table, sign=lambda score: 1, looks=1, texts=table)
-        results.manifest, results.set_names, results.score_by = manifest, list(table), lambda evidence: None
-        results.scores = {"exact": ScoreInfo(evidence="match")}
-        claims += _by_score(results, "exact", [])[1]
+        results.manifest, results.set_names, results.metrics = SimpleNamespace(sequential=None), list(table), {}
+        results.failures = lambda score, table=table: table * 0
+        standings, best = Standings(results, "exact"), table.mean().idxmax()
+        claims += any(standings.beats(best, other) for other in table)
     assert claims <= 0.05 * studies
 
 

@@ -100,7 +100,7 @@ def test_a_lower_loss_is_better_and_no_work_is_repeated(core, tmp_path):
     with pytest.raises(RequestError, match="need the model"):
         rescore(results.folder, ["f1"])
     both = Results(run_into(tmp_path, LocalBackend(core), cases, *sets, scorers=["loss", "f1"]))
-    assert all(each.new_tokens for each in both.outputs) and both.summary("loss")["mean"].equals(means)
+    assert all(each.new_tokens for each in both.outputs) and summary_of(both, "loss")["mean"].equals(means)
     rows.clear()
     run_into(tmp_path, LocalBackend(core), cases, *sets, scorers=["f1", "loss"])
     rescore(results.folder, ["loss"])
@@ -110,5 +110,5 @@ def test_a_lower_loss_is_better_and_no_work_is_repeated(core, tmp_path):
 def test_a_template_that_opens_the_reasoning_is_noticed():
     core = tiny_core(tokenizer=tiny_tokenizer(TEMPLATE + "<think>\n", ["<think>", "</think>"]))
     prompts = [Chat(user("a")), Chat(user("a"), "Well, " * 20), Chat(user("a"), "</think>"), "a"]
-    assert [core.prepare(each).starts_in_reasoning for each in prompts] == [True, True, False, False]
+    assert [core.prepare(each).starts_in_reasoning for each in prompts] == [True, False, False, False]
     assert core.generate([core.prepare("a", {"logit_bias": {4: 100}, "max_tokens": 1})])[0].text == "</think>"

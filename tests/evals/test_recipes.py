@@ -54,7 +54,7 @@ def test_rows_that_are_examples_are_left_out_of_every_set(tmp_path):
     assert [case.id for case in plan.cases] == ["4", "5", "6", "7"] and "left out: 1, 2, 3" in plan.notes[1].text
     train = write_rows(tmp_path / "train.jsonl", [ROWS[5], {"question": "x", "answer": "y"}, ROWS[6]])
     plan = make_plan(Spec.of({"data": ROWS, "shots": f"{train}:2"}), Settings())
-    assert "6" not in [case.id for case in plan.cases] and len(plan.cases) == 7 and "1 rows" in plan.notes[1].text
+    assert "6" not in [case.id for case in plan.cases] and len(plan.cases) == 7 and "1 row is" in plan.notes[1].text
 
 
 @pytest.mark.parametrize(

@@ -120,7 +120,7 @@ def test_a_prompt_past_the_context_fails_its_row_and_a_long_reply_is_clamped(gpt
     assert "context" in long.error and not long.scores
     assert (tight.finish_reason, tight.new_tokens) == ("length", 2) and "only 2" in tight.warnings[0]
     assert chat.text == real_reply(GPT2, "The sky", 5)
-    assert "raw text" in " ".join(results.notes) and "1 outputs failed" in " ".join(results.notes)
+    assert "raw text" in " ".join(results.notes) and "1 output failed" in " ".join(results.notes)
 
 
 def test_rescoring_needs_no_model_and_a_changed_reference_is_scored_again(tmp_path):
