@@ -1,4 +1,4 @@
-"""The training of docs/tutorial.md: `python examples/train_tickets.py FOLDER`.
+"""The training of docs/tutorial.md: `python -m examples.train_tickets FOLDER`.
 
 It teaches a small model to sort support tickets. Some of its few rows are mislabelled, so training for too long makes
 it worse. The callback sees that, and the training stops early.

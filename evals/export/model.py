@@ -39,7 +39,7 @@ def write_model(spec: ExportSpec, folder: Path) -> list[Note]:
     params, context = Params.model_validate(spec.parameters), context_of(spec)
     lost += [name for name in params.changed() if name in _READ_ONLY_BY_TRANSFORMERS or group_of(name) == "generate"]
     flags = [part for name, flag in _LLAMA_FLAGS.items() for part in (flag, str(getattr(params, name)))]
-    flags += ["-c", str(context), "--repeat-last-n", "-1", "--samplers", _LLAMA_SAMPLERS]
+    flags += ["-c", str(context), "--repeat-last-n", str(context), "--samplers", _LLAMA_SAMPLERS]
     flags += [part for stop in params.stop for part in ("-r", stop.replace("\\", "\\\\").replace("\n", "\\n"))]
     duties = carried.duties(lost)
     write_file(
