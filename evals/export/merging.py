@@ -1,5 +1,6 @@
 """The evaluated weights as one plain model."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -33,7 +34,16 @@ def save_merged(spec: ExportSpec, folder: Path) -> tuple[PromptEncoder, list[Not
     tokenizer = loaded.tokenizers[loaded.adapters.default]
     loaded.model.generation_config = type(loaded.model.generation_config)()  # ours is written afterwards
     loaded.model.to(dtype).save_pretrained(folder, max_shard_size="1GB")
+    _keep_layer_names(folder / "config.json", fetch(*base, "config.json"))
     tokenizer.save_pretrained(folder)
     if sentencepiece := fetch(*base, "tokenizer.model"):  # GGUF converters read this one
         shutil.copyfile(sentencepiece, folder / "tokenizer.model")
     return PromptEncoder(Vocabulary(tokenizer, loaded.model), settings), notes
+
+
+def _keep_layer_names(saved: Path, original: Path | None) -> None:
+    """transformers 5 renames the kinds of layers, and llama.cpp's converter takes a name that it lacks for Mamba."""
+    config = json.loads(saved.read_bytes())
+    names = json.loads(original.read_bytes()).get("layer_types") if original else None
+    if names and len(names) == len(config.get("layer_types") or ()):
+        saved.write_text(json.dumps(config | {"layer_types": names}, indent=2), encoding="utf-8")

@@ -21,7 +21,7 @@ from handler_core.settings import Limits
 from tests.evals.test_cli import cli
 from tests.evals.test_mapping import run
 from tests.helpers import served, user
-from tests.models import tiny_core, tiny_model, tiny_tokenizer
+from tests.models import save_tiny, tiny_core, tiny_model, tiny_tokenizer
 
 ROWS = [{"question": f"What is zebra {n}?", "topic": "sums", "answer": "yes"} for n in range(8)]
 RECIPE = {
@@ -84,6 +84,14 @@ def test_every_export_has_a_card_and_names_what_it_cannot_carry(tmp_path, tiny_d
     said, card = export(tmp_path, to), ModelCard.load(tmp_path / to / "README.md")
     assert card.data.eval_results[0].metric_type == "exact" and "On 8 rows" in card.text and "zebra" not in card.content
     assert to not in ("model", "ollama") or "cannot carry: choices; this template, filled in" in said
+
+
+def test_layers_keep_the_names_that_converters_know(tmp_path):
+    config = Path(save_tiny(tmp_path / "base", "granite4"), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"layer_types": ["attention"] * 2}))
+    evals.evaluate(ROWS, model=config.parent, common={"max_new_tokens": 4}, out=tmp_path / "run")
+    assert "8 of 8" in export(tmp_path, "model", "--verify")
+    assert json.loads((tmp_path / "model/config.json").read_text())["layer_types"] == ["attention"] * 2
 
 
 def test_an_export_holds_only_the_chosen_adapter(tmp_path, adapter_dirs):
