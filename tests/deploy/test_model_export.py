@@ -119,11 +119,12 @@ def test_verify_knows_other_weights(tmp_path, tiny_dir, temperature, seed):
     assert (done.exit_code, json.loads(done.stdout)["cause"]) == ((1, "weights") if seed else (0, None))
 
 
-def test_sets_differ_in_precision_and_show_their_cost(tiny_dir):
+def test_sets_differ_in_precision_and_show_their_cost(tmp_path):
+    wide = save_tiny(tmp_path, hidden_size=128, intermediate_size=256)
     sets = {"whole": {"dtype": "float32"}, "small": {"quantization": "int8"}}
     rows = [{"question": f"q{n}", "answer": "x"} for n in range(40)]
     found = evals.evaluate(
-        rows, sets, model=tiny_dir, common={"max_new_tokens": 2}, scorers="regex:.?", latency=3, margin=0.1
+        rows, sets, model=wide, common={"max_new_tokens": 2}, scorers="regex:.?", latency=3, margin=0.1
     )
     whole, small = found.to_dict()["summary"].values()
     assert small["weights_mb"] < 0.8 * whole["weights_mb"] and 0 < small["median_seconds"] <= small["p95_seconds"]
