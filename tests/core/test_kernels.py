@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+from array import array
 from functools import cache
 from pathlib import Path
 
@@ -18,9 +19,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from handler_core.core import Core
 from handler_core.engine import engine
+from handler_core.engine.kernels.attention import KernelBatch
 from handler_core.engine.kernels.runtime import kernel
 from handler_core.engine.kernels.weights import Matrix, PackedWeight
+from handler_core.engine.kv.attention import KVCache
+from handler_core.engine.kv.block_pool import RESERVED_SLOTS
 from handler_core.engine.runners import selection
+from handler_core.engine.scheduler import Span
 from handler_core.settings import Settings
 from tests.helpers import ROOT, Stepped, reply, run_out
 from tests.models import COMMON, generate, random_ids, save_adapter, save_tiny, tiny_core, tiny_model, tiny_tokenizer
@@ -64,6 +69,36 @@ assert matrix.times(given)[:, :130].isnan().all(1).nonzero().tolist() == [[3]]
 
 def test_an_integer_product_is_that_of_both_sides_rounded_by_groups():
     exec(INTEGER_CHECK, {})
+
+
+@pytest.mark.parametrize(
+    ("size", "window", "softcap"), [(64, None, None), (80, 70, None), (24, 5, 3.0), (128, 64, None)]
+)
+def test_attention_is_torchs_and_has_the_same_bits_for_a_token_alone(size, window, softcap):
+    """Three sequences share 150 scattered slots, so their queries meet and part within blocks of 64 positions."""
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(400, heads, size) for heads in (6, 2, 2))
+    order, kv_cache = (torch.randperm(390) + RESERVED_SLOTS).tolist(), KVCache(400)
+    contexts = [order[:150] + order[start:end] for start, end in ((150, 151), (151, 260), (260, 390))]
+
+    def attended(pieces):
+        spans = [Span([0] * count, array("q", slots), slots[-count:], 1) for slots, count in pieces]
+        at = [slot for span in spans for slot in span.slot_mapping]
+        return KernelBatch.of(spans, kv_cache, None).attend(0, query[at], key[at], value[at], 0.2, window, softcap)
+
+    def by_torch(slots):
+        seen = slots[-(window or len(slots)) :]
+        keys, values = (states[seen].double().repeat_interleave(3, 1) for states in (key, value))
+        scores = 0.2 * torch.einsum("hd,thd->ht", query[slots[-1]].double(), keys)
+        scores = softcap * (scores / softcap).tanh() if softcap else scores
+        return torch.einsum("ht,thd->hd", scores.softmax(-1), values).flatten().float()
+
+    pieces = [(contexts[0], 151), (contexts[1], 109), (contexts[2], 130)]
+    lone = [slots[: end + 1] for slots, count in pieces for end in range(len(slots) - count, len(slots))]
+    together = attended(pieces)
+    torch.testing.assert_close(together, torch.stack([*map(by_torch, lone)]), atol=1e-5, rtol=1e-5)
+    assert torch.equal(together, torch.cat([attended([(slots, 1)]) for slots in lone]))
+    assert torch.equal(together[::7], attended([(slots, 1) for slots in lone[::7]]))
 
 
 @pytest.mark.parametrize("name", ["granite", "granite4", "gemma2", "gemma3", "phi3", "olmo2"])
@@ -187,6 +222,8 @@ def test_avx2_is_exact_for_a_user_who_cannot_cache(tmp_path):
     variables = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
     variables |= {"XDG_CACHE_HOME": str(blocked), "NUMBA_CACHE_DIR": ""}
     script = INTEGER_CHECK + CHECK + "from handler_core.engine.kernels import tile; print(tile.LANES)"
+    script += "\nimport tests.core.test_kernels as this"
+    script += "\nthis.test_attention_is_torchs_and_has_the_same_bits_for_a_token_alone(80, 70, None)"
     assert fast_paths_in(script, **variables) == ["kernels", "lean_layers", "8"]
 
 

@@ -13,12 +13,14 @@ from torch.nn.functional import pad
 
 from handler_core.engine.kernels import simd
 from handler_core.engine.kernels.runtime import kernel, running
+from handler_core.engine.kernels.sharing import counters, jobs_of
+from handler_core.engine.kernels.tables import sum_rows, transpose_rows
+from handler_core.engine.kernels.tile import MAX_ROWS, PANEL
 from handler_core.engine.kv.attention import KVCache
 from handler_core.engine.kv.block_pool import RESERVED_SLOTS
 from handler_core.engine.scheduler import Span
 
-_BLOCK = 24  # queries
-_VALUES_PER_STEP = 32
+_BLOCK = 48  # queries
 
 
 class Contexts(NamedTuple):
@@ -110,24 +112,17 @@ class KernelBatch:
 def attend(rows: Any, heads: Heads, window: int, pool: Any, contexts: Contexts, output: Any, threads: int) -> None:
     """All keys and values are stored first, since a row may attend to another of this pass."""
     _store(rows, heads, pool, contexts.slot_mapping)
-    slots, starts, positions, _ = contexts
-    queries, keys, size, _, _, scale, softcap = heads
+    per_head = len(rows) * heads.queries // heads.keys
+    # With few queries, a lone row's heads are split among the threads too.
+    block = min(_BLOCK, math.ceil(heads.keys * per_head / threads))
+    blocks = math.ceil(per_head / block)
+    all_heads, all_contexts = [heads], [(contexts.slots, contexts.starts, contexts.positions)]  # see `_each_row`
+    taken = counters(threads)
     for thread in prange(threads):
-        _attend_share(
-            rows,
-            queries // keys,
-            size,
-            scale,
-            softcap,
-            window,
-            pool,
-            slots,
-            starts,
-            positions,
-            output,
-            np.int64(thread),
-            threads,
-        )
+        for job in jobs_of(np.int64(thread), taken, len(pool[0]) * blocks):
+            first = job % blocks * block
+            count = min(block, per_head - first)
+            _attend_block(rows, all_heads[0], window, pool, all_contexts[0], output, job // blocks, first, count)
 
 
 @kernel(is_inner=True)
@@ -142,77 +137,87 @@ def _store(rows: Any, heads: Heads, pool: Any, slot_mapping: Any) -> None:
 
 
 @kernel(is_inner=True)
-def _attend_share(
-    rows: Any,
-    group: int,
-    size: int,
-    scale: float,
-    softcap: float,
-    window: int,
-    pool: Any,
-    slots: Any,
-    starts: Any,
-    positions: Any,
-    output: Any,
-    thread: int,
-    threads: int,
+def _attend_block(
+    rows: Any, heads: Heads, window: int, pool: Any, contexts: Any, output: Any, kv_head: int, first: int, count: int
 ) -> None:
-    """One thread's share of the queries, in blocks that have one KV head.
+    """Some queries of one KV head. They go through their contexts together, 64 positions at a time.
 
-    A block goes through its contexts together, so what they have in common is read from memory once.
+    Each sum has one order, and what a query may not see adds an exact zero. So its neighbours do not change its bits.
     """
+    slots, starts, positions = contexts
+    group, width, row_bytes = heads.queries // heads.keys, pool.shape[3], pool.strides[2]
+    queries, mixed = np.zeros((count, width), np.float32), np.zeros((count, width), np.float32)
+    seen = np.empty((count, 3), np.int64)  # where a query's slots start, and the range of positions that it sees
     longest = 0
-    for position in positions:
-        longest = max(longest, position + 1)
-    per_head, row_bytes = len(rows) * group, pool.strides[2]
-    total = pool.shape[1] * per_head
-    # With few queries, a lone row's heads are split among the threads too.
-    block = min(_BLOCK, -(-total // threads))
-    blocks = -(-per_head // block)
-    buffers = np.empty((block, pool.shape[3]), np.float32)
-    scores = np.empty((block, (longest // simd.WIDTH + 2) * simd.WIDTH), np.float32)
-    spans = np.empty((block, 2), np.int64)  # the address of each query's slots, and their number
-    for job in range(thread, pool.shape[1] * blocks, threads):
-        kv_head, first = job // blocks, job % blocks * block
-        count, most = min(block, per_head - first), 0
-        for at in range(count):
-            row, column = (first + at) // group, (kv_head * group + (first + at) % group) * size
-            skipped = max(0, positions[row] + 1 - window) if window else 0
-            spans[at, 0], spans[at, 1] = (
-                np.int64(slots.ctypes.data) + 8 * (starts[row] + skipped),
-                positions[row] + 1 - skipped,
-            )
-            most = max(most, spans[at, 1])
-            for each in range(buffers.shape[1]):
-                buffers[at, each] = rows[row, column + each] if each < size else 0
-        keys = np.int64(pool.ctypes.data) + kv_head * pool.strides[1]
-        buffer, score = np.int64(buffers.ctypes.data), np.int64(scores.ctypes.data)
-        for start in range(0, most, simd.WIDTH):
-            for at in range(count):
-                if start < spans[at, 1]:
-                    dots = simd.dot_rows(
-                        buffer + at * row_bytes, keys, row_bytes, spans[at, 0] + 8 * start, spans[at, 1] - start
-                    )
-                    simd.store(dots, score + at * scores.strides[0] + 4 * start)
-        for at in range(count):
-            _softmax(score + at * scores.strides[0], spans[at, 1], scale, softcap)
-            for offset in range(0, row_bytes, simd.BYTES):
-                simd.store(simd.splat(0.0), buffer + at * row_bytes + offset)
-        for start in range(0, most, _VALUES_PER_STEP):
-            for at in range(count):
-                weights, indices = score + at * scores.strides[0] + 4 * start, spans[at, 0] + 8 * start
-                _add_values(
-                    weights,
-                    keys + pool.strides[0],
-                    row_bytes,
-                    indices,
-                    min(_VALUES_PER_STEP, spans[at, 1] - start),
-                    buffer + at * row_bytes,
-                )
-        for at in range(count):
-            row, column = (first + at) // group, (kv_head * group + (first + at) % group) * size
-            for each in range(size):
-                output[row, column + each] = buffers[at, each]
+    for at in range(count):
+        row, column = (first + at) // group, (kv_head * group + (first + at) % group) * heads.size
+        end = positions[row] + 1
+        seen[at, 0], seen[at, 1], seen[at, 2] = starts[row], max(0, end - window) if window else 0, end
+        longest = max(longest, end)
+        for place in range(heads.size):
+            queries[at, place] = rows[row, column + place] * np.float32(heads.scale)
+    # One vector longer, so that the rows do not all fall into one set of the CPU's cache.
+    scores = np.empty((count, math.ceil(longest / PANEL) * PANEL + simd.WIDTH), np.float32)
+    panel, in_order, runs = np.zeros((width, PANEL), np.float32), np.arange(width), _runs(slots, seen, longest)
+    for begin, end, position, slot, length in runs:
+        transpose_rows(
+            simd.address_of(pool[0, kv_head]), row_bytes, simd.address_of(slots[slot:]), length, simd.address_of(panel)
+        )
+        _sum_tiles(queries[begin:end], 0, panel, in_order, scores[begin:end], position, False)
+    shares = [_exponentiate(scores[at], seen[at, 1], seen[at, 2], heads.softcap) for at in range(count)]
+    for begin, end, position, slot, length in runs:
+        _sum_tiles(
+            scores[begin:end], position, pool[1, kv_head], slots[slot : slot + length], mixed[begin:end], 0, True
+        )
+    for at in range(count):
+        row, column = (first + at) // group, (kv_head * group + (first + at) % group) * heads.size
+        for place in range(heads.size):
+            output[row, column + place] = mixed[at, place] * shares[at]
+
+
+@kernel(is_inner=True)
+def _runs(slots: Any, seen: Any, longest: int) -> Any:
+    """The neighbouring queries that have the same keys in 64 positions, as those of a prompt or of a shared prefix do.
+
+    A run is its first query, the end of its queries, the first position, its place in `slots`, and the number of keys.
+    """
+    runs, count = np.empty((math.ceil(longest / PANEL) * len(seen), 5), np.int64), 0
+    for position in range(0, longest, PANEL):
+        for at in range(len(seen)):
+            slot, length = seen[at, 0] + position, min(PANEL, seen[at, 2] - position)
+            if length <= 0 or seen[at, 1] >= position + PANEL:
+                continue
+            run = runs[max(count - 1, 0)]
+            joins = count > 0 and run[1] == at and run[2] == position
+            if joins and run[3] != slot:
+                joins = run[4] == length == PANEL
+                for place in range(PANEL if joins else 0):
+                    joins &= slots[run[3] + place] == slots[slot + place]
+            if not joins:
+                run, count = runs[count], count + 1
+                run[0], run[2] = at, position
+            run[1], run[3], run[4] = at + 1, slot, length
+    return runs[:count]
+
+
+@kernel(is_inner=True)
+def _sum_tiles(
+    weights: Any, weights_at: int, table: Any, indices: Any, output: Any, output_at: int, accumulates: bool
+) -> None:
+    """output[:, output_at:] = weights[:, weights_at:] @ table[indices]"""
+    for first in range(0, len(weights), MAX_ROWS):
+        sum_rows(
+            min(MAX_ROWS, len(weights) - first),
+            simd.address_of(weights) + first * weights.strides[0] + 4 * weights_at,
+            weights.strides[0],
+            simd.address_of(table),
+            table.strides[0],
+            simd.address_of(indices),
+            len(indices),
+            simd.address_of(output) + first * output.strides[0] + 4 * output_at,
+            output.strides[0],
+            accumulates,
+        )
 
 
 @kernel(is_inner=True)
@@ -223,46 +228,20 @@ def capped(values: Any, cap: float) -> Any:
 
 
 @kernel(is_inner=True)
-def _softmax(scores: int, count: int, scale: float, softcap: float) -> None:
-    end, highest, total = scores + 4 * count, simd.splat(-np.inf), simd.splat(0.0)
-    for address in range(scores, end, simd.BYTES):
-        part = simd.multiply(simd.load(address), simd.splat(scale))
-        if softcap:
-            part = capped(part, softcap)
-        highest = simd.maximum(highest, part)
-        simd.store(part, address)
-    simd.store(simd.splat(-np.inf), end)
+def _exponentiate(scores: Any, first: int, end: int, softcap: float) -> Any:
+    """A softmax but for its division: gives the factor. Outside the range, its blocks of 64 become zero."""
+    low, high = first - first % PANEL, math.ceil(end / PANEL) * PANEL
+    addresses = range(simd.address_of(scores) + 4 * low, simd.address_of(scores) + 4 * high, simd.BYTES)
+    if softcap:
+        for address in addresses:
+            simd.store(capped(simd.load(address), softcap), address)
+    scores[low:first] = scores[end:high] = -np.inf
+    highest, total = simd.splat(-np.inf), simd.splat(0.0)
+    for address in addresses:
+        highest = simd.maximum(highest, simd.load(address))
     highest = simd.splat(simd.max_of(highest))
-    for address in range(scores, end, simd.BYTES):
+    for address in addresses:
         part = simd.exp(simd.subtract(simd.load(address), highest))
         total = simd.add(total, part)
         simd.store(part, address)
-    share = simd.splat(1 / simd.sum_of(total))
-    for address in range(scores, end, simd.BYTES):
-        simd.store(simd.multiply(simd.load(address), share), address)
-
-
-@kernel(is_inner=True)
-def _add_values(weights: int, values: int, row_bytes: int, indices: int, count: int, output: int) -> None:
-    """Four vectors at a time, whose sums do not wait for each other. Past the row's end, the last one is repeated."""
-    last = row_bytes - simd.BYTES
-    for at_a in range(0, row_bytes, 4 * simd.BYTES):
-        at_b, at_c, at_d = (
-            min(at_a + simd.BYTES, last),
-            min(at_a + 2 * simd.BYTES, last),
-            min(at_a + 3 * simd.BYTES, last),
-        )
-        a, b, c, d = (
-            simd.load(output + at_a),
-            simd.load(output + at_b),
-            simd.load(output + at_c),
-            simd.load(output + at_d),
-        )
-        for at in range(count):
-            row, weight = values + simd.load_index(indices + 8 * at) * row_bytes, simd.load_splat(weights + 4 * at)
-            a, b = simd.fma(weight, simd.load(row + at_a), a), simd.fma(weight, simd.load(row + at_b), b)
-            c, d = simd.fma(weight, simd.load(row + at_c), c), simd.fma(weight, simd.load(row + at_d), d)
-        simd.store(a, output + at_a)
-        simd.store(b, output + at_b)
-        simd.store(c, output + at_c)
-        simd.store(d, output + at_d)
+    return np.float32(1) / simd.sum_of(total)

@@ -18,7 +18,18 @@ from numba.core import cgutils
 from handler_core.engine.kernels import simd
 from handler_core.engine.kernels.runtime import FEATURES, kernel
 from handler_core.engine.kernels.simd import F32, I32, I64, constant, emit_fma, emit_load, emit_splat, emit_store
-from handler_core.engine.kernels.tile import FLOATS, INTEGERS, LANES, MAX_ROWS, PANEL, SUMS, emit_result, prefetch
+from handler_core.engine.kernels.tile import (
+    FLOATS,
+    INTEGERS,
+    LANES,
+    MAX_ROWS,
+    PANEL,
+    SUMS,
+    each_row_count,
+    emit_result,
+    prefetch,
+    vectors_for,
+)
 
 GROUP = 64
 GROUP_BYTES, ROW_GROUP_BYTES = GROUP * PANEL + 4 * PANEL, GROUP + 8
@@ -76,14 +87,8 @@ def _store_scale(builder: Any, scale: Any, correction: Any, address: Any) -> Non
 @simd.instruction(types.void, *[types.int64] * 12)
 def multiply_integer_tile(builder: Any, rows: Any, *arguments: Any) -> None:
     """As `multiply_tile`, by groups instead of pairs."""
-    end = builder.append_basic_block()
-    switch = builder.switch(rows, end)
-    for count in range(1, MAX_ROWS + 1):
-        switch.add_case(count, block := builder.append_basic_block())
-        builder.position_at_end(block)
+    for count in each_row_count(builder, rows):
         _emit_tile(builder, count, *arguments)
-        builder.branch(end)
-    builder.position_at_end(end)
 
 
 def _emit_tile(
@@ -91,7 +96,7 @@ def _emit_tile(
 ) -> None:
     output, output_stride, scales, biases, ahead, ahead_step, accumulates = arguments
     registers = SUMS if _HAS_VNNI or LANES == 4 else SUMS // 2  # AVX2's product needs some for itself
-    vectors = max(count for count in (1, 2, 4, 8, 16) if count * rows <= registers and count * LANES <= PANEL)
+    vectors = vectors_for(rows, registers)
 
     def at(start: Any, index: Any, step: Any) -> Any:
         return builder.add(start, builder.mul(index, I64(step) if isinstance(step, int) else step))

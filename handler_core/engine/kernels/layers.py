@@ -67,18 +67,18 @@ def forward(
         _normalize(hidden[row], norms[0], layout.epsilon, normed[row])
     for layer in range(len(windows)):
         at, rope = 4 * layer, ropes[rope_of_layer[layer]]
-        _project(matrices[at], inputs, qkv)
+        _project(matrices[at], inputs, qkv, threads)
         _each_row(_ROTATE, layout, heads, qkv, rope, qkv, weights.query_norms[layer], weights.key_norms[layer])
         attend(qkv, heads, windows[layer], pool[layer], contexts, attended, threads)
-        _project(matrices[at + 1], attended, branch)
+        _project(matrices[at + 1], attended, branch, threads)
         _each_row(_JOIN, layout, heads, branch, hidden, normed, norms[at + 1], norms[at + 2])
-        _project(matrices[at + 2], inputs, gate_up)
+        _project(matrices[at + 2], inputs, gate_up, threads)
         _each_row(_GATE, layout, heads, gate_up, gate_up, gated, norms[0], norms[0])
-        _project(matrices[at + 3], gated, branch)
+        _project(matrices[at + 3], gated, branch, threads)
         _each_row(_JOIN, layout, heads, branch, hidden, normed, norms[at + 3], norms[at + 4])
     for place, row in enumerate(logit_rows):
         _normalize(hidden[row], norms[-1], layout.epsilon, normed[place])
-    _project(matrices[-1], normed[: len(logit_rows)], logits)
+    _project(matrices[-1], normed[: len(logit_rows)], logits, threads)
     if layout.logit_scale != 1 or layout.logit_cap:
         _scale_logits(logits, layout.logit_scale, layout.logit_cap)
 
@@ -89,12 +89,12 @@ def _padded(width: int) -> int:
 
 
 @kernel(is_inner=True)
-def _project(matrices: Any, inputs: Any, output: Any) -> None:
-    matmul(matrices[0], inputs, output, np.int64(0))
+def _project(matrices: Any, inputs: Any, output: Any, threads: int) -> None:
+    matmul(matrices[0], inputs, output, np.int64(0), threads)
     if matrices[1, 0]:
         low_rank = np.empty((len(inputs), matrices[1, 2] * PANEL), np.float32)
-        matmul(matrices[1], inputs, low_rank, np.int64(0))
-        matmul(matrices[2], low_rank, output, np.int64(1))
+        matmul(matrices[1], inputs, low_rank, np.int64(0), threads)
+        matmul(matrices[2], low_rank, output, np.int64(1), threads)
 
 
 @kernel(parallel=True)
@@ -135,7 +135,7 @@ def _normalize(values: Any, weight: Any, epsilon: float, output: Any) -> None:
     size, squares = len(weight), simd.splat(0.0)
     whole = size - size % simd.WIDTH
     for at in range(0, whole, simd.WIDTH):
-        part = simd.load(np.int64(values.ctypes.data) + 4 * at)
+        part = simd.load(simd.address_of(values) + 4 * at)
         squares = simd.fma(part, part, squares)
     total = simd.sum_of(squares)
     for at in range(whole, size):
@@ -160,7 +160,7 @@ def _rotate(values: Any, size: int, rope: Any, norm: Any, norm_size: int, epsilo
 
 @kernel(is_inner=True)
 def _gate(gate_up: Any, layout: Layout, output: Any) -> None:
-    source, target = np.int64(gate_up.ctypes.data), np.int64(output.ctypes.data)
+    source, target = simd.address_of(gate_up), simd.address_of(output)
     linear, cubic, one = simd.splat(-layout.linear), simd.splat(-layout.cubic), simd.splat(1.0)
     for at in range(0, 4 * layout.gate_size, simd.BYTES):
         gate = simd.load(source + at)
@@ -172,7 +172,7 @@ def _gate(gate_up: Any, layout: Layout, output: Any) -> None:
 
 @kernel(is_inner=True)
 def _scale_logits(logits: Any, scale: float, cap: float) -> None:
-    start = np.int64(logits.ctypes.data)
+    start = simd.address_of(logits)
     for address in range(start, start + logits.nbytes, simd.BYTES):
         part = simd.multiply(simd.load(address), simd.splat(scale))
         simd.store(capped(part, cap) if cap else part, address)

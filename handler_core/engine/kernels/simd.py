@@ -7,10 +7,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
+
+from handler_core.engine.kernels.runtime import kernel
 
 WIDTH = 16
 BYTES = 4 * WIDTH
@@ -87,11 +90,13 @@ def _reduce(builder: Any, values: Any, combine: Callable[[Any, Any], Any]) -> An
     return builder.extract_element(values, I32(0))
 
 
+@kernel(is_inner=True)
+def address_of(array: Any) -> Any:
+    """The caller must still hold the array while it uses this."""
+    return np.int64(array.ctypes.data)
+
+
 load = instruction(vector, types.int64)(lambda builder, address: emit_load(builder, _VECTOR, address))
-load_index = instruction(types.int64, types.int64)(lambda builder, address: emit_load(builder, I64, address))
-load_splat = instruction(vector, types.int64)(
-    lambda builder, address: emit_splat(builder, emit_load(builder, F32, address))
-)
 store = instruction(types.void, vector, types.int64)(emit_store)
 splat = instruction(vector, types.float32)(emit_splat)
 add = instruction(vector, vector, vector)(ir.IRBuilder.fadd)
@@ -134,30 +139,3 @@ def store_bfloat16(builder: Any, values: Any, address: Any) -> None:
     odd = builder.and_(builder.lshr(bits, constant(16, integers)), constant(1, integers))
     rounded = builder.lshr(builder.add(builder.add(bits, constant(0x7FFF, integers)), odd), constant(16, integers))
     emit_store(builder, builder.trunc(rounded, ir.VectorType(ir.IntType(16), WIDTH)), address)
-
-
-@instruction(vector, types.int64, types.int64, types.int64, types.int64, types.int64)
-def dot_rows(builder: Any, query: Any, table: Any, row_bytes: Any, indices: Any, count: Any) -> Any:
-    """The query's dot product with 16 rows of a table. Past `count` indices, the last one is repeated."""
-
-    def add_neighbours(one: Any, other: Any) -> Any:
-        halves = (emit_shuffle(builder, one, other, [*range(start, 2 * WIDTH, 2)]) for start in (0, 1))
-        return builder.fadd(*halves)
-
-    quarters = []
-    for first in range(0, WIDTH, 4):  # four sums at a time fit any CPU's registers
-        rows, sums = [], [cgutils.alloca_once_value(builder, constant(0.0)) for _ in range(4)]
-        for lane in range(first, first + 4):
-            at = builder.select(builder.icmp_signed("<", I64(lane), count), I64(lane), builder.sub(count, I64(1)))
-            index = emit_load(builder, I64, builder.add(indices, builder.mul(at, I64(8))))
-            rows.append(builder.add(table, builder.mul(index, row_bytes)))
-        with cgutils.for_range_slice(builder, I64(0), row_bytes, I64(BYTES)) as (offset, _):
-            part = emit_load(builder, _VECTOR, builder.add(query, offset))
-            for row, total in zip(rows, sums, strict=True):
-                builder.store(
-                    emit_fma(builder, part, emit_load(builder, _VECTOR, builder.add(row, offset)), builder.load(total)),
-                    total,
-                )
-        a, b, c, d = map(builder.load, sums)
-        quarters.append(add_neighbours(add_neighbours(a, b), add_neighbours(c, d)))
-    return add_neighbours(add_neighbours(*quarters[:2]), add_neighbours(*quarters[2:]))

@@ -50,15 +50,27 @@ WEIGHT_BYTES = (4, 2, 2, 2)  # by storage, up to int8
 @instruction(types.void, *[types.int64] * 13)
 def multiply_tile(builder: Any, storage: Any, rows: Any, *arguments: Any) -> None:
     """Picks the code for this storage and this number of rows. `_emit_tile` names the other arguments."""
+    for kind in [*Storage][: Storage.INT8 if HAS_BFLOAT16 else Storage.BFLOAT16_PRODUCTS]:
+        with builder.if_then(builder.icmp_signed("==", storage, I64(int(kind)))):
+            for count in each_row_count(builder, rows):
+                _emit_tile(builder, kind, count, *arguments)
+
+
+def each_row_count(builder: Any, rows: Any) -> Iterator[int]:
+    """What the caller emits for a count runs where `rows` has that value."""
     end = builder.append_basic_block()
-    switch = builder.switch(builder.add(builder.mul(storage, I64(MAX_ROWS + 1)), rows), end)
-    for kind in [*Storage][: Storage.INT8]:
-        for count in range(1, MAX_ROWS + 1) if HAS_BFLOAT16 or kind != Storage.BFLOAT16_PRODUCTS else ():
-            switch.add_case(kind * (MAX_ROWS + 1) + count, block := builder.append_basic_block())
-            builder.position_at_end(block)
-            _emit_tile(builder, kind, count, *arguments)
-            builder.branch(end)
+    switch = builder.switch(rows, end)
+    for count in range(1, MAX_ROWS + 1):
+        switch.add_case(count, block := builder.append_basic_block())
+        builder.position_at_end(block)
+        yield count
+        builder.branch(end)
     builder.position_at_end(end)
+
+
+def vectors_for(rows: int, registers: int) -> int:
+    """How many vectors of a panel's width to sum at a time, for each of these rows."""
+    return max(count for count in (1, 2, 4, 8, 16) if count * rows <= registers and count * LANES <= PANEL)
 
 
 def _emit_tile(
@@ -81,7 +93,7 @@ def _emit_tile(
 
     Meanwhile it prefetches from `ahead`, `ahead_step` bytes for each pair of inputs.
     """
-    vectors = max(count for count in (1, 2, 4, 8, 16) if count * rows <= SUMS and count * LANES <= PANEL)
+    vectors = vectors_for(rows, SUMS)
     pair_bytes = 2 * PANEL * WEIGHT_BYTES[storage]
     has_products = storage == Storage.BFLOAT16_PRODUCTS
     row_starts = [builder.add(inputs, builder.mul(input_stride, I64(row))) for row in range(rows)]

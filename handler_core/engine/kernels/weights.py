@@ -15,7 +15,9 @@ from torch.utils._pytree import tree_map_only
 
 from handler_core.engine.kernels.integers import GROUP, GROUP_BYTES, WEIGHT_OFFSET
 from handler_core.engine.kernels.matmul import matmul
+from handler_core.engine.kernels.panels import fill_panels
 from handler_core.engine.kernels.runtime import running
+from handler_core.engine.kernels.simd import BYTES
 from handler_core.engine.kernels.tile import PANEL, Storage
 
 _STORAGES = {
@@ -57,17 +59,16 @@ class Matrix:
             torch.zeros(outputs, dtype=torch.float32),
         )
         step = _PANELS_PER_COPY * PANEL
-        for start in range(0, outputs, step):
-            part = weight[start : start + step]
-            if part.shape != (padded(len(part)), inputs):
-                part = functional.pad(part, (0, inputs - part.shape[1], 0, padded(len(part)) - len(part)))
-            target = matrix.panels[start // PANEL :][: len(part) // PANEL]
-            if dtype == torch.int8:
-                _round_into(target, part)
+        scratch = torch.zeros(min(step, outputs), inputs, dtype=torch.float32 if dtype == torch.int8 else dtype)
+        for part, target in zip(weight.detach().split(step), matrix.panels.split(_PANELS_PER_COPY), strict=True):
+            rows = scratch[: padded(len(part))]
+            rows[: len(part), : part.shape[1]], rows[len(part) :] = part, 0
+            if dtype == torch.float16:  # whose panels have no words of four bytes
+                target[..., 0].copy_(rows.view(len(target), PANEL, -1).mT)
                 continue
-            part = part.to(dtype).contiguous()
-            whole = torch.int32 if together == 2 else dtype  # a pair is copied as one
-            target.view(whole)[..., 0].copy_(part.view(whole).view(len(target), PANEL, -1).mT)
+            words = target.flatten(1).view(torch.uint32).unflatten(1, (-1, PANEL))
+            with running():
+                fill_panels(rows.view(torch.uint32).numpy(), words.numpy(), dtype == torch.int8)
         return matrix
 
     @classmethod
@@ -101,15 +102,16 @@ class Matrix:
         if inputs.shape[1] % PANEL:
             inputs = functional.pad(inputs, (0, -inputs.shape[1] % PANEL))
         output = self.scales.new_empty(len(inputs), len(self.scales))
-        with running():
-            matmul(self.fields, inputs.detach().float().contiguous().numpy(), output.numpy(), 0)
+        with running() as threads:
+            matmul(self.fields, inputs.detach().float().contiguous().numpy(), output.numpy(), 0, threads)
         return output
 
     def rows(self, ids: Tensor) -> Tensor:
         panel, column = ids // PANEL, ids % PANEL
         if self.panels.dtype != torch.int8:
             return self.panels[panel, :, column].flatten(-2).float()
-        values, scales = _parts_of(self.panels)
+        values = self.panels[..., : GROUP * PANEL].unflatten(-1, (-1, PANEL, 4))
+        scales = self.panels[..., GROUP * PANEL :].view(torch.float32)
         whole = (values[panel, :, :, column] ^ -WEIGHT_OFFSET).flatten(-2)
         return hadamard((whole * scales[panel, :, column][..., None]).flatten(-2))
 
@@ -199,23 +201,9 @@ def bytes_of(weight: Tensor, dtype: torch.dtype) -> int:
 
 
 def _padded_inputs(weight: Tensor, dtype: torch.dtype) -> int:
-    return weight.shape[1] + -weight.shape[1] % (GROUP if dtype == torch.int8 else 2)
+    return weight.shape[1] + -weight.shape[1] % (GROUP if dtype == torch.int8 else BYTES // dtype.itemsize)
 
 
 def hadamard(values: Tensor) -> Tensor:
     """Of each group of the last axis. Done twice, it multiplies them by the group's size."""
     return (values.reshape(-1, GROUP) @ _HADAMARD).view(values.shape)
-
-
-def _parts_of(panels: Tensor) -> tuple[Tensor, Tensor]:
-    """Views of int8 panels: [panels, groups, fours, columns, 4] of values, and [panels, groups, columns] of scales."""
-    return panels[..., : GROUP * PANEL].unflatten(-1, (-1, PANEL, 4)), panels[..., GROUP * PANEL :].view(torch.float32)
-
-
-def _round_into(panels: Tensor, weight: Tensor) -> None:
-    groups = hadamard(weight.float()).view(len(panels), PANEL, -1, GROUP)
-    steps = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
-    whole = (groups / steps).round_().to(torch.int8) ^ -WEIGHT_OFFSET
-    values, scales = _parts_of(panels)
-    values.view(torch.int32)[..., 0].copy_(whole.view(torch.int32).permute(0, 2, 3, 1))  # a four is copied as one
-    scales.copy_(steps[..., 0].mT / GROUP)  # the transform of both sides multiplies a product by this

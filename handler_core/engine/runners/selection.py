@@ -67,20 +67,19 @@ def _compiled(model: Any, adapters: Adapters, settings: Settings) -> RunnerChoic
     assert family
     decoder = CompiledDecoder(model, adapters, family)
     tokens, cached_tokens = _pool_tokens(model, Counter({model.device: decoder.bytes_per_token}), settings)
-    dtype = torch.bfloat16 if settings.dtype == "bfloat16" else model.dtype
-    return RunnerChoice(
-        BatchedRunner(model, decoder, tokens, KernelBatch), _MATCHES, dtype, [*_COMPILED], cached_tokens
-    )
+    runner = BatchedRunner(model, decoder, tokens, KernelBatch)
+    return RunnerChoice(runner, _MATCHES, _product_dtype(model, settings, is_packed=True), [*_COMPILED], cached_tokens)
 
 
 def _probed(model: Any, adapters: Adapters, settings: Settings, *, is_packed: bool) -> RunnerChoice:
-    dtype = torch.bfloat16 if is_packed and settings.dtype == "bfloat16" else model.dtype
+    dtype = _product_dtype(model, settings, is_packed=is_packed)
     fast_paths = ["kernels"] if is_packed else []
     if dtype == torch.float16 and Probe(model, adapters, dtype).overflows:
         raise LoadError(
             "This model overflows in float16.", hint=Hint("Choose another type", "dtype", ("bfloat16", "float32"))
         )
-    if reason := "the owner asked for it" if settings.runner == "solo" else _depends_on_length(model):
+    reason = "the owner asked for it" if settings.runner == "solo" else _depends_on_length(model)
+    if reason:
         return RunnerChoice(SoloRunner(model, adapters), reason, dtype, fast_paths)
     # A last bit can round an input of an integer product the other way.
     rounding = torch.bfloat16 if is_packed and settings.quantization == "int8" else dtype
@@ -107,6 +106,11 @@ def _probed(model: Any, adapters: Adapters, settings: Settings, *, is_packed: bo
     if settings.cuda_graphs and model.device.type == "cuda":
         fast_paths += _add_graphs(runner, model, probe, settings)
     return RunnerChoice(runner, _MATCHES, dtype, fast_paths, cached_tokens)
+
+
+def _product_dtype(model: Any, settings: Settings, *, is_packed: bool) -> torch.dtype:
+    dtype: torch.dtype = model.dtype
+    return torch.bfloat16 if is_packed and settings.dtype == "bfloat16" else dtype
 
 
 def _pack(model: Any, adapters: Adapters, settings: Settings, *, is_trusted: bool) -> bool:
