@@ -20,10 +20,6 @@ _ROPE_NAMES = {  # version 4's, with GPT-NeoX's own, to those in version 5's `ro
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
-def register_attention(name: str, function: Any) -> None:
-    transformers.AttentionInterface.register(name, function)
-
-
 def recompute_buffers(model: Any, module: Any) -> None:
     """Buffers that the checkpoint lacks were computed at load, and rounded to the type that it was loaded in."""
     if hasattr(module, "scalar_embed_scale"):

@@ -7,6 +7,7 @@ import math
 import secrets
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -88,7 +89,7 @@ class Core:
             lambda: Engine(loaded.model, self.vocabulary, loaded.adapters, settings, loaded.files)
         )
         if settings.draft:
-            _start_up(lambda: self._load_draft(settings.draft or ""))
+            _start_up(partial(self._load_draft, settings.draft))
         self.driver: Driver = ZeroGpuDriver(self.engine) if on_zero_gpu() else ThreadDriver(self.engine)
         self.on_finish: list[Callable[[Reply], None]] = []
         self._admitting = threading.Lock()
@@ -136,6 +137,10 @@ class Core:
         chosen = self.adapters.choose(adapter)
         return self._encoders[chosen.name if chosen else None]
 
+    def has_own_marks(self, request: Request) -> bool:
+        """Whether the model marks a reply's parts otherwise than with tags in its text, so that only `parser` can."""
+        return not self.encoder(request.params.adapter).turn_format.is_tagged
+
     def parser(self, request: Request, tools: list[Any], *, is_call: bool = False) -> Parser:
         """Splits the reply to a conversation into its reasoning, its answer and its tool calls."""
         return self.encoder(request.params.adapter).turn_format.parser(request, tools, is_call=is_call)
@@ -145,7 +150,7 @@ class Core:
         request, tokens = reply.request, reply.tokens
         if request.grammar:
             reasoning, answer = "", reply.text
-        elif isinstance(prompt, Chat) and not self.encoder(request.params.adapter).turn_format.is_tagged:
+        elif isinstance(prompt, Chat) and self.has_own_marks(request):
             parts = self.parser(request, prompt.tools).feed(reply.as_chunk())
             reasoning, answer = parts.reasoning, parts.content
         else:
@@ -217,8 +222,8 @@ class Core:
         return list(stream.replies.values())
 
     def _load_draft(self, name: str) -> None:
-        own: dict[str, Any] = {"model": name, "revision": None, "base": None, "adapters": {}, "cuda_graphs": False}
-        settings = self.settings.model_copy(update=own | {"kv_cache_mb": _DRAFT_KV_MB})
+        of_draft: dict[str, Any] = {"model": name, "revision": None, "base": None, "adapters": {}, "cuda_graphs": False}
+        settings = self.settings.model_copy(update=of_draft | {"kv_cache_mb": _DRAFT_KV_MB})
         if not settings.speculation:
             raise LoadError("A draft model needs HANDLER_SPECULATION, which is off.")
         draft = load(settings)

@@ -143,7 +143,7 @@ class Params(BaseModel):
 
     @property
     def is_constrained(self) -> bool:
-        return any(getattr(self, name) not in (None, ()) for name in CONSTRAINTS)
+        return bool(constraints_in(vars(self)))
 
     def changed(self) -> dict[str, Any]:
         """The fields that differ from neutral, as JSON values."""
@@ -196,6 +196,15 @@ def clean(raw: object) -> dict[str, Any]:
         raise RequestError.from_validation(error) from None
 
 
+def constraints_in(parameters: Mapping[str, Any]) -> list[str]:
+    """An empty schema is one: it asks for any JSON."""
+    return [name for name in CONSTRAINTS if parameters.get(name) not in (None, (), [])]
+
+
+def means_to_sample(layer: Mapping[str, Any]) -> bool:
+    return bool(layer.keys() & {"temperature", *FILTERS})
+
+
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
     """Cleaned layers as one, the weakest first.
 
@@ -203,7 +212,7 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
     """
     merged: dict[str, Any] = {}
     for layer in layers:
-        if layer.keys() & {"temperature", *FILTERS}:
+        if means_to_sample(layer):
             merged["do_sample"] = True
         merged.update(layer)
     return merged

@@ -100,7 +100,9 @@ class Stream:
     def add(self, requests: list[Request]) -> int:
         """Start more requests, and return the index of their first reply."""
         submission = Submission(requests, self._next_index, self._put, self._cancelled, self.caller)
-        replies = [Reply(each, sample_seed(each, sample)) for each in requests for sample in range(each.params.n)]
+        replies = [
+            Reply(request, sample_seed(request, sample)) for request in requests for sample in range(request.params.n)
+        ]
         self._submit(submission)
         self.replies.update(enumerate(replies, submission.first_index))
         self._next_index += submission.size

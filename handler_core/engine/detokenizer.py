@@ -13,7 +13,9 @@ class Detokenizer:
         self._decode, self._last_bytes = vocabulary.decode, vocabulary.last_bytes
         self._ids, self._given = context[-2 * _WINDOW :], 0
         # A prompt of token ids may end inside a character, which then belongs to the new text.
-        any(self._forget_before(end) for end in range(len(self._ids), 0, -1))
+        for end in range(len(self._ids), 0, -1):
+            if self._forget_before(end):
+                break
         self._given = max(self._given, len(self._whole(self._decode(self._ids))))
 
     def add(self, id: int) -> str:

@@ -112,9 +112,9 @@ class Engine:
         A call of `generate` is one long step. Between its tokens, `admit` may add requests, and the batch moves on.
         """
         if self._unbatched:
-            samples = min(self._unbatched, key=lambda each: priority(each[0]))
+            samples = min(self._unbatched, key=lambda group: priority(group[0]))
             self._run_unbatched(samples, admit)
-            self._unbatched = [each for each in self._unbatched if each is not samples]
+            self._unbatched = [group for group in self._unbatched if group is not samples]
         self._step_batch()
 
     def abort(self, error: HandlerError) -> None:
@@ -135,7 +135,11 @@ class Engine:
             self._count([span for spans in by_adapter.values() for span in spans])
             kv_is_valid = True
             for adapter, spans in by_adapter.items():
-                affected = [each for each in self.scheduler.running if each.slots and each.request.adapter == adapter]
+                affected = [
+                    sequence
+                    for sequence in self.scheduler.running
+                    if sequence.slots and sequence.request.adapter == adapter
+                ]
                 kv_is_valid &= self._sample(spans, self.runner.run(spans, adapter))
                 self.counters.failed_steps_in_a_row = 0
             if not kv_is_valid:
@@ -156,12 +160,16 @@ class Engine:
         for span in spans:
             if span.owner and span.owner.score_position is not None:
                 kv_is_valid &= self._score(span.owner, logits[row : row + span.scoring_rows])
-            pending += [(each, row + span.scoring_rows, span.draft) for each in span.sequences if not each.finished]
+            pending += [
+                (sequence, row + span.scoring_rows, span.draft) for sequence in span.sequences if not sequence.finished
+            ]
             row += span.logit_rows
         while pending:
             sequences = [sequence for sequence, _, _ in pending]
-            rows = torch.tensor([row for _, row, _ in pending], device=logits.device)
-            sampled = sample(logits.index_select(0, rows), sequences, self.grammars)
+            rows = [row for _, row, _ in pending]
+            takes_all = rows == [*range(len(logits))]  # as most steps do, which spares a copy of megabytes
+            picked = logits if takes_all else logits.index_select(0, torch.tensor(rows, device=logits.device))
+            sampled = sample(picked, sequences, self.grammars)
             accepted = []
             for (sequence, row, draft), token in zip(pending, sampled, strict=True):
                 if isinstance(token.error, BrokenLogitsError):

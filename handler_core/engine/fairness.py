@@ -11,10 +11,10 @@ from handler_core.engine.sequence import Sequence
 
 def assign_turns(samples: list[Sequence], present: Iterable[Sequence]) -> None:
     first = samples[0]
-    rivals = [each for each in present if each.request.background == first.request.background]
-    now = min((each.turn for each in rivals), default=0)
-    siblings = [each.turn + 1 for each in rivals if each.stream_id == first.stream_id]
-    callers_others = {each.stream_id for each in rivals if each.caller == first.caller}
+    rivals = [rival for rival in present if rival.request.background == first.request.background]
+    now = min((rival.turn for rival in rivals), default=0)
+    siblings = [rival.turn + 1 for rival in rivals if rival.stream_id == first.stream_id]
+    callers_others = {rival.stream_id for rival in rivals if rival.caller == first.caller}
     for turn, sequence in enumerate(samples, max(siblings, default=now + len(callers_others))):
         sequence.turn = turn
 

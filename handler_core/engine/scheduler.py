@@ -73,8 +73,8 @@ class Scheduler:
         for sequence in self.waiting:
             self._preempt(sequence)
         running = self.running
-        if self._in_waves and sum(bool(each.slots) for each in running) > self.max_num_seqs // 4:
-            running = [each for each in running if each.slots or not each.request.background]
+        if self._in_waves and sum(bool(other.slots) for other in running) > self.max_num_seqs // 4:
+            running = [other for other in running if other.slots or not other.request.background]
         spans: list[Span] = []
         ending_in: dict[int, Span] = {}
         shortest, reserved = self._reserve_for_shortest(running)
@@ -128,9 +128,9 @@ class Scheduler:
     def _reserve_for_shortest(self, running: list[Sequence]) -> tuple[Sequence | None, int]:
         """Up to half of a step's prefill, so that a short prompt does not wait for another request's long one."""
         missing = {
-            each: count
-            for each in running
-            if (count := len(each.ids) - len(each.slots)) > 1 and not each.request.background
+            sequence: count
+            for sequence in running
+            if (count := len(sequence.ids) - len(sequence.slots)) > 1 and not sequence.request.background
         }
         if len({sequence.stream_id for sequence in missing}) < 2:
             return None, 0

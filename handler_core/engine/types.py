@@ -38,6 +38,11 @@ class Request:
     warnings: tuple[str, ...] = ()
 
     @property
+    def opens_with_reasoning(self) -> bool:
+        """A constraint holds the reply from its first token, and leaves it no room to reason."""
+        return self.starts_in_reasoning and not self.grammar
+
+    @property
     def prompt_tokens(self) -> int:
         return len(self.prompt_ids) if self.healed is None else len(self.prompt_ids) + 1
 

@@ -46,7 +46,9 @@ class ZeroGpuDriver:
         return sum(submission.size for submission in tuple(self._running))
 
     def seconds_for(self, requests: list[Request], first_index: int = 0) -> int:
-        lengths = sorted((each.params.max_new_tokens for each in requests for _ in range(each.params.n)), reverse=True)
+        lengths = sorted(
+            (request.params.max_new_tokens for request in requests for _ in range(request.params.n)), reverse=True
+        )
         steps = sum(lengths[:: self._engine.scheduler.max_num_seqs]) * len({request.adapter for request in requests})
         prompts = sum(len(request.prompt_ids) for request in requests) / _PROMPT_TOKENS_PER_SECOND
         return min(_MAX_SECONDS, round(_START_SECONDS + steps * _SECONDS_PER_STEP + prompts))

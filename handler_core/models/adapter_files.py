@@ -1,6 +1,7 @@
 """An adapter's folder: its config and its weights."""
 
 import json
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -62,9 +63,7 @@ class AdapterFiles(AdapterConfig):
 
     @property
     def is_plain(self) -> bool:
-        return not self.why_unshareable and all(
-            key.endswith((".lora_A.weight", ".lora_B.weight")) for key in self._keys
-        )
+        return not self.why_unshareable and are_low_rank(self._keys)
 
     @property
     def is_multimodal(self) -> bool:
@@ -88,3 +87,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 def is_adapter(folder: Path) -> bool:
     return (folder / "adapter_config.json").is_file()
+
+
+def are_low_rank(keys: Iterable[str]) -> bool:
+    return all(key.endswith((".lora_A.weight", ".lora_B.weight")) for key in keys)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from handler_core.errors import LoadError, RequestError
-from handler_core.models.adapter_files import AdapterFiles
+from handler_core.models.adapter_files import AdapterFiles, are_low_rank
 from handler_core.params import BASE
 
 
@@ -123,7 +123,7 @@ class Adapters:
             kind = "match no layer of the model" if unexpected else "are missing from its file"
             raise ValueError(f"{len(wrong)} keys {kind}, such as {', '.join(wrong[:3])}. Is its base the right model?")
         self._peft.eval().requires_grad_(False)
-        self.plain &= all(key.endswith((".lora_A.weight", ".lora_B.weight")) for key in expected)
+        self.plain &= are_low_rank(expected)
 
     def _fit_embeddings(self, model: Any, weights: dict[str, torch.Tensor]) -> None:
         """Resize them as the training did, which is right only where the file holds all their rows."""

@@ -109,3 +109,9 @@ class Vocabulary:
     def _spellings(self) -> list[tuple[str, int]]:
         tokens = self.tokenizer.get_vocab().items()
         return sorted((text, id) for text, id in tokens if id < self.size and id not in self.special_ids)
+
+
+def shared_length(ids: list[int], others: list[int]) -> int:
+    """Of the start that both have."""
+    pairs = enumerate(zip(ids, others, strict=False))
+    return next((at for at, (one, other) in pairs if one != other), min(len(ids), len(others)))

@@ -44,8 +44,9 @@ Prompt = str | Chat | list[int]
 
 def characters_in(prompt: Prompt) -> int:
     if isinstance(prompt, Chat):
-        structured = [message for message in prompt.messages if len(message) > 2] + prompt.tools
-        texts = [message["content"] for message in prompt.messages if len(message) == 2]
+        plain = {"role", "content"}
+        structured = [message for message in prompt.messages if message.keys() != plain] + prompt.tools
+        texts = [message["content"] for message in prompt.messages if message.keys() == plain]
         return (
             sum(map(len, texts)) + len(prompt.prefill) + sum(len(json.dumps(part, default=str)) for part in structured)
         )

@@ -14,9 +14,9 @@ from handler_core.errors import RequestError
 from handler_core.prompts import Chat
 from handler_core.prompts.messages import Message
 from handler_core.replies import tool_calls
+from handler_core.replies.reasoning import REASONING_FIELDS
 
 QUESTION, ANSWER = "QUESTION7MARK", "ANSWER7MARK"  # stand for a message's text, to find it in a rendering
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # each template reads one of these
 _REFUSALS = (jinja2.TemplateError, ValueError, TypeError, ArithmeticError, AttributeError, RecursionError)
 
 Variables = Mapping[str, Any]
@@ -130,7 +130,7 @@ class ChatTemplate:
     def _as_read(self, message: Message) -> dict[str, Any]:
         fields: dict[str, Any] = dict(message)
         if "reasoning_content" in message:
-            fields |= dict.fromkeys(_REASONING_KEYS, message["reasoning_content"])
+            fields |= dict.fromkeys(REASONING_FIELDS, message["reasoning_content"])
         return fields | {"content": [{"type": "text", "text": message["content"]}]} if self._takes_parts else fields
 
 

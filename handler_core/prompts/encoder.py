@@ -1,13 +1,11 @@
 """From a prompt to the token ids that the model sees."""
 
-import operator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import takewhile
 from typing import NamedTuple
 
 from handler_core.errors import RequestError
-from handler_core.models.vocabulary import Vocabulary
+from handler_core.models.vocabulary import Vocabulary, shared_length
 from handler_core.prompts import NO_TEMPLATE, Chat, Prompt
 from handler_core.prompts.chat_template import ChatTemplate, Variables
 from handler_core.prompts.messages import valid_text
@@ -65,7 +63,7 @@ class PromptEncoder:
         else:
             start, _ = self._with_prefill(replace(prompt, prefill=prompt.prefill + text), variables)
             whole = self._encoded(start + (self.turn_format.after_answer if ends_turn else ""), [])
-        shared = sum(takewhile(bool, map(operator.eq, alone.ids, whole.ids)))
+        shared = shared_length(alone.ids, whole.ids)
         if isinstance(prompt, Chat):  # the template's last line breaks may be split otherwise before an answer
             decode = self.vocabulary.decode
             while shared < len(whole.ids) and decode(alone.ids).startswith(decode(whole.ids[: shared + 1])):

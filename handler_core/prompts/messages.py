@@ -46,7 +46,7 @@ def parse_message(raw: object, where: str) -> Message:
         raise RequestError("should be a {role, content} object", where)
     if raw.get("audio"):
         raise RequestError("is not supported", f"{where}.audio")
-    role = "system" if raw.get("role") == "developer" else "tool" if raw.get("role") == "function" else raw.get("role")
+    role = {"developer": "system", "function": "tool"}.get(str(raw.get("role")), raw.get("role"))
     if role not in ROLES:
         raise RequestError(f"should be one of {', '.join(ROLES)}", f"{where}.role")
     calls = raw.get("tool_calls") or ([raw["function_call"]] if raw.get("function_call") else [])

@@ -11,8 +11,7 @@ from handler_core.engine.types import Chunk
 from handler_core.models.vocabulary import Vocabulary
 from handler_core.prompts.messages import ToolCall, parse_tool_call
 from handler_core.replies import reasoning, tool_calls
-
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+from handler_core.replies.reasoning import REASONING_FIELDS
 
 
 @dataclass
@@ -119,7 +118,7 @@ class TemplateParser:
                 if event["field"] == "tool_calls":
                     parts.calls += [_with_literals(call, self._tools) for call in _calls_of(event["value"])]
                     self._unparsed = ""
-            elif event["type"] == "region_chunk" and event["field"] in ("content", *_REASONING_FIELDS):
+            elif event["type"] == "region_chunk" and event["field"] in ("content", *REASONING_FIELDS):
                 self._unparsed = self._unparsed.partition(event["text"])[2]
                 text = event["text"].lstrip() if self._after_mark else self._spaces + event["text"]
                 words = text.rstrip()

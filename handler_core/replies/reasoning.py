@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 OPEN, CLOSE = "<think>", "</think>"
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # of a message: each template reads one of these
 
 
 class Split(NamedTuple):

@@ -76,8 +76,10 @@ class TurnFormat:
     def mark_ids(self) -> frozenset[int]:
         """The special tokens that the parser must see, although the text leaves them out."""
         special = self.vocabulary.special_ids
-        if self.response_template_is_own or self.is_tagged:
-            return frozenset() if self.is_tagged else special
+        if self.is_tagged:
+            return frozenset()
+        if self.response_template_is_own:
+            return special
         patterns = repr(self._response_template(has_tools=True)).replace("\\", "")
         return frozenset(id for id in special if self.vocabulary.piece(id) in patterns)
 
@@ -95,7 +97,7 @@ class TurnFormat:
     def parser(self, request: Request, tools: list[Any], *, is_call: bool = False) -> Parser:
         """Under a grammar the reply is all answer, or with `is_call` all one call's JSON."""
         if request.grammar or self.is_tagged:
-            in_reasoning = request.starts_in_reasoning and not request.grammar
+            in_reasoning = request.opens_with_reasoning
             return TagParser(in_reasoning=in_reasoning, has_tools=bool(tools), is_call=is_call)
         if self.response_template_is_own:
             prompt = self.vocabulary.decode(request.prompt_ids)

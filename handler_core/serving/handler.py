@@ -76,16 +76,16 @@ class HandlerCall(Call):
             raise RequestError("a handler cannot stream; the app's POST / can", "stream")
         self.inputs = read_inputs(body, core.profile, core.settings)
         self.requests = core.prepare_all(
-            [(each.prompt, each.parameters) for each in self.inputs],
+            [(given.prompt, given.parameters) for given in self.inputs],
             keep_end=core.profile.long_prompt == "keep_end",
-            score_prompt=any(each.options.decoder_input_details for each in self.inputs),
+            score_prompt=any(given.options.decoder_input_details for given in self.inputs),
         )
 
     def response(self, replies: list[Reply]) -> Any:
         inputs = [
-            each for each, request in zip(self.inputs, self.requests, strict=True) for _ in range(request.params.n)
+            given for given, request in zip(self.inputs, self.requests, strict=True) for _ in range(request.params.n)
         ]
-        items = [self._item(each, reply) for each, reply in zip(inputs, replies, strict=True)]
+        items = [self._item(given, reply) for given, reply in zip(inputs, replies, strict=True)]
         if self.profile.reply == "choices":
             return {"choices": items}
         if self.profile.reply == "pipeline" and self.inputs[0].is_one_of_several:
@@ -97,6 +97,17 @@ class HandlerCall(Call):
         text = given.echo + reply.text if given.options.return_full_text else reply.text
         return text.strip() if self.profile.strip else text
 
+    def remarks(self, given: HandlerInput, reply: Reply) -> dict[str, Any]:
+        """What a client should know before it uses the text."""
+        remarks: dict[str, Any] = {}
+        if (threshold := self.profile.abstain_below) is not None:
+            confidence = self._core.confidence(reply, given.prompt)
+            remarks = {"confidence": confidence, "abstain": confidence is None or confidence < threshold}
+        warnings = [given.warning] if given.warning else []
+        if reply.request.dropped_tokens and not reply.request.params.truncate:
+            warnings.append(f"The prompt was too long: its first {reply.request.dropped_tokens} tokens were dropped.")
+        return remarks | {"warning": " ".join(warnings)} if warnings else remarks
+
     def _item(self, given: HandlerInput, reply: Reply) -> dict[str, Any]:
         item: dict[str, Any] = {"generated_text": self.text(given, reply)}
         if self.profile.reply == "choices":
@@ -104,13 +115,7 @@ class HandlerCall(Call):
             item = {"message": message, "finish_reason": reply.finish_reason}
         if self.profile.reply == "pipeline" and given.conversation and given.options.return_full_text:
             item["generated_text"] = [*given.conversation, {"role": "assistant", "content": item["generated_text"]}]
-        if (threshold := self.profile.abstain_below) is not None:
-            confidence = self._core.confidence(reply, given.prompt)
-            item |= {"confidence": confidence, "abstain": confidence is None or confidence < threshold}
-        if given.warning:
-            item["warning"] = given.warning
-        if reply.request.dropped_tokens and not reply.request.params.truncate:
-            item["warning"] = f"The prompt was too long: its first {reply.request.dropped_tokens} tokens were dropped."
+        item |= self.remarks(given, reply)
         if given.options.details or given.options.decoder_input_details:
             item["details"] = tgi_format.full_details(reply)
         return item

@@ -56,6 +56,8 @@ def read_inputs(body: object, profile: Profile, limits: Limits) -> list[HandlerI
         items, is_list = _items(request, profile, limits)
         for item in items:
             given = _input(item, profile, limits)
+            if given.mode == "chat" and not given.chat.tools:  # OpenAI's clients put them beside the messages
+                given = replace(given, chat=replace(given.chat, tools=_tools(request.get("tools"))))
             echo = item if isinstance(item, str) else given.chat.prefill
             try:
                 prompt = render(given, profile.recipe)
@@ -80,7 +82,7 @@ def _items(request: Mapping[str, Any], profile: Profile, limits: Limits) -> tupl
     one = (
         not isinstance(inputs, list)
         or key == "messages"
-        or any(isinstance(each, Mapping) and "role" in each for each in inputs)
+        or any(isinstance(entry, Mapping) and "role" in entry for entry in inputs)
     )
     items = [inputs] if one else inputs
     limits.enforce("max_batch_items", len(items), key)

@@ -96,8 +96,10 @@ class ChatCall(_OpenAiCall):
         if options.add_generation_prompt == options.continue_final_message:
             raise RequestError("should be the opposite of continue_final_message", "add_generation_prompt")
         if options.continue_final_message:
-            if chat.messages[-1]["role"] != "assistant":
-                raise RequestError("needs a last message from the assistant", "continue_final_message")
+            if chat.messages[-1]["role"] != "assistant" or "tool_calls" in chat.messages[-1]:
+                raise RequestError(
+                    "needs a last message from the assistant, without tool calls", "continue_final_message"
+                )
             chat = chat.continued()
         if options.top_logprobs and not options.logprobs:
             raise RequestError("needs `logprobs: true`", "top_logprobs")
@@ -110,7 +112,7 @@ class ChatCall(_OpenAiCall):
         self._new_parser = partial(
             core.parser, self.requests[0], self._tools.offered, is_call=bool(self._tools.required)
         )
-        self._max_calls = None if options.parallel_tool_calls else 1
+        self._is_one_call_only = not options.parallel_tool_calls
         self._parsers: dict[int, Parser] = {}
         self._calls: Counter[int] = Counter()
 
@@ -118,7 +120,8 @@ class ChatCall(_OpenAiCall):
         if chunk.index not in self._parsers:
             self._parsers[chunk.index] = self._new_parser()
         parts = self._parsers[chunk.index].feed(chunk)
-        parts.calls = parts.calls[: self._max_calls and self._max_calls - self._calls[chunk.index]]
+        if self._is_one_call_only:
+            parts.calls = [] if self._calls[chunk.index] else parts.calls[:1]
         self._calls[chunk.index] += len(parts.calls)
         return parts
 
@@ -158,7 +161,7 @@ class CompletionCall(_OpenAiCall):
         super().__init__(core, options)
         prompts = read_prompts(fields.pop("prompt", None), core.settings)
         if options.suffix:
-            prompts = [core.encoder().infill(valid_text(each, "prompt"), options.suffix) for each in prompts]
+            prompts = [core.encoder().infill(valid_text(prompt, "prompt"), options.suffix) for prompt in prompts]
         self.prompt_only = options.echo and fields.get("max_tokens") == 0
         parameters = read_parameters(core, fields, options)
         if self.prompt_only:
@@ -189,7 +192,7 @@ class CompletionCall(_OpenAiCall):
         for token in tokens:
             own = self._vocabulary.token_bytes(token.id)
             own = next(
-                (each for each in (own, own.removeprefix(b" ")) if text.startswith(each, at)),
+                (spelling for spelling in (own, own.removeprefix(b" ")) if text.startswith(spelling, at)),
                 b"" if token.special else own,
             )
             at += len(own)

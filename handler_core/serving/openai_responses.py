@@ -131,9 +131,9 @@ def _as_chat(body: dict[str, Any]) -> dict[str, Any]:
         choice = {"type": "allowed_tools", "allowed_tools": choice | {"tools": [*map(_nested, choice["tools"])]}}
     return {name: value for name, value in body.items() if name not in (*_NEEDS_STATE, *_RENAMED, *_WITHOUT_EFFECT)} | {
         "messages": system + _messages([{"role": "user", "content": given}] if isinstance(given, str) else given),
-        "max_tokens": body.get("max_output_tokens"),
-        "response_format": wanted and wanted | {"json_schema": wanted},
-        "reasoning_effort": (body.get("reasoning") or {}).get("effort"),
+        "max_tokens": body.get("max_output_tokens", body.get("max_tokens")),
+        "response_format": wanted | {"json_schema": wanted} if wanted else body.get("response_format"),
+        "reasoning_effort": (body.get("reasoning") or {}).get("effort", body.get("reasoning_effort")),
         "tools": [*map(_nested, body.get("tools") or ())],
         "tool_choice": _nested(choice) if isinstance(choice, dict) else choice,
     }

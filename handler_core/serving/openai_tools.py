@@ -8,7 +8,7 @@ from typing import Any
 from handler_core.core import Core
 from handler_core.engine.types import Request
 from handler_core.errors import RequestError
-from handler_core.params import CONSTRAINTS
+from handler_core.params import constraints_in
 from handler_core.prompts import Chat
 from handler_core.prompts.messages import ToolCall
 from handler_core.replies import tool_calls
@@ -31,9 +31,9 @@ class Tools:
             case "none":
                 return cls([], [])
             case "required" | "any" if listed:
-                return cls(listed, [each["function"] for each in listed])
+                return cls(listed, [tool["function"] for tool in listed])
             case {"type": "function"}:
-                return cls(listed, [each["function"] for each in _named([choice], listed)])
+                return cls(listed, [tool["function"] for tool in _named([choice], listed)])
             case {
                 "type": "allowed_tools",
                 "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(named)},
@@ -45,7 +45,7 @@ class Tools:
         chat = replace(chat, tools=self.offered)
         if not self.required:
             return core.prepare(chat, parameters)
-        if chat.prefill or any(parameters.get(name) for name in CONSTRAINTS):
+        if chat.prefill or constraints_in(parameters):
             raise RequestError("cannot require a call beside a response format or the start of a reply", "tool_choice")
         # The grammar writes JSON, so the model's own opening tag helps only where it is trained on that.
         turn_format = core.encoder(core.prepare(chat, parameters).params.adapter).turn_format
@@ -85,7 +85,7 @@ def _is_function(tool: object) -> bool:
 
 
 def _named(choices: list[Any], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    by_name = {each["function"]["name"]: each for each in tools}
-    if not all(_is_function(each) and each["function"]["name"] in by_name for each in choices):
+    by_name = {tool["function"]["name"]: tool for tool in tools}
+    if not all(_is_function(choice) and choice["function"]["name"] in by_name for choice in choices):
         raise RequestError("should name a function in `tools`", "tool_choice")
-    return [by_name[each["function"]["name"]] for each in choices]
+    return [by_name[choice["function"]["name"]] for choice in choices]

@@ -97,6 +97,7 @@ class TgiCall(HandlerCall):
                 if chunk.finish:
                     details = tgi_format.details(reply) if given.options.details else None
                     events[-1] |= {"generated_text": self.text(given, reply), "details": details}
+                    events[-1] |= self.remarks(given, reply)
             yield events
 
 

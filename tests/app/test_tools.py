@@ -169,3 +169,23 @@ def test_the_stock_profile_answers_as_transformers_pipeline(inputs):
     parameters = {"max_new_tokens": 5, "do_sample": False, "suppress_tokens": list(range(259))}
     body = {"inputs": inputs, "parameters": {"generation_parameters": parameters}}
     assert handle(tiny_core(profile="stock"), body) == pipeline(inputs, **parameters)
+
+
+def test_the_handler_takes_tools_beside_messages(core):
+    request, options = {"messages": user("a"), "tools": TOOLS}, {"parameters": {"max_new_tokens": 8}}
+    assert handle(core, request | options) == handle(core, {"inputs": request} | options)
+    assert handle(core, request | options) != handle(core, {"messages": user("a")} | options)
+
+
+def test_a_streamed_reply_says_that_it_abstains(core, url, monkeypatch):
+    monkeypatch.setattr(core, "profile", core.profile.model_copy(update={"abstain_below": 0.99}))
+    body = {"inputs": "a", "parameters": {"max_new_tokens": 3}}
+    last = json.loads(httpx.post(url + "generate_stream", json=body).text.rpartition("data:")[2])
+    assert (last["abstain"], last["confidence"]) == (True, httpx.post(url + "generate", json=body).json()["confidence"])
+
+
+def test_a_tool_call_cannot_be_continued(client):
+    call = {"id": "a", "type": "function", "function": {"name": "time", "arguments": "{}"}}
+    with pytest.raises(openai.BadRequestError, match="without tool calls"):
+        messages = [*user("a"), {"role": "assistant", "tool_calls": [call]}]
+        chat(client, False, messages=messages, extra_body={"continue_final_message": True})

@@ -63,7 +63,7 @@ class KernelBatch:
             logit_rows += range(len(tokens) - span.logit_rows, len(tokens))
             start += len(span.slots)
         slots = np.concatenate([np.frombuffer(span.slots, np.int64) for span in spans])
-        contexts = Contexts(slots, *(np.array(each, np.int64) for each in (starts, positions, slot_mapping)))
+        contexts = Contexts(slots, *(np.array(numbers, np.int64) for numbers in (starts, positions, slot_mapping)))
         return cls(kv_cache, torch.tensor(tokens), torch.tensor(logit_rows, dtype=torch.long), contexts)
 
     @cached_property
@@ -92,7 +92,7 @@ class KernelBatch:
     ) -> Tensor:
         """Store this pass's keys and values, then attend. They come as [tokens, heads, size]."""
         size, (count, queries, _), keys = max(key.shape[-1], value.shape[-1]), query.shape, key.shape[1]
-        rows = torch.cat([pad(each, (0, size - each.shape[-1])) for each in (query, key, value)], 1).flatten(1)
+        rows = torch.cat([pad(states, (0, size - states.shape[-1])) for states in (query, key, value)], 1).flatten(1)
         heads = Heads(queries, keys, size, queries * size, (queries + keys) * size, float(scale), float(softcap or 0))
         output = rows.new_empty(count, queries, size)
         with running() as threads:

@@ -40,7 +40,7 @@ def instruction(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], 
     def define(emit: Callable[..., Any]) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             unpacked = zip(cgutils.unpack_tuple(builder, values[0]), signature.args[0], arguments, strict=True)
-            return emit(builder, *(context.cast(builder, *each) for each in unpacked))
+            return emit(builder, *(context.cast(builder, *argument) for argument in unpacked))
 
         def typed(context: Any, *given: Any) -> Any:
             return result(types.StarArgTuple.from_types(given)), generate

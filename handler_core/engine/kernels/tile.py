@@ -149,12 +149,12 @@ def _weights_of_pair(builder: Any, storage: Storage, pair: Any, column: Any, vec
         yield loaded(I32, 4)
     elif storage == Storage.BFLOAT16:
         both = loaded(I32, 4)
-        yield [builder.bitcast(builder.shl(each, constant(16, INTEGERS)), FLOATS) for each in both]
-        yield [builder.bitcast(builder.and_(each, constant(-65536, INTEGERS)), FLOATS) for each in both]
+        yield [builder.bitcast(builder.shl(words, constant(16, INTEGERS)), FLOATS) for words in both]
+        yield [builder.bitcast(builder.and_(words, constant(-65536, INTEGERS)), FLOATS) for words in both]
     else:
         for skip in (0, PANEL):
             if storage == Storage.FLOAT16:
-                yield [builder.fpext(each, FLOATS) for each in loaded(ir.HalfType(), 2, skip)]
+                yield [builder.fpext(halves, FLOATS) for halves in loaded(ir.HalfType(), 2, skip)]
             else:
                 yield loaded(F32, 4, skip)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from transformers import AttentionInterface
 
 from handler_core import compat
 from handler_core.engine.kv.attention import Batch, KVCache
@@ -45,7 +46,7 @@ class HfForward:
     """The model's own forward pass, with our attention function in the place of its own."""
 
     def __init__(self, model: Any, adapters: Adapters) -> None:
-        compat.register_attention(_ATTENTION, _attention)
+        AttentionInterface.register(_ATTENTION, _attention)
         self._model = model
         self._adapters = adapters
         self._selects_logits = "logits_to_keep" in compat.forward_arguments(model)
@@ -55,7 +56,7 @@ class HfForward:
         self._adapters.activate(adapter)
         config = self._model.config
         rows = batch.logit_rows.cpu() if self._is_sharded else batch.logit_rows  # these can index any device
-        own, config._attn_implementation = config._attn_implementation, _ATTENTION
+        original, config._attn_implementation = config._attn_implementation, _ATTENTION
         try:
             logits: Tensor = self._model(
                 input_ids=batch.tokens[None],
@@ -66,7 +67,7 @@ class HfForward:
                 **({"logits_to_keep": rows} if self._selects_logits else {}),
             ).logits[0]
         finally:
-            config._attn_implementation = own
+            config._attn_implementation = original
         return logits if self._selects_logits else logits[rows]
 
 

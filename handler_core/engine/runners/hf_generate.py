@@ -86,11 +86,11 @@ def _prefilled(
 @contextmanager
 def _without_own_defaults(model: Any) -> Iterator[None]:
     """The request's parameters hold the model's already, and `generate` would put back what a request turned off."""
-    own, model.generation_config = model.generation_config, GenerationConfig()
+    original, model.generation_config = model.generation_config, GenerationConfig()
     try:
         yield
     finally:
-        model.generation_config = own
+        model.generation_config = original
 
 
 @contextmanager

@@ -21,7 +21,8 @@ class FusedLinear:
             for linear, weight in zip(linears, self._weight.split(widths), strict=True):
                 linear.weight = nn.Parameter(weight, requires_grad=False)
         biases = [
-            self._weight.new_zeros(each.out_features) if each.bias is None else each.bias.data for each in linears
+            self._weight.new_zeros(linear.out_features) if linear.bias is None else linear.bias.data
+            for linear in linears
         ]
         self._bias = torch.cat(biases) if any(linear.bias is not None for linear in linears) else None
 

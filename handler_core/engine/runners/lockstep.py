@@ -47,25 +47,25 @@ class LockstepRunner:
     def run(self, spans: list[Span], adapter: Adapter | None) -> Tensor:
         self._adapters.activate(adapter)
         waiting = {span.owner: span for span in spans if span.owner and span.logit_rows}
-        own = [each for each in self._cohorts if each.adapter == adapter]
+        of_adapter = [cohort for cohort in self._cohorts if cohort.adapter == adapter]
         # A pass that fails leaves its caches half written, so they count again only afterwards.
         self._cohorts = [
-            each
-            for each in self._cohorts
-            if each.adapter != adapter and not all(one.finished for one, _ in each.members)
+            cohort
+            for cohort in self._cohorts
+            if cohort.adapter != adapter and not all(sequence.finished for sequence, _ in cohort.members)
         ]
         logits: dict[Sequence, Tensor] = {}
-        for cohort in own:
+        for cohort in of_adapter:
             rows = [
                 row
-                for row, (each, held) in enumerate(cohort.members)
-                if each in waiting and held == len(each.ids) - 1 and each.new_count
+                for row, (sequence, held) in enumerate(cohort.members)
+                if sequence in waiting and held == len(sequence.ids) - 1 and sequence.new_count
             ]
             if rows:
                 logits |= self._decode(cohort, rows)
-        for group in self._groups([span for each, span in waiting.items() if each not in logits]):
+        for group in self._groups([span for sequence, span in waiting.items() if sequence not in logits]):
             logits |= self._prefill(group, adapter)
-        return torch.cat([logits[each] for each in waiting]) if waiting else torch.empty(0)
+        return torch.cat([logits[sequence] for sequence in waiting]) if waiting else torch.empty(0)
 
     def _groups(self, spans: list[Span]) -> list[list[Span]]:
         """A prompt's samples and sets stay together. One that is scored needs more logits, and goes alone."""
@@ -74,7 +74,7 @@ class LockstepRunner:
             assert span.owner
             alike.setdefault(span.owner if span.scoring_rows else tuple(span.owner.ids), []).append(span)
         groups: list[list[list[Span]]] = []
-        for same in sorted(alike.values(), key=lambda each: (each[0].scoring_rows, len(each[0].slots))):
+        for same in sorted(alike.values(), key=lambda group: (group[0].scoring_rows, len(group[0].slots))):
             length, last = len(same[0].slots), groups[-1] if groups else None
             fits = last and not same[0].scoring_rows and (len(last) + 1) * length <= _MAX_PREFILL_TOKENS
             if last and fits and (self.pads or len(last[0][0].slots) == length):
@@ -85,11 +85,11 @@ class LockstepRunner:
 
     def _prefill(self, spans: list[Span], adapter: Adapter | None) -> dict[Sequence, Tensor]:
         sequences = [span.owner for span in spans if span.owner]
-        prompts = {ids: row for row, ids in enumerate(dict.fromkeys(tuple(each.ids) for each in sequences))}
+        prompts = {ids: row for row, ids in enumerate(dict.fromkeys(tuple(sequence.ids) for sequence in sequences))}
         width, device = max(map(len, prompts)), self._model.device
-        ids = torch.tensor([[0] * (width - len(each)) + [*each] for each in prompts], device=device)
-        mask = torch.tensor([[0] * (width - len(each)) + [1] * len(each) for each in prompts], device=device)
-        cohort = _Cohort([(each, len(each.ids)) for each in sequences], adapter, {}, mask)
+        ids = torch.tensor([[0] * (width - len(prompt)) + [*prompt] for prompt in prompts], device=device)
+        mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
+        cohort = _Cohort([(sequence, len(sequence.ids)) for sequence in sequences], adapter, {}, mask)
         wanted, size, parts = spans[0].logit_rows, self.chunk_tokens or width, []
         for start in range(0, width, size):
             end = min(start + size, width)
@@ -98,15 +98,15 @@ class LockstepRunner:
             parts += [chunk_logits] if rows_due > 0 else []
         logits = torch.cat(parts, 1)
         self._cohorts.append(cohort)
-        cohort.select(rows := [prompts[tuple(each.ids)] for each in sequences])
-        return {each: logits[row] for each, row in zip(sequences, rows, strict=True)}
+        cohort.select(rows := [prompts[tuple(sequence.ids)] for sequence in sequences])
+        return {sequence: logits[row] for sequence, row in zip(sequences, rows, strict=True)}
 
     def _decode(self, cohort: _Cohort, rows: list[int]) -> dict[Sequence, Tensor]:
         sequences = [cohort.members[row][0] for row in rows]
         cohort.select(rows)
-        cohort.members = [(each, len(each.ids)) for each in sequences]
+        cohort.members = [(sequence, len(sequence.ids)) for sequence in sequences]
         cohort.mask = torch.nn.functional.pad(cohort.mask, (0, 1), value=1)
-        logits = self._forward(cohort, cohort.mask.new_tensor([each.ids[-1:] for each in sequences]), 1)
+        logits = self._forward(cohort, cohort.mask.new_tensor([sequence.ids[-1:] for sequence in sequences]), 1)
         self._cohorts.append(cohort)
         return dict(zip(sequences, logits, strict=True))
 

@@ -47,11 +47,11 @@ class AvoidedReplies:
 
     def record(self, token: int) -> None:
         alternatives = self._probabilities
-        own = float(alternatives[token])
+        probability = float(alternatives[token])
         for other, node in self._tried.items():
             alternatives[other] *= node.left
         alternatives[token] = 0
-        self._steps.append((token, own, float(alternatives.sum())))
+        self._steps.append((token, probability, float(alternatives.sum())))
         self._node = self._tried.get(token)
 
     def exclude(self) -> bool:
@@ -60,9 +60,9 @@ class AvoidedReplies:
         for token, _, _ in self._steps:
             path.append(path[-1].children.setdefault(token, _Node()))
         left = 0.0
-        for node, (_, own, alternatives) in zip(reversed(path), reversed(self._steps), strict=False):
+        for node, (_, probability, alternatives) in zip(reversed(path), reversed(self._steps), strict=False):
             node.left = left
-            left = own * left + alternatives
+            left = probability * left + alternatives
         self._tokens_left -= len(self._steps)
         self._node, self._steps = self._root, []
         self.tries += 1

@@ -1,8 +1,6 @@
 """A small model that proposes a lone stream's next tokens. It draws with the reply's own noise, so they often agree."""
 
 from array import array
-from itertools import takewhile
-from operator import eq
 from typing import Any
 
 from handler_core.engine.kv.block_pool import RESERVED_SLOTS
@@ -11,6 +9,7 @@ from handler_core.engine.sampling.filters import Filters, apply_filters
 from handler_core.engine.sampling.gumbel import gumbel, noise_key
 from handler_core.engine.scheduler import Span
 from handler_core.engine.sequence import Sequence
+from handler_core.models.vocabulary import shared_length
 
 _ALLOWANCE = 0.03  # of the engine's time, which drafts may lose
 _MAX_CREDIT_STEPS = 10  # so that what one reply has saved is not lost on the next
@@ -36,7 +35,7 @@ class DraftModel:
         if self._credit <= 0 or not (self._token_seconds and sequence.new_count and room > 0 and fits):
             return []
         self._has_worked = True
-        del self._ids[min(sum(takewhile(bool, map(eq, self._ids, sequence.ids))), len(sequence.ids) - 1) :]
+        del self._ids[min(shared_length(self._ids, sequence.ids), len(sequence.ids) - 1) :]
         tokens = sequence.ids[len(self._ids) :]
         if len(tokens) > _CHUNK_TOKENS:
             self._run(tokens[:_CHUNK_TOKENS])

@@ -16,7 +16,7 @@ from handler_core.engine.sampling.grammar_cost import check_patterns, compiles_i
 from handler_core.engine.types import Grammar
 from handler_core.errors import LimitError, RequestError
 from handler_core.models.vocabulary import Vocabulary
-from handler_core.params import CONSTRAINTS, Params
+from handler_core.params import Params, constraints_in
 
 # Fuel bounds most of the work that one mask may take. Terse errors do not quote the text so far.
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
@@ -65,7 +65,7 @@ class Grammars:
 
     def compile(self, params: Params, prompt_ids: list[int]) -> Grammar | None:
         """The grammar that the parameters ask for. Runs on the caller's thread, so a slow one holds up nobody else."""
-        given = [name for name in CONSTRAINTS if getattr(params, name) not in (None, ())]
+        given = constraints_in(vars(params))
         if not given:
             return None
         if len(given) > 1:
@@ -119,7 +119,7 @@ def _sources(params: Params) -> Iterator[str]:
         # With free white space, a small model can fill its whole budget with it. Typed text may need some.
         fixed: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
         free: Any = {"whitespace_pattern": r"[ \t\r\n]{1,24}"}
-        yield from (LLMatcher.grammar_from_json_schema(params.json_schema, defaults=each) for each in (fixed, free))
+        yield from (LLMatcher.grammar_from_json_schema(params.json_schema, defaults=part) for part in (fixed, free))
     else:
         literals = (json.dumps(choice, ensure_ascii=False) for choice in params.choices)
         yield LLMatcher.grammar_from_lark("start: CHOICE\nCHOICE: " + " | ".join(literals))

@@ -16,14 +16,14 @@ def scored_tokens(logits: torch.Tensor, ids: list[int], sequence: Sequence) -> l
     for start in range(0, len(ids), _ROWS_PER_CHUNK):
         wanted = ids[start : start + _ROWS_PER_CHUNK]
         rows = logits[start : start + len(wanted)].float().log_softmax(-1)
-        own = rows.gather(-1, torch.tensor(wanted, device=rows.device)[:, None])[:, 0]
-        if own.isnan().any():
+        of_wanted = rows.gather(-1, torch.tensor(wanted, device=rows.device)[:, None])[:, 0]
+        if of_wanted.isnan().any():
             raise BrokenLogitsError()
         if sequence.request.distributions is not None:
             tokens += _with_distributions(rows, wanted, sequence, start)
             continue
-        best = [each.tolist() for each in top(rows, count)] if count else [[[]] * len(wanted)] * 2
-        for id, logprob, values, others in zip(wanted, own.tolist(), *best, strict=True):
+        best = [part.tolist() for part in top(rows, count)] if count else [[[]] * len(wanted)] * 2
+        for id, logprob, values, others in zip(wanted, of_wanted.tolist(), *best, strict=True):
             alternatives = tuple(Alternative(*label(other), value) for other, value in zip(others, values, strict=True))
             tokens.append(Token(*label(id), logprob, alternatives))
     return tokens
@@ -37,5 +37,8 @@ def _with_distributions(rows: torch.Tensor, ids: list[int], sequence: Sequence, 
     else:
         first = sequence.score_position + 1 - request.score_from + offset
         chosen = torch.tensor(among[first : first + len(ids)], dtype=torch.long, device=rows.device)
-    each = zip(ids, chosen.cpu().numpy(), rows.gather(-1, chosen).cpu().numpy(), strict=True)
-    return [TokenWithDistribution(*sequence.vocabulary.label(id), ids=own, logprobs=values) for id, own, values in each]
+    by_token = zip(ids, chosen.cpu().numpy(), rows.gather(-1, chosen).cpu().numpy(), strict=True)
+    return [
+        TokenWithDistribution(*sequence.vocabulary.label(id), ids=others, logprobs=values)
+        for id, others, values in by_token
+    ]

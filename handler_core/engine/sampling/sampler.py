@@ -87,7 +87,10 @@ def _process_row(logits: torch.Tensor, sequence: Sequence, token: SampledToken, 
 def _draw(candidates: Candidates, sequences: list[Sequence]) -> torch.Tensor:
     if candidates.ids.shape[-1] == 1:
         return candidates.ids[:, 0]
-    keys = [noise_key(each.seed, len(each.ids), each.avoided.tries if each.avoided else 0) for each in sequences]
+    keys = [
+        noise_key(sequence.seed, len(sequence.ids), sequence.avoided.tries if sequence.avoided else 0)
+        for sequence in sequences
+    ]
     winners = (candidates.scores + gumbel(keys, candidates.ids)).argmax(-1, keepdim=True)
     return candidates.ids.gather(-1, winners)[:, 0]
 
@@ -95,10 +98,10 @@ def _draw(candidates: Candidates, sequences: list[Sequence]) -> torch.Tensor:
 def _add_logprobs(
     logprobs: torch.Tensor, chosen: torch.Tensor, candidates: Candidates, members: list[tuple[Sequence, SampledToken]]
 ) -> None:
-    own = logprobs.gather(-1, chosen[:, None])[:, 0].tolist()
+    of_chosen = logprobs.gather(-1, chosen[:, None])[:, 0].tolist()
     for row, (sequence, token) in enumerate(members):
         if sequence.params.logprobs is not None:
-            token.logprob = own[row]
+            token.logprob = of_chosen[row]
             if sequence.constraint and (mask := sequence.constraint.mask) is not None:
                 forbidden = mask[: logprobs.shape[-1]].to(logprobs.device)
                 token.allowed_logprob = logprobs[row][~forbidden].logsumexp(-1).item()
