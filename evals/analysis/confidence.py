@@ -30,6 +30,8 @@ class Ranking:
     def of(cls, results: Results, name: str, score: str) -> "Ranking | None":
         """None unless its answers have a confidence, and are each right or wrong."""
         score = results.of_rows(score)
+        if results.scores[score].evidence == "faults":
+            return None
         outputs = [
             output for output in results.by_set[name] if not output.repeat and (output.error or score in output.scores)
         ]
@@ -53,8 +55,6 @@ class Ranking:
 
 
 def _rankings(results: Results, score: str) -> dict[str, Ranking]:
-    if results.scores[results.of_rows(score)].evidence == "faults":
-        return {}
     rankings = {name: Ranking.of(results, name, score) for name in results.set_names}
     return {name: ranking for name, ranking in rankings.items() if ranking and len(ranking.is_right) >= _MIN_ROWS}
 
@@ -78,7 +78,7 @@ def automation(results: Results, name: str, score: str, accuracy: float) -> Auto
         raise RequestError("is a share between 0 and 1, such as 0.95", "accuracy")
     if not results.is_finished:
         raise RequestError("needs a finished run, since short replies finish first", "accuracy")
-    if results.scores[results.of_rows(score)].evidence == "faults" or not (ranking := Ranking.of(results, name, score)):
+    if not (ranking := Ranking.of(results, name, score)):
         raise RequestError(
             f"needs a score that is right or wrong, and outputs with a confidence. {name} has no such {score}. "
             "Outputs of earlier releases have no confidence: run the set into a new folder.",
@@ -88,7 +88,7 @@ def automation(results: Results, name: str, score: str, accuracy: float) -> Auto
     if count := certified_count(ranking, accuracy):
         threshold = float(ranking.confidences[count - 1])
         message = (
-            f"Automate the answers of {name} with a confidence of {threshold:.4g} or more. They are {count / rows:.0%} "
+            f"Automate the answers of {name} with a confidence of {threshold} or more. They are {count / rows:.0%} "
             f"of the rows, and {promise}."
         )
         return Automation(name, accuracy, threshold, count / rows, None, message)

@@ -48,8 +48,12 @@ def weakness(results: Results, score: str, name: str) -> str:
         return 0
 
     firsts = [next(iter(answer.references), "") for answer in answers]
-    if scorer.info.evidence != "check" and all(firsts) and (own := fmean(value(at, firsts[at]) for at in places)) < 0.9:
-        return f"{score} does not fit this data: the references themselves score only {own:.2f}."
+    if (
+        scorer.info.evidence != "check"
+        and all(firsts)
+        and (references_mean := fmean(value(at, firsts[at]) for at in places)) < 0.9
+    ):
+        return f"{score} does not fit this data: the references themselves score only {references_mean:.2f}."
     mean = fmean(map(value, places))
     for control in _controls(answers, firsts, value):
         control_mean = fmean(value(at, control.reply(at)) for at in places)

@@ -24,7 +24,7 @@ def cheaper_set(results: Results, score: str, sides: dict[str, Side], leader: st
         if found and min(found.values()) <= _CHEAPER and max(found.values()) <= _DEARER
     ]
     for name in sorted(cheaper, key=lambda name: min(shares[name].values())):
-        alpha = ALPHA / len(cheaper) / results.looks
+        alpha = ALPHA / len(cheaper) / results.max_looks
         difference = sides[name].against(sides[leader], alpha=alpha)
         has_failed = (sides[name].failures > sides[leader].failures).any()
         if (

@@ -15,10 +15,16 @@ from handler_core.wording import Hint, counted, list_names
 WEAK_SCORER, REGRESSION, FAILURES, UNREADABLE = "weak_scorer", "regression", "failures", "unreadable"
 
 
-def doubts_about(results: Results, score: str, name: str, beaten: list[str]) -> list[Finding]:
+def doubts_about(
+    results: Results, score: str, name: str, beaten: list[str], baseline: str | None = None
+) -> list[Finding]:
     """`beaten` are the sets that this one is shown to beat. A finding on this set stands against shipping it."""
-    checks = (_weak_scorer, _regression, _failures, _unreadable)
-    return [found for check in checks for found in check(results, score, name, beaten)]
+    return [
+        *_weak_scorer(results, score, name, beaten),
+        *_regression(results, score, name, baseline or results.set_names[0]),
+        *_failures(results, score),
+        *_unreadable(results, score, name, beaten),
+    ]
 
 
 def regression_between(old: Results, new: Results, score: str, baseline: str, name: str) -> Iterator[Finding]:
@@ -48,8 +54,8 @@ def _weak_scorer(results: Results, score: str, name: str, beaten: list[str]) -> 
         )
 
 
-def _regression(results: Results, score: str, name: str, beaten: list[str]) -> Iterator[Finding]:
-    table, baseline = results.sign(score) * results.per_case(score), results.set_names[0]
+def _regression(results: Results, score: str, name: str, baseline: str) -> Iterator[Finding]:
+    table = results.sign(score) * results.per_case(score)
     if name != baseline and (lost := losses(results, table[name], table[baseline])):
         yield finding(
             results, REGRESSION, name, f"{name} has lost against {baseline}: {lost}.", _by_all_classes(results, score)
@@ -63,7 +69,7 @@ def _by_all_classes(results: Results, score: str) -> Hint:
     return Hint("See each slice", "by", tuple(results.slice_columns[:1]) or (None,), command=report)
 
 
-def _failures(results: Results, score: str, name: str, beaten: list[str]) -> Iterator[Finding]:
+def _failures(results: Results, score: str) -> Iterator[Finding]:
     failed = results.failures(score)
     for other in results.set_names:
         if count := int((failed[other].gt(failed.min(axis=1)) if len(failed.columns) > 1 else failed[other] > 0).sum()):

@@ -46,10 +46,10 @@ def findings_of(results: Results, score: str | None = None) -> list[Finding]:
             found.append(lack)
         checks = {
             COLLAPSE: "" if lack else _collapse(results, eval_set.name, score, references),
-            OVERFIT: _overfit(results, eval_set),
             DRIFT: _drift(results, eval_set),
         }
         found += [Finding(kind, eval_set.name, message) for kind, message in checks.items() if message]
+        found += filter(None, [_overfit(results, eval_set)])
         if message := _cut_off(results, eval_set):
             longest = max(output.new_tokens for output in results.by_set[eval_set.name])
             found.append(
@@ -151,11 +151,11 @@ def _cut_off(results: Results, eval_set: RunSet) -> str:
     )
 
 
-def _overfit(results: Results, eval_set: RunSet) -> str:
+def _overfit(results: Results, eval_set: RunSet) -> Finding | None:
     """Its held-out loss has risen since the best checkpoint, and its training loss has not."""
     checkpoint = eval_set.checkpoint
     if not (checkpoint and checkpoint.step and (loss := results.score_by("likelihood"))):
-        return ""
+        return None
     losses = results.per_case(loss)
     earlier = {
         other.name: other.checkpoint
@@ -163,17 +163,18 @@ def _overfit(results: Results, eval_set: RunSet) -> str:
         if other.checkpoint and 0 < (other.checkpoint.step or 0) < checkpoint.step
     }
     if not len(means := losses[list(earlier)].mean().dropna()):
-        return ""
+        return None
     best = means.idxmin()
     then, now = earlier[best].training_loss, checkpoint.training_loss
     both = losses[[eval_set.name, best]].dropna()
     rise = paired(both[eval_set.name], both[best])
     if then is None or now is None or now > then or rise.mean <= 0 or rise.p >= ALPHA:
-        return ""
-    return (
+        return None
+    claim = (
         f"{eval_set.name} is overfitted: since {best}, the training loss fell from {then:.3f} to {now:.3f}, "
         f"while the held-out loss rose from {both[best].mean():.3f} to {both[eval_set.name].mean():.3f}."
     )
+    return Finding(OVERFIT, eval_set.name, claim, Hint(f"Use {best}", "set", (best,)))
 
 
 def _drift(results: Results, eval_set: RunSet) -> str:

@@ -12,6 +12,8 @@ from evals.types.outputs import Output
 _MAX_GROUPS = 12
 _AS_GOOD = 0.05  # sets within this of the best are the best sets
 _EXAMPLES = 3
+_HABIT = 3  # rows with one confusion
+_RELIABLE = 2 / 3  # of the times that an answer is given confidently, it is right
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,9 @@ def _keys(results: Results, output: Output, score: str) -> list[tuple[str, str]]
         return [("field", f"{path} is wrong") for path in wrong]
     if output.faults:
         return [("reason", output.faults[0].replace("_", " "))]
-    is_own = results.scores[score].evidence in ("check", "unknown")  # other reasons quote the row, so none repeats
-    return [("reason", output.reasons.get(score, "") * is_own or "another answer")]
+    reasons_repeat = results.scores[score].evidence in ("check", "unknown")  # the others quote the row
+    reason = output.reasons.get(score) if reasons_repeat else None
+    return [("reason", reason or "another answer")]
 
 
 def answer_of(results: Results, output: Output, score: str) -> str:
@@ -104,7 +107,23 @@ def suspect_references(results: Results, score: str) -> list[Suspect]:
             if len({tuple(words(answer)) for answer in answers}) == 1:
                 confidence = min(output.confidence or 0 for output in outputs)
                 suspects.append(Suspect(id, case.references[0], answers[0], confidence, [*bars]))
-    return sorted(suspects, key=lambda suspect: -suspect.confidence)
+    habits = {id for name, bar in bars.items() for id in _habits(results, name, score, bar)}
+    return sorted((found for found in suspects if found.case_id not in habits), key=lambda found: -found.confidence)
+
+
+def _habits(results: Results, name: str, score: str, bar: float) -> list[str]:
+    """The rows of each confusion that recurs, where its answer is often wrong however confident. It is the model's."""
+    are_right: dict[str, list[bool]] = defaultdict(list)
+    confusions: dict[tuple[str, str], set[str]] = defaultdict(set)
+    for output in results.by_set[name]:
+        if score in output.scores and (references := results.cases[output.case_id].references):
+            answer = answer_of(results, output, score)
+            if (output.confidence or 0) >= bar:
+                are_right[answer].append(output.scores[score] == 1)
+            if not output.scores[score]:
+                confusions[references[0], answer].add(output.case_id)
+    doubtful = {answer for answer, outcomes in are_right.items() if np.mean(outcomes) < _RELIABLE}
+    return [id for (_, answer), ids in confusions.items() if len(ids) >= _HABIT and answer in doubtful for id in ids]
 
 
 def _confident(outputs: list[Output], score: str) -> float | None:

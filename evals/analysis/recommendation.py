@@ -162,12 +162,7 @@ def _by_votes(votes: list[Tally], results: Results) -> tuple[str, bool, str]:
         rates[tally.first].append(tally.rate.mean)
         rates[tally.second].append(1 - tally.rate.mean)
     leader = max(rates, key=lambda name: fmean(rates[name]))
-    beaten = [
-        loser
-        for tally in votes
-        for winner, loser in [(tally.first, tally.second) if tally.rate.mean > 0.5 else (tally.second, tally.first)]
-        if winner == leader and tally.p * len(votes) < ALPHA
-    ]
+    beaten = [tally.ranking[1] for tally in votes if tally.ranking[0] == leader and tally.p * len(votes) < ALPHA]
     by = "the judge, corrected by your votes" if any(tally.corrected for tally in votes) else "your blind votes"
     if beaten:
         parts = [f"Ship {leader}: by {by}, it is better than {list_names(beaten)}, {_SURE}."]

@@ -32,7 +32,7 @@ _OPEN_PHASES = {
     "scoring": "Its replies are not all scored.",
 }
 
-Show = Literal["all", "disagreements", "failures", "worse", "unclear"]
+Show = Literal["all", "disagreements", "failures", "worse", "unclear", "untrained"]
 
 
 @dataclass(frozen=True)
@@ -214,7 +214,7 @@ class Results:
         return scores_digest(self.outputs, self.score_named(None))
 
     @property
-    def looks(self) -> int:
+    def max_looks(self) -> int:
         """How often the run may have looked at its scores before it stopped."""
         return self.manifest.sequential.max_looks if self.manifest.sequential else 1
 
@@ -306,6 +306,8 @@ class Results:
         table, score = self.per_case(score).loc[self.asked], self.of_rows(score)
         if show == "unclear":
             return table[self.share(lambda output: score in output.unclear).loc[table.index].max(axis=1) > 0]
+        if show == "untrained":
+            return table.drop(index=[*self.manifest.train_overlap], errors="ignore")
         if show == "worse":
             losses = -self.sign(score) * table.sub(table[self.set_named(baseline).name], axis=0)
             return table[losses.max(axis=1) > 1e-9]

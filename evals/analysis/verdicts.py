@@ -119,7 +119,7 @@ class Standings:
         self.sides, self._sign = sides_of(results, score), results.sign(score)
         self._first, sequential = results.set_names[0], results.manifest.sequential
         self._against_first = {verdict.set: verdict for verdict in _against(results, score, self.sides, self._first)}
-        self._tests = max(1, math.comb(results.per_case(score).count().astype(bool).sum(), 2)) * results.looks
+        self._tests = max(1, math.comb(results.per_case(score).count().astype(bool).sum(), 2)) * results.max_looks
         self.dropped = sequential.dropped if sequential and score == results.score_named(None) else {}
 
     def beats(self, one: str, other: str) -> bool:
@@ -156,7 +156,7 @@ def within(
 
 def _against(results: Results, score: str, sides: dict[str, Side], baseline: str) -> list[Verdict]:
     pairs = [(side, sides[baseline]) for name, side in sides.items() if name != baseline]
-    return _verdicts(pairs, score, results.sign(score), results.looks)
+    return _verdicts(pairs, score, results.sign(score), results.max_looks)
 
 
 def between(
@@ -180,7 +180,7 @@ def between(
     pairs = {name: name for name in names if name in old.set_names and not baseline}
     pairs = pairs or dict.fromkeys(names, old.set_named(baseline).name)
     compared = [(after[name], before[base]) for name, base in pairs.items()]
-    return _verdicts(compared, score, new.sign(score), max(old.looks, new.looks))
+    return _verdicts(compared, score, new.sign(score), max(old.max_looks, new.max_looks))
 
 
 def left_out(old: Results, new: Results, verdicts: list[Verdict], names: list[str]) -> list[Note]:
@@ -222,15 +222,30 @@ def _in_both(values: pd.Series, others: pd.Series) -> Any:
     return pd.concat([values, others], axis=1).dropna().to_numpy().T
 
 
-def _verdicts(pairs: list[tuple[Side, Side]], score: str, sign: int, looks: int) -> list[Verdict]:
-    differences = [side.against(baseline, is_share=sign > 0, alpha=ALPHA / looks) for side, baseline in pairs]
-    adjusted = holm([min(1.0, difference.p * looks) for difference in differences])
+def _verdicts(pairs: list[tuple[Side, Side]], score: str, sign: int, max_looks: int) -> list[Verdict]:
+    differences = [side.against(baseline, is_share=sign > 0, alpha=ALPHA / max_looks) for side, baseline in pairs]
+    adjusted = holm([min(1.0, difference.p * max_looks) for difference in differences])
     verdicts = []
     for (side, baseline), difference, p in zip(pairs, differences, adjusted, strict=True):
         failed, baseline_failed = _in_both(side.failures, baseline.failures)
         new_failures, old_failures = int((failed > baseline_failed).sum()), int((failed < baseline_failed).sum())
         shared = _in_both(side.scores, baseline.scores), _in_both(side.texts, baseline.texts)
         is_same = all(len(one) and (one == other).all() for one, other in shared) and not (new_failures or old_failures)
-        figures = (score, difference, p, len(pairs), side.name, sign, bool(is_same), p < LEVEL)
-        verdicts.append(Verdict(side.label, baseline.label, *figures, new_failures, old_failures, baseline.name))
+        verdicts.append(
+            Verdict(
+                side.label,
+                baseline.label,
+                score,
+                difference,
+                p,
+                comparisons=len(pairs),
+                set=side.name,
+                sign=sign,
+                is_same=bool(is_same),
+                is_shown=p < LEVEL,
+                new_failures=new_failures,
+                old_failures=old_failures,
+                baseline_set=baseline.name,
+            )
+        )
     return verdicts

@@ -32,9 +32,9 @@ class Tally:
         if len(self.judged) < _MIN_VOTES_TO_CORRECT:
             return None
         votes, judged = zip(*self.judged, strict=True)
-        rate, own = corrected_rate(votes, judged, self.all_judged), estimate(self.points)
-        if rate.high - rate.low > own.high - own.low:  # with so few votes, the judge adds nothing
-            return replace(rate, mean=own.mean, low=own.low, high=own.high, p=sign_test(self.points))
+        rate, alone = corrected_rate(votes, judged, self.all_judged), estimate(self.points)
+        if rate.high - rate.low > alone.high - alone.low:  # with so few votes, the judge adds nothing
+            return replace(rate, mean=alone.mean, low=alone.low, high=alone.high, p=sign_test(self.points))
         return rate
 
     @property
@@ -44,6 +44,10 @@ class Tally:
     @property
     def p(self) -> float:
         return self.corrected.p if self.corrected else sign_test(self.points)
+
+    @property
+    def ranking(self) -> tuple[str, str]:
+        return (self.first, self.second) if self.rate.mean > 0.5 else (self.second, self.first)
 
     def __str__(self) -> str:
         votes = counted(len(self.points), "blind vote")
@@ -184,11 +188,12 @@ def _last_votes(results: Results) -> list[Vote]:
     votes = results.folder.votes()
     winners = {_pair_of_texts(vote): None if vote.winner is None else vote.texts[vote.winner] for vote in votes}
     last = {(vote.case_id, frozenset(zip(vote.sets, vote.keys, strict=True))): vote for vote in votes}
-    return [
-        vote.model_copy(update={"winner": None if text is None else vote.texts.index(text)})
-        for vote in last.values()
-        for text in [winners[_pair_of_texts(vote)]]
-    ]
+
+    def with_last_word(vote: Vote) -> Vote:
+        text = winners[_pair_of_texts(vote)]
+        return vote.model_copy(update={"winner": None if text is None else vote.texts.index(text)})
+
+    return [*map(with_last_word, last.values())]
 
 
 def _current_votes(results: Results) -> list[Vote]:

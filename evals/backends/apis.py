@@ -33,6 +33,17 @@ def stated_values(parameters: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in resolved.items() if name in stated}
 
 
+def handler_values(parameters: dict[str, Any]) -> dict[str, Any]:
+    """Our own servers also understand "sample, at your default temperature"."""
+    stated = stated_values(parameters)
+    return stated | {"do_sample": True} if parameters.get("do_sample") and "temperature" not in stated else stated
+
+
+def tool_fields(chat: Chat) -> dict[str, Any]:
+    tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in chat.tools]
+    return {"tools": tools} if tools else {}
+
+
 def generated_from(text: str, tokens: list[tuple[str | None, float | None]], **measures: Any) -> Generated:
     """`tokens` are the text and the logprob of each, as far as the server gives them."""
     known = [(piece or "", logprob) for piece, logprob in tokens if logprob is not None]
@@ -53,13 +64,15 @@ class OpenAiApi:
     def __init__(self, connection: Connection, model: str, listed: list[str]) -> None:
         self.model = model
         self._connection, self._listed = connection, listed
+        if BASE in listed and model != BASE:
+            self.revision = self.revision or "the named model"  # they asked the one that is named `base`
         self._refused: set[str] = set()  # fields of our own that the model turned out not to take
 
     def parameters(self, parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         """The body's fields, and warnings."""
         stated = self.completed(parameters)
         body = {"model": self.model, "max_tokens": _NEUTRAL["max_new_tokens"]} | self.adapter_fields(stated)
-        if schema := stated.pop("json_schema", None):
+        if (schema := stated.pop("json_schema", None)) is not None:
             body["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
         body |= self.constraint_fields(stated)
         warnings = []
@@ -77,7 +90,8 @@ class OpenAiApi:
         return {name: value for name, value in stated_values(parameters).items() if value or name not in _PENALTIES}
 
     def adapter_fields(self, stated: dict[str, Any]) -> dict[str, Any]:
-        name = stated.pop("adapter", BASE)
+        if (name := stated.pop("adapter", None)) is None:
+            return {}
         if name != BASE and self._listed and name not in self._listed:
             raise RequestError(f"the server has only {', '.join(self._listed[:20])}", "adapter")
         return {} if name == BASE and name not in self._listed else {"model": name}
@@ -89,7 +103,8 @@ class OpenAiApi:
     def ask_plainly(self, chat: Chat, parameters: dict[str, Any]) -> Generated:
         """As a client that states only these parameters, and leaves all others to the server."""
         body, _ = self.parameters(parameters)
-        kept = {name: value for name, value in body.items() if name not in self.parameters({})[0]}
+        unasked = self.parameters({})[0].keys() - {self.names.get(name) for name in stated_values(parameters)}
+        kept = {name: value for name, value in body.items() if name not in unasked}
         plain = {"model": self.model, "max_tokens": body["max_tokens"]} | kept
         return self.send("/v1/chat/completions", plain | chat_fields(chat))
 
@@ -160,17 +175,18 @@ class OpenAiApi:
 
 
 class HandlerLabApi(OpenAiApi):
-    names: ClassVar = same_names(*Params.model_fields) | OpenAiApi.names
+    names: ClassVar = same_names(*Params.model_fields, "do_sample") | OpenAiApi.names
     continues = True
     notes: ClassVar[list[str]] = []
 
+    def __init__(self, connection: Connection, model: str, listed: list[str]) -> None:
+        super().__init__(connection, model, [])  # an adapter is a parameter here, which the server checks
+
     def completed(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        return stated_values(parameters) | (
-            {"do_sample": True} if parameters.get("do_sample") and "temperature" not in parameters else {}
-        )
+        return handler_values(parameters)
 
     def adapter_fields(self, stated: dict[str, Any]) -> dict[str, Any]:
-        return {"do_sample": True} if stated.pop("do_sample", False) else {}
+        return {}
 
 
 class VllmApi(OpenAiApi):
@@ -263,9 +279,5 @@ def chat_fields(chat: Chat) -> dict[str, Any]:
         if message["role"] == "tool" and unanswered:
             message.setdefault("tool_call_id", unanswered.pop(0))
         messages.append(message)
-    fields: dict[str, Any] = {"messages": messages}
-    if chat.tools:
-        fields["tools"] = [
-            tool if "function" in tool else {"type": "function", "function": tool} for tool in chat.tools
-        ]
+    fields = {"messages": messages} | tool_fields(chat)
     return fields | {"continue_final_message": True, "add_generation_prompt": False} if chat.prefill else fields

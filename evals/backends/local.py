@@ -151,9 +151,9 @@ def _generated(core: Core, reply: Reply, task: Task) -> Generated:
 
 def _turn(core: Core, reply: Reply, task: Task) -> Turn:
     request = reply.request
-    if isinstance(task.prompt, str) or request.grammar or core.encoder(request.params.adapter).turn_format.is_tagged:
+    if isinstance(task.prompt, str) or request.grammar or not core.has_own_marks(request):
         # Under a grammar, the reply is all answer.
-        return Turn.parse(reply.text, in_reasoning=request.starts_in_reasoning and not request.grammar)
+        return Turn.parse(reply.text, in_reasoning=request.opens_with_reasoning)
     parts = core.parser(request, task.prompt.tools).feed(reply.as_chunk())
     is_thinking = bool(parts.reasoning or request.starts_in_reasoning) and not (parts.content or parts.calls)
     calls = [ToolCall(type="function", function=call["function"]) for call in parts.calls]

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from evals.backends.apis import OpenAiApi, cannot_carry, generated_from, same_names
+from evals.backends.apis import OpenAiApi, cannot_carry, generated_from, same_names, tool_fields
 from evals.types.outputs import Generated
 from handler_core.params import BASE
 from handler_core.prompts import Chat
@@ -55,7 +55,11 @@ class OllamaApi(OpenAiApi):
             finish_reason="length" if is_cut_off else "stop",
             prompt_tokens=reply.get("prompt_eval_count", 0),
             new_tokens=reply.get("eval_count", 0),
-            first_token={top["token"]: top["logprob"] for token in tokens[:1] for top in token.get("top_logprobs", ())},
+            first_token={
+                top["token"]: top["logprob"]
+                for token in tokens[:1]
+                for top in reversed(token.get("top_logprobs") or ())
+            },
             warnings=warnings,
         )
 
@@ -63,5 +67,4 @@ class OllamaApi(OpenAiApi):
 def _chat_fields(chat: Chat) -> dict[str, Any]:
     if chat.prefill:  # whether it goes on from one depends on its template
         raise cannot_carry("prefill")
-    tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in chat.tools]
-    return {"messages": chat.messages} | ({"tools": tools} if tools else {})
+    return {"messages": chat.messages} | tool_fields(chat)

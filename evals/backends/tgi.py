@@ -2,7 +2,14 @@
 
 from typing import Any, ClassVar
 
-from evals.backends.apis import OpenAiApi, cannot_carry, chat_fields, generated_from, same_names, stated_values
+from evals.backends.apis import (
+    OpenAiApi,
+    cannot_carry,
+    chat_fields,
+    generated_from,
+    handler_values,
+    same_names,
+)
 from evals.backends.http import Connection
 from evals.types.outputs import Generated, Turn
 from handler_core.errors import RequestError
@@ -21,10 +28,7 @@ class HandlerApi:
         self._connection = connection
 
     def parameters(self, parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-        stated = stated_values(parameters)
-        if parameters.get("do_sample") and "temperature" not in stated:
-            stated["do_sample"] = True
-        return stated | {"details": True, "return_full_text": False}, []
+        return handler_values(parameters) | {"details": True, "return_full_text": False}, []
 
     def generate(self, prompt: str | Chat, parameters: dict[str, Any], alternatives: int = 0) -> Generated:
         inputs: Any = prompt if isinstance(prompt, str) else prompt.with_prefill_as_message()

@@ -16,17 +16,12 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generating.cases, generating.run, generating.checkpoints, generating.tune):
-    app.command()(command)
-for review in (
-    reviewing.report,
-    reviewing.compare,
-    reviewing.rescore,
-    shipping.export,
-    shipping.verify,
-    shipping.dataset,
+for command in (
+    *(generating.cases, generating.run, generating.checkpoints, generating.tune),
+    *(reviewing.report, reviewing.compare, reviewing.rescore),
+    *(shipping.export, shipping.verify, shipping.dataset),
 ):
-    app.command()(review)
+    app.command()(command)
 
 
 def main() -> None:

@@ -11,6 +11,8 @@ from evals.datasets import promptfoo
 from evals.datasets.text import parse_yaml, read_text
 from handler_core.errors import RequestError
 
+_PATH_KEYS = ("data", "model", "base", "draft", "profile", "shots", "scorers", "train", "judge", "proposer")
+
 
 def read_mapping(path: Path) -> dict[str, Any]:
     """A YAML, TOML or JSON file, by its suffix."""
@@ -44,7 +46,7 @@ def _resolved(name: str, value: Any, folder: Path) -> Any:
     if isinstance(value, str) and name == "adapters":
         label, equals, source = value.rpartition("=")
         return f"{label}{equals}{_resolved('model', source, folder)}"
-    if isinstance(value, str) and name in ("data", "model", "base", "profile", "shots", "scorers", "train", "judge"):
+    if isinstance(value, str) and name in _PATH_KEYS:
         # A name that is no file there is a Hub id, or a built-in set, profile or scorer.
         file = re.sub(r":\w+$", "", value) if name in ("shots", "scorers") else value
         is_path = Path(file).suffix in (".py", ".jsonl", ".csv") or os.path.exists(folder / file)  # noqa: PTH110

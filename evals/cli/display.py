@@ -27,6 +27,7 @@ from evals.types.progress import Progress
 from handler_core.wording import as_flag, list_names
 
 _LOG_SECONDS = 15  # between progress lines, where there is no terminal to redraw
+_BREAKDOWNS = 5
 _COLUMNS_PER_TABLE = 5
 _GROUPS = 5
 _MAX_BREAKDOWN_COLUMNS = 6
@@ -83,7 +84,7 @@ def show_results(
         say(line, "bold")
     _show_summary(results, score)
     _show_insights(results, Insights(results, score, recommendation.leader))
-    for breakdown in breakdowns_of(results)[:_COLUMNS_PER_TABLE]:
+    for breakdown in breakdowns_of(results)[:_BREAKDOWNS]:
         if len(breakdown.table.columns) <= _MAX_BREAKDOWN_COLUMNS:  # the report has the others
             say(breakdown.title)
             _show_table(breakdown.cells)
@@ -116,8 +117,8 @@ def _show_insights(results: Results, insights: Insights) -> None:
     if insights.groups:
         say(f"What {insights.leader} gets wrong")
     for group in insights.groups[:_GROUPS]:
-        example = results.cases[group.case_ids[0]]
-        say(f"  {len(group.case_ids):,} × {group.label}, such as case {example.id}: {quoted(example.headline)}")
+        id = group.case_ids[0]
+        say(f"  {len(group.case_ids):,} × {group.label}, such as case {id}: {quoted(insights.excerpt(id))}")
     if insights.suspects:
         ids = list_names(suspect.case_id for suspect in insights.suspects)
         say(f"The best sets confidently disagree with these references, which the Eval tab can review: {ids}.")

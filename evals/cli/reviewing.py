@@ -38,6 +38,8 @@ def report(
 ) -> None:
     """Print a run's summary, and write it as one HTML file and as CSV; or give it as JSON, Markdown or JUnit."""
     results = Results(RunFolder(folder), as_flag)
+    if chosen and accuracy is None:
+        raise RequestError("names the set for --accuracy, so give that too", "--set")
     if accuracy is not None:
         name = results.set_named(chosen or recommend(results, score).leader).name
         results.automation = automation(results, name, results.score_named(score), accuracy)
@@ -91,7 +93,7 @@ def compare(
         beaten = [verdict.baseline_set] if verdict.outcome == "better" and not newer else []
         if newer:
             show_findings(regression_between(runs[0], runs[1], verdict.score, verdict.baseline_set, verdict.set))
-        doubts = doubts_about(runs[-1], verdict.score, verdict.set, beaten)
+        doubts = doubts_about(runs[-1], verdict.score, verdict.set, beaten, None if newer else verdict.baseline_set)
         show_findings(found for found in doubts if found.set == verdict.set)
     checks = []
     if margin is not None:

@@ -13,7 +13,7 @@ from evals.datasets.formats import Reading, Understood, is_stored_case, understa
 from evals.datasets.layouts import NAMES, layout_of
 from evals.datasets.options import ReadOptions
 from evals.datasets.paths import has
-from evals.datasets.row import LEFT_OUT, REFERENCE
+from evals.datasets.row import LEFT_OUT, OPTIONS, REFERENCE, SYSTEM, VERDICT
 from evals.datasets.rows import read_rows, rows_under
 from evals.datasets.text import Rows, display_name
 from evals.types.cases import Case
@@ -187,13 +187,13 @@ class _Reader:
         for name, role in self._found.roles.items():
             by_role[role].append(name)
         parts = max((row.parts for row in rows), key=len)
-        found: dict[str, Any] = {"options": by_role["options"]}
+        found: dict[str, Any] = {"options": by_role[OPTIONS]}
         if all({*row.parts} <= {*parts} and row.parts for row in rows):
             found["prompt"] = parts
-        if not (by_role["whether the reply is right"] or any(read.cases[0].follow_ups for read in self._rows)):
-            found["reference"] = by_role[REFERENCE] if by_role["options"] or not self._rows[0].readings else []
-        found |= {key: by_role[role][0] for key, role in (("id", "id"), ("system", "system prompt")) if by_role[role]}
-        answer_as = ways[0] if by_role["options"] and len(ways) == 1 else None
+        if not (by_role[VERDICT] or any(read.cases[0].follow_ups for read in self._rows)):
+            found["reference"] = by_role[REFERENCE] if by_role[OPTIONS] or not self._rows[0].readings else []
+        found |= {key: by_role[role][0] for key, role in (("id", "id"), ("system", SYSTEM)) if by_role[role]}
+        answer_as = ways[0] if by_role[OPTIONS] and len(ways) == 1 else None
         mapping = self._reading.mapping
         present = {  # a layout may name more than this file has
             role: [path for path in getattr(mapping, role) if fields_in(path) or self._any_row_has(path)]

@@ -64,7 +64,9 @@ def dataset_rows(name: str, subset: str | None, split: str | None, limits: Limit
 
 
 def _choose_split(splits: list[str], wanted: str | None, notes: list[Note]) -> str:
-    chosen = wanted or next((each for each in _USUAL_SPLITS if each in splits), splits[0] if len(splits) == 1 else None)
+    chosen = wanted or next(
+        (usual for usual in _USUAL_SPLITS if usual in splits), splits[0] if len(splits) == 1 else None
+    )
     if chosen not in splits:
         raise RequestError(f"The dataset has the splits {list_names(splits)}.", hint=Hint("Choose one", "split"))
     if not wanted:

@@ -8,7 +8,7 @@ from typing import Any
 
 from evals.datasets.cells import is_filled, parse_cell
 from evals.datasets.layouts import NAMES
-from evals.datasets.row import REFERENCE, Row
+from evals.datasets.row import OPTIONS, REFERENCE, Row
 from evals.types.cases import Case
 from evals.types.mapping import AnswerAs
 from evals.types.notes import Note
@@ -18,7 +18,6 @@ from handler_core.prompts.recipe import Recipe
 from handler_core.wording import Hint
 
 INSTRUCTION = "Answer with the letter of the correct option.\nAnswer:"
-_OPTIONS = "options"
 _PREFIXES = ("", "option_", "option", "choice_", "choice", "answer_", "answer", "op", "sol", "ending")
 _NUMBERINGS = (LETTERS.lower(), [str(n) for n in range(26)], [str(n) for n in range(1, 27)])
 _COLUMNS = [[prefix + mark for mark in marks] for prefix in _PREFIXES for marks in _NUMBERINGS]
@@ -52,7 +51,7 @@ class Choices:
 
     def _positions(self, answer: object) -> dict[str, int]:
         text = as_text(answer).strip()
-        folded = [each.strip().casefold() for each in self.texts]
+        folded = [option.strip().casefold() for option in self.texts]
         positions = {}
         if text in self.texts or text.casefold() in folded:
             positions["text"] = self.texts.index(text) if text in self.texts else folded.index(text.casefold())
@@ -88,13 +87,13 @@ def read_choices(row: Row, mapped: list[str]) -> Choices | None:
     name = None if len(mapped) > 1 else row.find(mapped or NAMES.options)
     choices = _from_value(_parsed(row.fields[name]), name) if name else None
     if name and choices:
-        row.take(REFERENCE if choices.marked_right else _OPTIONS, name)
+        row.take(REFERENCE if choices.marked_right else OPTIONS, name)
     else:
         choices = _from_columns(row, [mapped] if len(mapped) > 1 else _COLUMNS)
     if choices is None:
         return None
     if len(choices.texts) > len(LETTERS):
-        raise RequestError(f"there are {len(choices.texts)}, and only {len(LETTERS)} can be lettered", _OPTIONS)
+        raise RequestError(f"there are {len(choices.texts)}, and only {len(LETTERS)} can be lettered", OPTIONS)
     marks = [_MARKED.fullmatch(text) for text in choices.texts]
     if all(mark and mark[1].upper() == letter for mark, letter in zip(marks, LETTERS, strict=False)):
         choices.texts = [mark[2] for mark in marks if mark]
@@ -122,8 +121,8 @@ class AnswerReader:
             return [self._stated or "letter"], []
         ways: list[str] = [way for way in _WORDING if way in self._possible]
         if not ways:  # rows of several kinds: each takes its letter or its text, and bare numbers share one base
-            numbers = [each for each in self._seen if not each.keys() & {"letter", "text"}]
-            bases = [way for way in ("index0", "index1") if all(way in each for each in numbers)]
+            numbers = [seen for seen in self._seen if not seen.keys() & {"letter", "text"}]
+            bases = [way for way in ("index0", "index1") if all(way in number for number in numbers)]
             if not bases:
                 raise RequestError("Some answers count from 0, and others from 1. Write them all one way.")
             return ["letter", "text", *self._only(bases, numbers)], []
@@ -152,8 +151,8 @@ def _parsed(value: object) -> Any:
     if not isinstance(value, str):
         return value
     if value.lstrip().startswith(("[", "{")):
-        return parse_cell(value, _OPTIONS)
-    return [each.strip() for each in value.split("\n" if "\n" in value.strip() else "|") if each.strip()]
+        return parse_cell(value, OPTIONS)
+    return [piece.strip() for piece in value.split("\n" if "\n" in value.strip() else "|") if piece.strip()]
 
 
 def _from_value(value: Any, name: str) -> Choices | None:
@@ -167,9 +166,9 @@ def _from_value(value: Any, name: str) -> Choices | None:
         value, right = list(value), list(value.values())
     elif isinstance(value, dict):
         labels, value = [key for key in value if is_filled(value[key])], list(filter(is_filled, value.values()))
-    elif isinstance(value, list) and all(isinstance(each, dict) and "text" in each for each in value):
-        value, labels = [each["text"] for each in value], [each["label"] for each in value if "label" in each]
-    if not all(isinstance(each, list) for each in (value, labels, right)) or len(value) < 2:
+    elif isinstance(value, list) and all(isinstance(item, dict) and "text" in item for item in value):
+        value, labels = [item["text"] for item in value], [item["label"] for item in value if "label" in item]
+    if not all(isinstance(cell, list) for cell in (value, labels, right)) or len(value) < 2:
         return None
     if len(labels) not in (0, len(value)) or len(right) not in (0, len(value)):
         raise RequestError("has more or fewer labels than texts", name)
@@ -184,5 +183,5 @@ def _from_columns(row: Row, candidates: list[list[str]]) -> Choices | None:
             while present and not is_filled(row.fields[present[-1]]):
                 present.pop()
             if len(present) > 1:
-                return Choices([as_text(row.take(_OPTIONS, name)) for name in present])
+                return Choices([as_text(row.take(OPTIONS, name)) for name in present])
     return None

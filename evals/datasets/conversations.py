@@ -32,7 +32,7 @@ def read_conversation(raw: object) -> dict[str, Any]:
         if len(raw) > 1:
             raise RequestError(f"holds {len(raw)} conversations, and a row can have only one", "the prompt")
         raw = raw[0]
-    listed = [_message(each) for each in raw] if isinstance(raw, list) else raw
+    listed = [_message(entry) for entry in raw] if isinstance(raw, list) else raw
     messages = Chat.parse(listed).messages
     if messages[-1]["role"] != "assistant":
         return {"messages": messages}
@@ -60,7 +60,7 @@ def read_history(history: object) -> list[Message]:
         history = [{"role": role, "content": text} for pair in history for role, text in zip(roles, pair, strict=True)]
     if not isinstance(history, list) or not all(map(is_message, history)):
         raise RequestError("should be a list of [instruction, reply] pairs", "history")
-    return Chat.parse([_message(each) for each in history]).messages
+    return Chat.parse([_message(turn) for turn in history]).messages
 
 
 def split_rendered(text: str) -> tuple[str, str] | None:

@@ -14,7 +14,7 @@ from evals.datasets.layouts import NAMES, Layout
 from evals.datasets.options import ReadOptions
 from evals.datasets.paths import has, root_of
 from evals.datasets.references import read_assertions, read_references, read_tests, texts_of
-from evals.datasets.row import LEFT_OUT, PROMPT, REFERENCE, REPLIES, Row
+from evals.datasets.row import LEFT_OUT, PROMPT, PROMPT_AND_REFERENCE, REFERENCE, REPLIES, SYSTEM, Row
 from evals.datasets.user_turn import mapped_user_turn, read_user_turn
 from evals.types.cases import ID_FIELDS, Case, fields_of
 from evals.types.mapping import FieldMapping
@@ -172,8 +172,8 @@ def _own_prompts(row: Row, reading: Reading) -> list[Parts]:
         row.roles |= {name: "parameters" for name in row.fields if is_parameter(name) or name == "parameters"}
         request = row.fields | {"parameters": row.take_structure("parameters", "parameters")}
         return [
-            fields_of(each.prompt) | {"parameters": each.parameters}
-            for each in read_inputs(request, options.profile, row.limits)
+            fields_of(handler_input.prompt) | {"parameters": handler_input.parameters}
+            for handler_input in read_inputs(request, options.profile, row.limits)
         ]
     if (conversation := row.take_structure(PROMPT, *NAMES.conversations)) is not None:
         return [read_conversation(conversation)]
@@ -182,15 +182,15 @@ def _own_prompts(row: Row, reading: Reading) -> list[Parts]:
     chosen = row.fields.get("chosen")
     if isinstance(chosen, list) and len(chosen) > 1 and not isinstance(row.fields.get("prompt"), list):
         row.take(PROMPT, "prompt")  # DPO repeats it in the conversation
-        return [read_conversation(row.take("prompt and reference", "chosen"))]
+        return [read_conversation(row.take(PROMPT_AND_REFERENCE, "chosen"))]
     for name in (*NAMES.questions, "input"):
         if _is_conversation(row.fields.get(name)):
             return [read_conversation(row.take(PROMPT, name))]
-    if (instances := row.take_structure("prompt and reference", "instances")) is not None:
-        if not isinstance(instances, list) or not all(isinstance(each, dict) for each in instances):
+    if (instances := row.take_structure(PROMPT_AND_REFERENCE, "instances")) is not None:
+        if not isinstance(instances, list) or not all(isinstance(instance, dict) for instance in instances):
             raise RequestError("should be a list of {input, output} objects", "instances")
         row.take(PROMPT, *NAMES.instructions)
-        rows = [Row(row.fields | each, row.limits) for each in instances]
+        rows = [Row(row.fields | instance, row.limits) for instance in instances]
         return [read_user_turn(inner, mapping) | read_references(inner, None, FieldMapping()) for inner in rows]
     return [read_user_turn(row, mapping)]
 
@@ -259,7 +259,7 @@ def _completed(parts: Parts, row: Row, mapping: FieldMapping) -> Parts:
         else:
             parts["messages"] = read_history(history) if history else []
             parts["messages"] += [{"role": "user", "content": text}] if text else []
-    if system := row.take("system prompt", *_names(mapping.system, "system", "system_prompt")):
+    if system := row.take(SYSTEM, *_names(mapping.system, "system", "system_prompt")):
         if "messages" in parts:
             parts["messages"] = with_system(parts["messages"], valid_text(system, "system"))
         else:

@@ -34,7 +34,7 @@ def overlap(test: list[Case], train: list[Case]) -> dict[str, Overlap]:
     for case, words in zip(test, tested, strict=True):
         text = _without(words, frames)
         rare = sorted({*text.split()} & by_word.keys(), key=lambda word: (len(by_word[word]), word))[:_RARE_WORDS]
-        candidates = {each for word in rare for each in by_word[word][:_MAX_CANDIDATES]}
+        candidates = {candidate for word in rare for candidate in by_word[word][:_MAX_CANDIDATES]}
         near = process.extract_iter(text, candidates, scorer=fuzz.ratio, score_cutoff=_NEARLY)
         if text and text in texts:
             found[case.id] = "exactly"

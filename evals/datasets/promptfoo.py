@@ -40,18 +40,19 @@ def read_config(path: Path, limits: Limits, *, may_read_files: bool) -> Promptfo
     """None for a file that is none."""
     if path.suffix.lower() not in (".yaml", ".yml", ".json") or not path.is_file():
         return None
-    text = read_text(path)
+    notes: list[Note] = []
+    text = read_text(path, notes)
     if "tests" not in text or not ("prompts" in text or "defaultTest" in text):  # spares parsing most files twice
         return None
     limits.enforce("max_unpacked_bytes", YAML_GROWTH * len(text), "the file, once it is read")
     try:
-        document = limits.parse_json(text, path.name) if path.suffix.lower() == ".json" else parse_yaml(text)
+        document = limits.parse_json(text, path.name) if path.suffix.lower() == ".json" else parse_yaml(text, notes)
     except RequestError:  # the reader of rows says why
         return None
     if not is_config(document):
         return None
     try:
-        return _Reader(path.parent if may_read_files else None, limits).read(document)
+        return _Reader(path.parent if may_read_files else None, limits).read(document, notes)
     except (TypeError, AttributeError, KeyError):
         raise RequestError("is a promptfoo config whose prompts or tests have an unknown shape", path.name) from None
 
@@ -61,10 +62,10 @@ class _Reader:
     folder: Path | None  # None where no other file may be read
     limits: Limits
 
-    def read(self, document: dict[str, Any]) -> PromptfooConfig:
+    def read(self, document: dict[str, Any], notes: list[Note]) -> PromptfooConfig:
         if "scenarios" in document:
             raise RequestError("are not supported; write them as tests", "scenarios")
-        config, size = PromptfooConfig(), 0
+        config, size = PromptfooConfig(notes=notes), 0
         for number, (label, prompt) in enumerate(self._prompts(document.get("prompts") or []), 1):
             config.sets[label if label and label not in config.sets else f"prompt {number}"] = _recipe(prompt)
         for test in self._tests(document["tests"]):

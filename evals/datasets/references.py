@@ -6,7 +6,7 @@ from typing import Any
 from evals.datasets.cells import is_filled, parse_cell, texts_in_cell
 from evals.datasets.conversations import answer_of, is_message
 from evals.datasets.layouts import NAMES
-from evals.datasets.row import REFERENCE, Row
+from evals.datasets.row import REFERENCE, VERDICT, Row
 from evals.types.mapping import FieldMapping
 from handler_core.errors import RequestError
 from handler_core.prompts.fields import as_text, field_name
@@ -28,7 +28,8 @@ def read_references(row: Row, last_answer: str | None, mapping: FieldMapping) ->
         return _all_wanted(row, field_name(mapping.labels))
     if len(names := [*map(field_name, mapping.reference)]) == 1 and names[0] in (*NAMES.labels, *NAMES.topics):
         return _classes(row, names[0])
-    if not names and (last_answer or row.find(_REPLIES)) and _is_rejected(row):
+    has_reference = names or row.find(name for name in NAMES.answers if name not in _REPLIES)
+    if not has_reference and (last_answer or row.find(_REPLIES)) and _is_rejected(row):
         row.notes.append("A reply that is labelled false is no reference.")
         return {"references": []}
     fields = [[name] for name in names] or [NAMES.answers, ["correct_answers"]]
@@ -70,8 +71,8 @@ def texts_of(value: object) -> list[str]:
     """A list gives several right answers, unless it is a conversation or a list of objects."""
     if isinstance(value, list) and value and all(map(is_message, value)):
         return texts_of(value[-1])
-    if isinstance(value, list) and not all(isinstance(each, dict) and "answer_start" not in each for each in value):
-        return [text for each in value for text in texts_of(each)]
+    if isinstance(value, list) and not all(isinstance(item, dict) and "answer_start" not in item for item in value):
+        return [text for item in value for text in texts_of(item)]
     if isinstance(value, dict) and is_message(value) and {"content", "value", "tool_calls"} & value.keys():
         return texts_of(answer_of(value))
     if isinstance(value, dict) and "answer_start" in value:  # SQuAD
@@ -90,7 +91,7 @@ def read_tests(row: Row) -> tuple[str, list[str]]:
     asserts = row.take_structure("tests", "test_list")
     if asserts is None:
         return (row.take("tests", "test") or "") if isinstance(row.fields.get("test"), str) else "", []
-    if not isinstance(asserts, list) or not all(isinstance(each, str) for each in asserts):
+    if not isinstance(asserts, list) or not all(isinstance(statement, str) for statement in asserts):
         raise RequestError("should be a list of assert statements", "test_list")
     setup = texts_of(row.take("tests", "test_imports")) + texts_of(row.take("tests", "test_setup_code"))
     return "\n".join(setup + asserts), asserts
@@ -99,7 +100,7 @@ def read_tests(row: Row) -> tuple[str, list[str]]:
 def read_assertions(row: Row) -> list[dict[str, Any]]:
     """As promptfoo has them: an `assert` list, and `__expected` cells. The scorer checks their kinds."""
     listed = row.take_structure("assertions", "assert", "assertions") or []
-    if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
+    if not isinstance(listed, list) or not all(isinstance(assertion, dict) for assertion in listed):
         raise RequestError("should be a list of {type, value} objects", "assert")
     cells = [row.take("assertions", name) for name in row.fields if re.fullmatch(r"_expected\d*", name)]
     if assertions := listed + [_assertion_of(as_text(cell)) for cell in cells if cell is not None]:
@@ -136,5 +137,5 @@ def _is_rejected(row: Row) -> bool:
     name = row.find(["label", "kto_tag"])
     verdict = _VERDICTS.get(as_text(row.fields[name]).strip().lower()) if name else None
     if name and verdict is not None:
-        row.take("whether the reply is right", name)
+        row.take(VERDICT, name)
     return verdict is False

@@ -11,6 +11,8 @@ from handler_core.settings import Limits
 from handler_core.wording import list_names
 
 PROMPT, REFERENCE, REPLIES, LEFT_OUT = "prompt", "reference", "replies", "left out"
+VERDICT, SYSTEM, OPTIONS = "whether the reply is right", "system prompt", "options"
+PROMPT_AND_REFERENCE = "prompt and reference"
 
 
 class Row:

@@ -35,7 +35,10 @@ def read_rows(source: Path | list[Any], options: ReadOptions, limits: Limits, no
         return _given_rows(arrow.dataset_rows(str(source), options.subset, options.split, limits, notes), limits)
     if not source.exists() and (hub := _HUB_ID.fullmatch(source.as_posix())):
         return _given_rows(arrow.dataset_rows(hub[1], options.subset, options.split or hub[2], limits, notes), limits)
+    if options.subset:
+        notes.append(Note(f"Only a dataset has subsets, so {options.subset} was not used."))
     if suffix == ".parquet":
+        notes += _unused_split(options)
         return _given_rows(arrow.parquet_rows(source, limits), limits)
     if suffix in (".xlsx", ".xlsm"):
         return tables.xlsx_rows(source, options, limits, notes)
@@ -91,6 +94,7 @@ def _text_rows(text: str, suffix: str, name: str, options: ReadOptions, limits: 
         found = parse_yaml(text, notes)
         rows = found if isinstance(found, list) else [found] if found else []
         return _unwrapped(_given_rows(rows, limits), options, notes)
+    notes += _unused_split(options)
     if columns := options.mapping.columns:
         return tables.headless_rows(text, columns, notes)
     is_table = suffix in (".csv", ".tsv")
@@ -107,27 +111,38 @@ def _unwrapped(rows: Rows, options: ReadOptions, notes: list[Note]) -> Rows:
     """A file that is one object, and no row itself, may hold its rows in a list."""
     first = list(islice(rows, 2))
     whole = first[0][1] if len(first) == 1 else None
-    if not isinstance(whole, dict) or options.mapping.rows or layout_of([whole], options.mapping).mapping.rows:
+    chosen = _list_of_rows(whole, options) if isinstance(whole, dict) else None
+    if chosen != options.split:
+        notes += _unused_split(options)
+    if not (chosen and whole):
         return chain(first, rows)
-    lists = [name for name, value in whole.items() if isinstance(value, list) and value and _are_rows(value, options)]
-    if not lists or any(field_name(name) in options.header_names for name in whole if name not in lists):
-        return iter(first)
-    if len(lists) > 1 and options.split not in lists:
-        raise RequestError(
-            f"The file holds several lists of rows: {list_names(lists)}.", hint=Hint("Choose one", "split")
-        )
-    chosen = options.split if options.split in lists else lists[0]
-    if field_name(chosen) in ("inputs", "instances"):
-        return iter(first)
     if others := [name for name in whole if name != chosen]:
         notes.append(Note(f"Read the rows under {chosen}. Not used: {list_names(others)}."))
     return enumerate(whole[chosen], 1)
 
 
+def _list_of_rows(whole: dict[str, Any], options: ReadOptions) -> str | None:
+    if options.mapping.rows or layout_of([whole], options.mapping).mapping.rows:
+        return None
+    lists = [name for name, value in whole.items() if isinstance(value, list) and value and _are_rows(value, options)]
+    if not lists or any(field_name(name) in options.header_names for name in whole if name not in lists):
+        return None
+    if len(lists) > 1 and options.split not in lists:
+        raise RequestError(
+            f"The file holds several lists of rows: {list_names(lists)}.", hint=Hint("Choose one", "split")
+        )
+    chosen = options.split if options.split in lists else lists[0]
+    return None if field_name(chosen) in ("inputs", "instances") else chosen
+
+
+def _unused_split(options: ReadOptions) -> list[Note]:
+    return [Note(f"The file has no split {options.split}, so all its rows were read.")] if options.split else []
+
+
 def _are_rows(values: list[Any], options: ReadOptions) -> bool:
     names = {*options.header_names, "vars"}
     return (
-        all(isinstance(each, dict) for each in values)
+        all(isinstance(item, dict) for item in values)
         and "role" not in values[0]
         and any(field_name(name) in names for name in values[0])
     )

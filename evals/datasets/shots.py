@@ -34,7 +34,7 @@ class Shots:
             notes.append(
                 Note(f"The first {count} rows with a reference are few-shot examples, and are left out: {ids}.")
             )
-        shown = {_question(case) for each in sets for case in self.cases_for(each)}
+        shown = {_question(case) for eval_set in sets for case in self.cases_for(eval_set)}
         left = [case for case in cases if _question(case) not in shown] if shown else cases
         if (repeated := len(cases) - len(left) - count) > 0:
             notes.append(
@@ -63,8 +63,8 @@ class Shots:
             source, count = shots, None
         elif not self.may_read_files:
             raise RequestError("from the web, give a number of the data's own rows, or the examples as rows")
-        elif counted := re.fullmatch(r"(.+):([1-9]\d{0,5})", shots):
-            source, count = Path(counted[1]), int(counted[2])
+        elif with_count := re.fullmatch(r"(.+):([1-9]\d{0,5})", shots):
+            source, count = Path(with_count[1]), int(with_count[2])
         else:
             source, count = Path(shots), None
         options = replace(
@@ -88,7 +88,7 @@ class Shots:
 
 
 def own_rows_needed(sets: list[EvalSet]) -> int:
-    count = max((each.shots for each in sets if isinstance(each.shots, int)), default=0)
+    count = max((eval_set.shots for eval_set in sets if isinstance(eval_set.shots, int)), default=0)
     if count > MAX_SHOTS:
         raise RequestError(f"a prompt takes at most {MAX_SHOTS} examples", "shots")
     return count

@@ -107,7 +107,7 @@ def xlsx_rows(path: Path, options: ReadOptions, limits: Limits, notes: list[Note
     try:
         with zipfile.ZipFile(path) as archive:
             limits.enforce(
-                "max_unpacked_bytes", sum(each.file_size for each in archive.infolist()), "the unpacked file"
+                "max_unpacked_bytes", sum(member.file_size for member in archive.infolist()), "the unpacked file"
             )
         book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
         if sheet and sheet not in book.sheetnames:
@@ -121,7 +121,7 @@ def xlsx_rows(path: Path, options: ReadOptions, limits: Limits, notes: list[Note
         if not found:
             raise no_header(path.name, ",".join(next(chain(*tops.values()), [])), names)
         name, above = next(iter(found.items()))
-        if others := [each for each in book.sheetnames if each != name and not sheet]:
+        if others := [sheet_name for sheet_name in book.sheetnames if sheet_name != name and not sheet]:
             notes.append(Note(f"Read the sheet {name}, and not {list_names(others)}.", Hint("Choose another", "split")))
         records = islice(enumerate(_cells(book[name], limits), 1), above, None)
         yield from _under_columns(records, columns, notes) if columns else _under_header(records, "")

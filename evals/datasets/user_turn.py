@@ -8,7 +8,7 @@ from evals.datasets.cells import as_prose, is_filled, is_list_of_texts
 from evals.datasets.conversations import split_rendered
 from evals.datasets.layouts import NAMES, PROMPT_NAMES
 from evals.datasets.paths import lists_of_rows
-from evals.datasets.row import LEFT_OUT, PROMPT, Row
+from evals.datasets.row import LEFT_OUT, PROMPT, PROMPT_AND_REFERENCE, Row
 from evals.types.mapping import FieldMapping
 from handler_core.errors import RequestError
 from handler_core.prompts.fields import as_text, field_name, fields_in, fill
@@ -81,7 +81,7 @@ def _repeated_parts(row: Row, texts: dict[str, str]) -> list[str]:
 def _holds_words(text: str, part: str) -> bool:
     """`ate` is not in `Translate`."""
     edges = (before[-1:] + after[:1] for before, after in pairwise(text.split(part.strip())))
-    return any(not re.search(r"[A-Za-z\d]", each) for each in edges)
+    return any(not re.search(r"[A-Za-z\d]", edge) for edge in edges)
 
 
 def _rendered_chat(row: Row, names: list[str]) -> dict[str, Any] | None:
@@ -90,10 +90,10 @@ def _rendered_chat(row: Row, names: list[str]) -> dict[str, Any] | None:
     split = split_rendered(row.fields[name]) if name and isinstance(row.fields.get(name), str) else None
     if not name or not split:
         return None
-    other = row.find(each for each in (*NAMES.answers, *NAMES.labels) if each != name)
+    other = row.find(column for column in (*NAMES.answers, *NAMES.labels) if column != name)
     if other and as_text(row.fields[other]).strip() != split[1].strip():
         return None
-    row.take("prompt and reference", name)
+    row.take(PROMPT_AND_REFERENCE, name)
     row.notes.append(
         f"{name} holds a rendered chat: it is sent as raw text up to its last answer, which is the reference."
     )

@@ -1,5 +1,6 @@
 """Turns a set into something to deploy."""
 
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from evals.export.spec import ExportSpec
 from evals.export.weights import check_unchanged
 from evals.store.folder import StorageError
 from evals.types.notes import Note
+from handler_core.errors import RequestError
 
 __all__ = ["TARGETS", "ExportSpec", "export"]
 
@@ -31,6 +33,10 @@ def export(spec: ExportSpec, target: str, folder: Path) -> list[Note]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         return notes + (TARGETS | _WITH_WEIGHTS)[target](spec, folder)
+    except RequestError:  # so that the same folder can be named again
+        for path in folder.iterdir():
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        raise
     except OSError as error:
         raise StorageError(
             f"Cannot export to {folder.name}: {error.strerror}: {Path(error.filename or '').name}"

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,6 @@ import yaml
 
 from evals.analysis.summary import summary_of
 from evals.export.spec import ExportSpec
-from handler_core.models.fingerprints import LOCAL
 
 TEMPLATES = Path(__file__).with_name("templates")
 _templates = jinja2.Environment(loader=jinja2.FileSystemLoader(TEMPLATES), trim_blocks=True, keep_trailing_newline=True)
@@ -23,6 +23,10 @@ def write_file(file: Path, template: str, spec: ExportSpec, **values: Any) -> No
     file.write_text(_templates.get_template(template).render(values, card=card), encoding="utf-8", errors="replace")
 
 
+def edit_json(file: Path, change: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+    file.write_text(json.dumps(change(json.loads(file.read_bytes())), indent=2) + "\n", encoding="utf-8")
+
+
 def _card(spec: ExportSpec) -> dict[str, Any]:
     recipe = spec.recipe.model_dump(exclude={"examples"}, exclude_none=True) | {"mode": spec.mode}
     recipe |= {
@@ -30,14 +34,15 @@ def _card(spec: ExportSpec) -> dict[str, Any]:
     }
     card: dict[str, Any] = {"recipe": recipe | {"parameters": spec.parameters}, "scores": []}
     metadata: dict[str, Any] = {"tags": ["handler-lab"]}
-    if not spec.model.revision.startswith(LOCAL):
+    if spec.hub_revision is not None:
         metadata["base_model"] = spec.model.base or spec.model.model
     if results := spec.results:
         rows = {
             score: summary_of(results, score).loc[spec.chosen.name] for score in [*results.scores, *results.metrics]
         }
         card["scores"] = [(score, row) for score, row in rows.items() if not math.isnan(row["mean"])]
-        card["data"] = {"name": results.manifest.source, "rows": len(results.cases), "precision": spec.model.precision}
+        scored = {output.case_id for output in results.by_set[spec.chosen.name] if output.scores}
+        card["data"] = {"name": results.manifest.source, "rows": len(scored), "precision": spec.model.precision}
         metrics = [{"type": score, "value": round(float(row["mean"]), 4)} for score, row in card["scores"]]
         dataset = {"name": results.manifest.source, "type": results.manifest.source}
         result = {"task": {"type": "text-generation"}, "dataset": dataset, "metrics": metrics}

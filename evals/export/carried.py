@@ -45,16 +45,21 @@ class CarriedRecipe:
 
     def sent_by_client(self, case: Case) -> Chat:
         """Only what the server cannot know."""
-        recipe, own = self.spec.recipe, case.input.chat
-        messages = [message for message in own.messages if message["role"] != "system"]
+        recipe, row_chat = self.spec.recipe, case.input.chat
+        messages = [message for message in row_chat.messages if message["role"] != "system"]
         if recipe.template:
             is_carried = self.around_message is not None
             text = fill(f"{{{fields_in(recipe.template)[0]}}}" if is_carried else recipe.template, case.columns)
             earlier = messages[:-1] if messages and messages[-1]["role"] == "user" else messages
             messages = [*earlier, {"role": "user", "content": text}]
-        if recipe.system is None and own.messages and own.messages[0]["role"] == "system" and not self.spec.system:
-            messages = [own.messages[0], *messages]
-        return Chat(messages, "" if recipe.prefill is not None else own.prefill, own.tools)
+        if (
+            recipe.system is None
+            and row_chat.messages
+            and row_chat.messages[0]["role"] == "system"
+            and not self.spec.system
+        ):
+            messages = [row_chat.messages[0], *messages]
+        return Chat(messages, "" if recipe.prefill is not None else row_chat.prefill, row_chat.tools)
 
     def duties(self, lost_parameters: list[str]) -> dict[str, Any]:
         """What a client must send."""

@@ -7,7 +7,7 @@ import jinja2
 
 from evals.export.carried import MARK, CarriedRecipe
 from handler_core.errors import RequestError
-from handler_core.params import CONSTRAINTS
+from handler_core.params import constraints_in
 from handler_core.prompts import Chat
 from handler_core.prompts.messages import Message
 from handler_core.wording import Hint
@@ -28,7 +28,7 @@ def evaluated_text(encoder: "PromptEncoder", prompt: str | Chat, parameters: dic
     """All that the model saw, special tokens too."""
     if isinstance(prompt, str):
         return encoder.vocabulary.tokenizer.decode(encoder.vocabulary.start_ids) + prompt
-    is_constrained = any(parameters.get(name) for name in CONSTRAINTS)
+    is_constrained = bool(constraints_in(parameters))
     return encoder.chat_text(prompt, parameters.get("chat_template_kwargs", {}), is_constrained=is_constrained)[0]
 
 
@@ -67,10 +67,10 @@ def _wrapped(carried: CarriedRecipe, tokenizer: Any, wanted: str) -> list[str]:
     system = [message for message in prompt.messages if message["role"] == "system"]
     examples = prompt.messages[len(system) : -1]
     if system or examples or recipe.system is not None:
-        own = "messages[:1]" if recipe.system is None else _literal(system)
+        first_message = "messages[:1]" if recipe.system is None else _literal(system)
         lines.append(
             f"{{%- if messages[0]['role'] == 'system' %}}"
-            f"{{%- set messages = {own} + {_literal(examples)} + messages[1:] %}}"
+            f"{{%- set messages = {first_message} + {_literal(examples)} + messages[1:] %}}"
             f"{{%- else %}}{{%- set messages = {_literal(system + examples)} + messages %}}{{%- endif %}}\n"
         )
     own_template = tokenizer.get_chat_template()

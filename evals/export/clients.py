@@ -85,14 +85,15 @@ class FolderClient:
         from handler_core.core import Core
 
         self._carried = carried
-        weights: dict[str, Any] = {
+        settings: dict[str, Any] = {
             "model": str(folder),
             "revision": None,
             "base": None,
             "adapters": {},
             "quantization": None,
         }
-        self._backend = LocalBackend(Core(Settings.read(dtype=carried.spec.model.dtype).model_copy(update=weights)))
+        settings |= {"profile": "default", "trust_remote_code": carried.spec.chosen.origin.trust_remote_code}
+        self._backend = LocalBackend(Core(Settings.read(dtype=carried.spec.model.dtype).model_copy(update=settings)))
         self._duties = {name: carried.spec.parameters[name] for name in ("stop",) if name in carried.spec.parameters}
 
     def ask(self, case: Case, parameters: dict[str, Any]) -> Generated:

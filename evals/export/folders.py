@@ -11,7 +11,6 @@ from evals.export.card import TEMPLATES, write_file
 from evals.export.spec import ExportSpec
 from evals.export.weights import folder_of, full_model
 from evals.types.notes import Note
-from handler_core.models.fingerprints import LOCAL
 from handler_core.prompts.fields import fields_in
 from handler_core.wording import Hint
 
@@ -45,7 +44,7 @@ def write_endpoint(spec: ExportSpec, folder: Path) -> list[Note]:
         notes.append(
             Note("On a GPU, the container's transformers is too old for 8-bit weights, so there they stay as they are.")
         )
-    if spec.model.revision.startswith(LOCAL):
+    if spec.hub_revision is None:
         notes.append(
             Note(f"{full_model(spec)} is a local folder. Upload its files and these into one model repository.")
         )
@@ -59,7 +58,7 @@ def write_space(spec: ExportSpec, folder: Path) -> list[Note]:
     notes = _write_settings(
         spec, folder, {"space.py": "space.py.jinja", "README.md": "space.md.jinja", "Dockerfile": "Dockerfile.jinja"}
     )
-    if spec.model.revision.startswith(LOCAL):
+    if spec.hub_revision is None:
         variable = "HANDLER_BASE" if spec.is_the_adapter else "HF_MODEL_ID"
         notes.append(
             Note(
@@ -95,9 +94,9 @@ def _write_settings(spec: ExportSpec, folder: Path, files: dict[str, str]) -> li
     local = folder_of(spec, full)
     values = {
         "model": str(local) if local and spec.with_weights else full,
-        "revision": "" if model.revision.startswith(LOCAL) else model.revision,
+        "revision": spec.hub_revision or "",
         "dtype": model.dtype,
-        "quantization": model.quantization if model.quantization in ("int8", "4bit") else None,
+        "quantization": spec.quantization,
         "trust_remote_code": spec.chosen.origin.trust_remote_code,
         # Python expressions: the adapter that is the model, and the one that the set picks by name.
         "tuned": _shipped(spec, model.model, folder / "tuned", notes) if spec.is_the_adapter else None,

@@ -17,7 +17,7 @@ from evals.export.spec import ExportSpec
 from evals.scorers import Sample, Scoring, runs_code
 from evals.types.outputs import Generated, Output
 from handler_core.errors import HandlerError, RequestError
-from handler_core.params import BASE, CONSTRAINTS, FILTERS, Params
+from handler_core.params import BASE, FILTERS, Params, constraints_in
 
 if TYPE_CHECKING:
     from evals.export.evaluated import EvaluatedModel
@@ -67,11 +67,11 @@ class Verifier:
             warning = by_lengths(plain)
             return Verification(len(plain), len(plain), None, True, [f"But: {warning.evidence}"] if warning else [])
         stated = self._served({name: getattr(self._params, name) for name in _SAMPLING} | {"temperature": 0})
-        renderings = self._client.rendered(self._cases[-1])
+        rendering = self._client.rendered(self._cases[-1])
         self._client.close()
         greedy = self._outputs if self._params.greedy else self._model.replies(self._cases, {"temperature": 0})
         pairs = list(zip(greedy, stated, strict=True))
-        diagnosis = self._of_prompts(plain, renderings) or by_endings(pairs) or self._of_replies(plain, pairs)
+        diagnosis = self._of_prompts(plain, rendering) or by_endings(pairs) or self._of_replies(plain, pairs)
         passed = diagnosis is None or diagnosis.cause == "precision"
         if passed and (scores := self._scores(served)):
             name, ours, theirs = scores
@@ -96,12 +96,14 @@ class Verifier:
         """No folder carries a constraint or a row's own parameters, so a plain client sends those too."""
         replies = []
         for case, output in zip(self._cases, self._outputs, strict=True):
-            constraint = {name: self._spec.parameters[name] for name in CONSTRAINTS if self._spec.parameters.get(name)}
-            own = constraint | self._spec.parameters_of(case)
-            unsent = [name for name, value in own.items() if not self._client.can_send(name, value)]
+            constraint = {name: self._spec.parameters[name] for name in constraints_in(self._spec.parameters)}
+            row_parameters = constraint | self._spec.parameters_of(case)
+            unsent = [name for name, value in row_parameters.items() if not self._client.can_send(name, value)]
             self._notes += [f"This server's API cannot carry {name}, so it was not sent." for name in unsent]
             length = output.new_tokens if self._params.greedy else self._params.max_new_tokens
-            sendable = {name: value for name, value in (stated | own).items() if self._client.can_send(name, value)}
+            sendable = {
+                name: value for name, value in (stated | row_parameters).items() if self._client.can_send(name, value)
+            }
             limit = {"max_new_tokens": length + _SPARE_TOKENS}
             replies.append((self._client.state if stated else self._client.ask)(case, sendable | limit))
         return replies
@@ -201,7 +203,9 @@ class Verifier:
         results = self._results
         specs = [spec for spec in results.manifest.spec.get("scorers", ()) if not runs_code(spec)]
         for name in (
-            name for name, info in results.scores.items() if not info.loads_model and info.evidence != "likelihood"
+            name
+            for name, info in results.scores.items()
+            if not info.loads_model and info.evidence not in ("likelihood", "unknown")
         ):
             with suppress(RequestError):
                 spec = next((spec for spec in specs if spec.partition(":")[0] == name), name)

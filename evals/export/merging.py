@@ -2,10 +2,13 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from evals.export.card import edit_json
 from evals.export.spec import ExportSpec
 from evals.export.weights import settings_of
 from evals.types.notes import Note
@@ -34,16 +37,14 @@ def save_merged(spec: ExportSpec, folder: Path) -> tuple[PromptEncoder, list[Not
     tokenizer = loaded.tokenizers[loaded.adapters.default]
     loaded.model.generation_config = type(loaded.model.generation_config)()  # ours is written afterwards
     loaded.model.to(dtype).save_pretrained(folder, max_shard_size="1GB")
-    _keep_layer_names(folder / "config.json", fetch(*base, "config.json"))
+    edit_json(folder / "config.json", partial(_with_layer_names, fetch(*base, "config.json")))
     tokenizer.save_pretrained(folder)
     if sentencepiece := fetch(*base, "tokenizer.model"):  # GGUF converters read this one
         shutil.copyfile(sentencepiece, folder / "tokenizer.model")
     return PromptEncoder(Vocabulary(tokenizer, loaded.model), settings), notes
 
 
-def _keep_layer_names(saved: Path, original: Path | None) -> None:
+def _with_layer_names(original: Path | None, config: dict[str, Any]) -> dict[str, Any]:
     """transformers 5 renames the kinds of layers, and llama.cpp's converter takes a name that it lacks for Mamba."""
-    config = json.loads(saved.read_bytes())
     names = json.loads(original.read_bytes()).get("layer_types") if original else None
-    if names and len(names) == len(config.get("layer_types") or ()):
-        saved.write_text(json.dumps(config | {"layer_types": names}, indent=2), encoding="utf-8")
+    return config | {"layer_types": names} if names and len(names) == len(config.get("layer_types") or ()) else config

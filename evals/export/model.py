@@ -1,13 +1,11 @@
 """An ordinary model folder, with the recipe in its chat template and none of our code."""
 
-import json
 import math
 import shlex
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from evals.export.card import write_file
+from evals.export.card import edit_json, write_file
 from evals.export.carried import CarriedRecipe
 from evals.export.chat_templates import jinja_template
 from evals.export.generation_config import save_generation_config
@@ -74,10 +72,6 @@ def context_of(spec: ExportSpec) -> int:
     outputs = spec.results.by_set[spec.chosen.name] if spec.results else []
     needed = max((output.prompt_tokens for output in outputs), default=0) + spec.parameters["max_new_tokens"]
     return min(spec.model.context or _LEAST_CONTEXT, max(_LEAST_CONTEXT, 2 ** math.ceil(math.log2(2 * needed))))
-
-
-def edit_json(file: Path, change: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
-    file.write_text(json.dumps(change(json.loads(file.read_bytes())), indent=2) + "\n", encoding="utf-8")
 
 
 def _for_version_4(config: dict[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from evals.runs.tasks import parameters_of
 from evals.types.cases import Case
 from evals.types.records import RunSet
 from handler_core.errors import RequestError
+from handler_core.models.fingerprints import LOCAL
 from handler_core.models.info import ModelInfo
 from handler_core.params import BASE, FILTERS, resolve
 from handler_core.prompts.fields import field_name, fields_in
@@ -44,6 +45,16 @@ class ExportSpec:
     def model(self) -> ModelInfo:
         assert self.chosen.info
         return self.chosen.info
+
+    @property
+    def hub_revision(self) -> str | None:
+        """None for a local folder."""
+        return None if self.model.revision.startswith(LOCAL) else self.model.revision
+
+    @property
+    def quantization(self) -> str | None:
+        """Ours. A model that is stored quantized needs no setting."""
+        return self.model.quantization if self.model.quantization in ("int8", "4bit") else None
 
     @cached_property
     def shared_parameters(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from evals.export.spec import ExportSpec
 from evals.types.notes import Note
 from handler_core.errors import RequestError
 from handler_core.models.adapter_files import base_model_of
-from handler_core.models.fingerprints import LOCAL, adapter_fingerprint, model_fingerprint
+from handler_core.models.fingerprints import adapter_fingerprint, model_fingerprint
 from handler_core.settings import Settings
 
 
@@ -34,7 +34,7 @@ def check_unchanged(spec: ExportSpec) -> list[Note]:
     for name, source in adapters:
         if adapter_fingerprint(_adapter_folder(spec, source)) != model.adapters[name]:
             raise _changed(source)
-    if not model.revision.startswith(LOCAL):  # the export pins a Hub model's commit
+    if spec.hub_revision is not None:  # the export pins a Hub model's commit
         return []
     name = full_model(spec)
     folder = folder_of(spec, name)
@@ -65,7 +65,7 @@ def _changed(source: str) -> RequestError:
 def settings_of(spec: ExportSpec) -> Settings:
     """Those that load the evaluated weights, and no others."""
     model, full = spec.model, full_model(spec)
-    base, revision = str(folder_of(spec, full) or full), None if model.revision.startswith(LOCAL) else model.revision
+    base, revision = str(folder_of(spec, full) or full), spec.hub_revision
     source = model.model if spec.is_the_adapter else spec.adapter[1] if spec.adapter else None
     weights: dict[str, Any] = {"model": base, "revision": revision, "base": None, "base_revision": None}
     if source:
@@ -75,6 +75,5 @@ def settings_of(spec: ExportSpec) -> Settings:
             "base": base,
             "base_revision": revision,
         }
-    quantization = model.quantization if model.quantization in ("int8", "4bit") else None
     others = {"adapters": {}, "profile": "default", "trust_remote_code": spec.chosen.origin.trust_remote_code}
-    return Settings.read(dtype=model.dtype).model_copy(update=weights | others | {"quantization": quantization})
+    return Settings.read(dtype=model.dtype).model_copy(update=weights | others | {"quantization": spec.quantization})

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -55,9 +56,19 @@ def _corrected(cases: list[Case], fields: list[str]) -> list[Row]:
     return [
         case.columns
         if case.file_references is None
-        else case.columns | {field: case.references if len(case.references) > 1 else case.references[0]}
+        else case.columns | {field: _as_cell(case.references, case.columns.get(field))}
         for case in cases
     ]
+
+
+def _as_cell(references: list[str], old: Any) -> Any:
+    """Of the old cell's type where that can hold it, since a dataset's column has one."""
+    if isinstance(old, list) or len(references) > 1:
+        return references
+    with suppress(ValueError):
+        if type(old) in (int, float) and str(number := type(old)(references[0])) == references[0]:
+            return number
+    return references[0]
 
 
 def _preferences(results: Results, name: str, recipe: Recipe) -> Iterator[Row]:

@@ -62,9 +62,15 @@ def write_csv(results: Results, path: Path, score: str | None = None) -> None:
             writer.writerow(map(_escape_formula, row.values()))
 
 
-def write_report(results: Results, path: Path, *shown: Any) -> None:
-    """`shown` are the further arguments of `report`."""
-    path.write_text(report(results, *shown), encoding="utf-8", errors="replace")
+def write_report(
+    results: Results,
+    path: Path,
+    score: str | None = None,
+    baseline: str | None = None,
+    by: str | None = None,
+    listed: list[str] | None = None,
+) -> None:
+    path.write_text(report(results, score, baseline, by, listed), encoding="utf-8", errors="replace")
 
 
 def write_preferences(results: Results, path: Path) -> None:

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import pandas as pd
+from rapidfuzz.distance import Prefix
 
 from evals.analysis.confidence import accuracy_by_coverage, confidence_notes
 from evals.analysis.mistakes import groups_of, suspect_references
@@ -22,6 +23,16 @@ class Insights:
             "Accuracy among the most confident answers", accuracy_by_coverage(results, score), False
         )
         self.confidence_notes = confidence_notes(results, score)
+
+    def excerpt(self, case_id: str) -> str:
+        """A row's prompt without the lines that all rows start with, such as few-shot examples."""
+        return self._results.cases[case_id].headline[self._shared_start :]
+
+    @cached_property
+    def _shared_start(self) -> int:
+        headlines = [case.headline for case in self._results.cases.values()]
+        first, last = min(headlines), max(headlines)  # what these two share, all do
+        return first.rfind("\n", 0, Prefix.similarity(first, last)) + 1 if first != last else 0
 
     @cached_property
     def winning_prompt(self) -> str:

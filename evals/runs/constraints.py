@@ -6,13 +6,13 @@ from typing import Any
 
 from genson import SchemaBuilder
 
-from evals.scorers import numbers, structure
+from evals.scorers import choice, numbers, structure
 from evals.scorers.registry import references_of
 from evals.types.cases import Case
 from evals.types.records import RunSet
 from evals.types.sets import CLASSES, EvalSet
 from handler_core.errors import RequestError
-from handler_core.params import CONSTRAINTS
+from handler_core.params import constraints_in
 from handler_core.prompts.fields import fields_in
 from handler_core.wording import Hint
 
@@ -38,13 +38,15 @@ def with_classes(eval_set: EvalSet, classes: list[str], cases: list[Case]) -> Ev
 
 def constraint_of(eval_set: RunSet, classes: list[str], cases: list[Case]) -> dict[str, Any]:
     """The parameter that allows only answers of the kind that the file has."""
-    if taken := [name for name in CONSTRAINTS if name in eval_set.parameters]:
+    if taken := constraints_in(eval_set.parameters):
         raise RequestError(f"cannot be combined with {taken[0]}", "constrain")
     sent = cases[0].under(eval_set.recipe)
-    space = " " if ((sent.prompt or "") + sent.prefill)[-1:].strip() else ""
+    space = sent.space_before_answer
     references = [reference for case in cases for reference in references_of(case)]
     values = [value for reference in references for value in structure.whole_json(reference)]
-    if options := max(len(case.options) for case in cases):
+    counts = [choice.option_count(case) for case in cases if case.options or case.references]
+    if any(case.options for case in cases) or (counts and all(counts) and not classes):
+        options = max(counts)
         return {"choices": [space + letter for letter in ascii_uppercase[:options]]}
     if classes and any(len(case.labels or ()) > 1 for case in cases):
         either = f"(?:{'|'.join(map(re.escape, classes))})"

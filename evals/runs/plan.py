@@ -138,13 +138,13 @@ def make_plan(
 def _with_prompts(spec: Spec, prompts: dict[str, dict[str, str]]) -> Spec:
     """Each set that has no template of its own is tried with each of a config's prompts."""
     sets = {}
-    for eval_set in (given := spec.all_sets):
+    for eval_set in spec.all_sets:
         if eval_set.template or not prompts:
             sets[eval_set.name] = eval_set.values
             continue
         for label, recipe in prompts.items():
-            name = label if len(given) == 1 else eval_set.name if len(prompts) == 1 else f"{label}, {eval_set.name}"
-            sets[name] = recipe | eval_set.values
+            of_named_set = eval_set.name if len(prompts) == 1 else f"{label}, {eval_set.name}"
+            sets[of_named_set if spec.sets or spec.grid else label] = recipe | eval_set.values
     return spec.model_copy(update={"sets": sets, "grid": {}})
 
 

@@ -1,7 +1,5 @@
 """Scores a run's outputs again, without generating."""
 
-from string import ascii_uppercase
-
 from evals.context import EvalContext
 from evals.scorers import AUTO, Sample, Scoring, runs_code
 from evals.store.folder import RunFolder
@@ -18,7 +16,7 @@ def rescore(spec: Spec, context: EvalContext) -> None:
     with folder.locked():
         manifest, cases = folder.manifest(), folder.cases()
         # As in the plan, where checkpoints get the loss beside the scorers that were named.
-        has_loss = manifest.spec.get("checkpoints") and "loss" in manifest.scores
+        has_loss = manifest.compares_checkpoints and "loss" in manifest.scores
         scoring = Scoring.choose(
             [*(spec.scorers or [AUTO]), "loss"] if has_loss else spec.scorers,
             cases,
@@ -47,7 +45,8 @@ def rescore(spec: Spec, context: EvalContext) -> None:
         scoring.with_models([Sample(output, by_id[output.case_id], sets[output.set]) for output in outputs], context)
 
         state.phases.pop("scoring", None)
-        state.phases |= {"scoring": True} if scoring.loads_model else {}
+        if scoring.loads_model:
+            state.phases["scoring"] = True
         manifest.state, manifest.scores, manifest.judge = state, scoring.infos, spec.judge or ""
         manifest.notes = scoring.notes + [
             note for note in manifest.notes if note.kind not in ("scoring", "unapplied_checks")
@@ -66,8 +65,10 @@ def review(context: EvalContext, case_id: str, references: list[str] | None) -> 
             raise RequestError(f"This run has no case {case_id!r}.")
         if references is not None and not all(map(str.strip, references or [""])):
             raise RequestError("Type the answer first.")
-        if references and case.options and not {*references} <= {*ascii_uppercase[: len(case.options)]}:
+        if references and case.options and not {*references} <= {*case.letters}:
             raise RequestError("Type the letter of the right option.")
+        if "tests" in folder.manifest().scores:
+            raise RequestError("This run is scored by its tests, which a review does not run.")
         before = folder.reviews().get(case.key)
         folder.append(folder.reviews_file, Review(case_id=case_id, case_key=case.key, references=references))
     try:

@@ -80,6 +80,8 @@ def _tasks(case: Case, eval_set: RunSet, recipe: Recipe, repeats: int, run_seed:
     assert model
     if eval_set.replies:
         value = value_at(case.columns, eval_set.replies)
+        if isinstance(value, list) and value and all(map(is_message, value)):  # as in conversational DPO data
+            value = value[-1]
         text = None if value is None else answer_of(value) if is_message(value) else as_prose(value)
         yield from [Task(digest("replies", text), case.id, "", {"seed": 0}, stored_reply=text)] * repeats
         return

@@ -1,13 +1,13 @@
 """What an eval from the web may cost. Each check comes before the work that it bounds."""
 
 import json
-from math import prod
 
 from evals.scorers import Scoring
 from evals.scorers.judge import JudgeScorer
 from evals.scorers.registry import references_of
 from evals.types.cases import Case
 from evals.types.records import RunSet
+from evals.types.sets import count_sets
 from evals.types.spec import Spec
 from handler_core.prompts import characters_in
 from handler_core.settings import Limits
@@ -15,7 +15,7 @@ from handler_core.settings import Limits
 
 def check_sets(spec: Spec, limits: Limits) -> None:
     """Every set holds its own copy of what is common, and of its point of the grid."""
-    count = len(spec.sets) + (prod(map(len, spec.grid.values())) if spec.grid else 0)
+    count = count_sets(spec.sets, spec.grid)
     point = [max(map(len, map(json.dumps, values))) for values in spec.grid.values()]
     size = count * (len(json.dumps(spec.common)) + sum(point))
     limits.enforce("max_upload_bytes", min(size, 10**18), "sets times what they have in common")

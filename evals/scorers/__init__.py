@@ -132,9 +132,12 @@ class Scoring:
                     output.score_error = f"{name}: {outcome}"
                 elif isinstance(outcome, Score):
                     output.scores[name] = outcome.value
-                    output.reasons |= {name: outcome.reason} if outcome.reason else {}
-                    output.unclear += [name] if outcome.is_unclear else []
-                    output.details |= {} if outcome.detail is None else {name: outcome.detail}
+                    if outcome.reason:
+                        output.reasons[name] = outcome.reason
+                    if outcome.is_unclear:
+                        output.unclear.append(name)
+                    if outcome.detail is not None:
+                        output.details[name] = outcome.detail
 
 
 def _free_name(name: str, scorers: dict[str, Scorer]) -> str:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 from rapidfuzz.distance import Levenshtein
 
 from evals.datasets.references import THRESHOLDS
-from evals.scorers.structure import json_values, matches, same_json, schema_fault, whole_json
+from evals.scorers.structure import json_or_none, json_values, matches, same_json, schema_fault, whole_json
 from evals.scorers.types import Answer, Score, quoted
 from evals.types.cases import Case
 from handler_core.errors import LimitError, RequestError
@@ -154,7 +154,7 @@ def _checked(check: Assertion) -> Assertion:
         raise RequestError(f"{check.type} needs a value")
     if check.kind == "regex":
         matches("", check.text)
-    if check.kind.endswith("-json") and check.value and not isinstance(next(iter(whole_json(check.text)), None), dict):
+    if check.kind.endswith("-json") and check.value and not isinstance(json_or_none(check.text), dict):
         raise RequestError(f"the value of {check.type} should be a JSON schema")
     return check
 

@@ -118,7 +118,7 @@ def _most(references: list[str], fits: Callable[[str], bool], claim: str) -> str
 
 
 def _is_json(reference: str) -> bool:
-    return isinstance(next(iter(structure.whole_json(reference)), None), dict | list)
+    return isinstance(structure.json_or_none(reference), dict | list)
 
 
 def _are_letters(cases: list[Case]) -> bool:

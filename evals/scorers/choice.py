@@ -9,6 +9,7 @@ from evals.scorers.matching import folded, normalized
 from evals.scorers.mentions import Mention, may_be_negated, mentions_in, names_in, spans_of
 from evals.scorers.statements import MARKUP, STATES, before_next_question
 from evals.scorers.types import Answer, Score, unclear
+from evals.types.cases import Case
 
 _LETTER_REFERENCE = re.compile(r"\s*[(\[]?([A-Z])[)\].]?\s*", re.IGNORECASE)
 _LISTED_OPTION = re.compile(r"^[ \t]*\(?([A-Z])[.):]\s*(\S.*)$", re.MULTILINE)
@@ -41,6 +42,14 @@ def is_letter(reference: str, question: str) -> bool:
     return letter is not None and (letter in _DEFAULT_LETTERS or letter in dict(_LISTED_OPTION.findall(question)))
 
 
+def option_count(case: Case) -> int:
+    """Of its own options or, where its reference is a letter, of those that its question lists."""
+    if case.options or not (case.references and is_letter(case.references[0], case.question)):
+        return len(case.options)
+    letters = [letter for letter, _ in _LISTED_OPTION.findall(case.question)]
+    return ascii_uppercase.index(max([*letters, letter_of(case.references[0]) or "A"])) + 1
+
+
 def choice(answer: Answer) -> Score | None:
     if not answer.references:
         return None
@@ -48,7 +57,7 @@ def choice(answer: Answer) -> Score | None:
         _LISTED_OPTION.findall(answer.sent.question)
     )
     by_text = {folded(text): letter for letter, text in options.items()}
-    right = {letter_of(each) or by_text.get(folded(each), "?") for each in answer.references}
+    right = {letter_of(reference) or by_text.get(folded(reference), "?") for reference in answer.references}
     question = _Question(
         letters=options.keys() if options.keys() >= right else {*_DEFAULT_LETTERS, *right},
         spellings={text.rstrip("."): letter for text, letter in by_text.items()},
@@ -72,8 +81,8 @@ class _Question:
     def picks_in(self, text: str) -> list[Mention]:
         """By the strongest sign: a stated answer, an option called right, one that opens the reply, any mention."""
         mentions = self._mentions(text, with_lowercase=True)
-        stated = [each for each in mentions if _STATED.search(each.before)]
-        called_right = [each for each in mentions if self._is_called(_CALLED_RIGHT, each)]
+        stated = [mention for mention in mentions if _STATED.search(mention.before)]
+        called_right = [mention for mention in mentions if self._is_called(_CALLED_RIGHT, mention)]
         return stated[-1:] or called_right or _leading(mentions) or self._mentions(text, with_lowercase=False)
 
     def is_doubtful(self, pick: Mention) -> bool:
@@ -83,7 +92,7 @@ class _Question:
     def _mentions(self, text: str, *, with_lowercase: bool) -> list[Mention]:
         """Without those that the text rules out."""
         mentions = self._all_mentions(text, with_lowercase=with_lowercase)
-        return [each for each in mentions if not (each.is_negated or self._is_called(_CALLED_WRONG, each))]
+        return [mention for mention in mentions if not (mention.is_negated or self._is_called(_CALLED_WRONG, mention))]
 
     def _all_mentions(self, text: str, *, with_lowercase: bool) -> list[Mention]:
         letters = [
@@ -104,8 +113,8 @@ def _leading(mentions: list[Mention]) -> list[Mention]:
     if not (_is_by_letter(first) or _ENDS_SENTENCE.match(first.after)):
         return []
     paragraph_end = (first.text + "\n\n").index("\n\n", first.end)
-    later = (each for each in mentions[1:] if each.start < paragraph_end and _is_by_letter(each))
-    return [first, *(each for each in later if each.before.rstrip(" (*").endswith("\n"))]
+    later = (mention for mention in mentions[1:] if mention.start < paragraph_end and _is_by_letter(mention))
+    return [first, *(mention for mention in later if mention.before.rstrip(" (*").endswith("\n"))]
 
 
 def _is_by_letter(mention: Mention) -> bool:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 
 from evals.context import EvalContext
 from evals.scorers.assertions import assertions_of, passes_assertions
 from evals.scorers.judge_questions import Question, meets, prefers
-from evals.scorers.types import Outcome, Sample, Score, Scorer, quoted
+from evals.scorers.types import Outcome, Sample, Score, Scorer, TurnScorer, quoted
 from evals.types.cases import Case, digest
 from evals.types.outputs import Generated
 from evals.types.progress import Progress
@@ -18,6 +19,7 @@ from handler_core.errors import RequestError
 from handler_core.params import BASE
 from handler_core.prompts import Chat
 from handler_core.prompts.recipe import Recipe
+from handler_core.replies.reasoning import split_reasoning
 
 JUDGE = "judge"  # the probability that a reply meets the rubric
 PAIRWISE = "pairwise"  # 1 for a win against the first set, 0 for a loss, and a half for a tie
@@ -91,7 +93,7 @@ class PairwiseScorer(JudgeScorer):
 
 @dataclass(frozen=True)
 class RubricScorer(Scorer):
-    """A row's own assertions, where some are rubrics for the judge. Of several turns, the last is checked."""
+    """A row's own assertions, where some are rubrics for the judge."""
 
     model: EvalSet
 
@@ -110,7 +112,8 @@ class RubricScorer(Scorer):
             answers = {rubric: verdicts[question] for rubric, question in asked.items()}
             judged = {rubric: answer.probability for rubric, answer in answers.items() if isinstance(answer, Judgement)}
             error = next((answer for answer in answers.values() if isinstance(answer, RequestError)), None)
-            outcomes.append(error or (None if sample.output.error else passes_assertions(sample.answers[-1], judged)))
+            checker = TurnScorer(self.name, self.info, partial(passes_assertions, judged=judged))
+            outcomes.append(error or (None if sample.output.error else checker.score_all([sample], context)[0]))
         return outcomes
 
 
@@ -121,7 +124,7 @@ def _task(sample: Sample, baseline: RunSet) -> Case:
 
 def _reply(sample: Sample) -> str:
     prefill = sample.case.prefill if sample.set.prefill is None else sample.set.prefill
-    return prefill + "\n\nthen: ".join(turn.answer_with_calls for turn in sample.output.turns)
+    return split_reasoning(prefill).answer + "\n\nthen: ".join(turn.answer_with_calls for turn in sample.output.turns)
 
 
 def weights_of(judge: EvalSet, context: EvalContext) -> tuple[str | None, ...]:

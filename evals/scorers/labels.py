@@ -31,7 +31,7 @@ def scorer(name: str, classes: list[str]) -> Scorer:
 
 
 def label(classes: Iterable[str], *, several: bool = False) -> ScoreFunction:
-    names = {_key(each): each.strip() for each in sorted(classes, reverse=True)}
+    names = {_key(class_name): class_name.strip() for class_name in sorted(classes, reverse=True)}
     spellings = {key: key for key in names}
     for synonyms in _SYNONYMS:
         if names.keys() <= synonyms.keys():

@@ -51,9 +51,6 @@ def choice_logprob(argument: str) -> Scorer:
 def _options(case: Case, sent: Case, form: str) -> list[Continuation]:
     """Their letters where the prompt shows them lettered, and else their texts."""
     as_letters = form == "letter" or (not form and is_shown(case.options, sent.question))
-    before = (sent.prompt or "") + sent.prefill
-    space = " " if before[-1:].strip() else ""
     return [
-        Continuation(space + option)
-        for option in (ascii_uppercase[: len(case.options)] if as_letters else case.options)
+        Continuation(sent.space_before_answer + option) for option in (case.letters if as_letters else case.options)
     ]

@@ -102,4 +102,4 @@ def may_be_negated(mention: Mention, mentions: list[Mention]) -> bool:
 
 
 def names_in(mentions: Iterable[Mention]) -> list[str]:
-    return list(dict.fromkeys(name for each in mentions for name in each.names))
+    return list(dict.fromkeys(name for mention in mentions for name in mention.names))

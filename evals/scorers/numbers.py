@@ -101,16 +101,16 @@ def _against(text: str, reference: str, question: str) -> Score:
     locales, others = (
         (COMMA_FIRST, POINT_FIRST) if has_comma and len(reference.split()) < 3 else (POINT_FIRST, COMMA_FIRST)
     )
-    wanted, (given, spelling) = final_number(reference)[0], final_number(text, locales)
+    wanted, (replied, spelling) = final_number(reference)[0], final_number(text, locales)
     if wanted is None:
         raise RequestError(f"the reference {reference[-40:]!r} gives no plain number; try the scorer math")
     if not spelling:
-        given, spelling = _in_words(text, question)
-    if given is None:
+        replied, spelling = _in_words(text, question)
+    if replied is None:
         return unclear(f"{spelling[:60]} is not one plain number" if spelling else "it gives no number")
-    if given != wanted == final_number(text, others)[0]:
+    if replied != wanted == final_number(text, others)[0]:
         return unclear(f"its number is {spelling[:60]} or {float(wanted):g}, by how its separator is read")
-    return Score(float(given == wanted), f"it gives {spelling[:60]}")
+    return Score(float(replied == wanted), f"it gives {spelling[:60]}")
 
 
 def _in_words(text: str, question: str) -> tuple[Fraction | None, str]:

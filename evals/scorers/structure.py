@@ -70,7 +70,7 @@ def require_schema(reference: str) -> None:
     """Any JSON object is a valid schema, since unknown keywords are ignored. But such a one would pass everything."""
     from jsonschema import Draft202012Validator
 
-    schema = next(iter(whole_json(reference)), None)
+    schema = json_or_none(reference)
     rules = Draft202012Validator.VALIDATORS.keys() - {"format"}
     names = schema.keys() if isinstance(schema, dict) else set()
     is_known = names & rules and all(name in rules or _ANNOTATION.fullmatch(name) for name in names)
@@ -84,7 +84,7 @@ def json_fields(answer: Answer) -> Score | None:
     """The share of the reference's fields that the reply has with the same value. Nested fields count one by one."""
     scores = []
     for reference in answer.references:
-        wanted = next(iter(whole_json(reference)), None)
+        wanted = json_or_none(reference)
         if not isinstance(wanted, dict | list):
             raise RequestError(f"the reference {quoted(reference)} is no JSON object")
         values = json_values(answer.text, _ANY_OPENING if isinstance(wanted, list) else _OPENING)
@@ -172,6 +172,10 @@ def whole_json(text: str) -> list[Any]:
         return [_DECODER.decode(fenced[1] if fenced else text)]
     except (ValueError, RecursionError):
         return []
+
+
+def json_or_none(text: str) -> Any:
+    return next(iter(whole_json(text)), None)
 
 
 def json_values(text: str, openings: re.Pattern[str] = _OPENING) -> Iterator[Any]:

@@ -17,13 +17,13 @@ def same_expression(answer: Answer) -> Score | None:
     if not answer.references:
         return None
     text = before_next_question(answer.text)
-    found = _worker.ask([text[-_LAST_CHARACTERS:], [each[-_LAST_CHARACTERS:] for each in answer.references]])
+    found = _worker.ask([text[-_LAST_CHARACTERS:], [reference[-_LAST_CHARACTERS:] for reference in answer.references]])
     if found is None:
         return Score(0, f"its answer could not be compared within {_SECONDS} seconds")
-    is_equal, given = found
+    is_equal, replied = found
     if is_equal is None:
         raise RequestError("the reference cannot be read as mathematics")
-    return Score(float(bool(is_equal)), f"it gives {given}") if given else unclear("it gives no expression")
+    return Score(float(bool(is_equal)), f"it gives {replied}") if replied else unclear("it gives no expression")
 
 
 def works() -> bool:

@@ -29,14 +29,14 @@ def main() -> None:
     print("ready", flush=True)
     for line in sys.stdin:
         text, references = json.loads(line)
-        given = read(text, _is_formula(text))
+        replied = read(text, _is_formula(text))
         wanted = [
             each
             for reference in references
             if (each := read(reference, len(reference.split()) < 2 or _is_formula(reference)))
         ]
-        is_equal = any(verify(each, given, timeout_seconds=seconds) for each in wanted) if wanted else None
-        print(json.dumps([is_equal, str(given[-1])[:80] if given else ""]), flush=True)
+        is_equal = any(verify(expected, replied, timeout_seconds=seconds) for expected in wanted) if wanted else None
+        print(json.dumps([is_equal, str(replied[-1])[:80] if replied else ""]), flush=True)
 
 
 def _is_formula(text: str) -> bool:

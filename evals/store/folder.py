@@ -60,10 +60,14 @@ class RunFolder:
     def cases(self) -> list[Case]:
         return list(_read(self._current(self.cases_file), Case.model_validate_json))
 
-    def all_cases(self) -> list[Case]:
-        """Of a tuning, also those that were searched."""
+    @property
+    def all_cases_file(self) -> Path:
+        """Of a tuning, it also has those that were searched."""
         is_tuning = self.manifest().spec.get("tune") and self.tuning_cases_file.exists()
-        return list(_read(self.tuning_cases_file, Case.model_validate_json)) if is_tuning else self.cases()
+        return self.tuning_cases_file if is_tuning else self._current(self.cases_file)
+
+    def all_cases(self) -> list[Case]:
+        return list(_read(self.all_cases_file, Case.model_validate_json))
 
     def outputs(self) -> list[Output]:
         return list(_read(self._current(self.results_file), _output))

@@ -15,7 +15,7 @@ from evals.strategies.space import distributions, value_of
 from evals.types.cases import Case
 from evals.types.notes import Note
 from evals.types.records import RunSet
-from evals.types.sets import EvalSet, format_values
+from evals.types.sets import EvalSet, format_values, on_top_of
 from evals.types.spec import Tune
 from handler_core.errors import RequestError
 
@@ -28,13 +28,10 @@ _MAX_ROUNDS = 30
 class ParameterSearch:
     def __init__(self, run: RunWriter, meter: TokenMeter, tune: Tune) -> None:
         space = distributions(tune.space)
-        self._plan, self._budget, self._space = (
-            run.plan,
-            tune.budget,
-            space if tune.space else _taken_by_model(space, run),
-        )
+        self._plan, self._budget = run.plan, tune.budget
+        self._space = space if tune.space else _taken_by_model(space, run)
         self._evaluator = replace(run.evaluator, scoring=run.plan.scoring.for_search())
-        self.meter = meter
+        self._meter = meter
         self.trials: list[dict[str, Any]] = []
         self.parts: list[dict[str, Any]] = []
         optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -43,7 +40,7 @@ class ParameterSearch:
 
     def find(self, cases: list[Case], held_back: int) -> tuple[RunSet, str]:
         """The best candidate, and its description."""
-        meter = self.meter
+        meter = self._meter
         self._scores(self._plan.sets, cases[: MIN_CASES // 2])  # shows what an output costs
         affordable_outputs = self._budget / meter.tokens_per_output
         confirming_outputs = 2 * min(held_back, int(affordable_outputs * CONFIRMING_SHARE / 2))  # of two sets
@@ -80,20 +77,19 @@ class ParameterSearch:
 
     def _candidate(self, trial: optuna.Trial) -> RunSet:
         values = {name: value_of(drawn, self._space[name]) for name, drawn in trial.params.items()}
-        baseline = {name: value for name, value in self._plan.sets[0].values.items() if name != "do_sample"}
-        return self._plan.completed(EvalSet.of(f"trial {trial.number}", baseline | values))
+        return self._plan.completed(EvalSet.of(f"trial {trial.number}", on_top_of(self._plan.sets[0].values, values)))
 
     def _scores(self, sets: list[RunSet], cases: list[Case]) -> list[float]:
         """Each set's mean, such that higher is better."""
-        outputs, score = self._evaluator.evaluate(sets, cases, self.meter), self._plan.scoring.deciding
+        outputs, score = self._evaluator.evaluate(sets, cases, self._meter), self._plan.scoring.deciding
         if all(output.error for output in outputs):
             raise RequestError(f"No output could be made: {outputs[0].error}")
         by_set: dict[str, list[float]] = {eval_set.name: [] for eval_set in sets}
+        info = self._plan.scoring.infos[score]
         for output in outputs:
-            if score in output.scores:
-                by_set[output.set].append(output.scores[score])
-        sign = self._plan.scoring.infos[score].sign
-        return [sign * fmean(scores) if scores else -math.inf for scores in by_set.values()]
+            if output.error or score in output.scores:
+                by_set[output.set].append(output.scores.get(score, info.worst))
+        return [info.sign * fmean(scores) if scores else -math.inf for scores in by_set.values()]
 
 
 def _stage_sizes(affordable_outputs: float, case_count: int) -> list[int]:

@@ -130,10 +130,9 @@ class RecipeSearch:
             return False
         by_case = {output.case_id: output for output in self._evaluator.evaluate([trial.set], cases, meter)}
         scoring = self._plan.scoring
-        sign = scoring.infos[scoring.deciding].sign
-        worst = 0.0 if sign > 0 else 1e9  # a prompt that is too long for some rows must not win on the others
+        info = scoring.infos[scoring.deciding]
         trial.outputs += [by_case[case.id] for case in cases]
-        trial.scores = [sign * output.scores.get(scoring.deciding, worst) for output in trial.outputs]
+        trial.scores = [info.sign * output.scores.get(scoring.deciding, info.worst) for output in trial.outputs]
         return True
 
     def _proposed(self, best: Candidate) -> list[Candidate]:
@@ -158,7 +157,8 @@ class RecipeSearch:
             source = "the training data" if self._recipes.is_from_training else "the searched rows"
             self._plan.notes.append(Note(f"The examples of the tuned set come from {source}."))
         if self._is_spent:
-            hint = Hint("Allow more", "budget", otherwise=Hint("Or", "prompt_budget"))
+            option = "prompt_budget" if self._meter.prompt_tokens >= self._options.prompt_budget else "budget"
+            hint = Hint("Allow more", option, (2 * getattr(self._options, option),))
             self._plan.notes.append(Note("The budget ended the search before all candidates were tried.", hint))
 
 

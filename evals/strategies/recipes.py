@@ -140,9 +140,9 @@ class Recipes:
         body = self._baseline.template or mapping.template
         if not body or any(case.options for case in self.scored):
             return []
-        own = "\n".join(part if "{" in part else f"{_title(part)}: {{{part}}}" for part in mapping.prompt)
+        by_columns = "\n".join(part if "{" in part else f"{_title(part)}: {{{part}}}" for part in mapping.prompt)
         usual = f"Message: {body}\nClass:" if self._classes else f"Question: {body}\nAnswer:"
-        layouts = [f"{self._baseline.template or own}\n{self._answer_name}:", usual, f"Input: {body}\nOutput:"]
+        layouts = [f"{self._baseline.template or by_columns}\n{self._answer_name}:", usual, f"Input: {body}\nOutput:"]
         return [layout for layout in dict.fromkeys(layouts) if self._fits(layout)]
 
     def _fits(self, layout: str) -> bool:
@@ -175,7 +175,8 @@ class Recipes:
             limits["max_new_tokens"] = max(_LEAST_NEW_TOKENS, 2 * longest)
         if candidate.mode == "raw" and not candidate.constrain:
             has_paragraphs = any("\n\n" in reference for reference in self._references)
-            limits["stop"] = ["\n\n" + (candidate.template or "").partition("{")[0].strip() * has_paragraphs]
+            next_example = (candidate.template or "").partition("{")[0].strip() if has_paragraphs else ""
+            limits["stop"] = [f"\n\n{next_example}"]
         return limits
 
 

@@ -5,7 +5,7 @@ The search is seeded and every output is stored by its key. So a tuning that was
 
 import json
 import random
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from evals.analysis.results import Results
 from evals.analysis.verdicts import Verdict, within
@@ -17,31 +17,12 @@ from evals.strategies.parameter_search import ParameterSearch
 from evals.strategies.recipe_search import RecipeSearch
 from evals.strategies.space import distributions
 from evals.types.notes import Note
-from evals.types.records import TUNED, RunSet
+from evals.types.records import TUNED
 from evals.types.spec import Tune
 from handler_core.errors import RequestError
 
 
-@dataclass(frozen=True)
-class Tuning:
-    winner: RunSet
-    description: str
-    is_recipe: bool
-    verdict: Verdict
-    candidates: int
-    tokens: int
-    prompt_tokens: int
-
-    def __str__(self) -> str:
-        prompts = f" and {self.prompt_tokens:,} computed prompt tokens" if self.is_recipe else ""
-        found = f"{self.description} ({self.candidates} candidates, {self.tokens:,} tokens{prompts})"
-        if self.verdict.outcome == "better":
-            what = "a better prompt" if self.is_recipe else "better parameters"
-            return f"Found {what}, confirmed on prompts that the search never saw: {found}."
-        return f"Nothing beat the baseline on prompts that the search never saw. Its best try was {found}."
-
-
-def tune(run: RunWriter) -> Tuning:
+def tune(run: RunWriter) -> None:
     """The plan's first set is the baseline, which candidates start from."""
     folder = run.context.folder
     options = _with_search(run.plan, folder)
@@ -71,11 +52,19 @@ def tune(run: RunWriter) -> Tuning:
         tokens = meter.spent + sum(output.new_tokens for output in confirming)
         prompt_tokens = meter.prompt_tokens + sum(output.prompt_tokens - output.cached_tokens for output in confirming)
         candidates = len({json.dumps(trial["values"]) for trial in search.trials})
-        tuning = Tuning(winner, description, is_recipe, within(results)[0], candidates, tokens, prompt_tokens)
-        record = {"conclusion": str(tuning), "budget": options.budget, "tokens": tokens, "prompt_tokens": prompt_tokens}
+        prompts = f" and {prompt_tokens:,} computed prompt tokens" if is_recipe else ""
+        found = f"{description} ({candidates} candidates, {tokens:,} tokens{prompts})"
+        conclusion = _conclusion(within(results)[0], found, is_recipe)
+        record = {"conclusion": conclusion, "budget": options.budget, "tokens": tokens, "prompt_tokens": prompt_tokens}
         record |= {"parts": search.parts, "trials": search.trials, "scores_digest": results.scores_digest}
         folder.replace(folder.tuning_file, [json.dumps(record, indent=2), "\n"])
-    return tuning
+
+
+def _conclusion(verdict: Verdict, found: str, is_recipe: bool) -> str:
+    if verdict.outcome == "better":
+        what = "a better prompt" if is_recipe else "better parameters"
+        return f"Found {what}, confirmed on prompts that the search never saw: {found}."
+    return f"Nothing beat the baseline on prompts that the search never saw. Its best try was {found}."
 
 
 def _with_search(plan: Plan, folder: RunFolder) -> Tune:

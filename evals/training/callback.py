@@ -22,6 +22,7 @@ from evals.training.batch_check import faults_in_batch
 from evals.training.host import refuse_loading_keys, unnoticed
 from evals.training.live_run import LiveRun, Metrics, metrics_of, name_at
 from evals.training.saving import record_saved
+from evals.training.trainer_folder import last_loss
 from evals.types.notes import Note
 from evals.types.records import Checkpoint
 from evals.types.spec import Spec
@@ -138,8 +139,7 @@ class EvalCallback(TrainerCallback):
 
     def _evaluate(self, state: Any) -> Metrics:
         name = name_at(state.global_step)
-        losses = [entry["loss"] for entry in state.log_history if "loss" in entry]
-        loss = losses[-1] if losses and math.isfinite(losses[-1]) else None
+        loss = last_loss(state.log_history, state.global_step)
         results = self._run.evaluate(name, Checkpoint(step=state.global_step, training_loss=loss, in_training=True))
         metrics, deciding = metrics_of(results, name), results.score_named(None)
         if self._shows_scores:

@@ -49,7 +49,7 @@ def notes_on_earlier_run(earlier: Manifest, training: Path, spec: Spec) -> list[
     """A trainer deletes old checkpoints, whose results stay. Refuses where those would not compare with the new."""
     checkpoints = [eval_set for eval_set in earlier.sets if eval_set.checkpoint and eval_set.name != BASE]
     for eval_set in checkpoints:
-        source = Path(eval_set.model or eval_set.origin.adapters.get(eval_set.name, ""))
+        source = eval_set.weights_path
         if source.is_absolute() and source.exists() and not source.is_relative_to(training.resolve()):
             raise RequestError(
                 f"holds the results of another training, such as {source}. Choose another folder.", "out"

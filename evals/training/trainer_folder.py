@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from handler_core.models.adapter_files import AdapterFiles, is_adapter, read_config
 from handler_core.models.shards import merge_advice
@@ -98,11 +99,13 @@ def progress_of(folder: Path) -> tuple[int | None, float | None]:
         with suppress(OSError, ValueError, LookupError, TypeError):
             state = json.loads(file.read_bytes())
             step = int(state["global_step"]) if step is None else step
-            losses = [
-                float(entry["loss"]) for entry in state["log_history"] if "loss" in entry and entry["step"] <= step
-            ]
-            return step, losses[-1] if losses and math.isfinite(losses[-1]) else None
+            return step, last_loss(state["log_history"], step)
     return step, None
+
+
+def last_loss(log_history: list[dict[str, Any]], step: int) -> float | None:
+    losses = [float(entry["loss"]) for entry in log_history if "loss" in entry and entry["step"] <= step]
+    return losses[-1] if losses and math.isfinite(losses[-1]) else None
 
 
 def _step_in_name(folder: Path) -> int | None:

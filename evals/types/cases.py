@@ -52,9 +52,19 @@ class Case(BaseModel):
 
     @model_validator(mode="after")
     def _references_are_letters(self) -> "Case":
-        if self.options and not {*self.references} <= {*ascii_uppercase[: len(self.options)]}:
+        if self.options and not {*self.references} <= {*self.letters}:
             raise ValueError("with options, each reference should be the letter of one")
         return self
+
+    @property
+    def letters(self) -> str:
+        """Of its options."""
+        return ascii_uppercase[: len(self.options)]
+
+    @property
+    def space_before_answer(self) -> str:
+        """Where an answer goes on from raw text or a prefill that ends in a word."""
+        return " " if ((self.prompt or "") + self.prefill)[-1:].strip() else ""
 
     def as_json(self, *, with_columns: bool = False) -> dict[str, Any]:
         """As a row of a prompt file, which reads back as this case."""

@@ -21,7 +21,8 @@ class Progress:
 
     def __str__(self) -> str:
         seconds = max(time.monotonic() - self.started, 1e-9)
-        parts = [f"{self.done:,} of {'at most ' * self.is_budget}{self.total:,} {self.unit}"]
+        total = f"at most {self.total:,}" if self.is_budget else f"{self.total:,}"
+        parts = [f"{self.done:,} of {total} {self.unit}"]
         if self.reused:
             parts.append(f"{self.reused:,} reused")
         if self.failed:

@@ -74,9 +74,13 @@ class RunSet(EvalSet):
         return bool(self.info and self.info.revision.startswith(LIVE))
 
     @property
+    def weights_path(self) -> Path:
+        return Path(self.model or self.origin.adapters.get(self.name, ""))
+
+    @property
     def is_gone(self) -> bool:
         """Whether it is a checkpoint whose weights are not on this disk."""
-        source = Path(self.model or self.origin.adapters.get(self.name, ""))
+        source = self.weights_path
         return bool(self.checkpoint) and (self.was_never_saved or (source.is_absolute() and not source.exists()))
 
     @property
@@ -128,6 +132,11 @@ class ScoreInfo(BaseModel):
         """Times this, a higher score is better."""
         return -1 if self.lower_is_better else 1
 
+    @property
+    def worst(self) -> float:
+        """What a search counts for a failed output, so that no candidate wins by failing on the hard rows."""
+        return 1e9 if self.lower_is_better else 0.0
+
 
 class RunState(BaseModel):
     """How far a run has come. One with open phases and no ending is still running, or was killed."""
@@ -157,6 +166,10 @@ class Manifest(BaseModel):
     train_overlap: dict[str, Literal["exactly", "nearly"]] = {}  # by case
     notes: list[Note] = []
     versions: dict[str, str] = {}
+
+    @property
+    def compares_checkpoints(self) -> bool:
+        return bool(self.spec.get("checkpoints") or self.spec.get("forgetting"))
 
 
 class Judgement(BaseModel):

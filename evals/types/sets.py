@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, NonNegativeInt, ValidationError
 
 from handler_core.errors import RequestError
-from handler_core.params import ALIASES, clean, is_parameter
+from handler_core.params import ALIASES, clean, is_parameter, means_to_sample
 from handler_core.prompts.fields import fields_in
 from handler_core.prompts.messages import valid_text
 from handler_core.prompts.recipe import Mode
@@ -122,13 +122,28 @@ def parse_grid(axes: Sequence[str]) -> dict[str, list[Any]]:
 
 def combine(sets: Mapping[str, Any], grid: Mapping[str, list[Any]], common: Mapping[str, Any]) -> list[EvalSet]:
     """The named sets, then one for each point of the grid, all on top of the `common` values."""
-    grid_size = prod(map(len, grid.values())) if grid else 0
-    if (count := len(sets) + grid_size) > _MAX_SETS:
+    if (count := count_sets(sets, grid)) > _MAX_SETS:
         raise RequestError(f"{count:,} sets are past the limit of {_MAX_SETS:,}")
     points = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())] if grid else []
-    named = [(name, EvalSet.of(name, {} if values is None else values).values) for name, values in sets.items()]
+    named = [(name, _checked(name, {} if values is None else values)) for name, values in sets.items()]
     named += [(",".join(format_values({key: point[key]}) for key in point), point) for point in points]
-    return [EvalSet.of(name, {**common, **values}) for name, values in (by_name(named) or {"default": {}}).items()]
+    return [EvalSet.of(name, on_top_of(common, values)) for name, values in (by_name(named) or {"default": {}}).items()]
+
+
+def count_sets(sets: Mapping[str, Any], grid: Mapping[str, list[Any]]) -> int:
+    return len(sets) + (prod(map(len, grid.values())) if grid else 0)
+
+
+def on_top_of(common: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Values that name a temperature or a filter are sampled with, whatever is common."""
+    kept = {key: value for key, value in common.items() if key != "do_sample" or not means_to_sample(values)}
+    return kept | dict(values)
+
+
+def _checked(name: str, values: Any) -> dict[str, Any]:
+    """`mode=auto` stays, since it overrides a common mode."""
+    checked = EvalSet.of(name, values).values
+    return checked | {"mode": "auto"} if values.get("mode") == "auto" else checked
 
 
 def _split(text: str) -> list[str]:

@@ -101,3 +101,10 @@ def test_common_values_add_up(tiny_dir, tmp_path):
     flags = ["--common", "temperature=0", "--common", "max_new_tokens=2", "--limit", 1, "--model", tiny_dir]
     cli("run", "example", *flags, "--out", tmp_path)
     assert RunFolder(tmp_path).manifest().sets[0].parameters == {"temperature": 0, "max_new_tokens": 2}
+
+
+def test_a_run_without_a_terminal_prints_each_line_once_and_names_the_command_as_it_was_typed(tiny_dir, tmp_path):
+    file = write_rows(tmp_path / "p.jsonl", [{"question": "q", "answer": "a"}])
+    printed = "".join(process("run", file, "--model", tiny_dir, "--out", tmp_path / "run").communicate())
+    assert printed.count("question → prompt") == 1 and "python -m evals report" in printed
+    assert not any(words in printed for words in ("handler-eval", "Loading weights", "1 prompts"))

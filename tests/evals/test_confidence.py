@@ -87,6 +87,7 @@ def reported(run, *flags):
 def test_a_report_says_what_can_be_automated_or_how_many_rows_that_needs(tmp_path):
     found = reported(run_of(tmp_path), "--accuracy", 0.95)
     assert found["automation"]["threshold"] > 0.9 and 0.8 < found["automation"]["coverage"] <= 0.9
+    assert f"of {found['automation']['threshold']} or more" in found["automation"]["message"]
     assert found["confidence"] == {
         "accuracy_by_coverage": {"default": {"25%": 1, "50%": 1, "75%": 1, "100%": 0.9}},
         "notes": [],
@@ -140,6 +141,30 @@ def test_a_review_corrects_suspect_references_and_can_be_undone(tmp_path):
     cli("dataset", run, "--to", "corrected", "--out", tmp_path / "corrected.jsonl")
     assert (tmp_path / "corrected.jsonl").read_bytes() == file.replace(b'"dog"', b'"fox"', 1)
     assert (tmp_path / "rows.jsonl").read_bytes() == file
+
+
+def test_a_models_habit_is_no_suspect_reference(tmp_path):
+    """It takes every dog for an owl, and only row 1 has a wrong label."""
+
+    class Confused(Scripted):
+        def generate(self, tasks, stop):
+            for task in tasks:
+                yield task, written("owl" if (int(task.case_id) - 1) % 3 else "fox", confidence=0.9)
+
+    labels = ["dog", *(("fox", "dog", "owl")[n % 3] for n in range(1, 60))]
+    rows = [{"text": f"Examples\nanimal {n}", "label": label} for n, label in enumerate(labels)]
+    spec = Spec.of({"data": rows})
+    execute(make_plan(spec, spec.settings()), context_of(tmp_path, Confused()))
+    assert [found["case_id"] for found in reported(tmp_path)["suspect_references"]] == ["1"]
+    assert "such as case 2: 'animal 1'" in cli("report", tmp_path).stdout
+
+
+def test_a_corrected_number_stays_a_number(tmp_path):
+    spec = Spec.of({"data": [{"question": f"{n} + 1?", "answer": n} for n in range(3)]})
+    execute(make_plan(spec, spec.settings()), context_of(tmp_path, Scripted()))
+    review(context_of(tmp_path, None), "1", ["7"])
+    cli("dataset", tmp_path, "--to", "corrected", "--out", file := tmp_path / "out.jsonl")
+    assert [json.loads(line)["answer"] for line in file.read_text().splitlines()] == [7, 1, 2]
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,9 @@ def test_picking_the_best_of_equal_sets_does_not_inflate_the_claim(sets, studies
     generator, claims = np.random.default_rng(2), 0
     for _ in range(studies):
         table = pd.DataFrame(drawn(generator, [0] * sets, 100))
-        results = SimpleNamespace(per_case=lambda score, table=table: table, sign=lambda score: 1, looks=1, texts=table)
+        results = SimpleNamespace(
+            per_case=lambda score, table=table: table, sign=lambda score: 1, max_looks=1, texts=table
+        )
         results.manifest, results.set_names, results.metrics = SimpleNamespace(sequential=None), list(table), {}
         results.failures = lambda score, table=table: table * 0
         standings, best = Standings(results, "exact"), table.mean().idxmax()

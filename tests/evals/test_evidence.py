@@ -212,3 +212,8 @@ def test_meaning_agrees_with_people_more_than_contains():
     meaning, contains = ((outputs[name] > 0.5).eq(outputs["accepted"]).mean() for name in scorers)
     false_passes = ((outputs["meaning"] > 0.5) & ~outputs["accepted"]).mean()
     assert meaning >= contains + 0.08 and false_passes <= 0.06
+
+
+def test_a_lost_class_is_looked_for_against_the_named_baseline(tmp_path):
+    compared(tmp_path, fraud_rows(), {"new": SETS["new"], "old": SETS["old"]})
+    assert "new has lost against old: on the class 'fraud'" in cli("compare", tmp_path, "--baseline", "old").stdout

@@ -3,6 +3,7 @@ import re
 
 import pytest
 import torch
+from scipy import stats
 
 from evals.analysis.results import Results
 from evals.analysis.voting import next_pair, tallies
@@ -45,9 +46,7 @@ def test_both_orders_cancel_a_liking_for_the_first_and_no_question_is_asked_twic
 
 def test_votes_overrule_a_judge_that_they_contradict(tmp_path):
     results = Results(run_into(tmp_path, LikesLength(), CASES, *SETS, judge="scripted"))
-    for _ in range(20):
-        pair = next_pair(results, "short", "long")
-        results.folder.append(results.folder.votes_file, pair.model_copy(update={"winner": pair.sets.index("short")}))
+    voted(results, ["short"] * 20)
     found = as_dict(results)
     assert "agrees with 0 of 20" in str(tallies(results)[0])
     assert found["recommended"] == "short" and not found["findings"]
@@ -79,3 +78,22 @@ def test_a_reply_cannot_close_its_tag_or_end_the_turn():
 def test_without_probabilities_the_text_decides(text, share):
     verdict = judge_questions.prefers("Good.", CASES[0], "x", "y").read(written(text))
     assert (verdict and verdict[0]) == share
+
+
+def voted(results, winners):
+    for winner in winners:
+        pair = next_pair(results, "short", "long")
+        results.folder.append(results.folder.votes_file, pair.model_copy(update={"winner": pair.sets.index(winner)}))
+    return results
+
+
+def test_one_vote_for_each_set_is_level(tmp_path):
+    results = voted(Results(run_into(tmp_path, LikesLength(), CASES, *SETS)), ["short", "long"])
+    assert as_dict(results)["recommendation"] == "The sets are level by your blind votes."
+
+
+def test_a_judge_never_widens_the_interval_of_the_votes(tmp_path):
+    results = Results(run_into(tmp_path, LikesLength(), CASES[:9], *SETS, judge="scripted"))
+    (tally,) = tallies(voted(results, ["short", "long", "long"] * 2))
+    exact = stats.binomtest(2, 6).proportion_ci()
+    assert tally.corrected and tally.rate.high - tally.rate.low <= exact.high - exact.low

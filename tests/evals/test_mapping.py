@@ -351,3 +351,35 @@ def test_a_promptfoo_config_is_a_whole_eval(tmp_path):
     config.write_text(PROMPTFOO.replace("{{ input }}", "{{ input | upper }}"))
     with pytest.raises(RequestError, match="other braces"):
         plan(config)
+
+
+def test_a_reply_that_is_labelled_false_leaves_the_rows_own_reference():
+    rows = [{"prompt": f"q{n}", "response": "no", "reference": "yes", "label": bool(n)} for n in range(2)]
+    assert [references for _, references in read(rows)] == [["yes"], ["yes"]]
+
+
+def test_replies_that_are_conversations_are_scored_by_their_last_message(tmp_path):
+    def exchange(answer):
+        return [{"role": "user", "content": "Ja oder nein?"}, {"role": "assistant", "content": answer}]
+
+    rows = [{"chosen": exchange("ja"), "rejected": exchange("nein")}]
+    run(tmp_path, None, rows, sets={"worse": {"replies": "rejected"}})
+    assert [output.text for output in RunFolder(tmp_path).outputs()] == ["nein"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "question,answer,split\na,b,train\n"),
+        ("a.jsonl", '{"question": "a", "answer": "b"}'),
+        ("a.json", '{"train": [{"question": "a", "answer": "b"}]}'),
+    ],
+)
+def test_a_split_that_the_file_lacks_is_said(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert "has no split test" in " ".join(map(str, plan(tmp_path / name, split="test").notes))
+
+
+def test_letters_whose_options_are_in_the_question_can_be_constrained():
+    rows = [{"question": f"Frage {n}\nA. ja\nB. nein\nC. vielleicht", "answer": "AB"[n % 2]} for n in range(4)]
+    assert plan(rows, common={"constrain": True}).sets[0].constraint == {"choices": ["A", "B", "C"]}

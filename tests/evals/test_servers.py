@@ -194,3 +194,17 @@ def test_no_credit_ends_the_run(tmp_path):
         pytest.raises(HandlerError, match="no credit"),
     ):
         run_into(tmp_path, EndpointBackend(url + "/v1", "m"), questions(3), "a")
+
+
+def test_the_named_model_answers_although_another_is_named_base(tmp_path):
+    routes = {
+        "/v1/models": {"data": [{"id": name, "owned_by": "vllm"} for name in ("base", "tuned")]},
+        "/v1/chat/completions": lambda body, headers: chat_reply(json.dumps(body)),
+    }
+    with server(routes) as url:
+        asked = [
+            understood(tmp_path / str(number), f"{url}/v1", questions(1), values, "tuned")
+            for number, values in enumerate(("json_schema={}", "adapter=base"))
+        ]
+    assert [body["model"] for body in asked] == ["tuned", "base"]
+    assert asked[0]["response_format"]["json_schema"]["schema"] == {}

@@ -1,9 +1,10 @@
 import pytest
 
 from evals.cli.config import read_mapping
-from evals.types.sets import format_values, parse_values
+from evals.types.sets import combine, format_values, parse_values
 from evals.types.spec import Spec
 from handler_core.errors import RequestError
+from handler_core.params import resolve
 
 
 def sets_of(sets, grid=(), common=None):
@@ -62,3 +63,10 @@ def test_a_sets_file(tmp_path):
         == sets_of(read_mapping(tmp_path / "a.json"))
         == sets_of(["terse:top_k=3,system=Few words."])
     )
+
+
+def test_a_sets_own_temperature_and_mode_win_over_what_is_common():
+    common = {"do_sample": False, "mode": "raw"}
+    plain, auto, warm = combine({"plain": {}, "auto": {"mode": "auto"}}, {"temperature": [0.5]}, common)
+    assert [resolve(eval_set.parameters).temperature for eval_set in (plain, auto, warm)] == [0, 0, 0.5]
+    assert (plain.mode, auto.mode) == ("raw", None)

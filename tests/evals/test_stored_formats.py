@@ -64,7 +64,8 @@ def test_reading_rewrites_nothing(tmp_path, name):
 def test_a_tuning_resumes_without_work_to_the_same_conclusion(tmp_path, name):
     path = stored(name, tmp_path)
     conclusion = json.loads((path / "tuning.json").read_text())["conclusion"]
-    assert str(tuned(path, backend := Scripted(peaked), 900, questions(8))) == conclusion and not backend.asked
+    resumed = tuned(path, backend := Scripted(peaked), 900, questions(8))
+    assert resumed.tuning_conclusion == conclusion and not backend.asked
 
 
 def test_it_pairs_with_a_run_of_today(folder, tmp_path):

@@ -11,6 +11,7 @@ from evals.runs.writer import RunWriter
 from evals.store.folder import RunFolder
 from evals.strategies.space import distributions
 from evals.strategies.tuning import tune
+from evals.types.outputs import Generated
 from evals.types.sets import parse_grid
 from handler_core.errors import RequestError
 from tests.evals.fakes import Scripted, context_of, plan_of, questions, rescore, run_into
@@ -30,27 +31,27 @@ def tuned(path, backend, budget, cases=CASES, seed=0, **options):
     search = {"budget": budget, "space": SPACE}
     plan = plan_of(cases, "baseline:temperature=1.2,top_p=0.7", scorers=["exact"], seed=seed, tune=search)
     with suppress(StoppedError):
-        return tune(RunWriter(plan, context_of(path, backend, **options)))
+        tune(RunWriter(plan, context_of(path, backend, **options)))
+        return Results(RunFolder(path))
     return None
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_it_gets_near_a_known_optimum_with_a_third_of_the_grids_tokens(tmp_path, seed):
-    tuning = tuned(tmp_path, backend := Scripted(peaked), GRID_TOKENS // 3, seed=seed)
-    assert tuning.tokens == 10 * len(backend.asked) <= GRID_TOKENS // 3
-    assert tuning.winner.parameters == {
+    results = tuned(tmp_path, backend := Scripted(peaked), GRID_TOKENS // 3, seed=seed)
+    assert results.tuning["tokens"] == 10 * len(backend.asked) <= GRID_TOKENS // 3
+    assert results.set_named("tuned").parameters == {
         "temperature": pytest.approx(0.5, abs=0.2),
         "top_p": pytest.approx(0.9, abs=0.1),
     }
-    assert str(tuning).startswith("Found better")
-    results = Results(RunFolder(tmp_path))
+    assert results.tuning_conclusion.startswith("Found better")
     searched = {task.case_id for task in backend.asked[: -len(results.outputs)]}
     assert results.set_names == ["baseline", "tuned"] and not searched & results.cases.keys()
 
 
 def test_the_conclusion_holds_only_for_the_scores_that_it_came_from(tmp_path):
-    tuning, folder = tuned(tmp_path, Scripted(peaked), 8000), RunFolder(tmp_path)
-    for scorer, conclusion in (("regex:no", ""), ("exact", str(tuning))):
+    concluded, folder = tuned(tmp_path, Scripted(peaked), 8000).tuning_conclusion, RunFolder(tmp_path)
+    for scorer, conclusion in (("regex:no", ""), ("exact", concluded)):
         rescore(folder, [scorer])
         assert Results(folder).tuning_conclusion == conclusion
 
@@ -58,8 +59,7 @@ def test_the_conclusion_holds_only_for_the_scores_that_it_came_from(tmp_path):
 def test_on_pure_noise_it_rarely_declares_a_winner(tmp_path):
     noise = Scripted(lambda task: random.Random(task.key).choice(["yes", "no"]))
     tunings = [tuned(tmp_path / str(seed), noise, 1600, questions(40), seed) for seed in range(100)]
-    assert sum(each.verdict.outcome == "better" for each in tunings) <= 5
-    assert all(str(each).startswith("Nothing beat") for each in tunings if each.verdict.outcome != "better")
+    assert sum(results.tuning_conclusion.startswith("Nothing beat") for results in tunings) >= 95
 
 
 def test_a_stopped_tuning_resumes_to_the_same_winner_without_repeating_work(tmp_path):
@@ -67,7 +67,9 @@ def test_a_stopped_tuning_resumes_to_the_same_winner_without_repeating_work(tmp_
     stop, backend = threading.Event(), Scripted(peaked)
     halting = {"stop": stop, "on_progress": lambda progress: progress.done > 3000 and stop.set()}
     assert tuned(tmp_path / "broken", backend, 8000, **halting) is None
-    assert tuned(tmp_path / "broken", backend, 8000) == whole and len(backend.asked) == len(unbroken.asked)
+    assert tuned(tmp_path / "broken", backend, 8000).tuning == whole.tuning and len(backend.asked) == len(
+        unbroken.asked
+    )
 
 
 def test_a_budget_that_is_too_small_says_what_would_do(tmp_path):
@@ -90,3 +92,23 @@ def test_candidates_vary_within_their_range(tmp_path, name, low, high):
     run_into(tmp_path, backend := Scripted(), questions(20), "baseline", tune=search)
     tried = {task.parameters[name] for task in backend.asked if name in task.parameters}
     assert len(tried) > 4 and low <= min(tried) and max(tried) <= high
+
+
+def test_no_candidate_wins_by_failing_on_the_hard_rows(tmp_path):
+    class Failing(Scripted):
+        def generate(self, tasks, stop):
+            for task, generated in super().generate(tasks, stop):
+                fails = task.parameters["top_k"] == 3 and int(task.case_id) % 2
+                yield task, Generated(error="too long") if fails else generated
+
+    backend = Failing(lambda task: "yes" if int(task.case_id) % 4 != 1 else "no")
+    plan = plan_of(CASES, "baseline:top_k=1", scorers=["exact"], tune={"budget": 20_000, "space": ["top_k=2,3"]})
+    tune(RunWriter(plan, context_of(tmp_path, backend)))
+    assert Results(RunFolder(tmp_path)).set_named("tuned").parameters == {"top_k": 2}
+
+
+def test_a_greedy_baseline_stays_greedy_in_a_search_of_other_values(tmp_path):
+    search = {"budget": 8000, "space": ["repetition_penalty=1:1.3"]}
+    plan = plan_of(CASES, "baseline:do_sample=false", scorers=["exact"], tune=search)
+    tune(RunWriter(plan, context_of(tmp_path, backend := Scripted())))
+    assert {task.parameters["do_sample"] for task in backend.asked} == {False}
