@@ -89,6 +89,7 @@ def _described(reply: Reply) -> dict[str, Any]:
 
 def _token_fields(token: Token) -> dict[str, Any]:
     fields = asdict(token)
+    del fields["allowed_logprob"]  # only for `confidence`
     for alternative in fields["alternatives"]:
         alternative["chance"] = alternative.pop("sampling_prob")  # its name in the API
     return fields

@@ -2,16 +2,17 @@
 const KEEPING_THE_PAGE = ["page", "opened", "target", "rival", "accuracy", "abstains"];
 const FOLLOWING = { by: { slice: "", section: "details" }, show: { section: "replies" } };
 
-function select(key, value) {
+function select(key, value, section) {
   const before = JSON.parse(props.value);
-  const reset = { ...(KEEPING_THE_PAGE.includes(key) ? {} : { page: 0 }), ...FOLLOWING[key] };
+  const reset = { ...(KEEPING_THE_PAGE.includes(key) ? {} : { page: 0 }), ...FOLLOWING[key], ...(section && { section }) };
   props.value = JSON.stringify({ ...before, ...reset, [key]: value });
 }
 
 document.addEventListener("input", ({ target }) => target.dataset.select && select(target.dataset.select, target.value));
 document.addEventListener("click", ({ target }) => {
-  const { select: key, to } = target.closest("[data-select][data-to]")?.dataset ?? {};
-  if (key) select(key, to);
+  const { select: key, to, section } = target.closest("[data-select][data-to]")?.dataset ?? {};
+  if (key) select(key, to, section);
+  if (key && target.closest(".finding")) document.querySelector("#sections").scrollIntoView({ behavior: "smooth" });
 });
 // The review's keys press its buttons.
 document.addEventListener("keydown", (event) => {

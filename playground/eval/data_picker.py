@@ -94,7 +94,7 @@ class DataPicker:
     def file(self, values: Values) -> tuple[Path | None, str | None]:
         """With the name of the data, where that is not the file's."""
         if folder := self.earlier_run(values):
-            return prompts_file(folder), folder.manifest().source
+            return folder.all_cases_file, folder.manifest().source
         match unpacked(values[self.source], {}):
             case {"built_in": str(name)} if name in BUILT_IN_SETS:
                 return BUILT_IN_SETS[name], None
@@ -121,8 +121,3 @@ class DataPicker:
             return [*map(Case.model_validate, unpacked(values[self.added], []))]
         except ValidationError:
             raise RequestError("The added exchanges cannot be read. Press “Clear the prompts”.") from None
-
-
-def prompts_file(folder: RunFolder) -> Path:
-    is_tuning = folder.manifest().spec.get("tune") and folder.tuning_cases_file.exists()
-    return folder.tuning_cases_file if is_tuning else folder.cases_file

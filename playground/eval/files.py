@@ -25,8 +25,10 @@ def export(results: Results, selection: Selection, chosen: str, settings: Settin
     spec, said = ExportSpec.of(results, chosen), [f"Exported the set {chosen}."]
     if selection.abstains:
         found = automation(results, chosen, selection.score, float(selection.accuracy))
-        if found.threshold is None or selection.target == "generation-config":
-            raise RequestError("A generation config cannot mark answers." if found.threshold else found.message)
+        if selection.target == "generation-config":
+            raise RequestError("A generation config cannot mark answers.")
+        if found.threshold is None:
+            raise RequestError(found.message)
         spec, said = replace(spec, abstain_below=found.threshold), [*said, found.message]
     file, notes = exported(spec, selection.target, settings)
     return file, "\n".join([*said, notes, *(found.message for found in findings_on(results, chosen, selection.score))])

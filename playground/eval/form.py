@@ -100,9 +100,10 @@ class Form:
         sets = {eval_set.name: eval_set.values_on(self._core.info.model) | of_sets for eval_set in manifest.sets}
         in_run = {case.content_digest for case in results.cases.values()}
         added = [case for case in self.data.added_cases(values) if case.content_digest not in in_run]
-        is_training = manifest.spec.get("checkpoints") or manifest.spec.get("forgetting")
         is_search = manifest.spec.get("tune") and TUNED not in results.set_names
-        question = CHECKPOINTS if is_training and self._checkpoints else TUNE if is_search else COMPARE
+        question = (
+            CHECKPOINTS if manifest.compares_checkpoints and self._checkpoints else TUNE if is_search else COMPARE
+        )
         return (
             self.data.reset({"run": name})
             | self._options.filled_from(results, remedy)

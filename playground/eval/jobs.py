@@ -106,8 +106,12 @@ class EvalJobs:
         with self._lock:
             del self._running[job.folder.path]
         for future in (job.started, job.outcome):
-            if not future.done():
-                future.set_exception(error) if error else future.set_result(None)
+            if future.done():
+                continue
+            if error:
+                future.set_exception(error)
+            else:
+                future.set_result(None)
 
 
 def _least_bytes(plan: Plan) -> int:

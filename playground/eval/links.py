@@ -11,8 +11,9 @@ from evals.export import ExportSpec
 from evals.runs.tasks import parameters_of
 from evals.types.records import RunSet
 from handler_core.core import Core
-from handler_core.errors import HandlerError, RequestError
+from handler_core.errors import HandlerError
 from handler_core.wording import list_names
+from playground.eval.selection import clicked_output
 from playground.eval.tab import EvalTab
 from playground.panel.panel import Panel
 from playground.tabs.base import GenerationTab
@@ -93,11 +94,7 @@ class Links:
     def _open_output(self, values: Values, click: Any) -> Values:
         """The next reply repeats the output. Later ones get fresh seeds."""
         results, _ = self._results.shown(values)
-        places = {
-            (output.set, str(output.repeat)): output for output in results.by_case.get(str(click.get("case")), ())
-        }
-        if not (output := places.get((str(click.get("set")), str(click.get("repeat"))))):
-            raise RequestError("That output is no longer part of the run.")
+        output = clicked_output(results, click)
         case, chosen = results.cases[output.case_id], results.set_named(output.set)
         shown = self._parameters(chosen, chosen.info.defaults if chosen.info else {}, parameters_of(case, chosen))
         prompt = case.to_send(chosen.recipe)

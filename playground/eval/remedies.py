@@ -11,6 +11,9 @@ _PLACES = {
     "failures": ("Show the failures", "show", "failures"),
     "collapse": ("Show the failures", "show", "failures"),
     "same_score": ("Show where the sets differ", "show", "disagreements"),
+    "server": ("Show where the sets differ", "show", "disagreements"),
+    "train_overlap": ("Show only the other rows", "show", "untrained"),
+    "drift": ("Compare the drift of all", "section", "details"),
 }
 _OF_THE_SELECTION = ("score", "by")
 
@@ -20,6 +23,8 @@ def remedy_button(run: str, finding: Finding) -> str:
     data: dict[str, Any]
     if hint and hint.option in _OF_THE_SELECTION and hint.values[0]:
         label, data = hint.action, {"select": hint.option, "to": hint.values[0]}
+    elif hint and hint.option == "set":
+        label, data = hint.action, {"select": "chosen", "to": hint.values[0], "section": "export"}
     elif hint and (hint.option in LABELS or hint.option == "judge"):
         option, value = ("scorers", "judge") if hint.option == "judge" else (hint.option, hint.values[0])
         given = packed([] if value is None else [value])

@@ -9,7 +9,7 @@ from evals.reports.insights import Insights
 from evals.runs.rescoring import review
 from handler_core.errors import RequestError
 from handler_core.prompts.messages import valid_text
-from playground.eval.selection import Selection
+from playground.eval.selection import Selection, clicked_output
 from playground.widgets import render
 
 _MAX_CHARACTERS = 20_000
@@ -41,9 +41,7 @@ def decide(context: EvalContext, results: Results, selection: Selection, click: 
     id, action = str(click.get("case")), click.get("action")
     if action == "unreview":
         return review(context, id, None)
-    outputs = {(output.set, str(output.repeat)): output for output in results.by_case.get(id, ())}
-    if not (output := outputs.get((str(click.get("set")), str(click.get("repeat"))))):
-        raise RequestError("That reply is no longer part of the run.")
+    output = clicked_output(results, click)
     references = results.cases[id].references
     if action == "reply":
         references = [*dict.fromkeys([*references, answer_of(results, output, results.of_rows(selection.score))])]

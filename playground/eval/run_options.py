@@ -8,6 +8,7 @@ from evals.analysis.results import Results
 from evals.scorers import AUTO, BUILT_IN
 from evals.scorers.judge import JUDGE, PAIRWISE
 from evals.types.sets import format_values
+from evals.types.spec import Tune
 from playground.eval.wording import LABELS
 from playground.widgets import Values
 
@@ -55,14 +56,17 @@ class RunOptions:
                     info="Generated tokens, for a run that stops early or searches.",
                 )
                 self._add(
-                    "prompt_budget", shown="for-tune", placeholder="200000", info="Prompt tokens that it may compute."
+                    "prompt_budget",
+                    shown="for-tune",
+                    placeholder=str(Tune().prompt_budget),
+                    info="Prompt tokens that it may compute.",
                 )
 
     def keys(self, values: Values, question: str, model: str) -> dict[str, Any]:
         """Of a spec, but for its data and sets. `model` is the one that judges."""
         given = {name: stated(values[field]) for name, field in self.fields.items()}
         keys = {name: given[name] for name in ("scorers", "seed")}
-        if any(str(scorer).partition(":")[0] in (JUDGE, PAIRWISE) for scorer in keys["scorers"] or ()):
+        if _asks_a_judge(keys["scorers"] or []):
             keys["judge"] = model
         if question == TUNE:
             tune = {"budget": given["budget"] or TUNING_BUDGET, "space": _lines(given["space"])}
@@ -76,7 +80,7 @@ class RunOptions:
     def filled_from(self, results: Results, remedy: dict[str, Any]) -> Values:
         manifest, spec = results.manifest, results.manifest.spec
         tune, scorers = spec.get("tune") or {}, spec.get("scorers", [])
-        if manifest.judge and not any(scorer.partition(":")[0] in (JUDGE, PAIRWISE) for scorer in scorers):
+        if manifest.judge and not _asks_a_judge(scorers):
             scorers = [*(scorers or [AUTO]), PAIRWISE]
         controls = {
             "repeats": manifest.repeats,
@@ -85,7 +89,8 @@ class RunOptions:
             "until_sure": bool(spec.get("until_sure")),
             "forgetting": bool(spec.get("forgetting") or not spec.get("checkpoints")),
             "margin": "" if spec.get("margin") is None else str(spec["margin"]),
-            "budget": str(tune.get("budget") or spec.get("budget") or ""),
+            "budget": str(remedy.get("budget") or tune.get("budget") or spec.get("budget") or ""),
+            "prompt_budget": str(remedy.get("prompt_budget") or tune.get("prompt_budget") or ""),
             "space": "\n".join(_axis(name, choices) for name, choices in (tune.get("space") or {}).items()),
         }
         return {field: controls.get(name, field.value) for name, field in self.fields.items()}
@@ -97,7 +102,11 @@ class RunOptions:
 
 def stated(value: Any) -> Any:
     """None for an empty box."""
-    return value.strip() or None if isinstance(value, str) else value
+    return (value.strip() or None) if isinstance(value, str) else value
+
+
+def _asks_a_judge(scorers: list[Any]) -> bool:
+    return any(str(scorer).partition(":")[0] in (JUDGE, PAIRWISE) for scorer in scorers)
 
 
 def _lines(text: str | None) -> list[str]:

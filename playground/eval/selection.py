@@ -5,6 +5,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from evals.analysis.results import Results, Show
+from evals.types.outputs import Output
+from handler_core.errors import RequestError
 from playground.widgets import unpacked
 
 
@@ -42,7 +44,7 @@ class Selection(BaseModel):
                 "score": self.score if self.score in (*results.scores, *results.metrics) else results.score_named(None),
                 "baseline": baseline,
                 "chosen": self.chosen if self.chosen in names else "",
-                "rival": self.rival if self.rival in others else "".join(others[:1]),
+                "rival": self.rival if self.rival in others else next(iter(others), ""),
             }
         )
 
@@ -52,6 +54,13 @@ class Selection(BaseModel):
         ids = results.matrix(self.score, self.show, self.baseline).index
         wanted = self.search.strip().casefold()
         return [id for id in ids if (not part or id in part.cases) and (not wanted or _mentions(results, id, wanted))]
+
+
+def clicked_output(results: Results, click: Any) -> Output:
+    for output in results.by_case.get(str(click.get("case")), ()):
+        if (output.set, str(output.repeat)) == (str(click.get("set")), str(click.get("repeat"))):
+            return output
+    raise RequestError("That output is no longer part of the run.")
 
 
 def _mentions(results: Results, id: str, wanted: str) -> bool:

@@ -13,7 +13,6 @@ from evals.store.folder import RunFolder
 from evals.types.spec import Spec
 from handler_core.core import Core
 from handler_core.errors import RequestError
-from playground.eval.data_picker import prompts_file
 from playground.eval.jobs import EvalJob, EvalJobs
 from playground.eval.run_store import RunStore
 
@@ -52,7 +51,7 @@ def resume(core: Core, jobs: EvalJobs, store: RunStore, results: Results, budget
     if budget:
         keys |= {"tune": {**keys["tune"], "budget": budget}} if keys["tune"] else {"budget": budget}
     keys["sets"] = {eval_set.name: eval_set.values_on(loaded.model) for eval_set in manifest.sets}
-    spec = Spec.from_web(str(prompts_file(results.folder)), keys)
+    spec = Spec.from_web(str(results.folder.all_cases_file), keys)
     plan = make_plan(spec, core.settings, from_web=True, source=manifest.source)
     return _start(
         jobs,

@@ -10,7 +10,7 @@ from handler_core.errors import RequestError
 from handler_core.params import BASE, Params, valid_range
 
 # A slider's step, and the end of its useful stretch. The box beside it takes the whole range.
-_SLIDERS = {"max_new_tokens": (1, 2048), "temperature": (0.01, 2), "top_p": (0.01, 1), "top_k": (1, 200)}
+_SLIDERS = {"max_new_tokens": (1, 2048, 1), "temperature": (0, 2, 0.01), "top_p": (0, 1, 0.01), "top_k": (0, 200, 1)}
 _PLACEHOLDERS = {
     "seed": "random",
     "logit_bias": '{"504": -100}',
@@ -78,7 +78,7 @@ class Control:
         if isinstance(value, str) or value is None or value in ([], {}) or value is False:
             return value or ""
         if self._kind == tuple[str, ...]:
-            lines = "\n".join(each.replace("\n", "\\n") for each in value)
+            lines = "\n".join(item.replace("\n", "\\n") for item in value)
             if self.read(lines) == value:
                 return lines
         return json.dumps(value, ensure_ascii=False)
@@ -86,12 +86,10 @@ class Control:
 
 def _number_with_slider(name: str, words: dict[str, Any]) -> gr.Number:
     """Gradio's own slider would cut a typed number to its ends."""
-    step, end = _SLIDERS[name]
+    start, end, step = _SLIDERS[name]
     with gr.Group(elem_classes="sliding"):
         number = gr.Number(step=step, **words)
-        slider = gr.Slider(
-            int(name == "max_new_tokens"), end, min(end, words["value"]), step=step, label=f"Slider of {name}"
-        )
+        slider = gr.Slider(start, end, min(end, words["value"]), step=step, label=f"Slider of {name}")
     slider.input(None, slider, number, js="value => value", api_visibility="private")
     number.change(None, number, slider, js=f"value => Math.min(value ?? 0, {end})", api_visibility="private")
     return number

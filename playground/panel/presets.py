@@ -31,9 +31,9 @@ class Presets:
 
     def own(self, values: Values) -> dict[str, Any]:
         first = values[self._first].get("presets") if isinstance(values[self._first], dict) else None
-        found = {name: _with_valid_seed(each) for name, each in (first if isinstance(first, dict) else {}).items()}
+        found = {name: _with_valid_seed(entry) for name, entry in (first if isinstance(first, dict) else {}).items()}
         found |= {name: unpacked(text, {}) for name, text in unpacked(values[self.stored], {}).items()}
-        return {name: each for name, each in found.items() if each}
+        return {name: entry for name, entry in found.items() if entry}
 
     def save(self, name: str, parameters: dict[str, Any]) -> Values:
         if not name or name in self.built_in:

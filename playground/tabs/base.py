@@ -15,10 +15,13 @@ from handler_core.core import Core
 from handler_core.errors import HandlerError, RequestError
 from handler_core.prompts import Chat
 from handler_core.prompts.messages import valid_text
+from handler_core.replies.reasoning import split_reasoning
+from handler_core.replies.tool_calls import as_one_text
 from playground.panel.panel import Panel
 from playground.tabs.actions import Action, ActionResult, on_turn, with_turn
 from playground.transcript.display import history_html, last_turn_html, prompt_view_html
 from playground.transcript.generation import generate_turn, prompt_of
+from playground.transcript.parts import as_history
 from playground.transcript.recovery import recover, snapshot
 from playground.transcript.snippets import snippets
 from playground.transcript.turns import Replaced, Setup, Transcript, Turn
@@ -122,8 +125,11 @@ class GenerationTab:
             turns, last = (*turns, Turn("assistant")), Turn("assistant")
         elif last.role == "assistant" and not last.steps:  # an edited reply is the answer, not the start of one
             turns = (*turns[:-1], Turn("assistant"))
-        prompt, references = prompt_of(self.core, turns, self.setup(values)), [last.text[len(turns[-1].typed) :]]
-        case = Case(id="", references=[each for each in references if each.strip()], **fields_of(prompt))
+        prompt, reply = prompt_of(self.core, turns, self.setup(values)), last.text[len(turns[-1].typed) :]
+        if (parsed := as_history(self.core, last)) is not last:
+            answer = parsed.text.removeprefix(split_reasoning(last.typed).answer)
+            reply = as_one_text("", answer, parsed.extras.get("tool_calls", []), is_cut_off=False)
+        case = Case(id="", references=[reply] if reply.strip() else [], **fields_of(prompt))
         return case.model_copy(update={"columns": {"prompt": case.question}})
 
     def apply(self, result: ActionResult, values: Values) -> Values:
@@ -209,7 +215,7 @@ class GenerationTab:
     def once(self, action: Action, transcript: Transcript, values: Values) -> ActionResult | None:
         """The second click of two brings the same inputs, or the boxes that the first has emptied."""
         press: _Press = values[self._press]
-        inputs = [values[each] for each in (*self.fields.values(), *self.panel.components)]
+        inputs = [values[component] for component in (*self.fields.values(), *self.panel.components)]
         is_repeat = press.inputs and all(now in (then, "") for then, now in zip(press.inputs, inputs, strict=True))
         if is_repeat and time.monotonic() - press.time < _DOUBLE_CLICK_SECONDS:
             return None

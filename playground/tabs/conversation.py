@@ -16,6 +16,7 @@ from handler_core.prompts.messages import Message, parse_message
 from playground.panel.panel import Panel
 from playground.tabs.actions import ActionResult
 from playground.tabs.base import GenerationTab
+from playground.transcript.parts import as_history
 from playground.transcript.turns import Setup, Transcript, Turn, turns_of
 from playground.widgets import Values, new_download, notice, on_download, view
 
@@ -78,7 +79,8 @@ class ConversationTab(GenerationTab):
         transcript, setup = self.transcript(values), self.setup(values)
         if not transcript.turns:
             raise RequestError("There is no conversation to download yet.")
-        row = {"messages": setup.messages(transcript.turns)} | ({"tools": setup.tools} if setup.tools else {})
+        turns = tuple(as_history(self.core, turn, with_reasoning=True) for turn in transcript.turns)
+        row = {"messages": setup.messages(turns)} | ({"tools": setup.tools} if setup.tools else {})
         (file := new_download("conversation.jsonl")).write_text(json.dumps(row) + "\n")
         return file, ""
 

@@ -109,7 +109,7 @@ def pieces(turn: Turn) -> list[tuple[bool, list[tuple[str, str]]]]:
 def split_at_difference(step: Step, variants: tuple[Step, ...]) -> tuple[str, str, str]:
     """A variant's text before, at and after the first word in which it differs from the first variant, or from any."""
     text = step.reply.text
-    others = [each.reply.text for each in (variants[1:] if step is variants[0] else variants[:1])]
+    others = [variant.reply.text for variant in (variants[1:] if step is variants[0] else variants[:1])]
     at = min((Prefix.similarity(text, other) for other in others if other != text), default=len(text))
     if at == len(text):
         return text, "", ""

@@ -9,7 +9,7 @@ from starlette.concurrency import run_in_threadpool
 
 from handler_core.core import Core
 from handler_core.errors import RequestError
-from handler_core.params import CONSTRAINTS
+from handler_core.params import constraints_in
 from handler_core.prompts import Chat, Prompt
 from playground.transcript.parts import as_history
 from playground.transcript.turns import RAW, Replaced, Setup, Step, Transcript, Turn
@@ -83,7 +83,7 @@ async def generate_turn(
 
 def _going_on(parameters: dict[str, Any], turn: Turn, core: Core) -> dict[str, Any]:
     """A constraint covers all of the reply so far. In raw text, that starts after what was typed."""
-    is_constrained = any((core.info.defaults | parameters).get(name) for name in CONSTRAINTS)
+    is_constrained = constraints_in(core.info.defaults | parameters)
     reply = turn.text[len(turn.typed) :] if turn.role == RAW else turn.text
     return parameters | {"constraint_prefix": reply} if is_constrained and (reply or turn.steps) else parameters
 

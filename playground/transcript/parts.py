@@ -19,7 +19,7 @@ def parts_of(core: Core, turn: Turn) -> Parts:
         parts = parser.feed(Chunk(0, turn.marked_text, finish=Finish("stop")))
         typed = split_reasoning(turn.typed)
         return Parts(typed.reasoning + parts.reasoning, typed.answer + parts.content, parts.calls)
-    is_opened = bool(request and request.starts_in_reasoning and not request.grammar)
+    is_opened = bool(request and request.opens_with_reasoning)
     split = split_reasoning(turn.text, opened=is_opened)
     content, calls = split_tool_calls(split.answer)
     return Parts(
@@ -27,15 +27,16 @@ def parts_of(core: Core, turn: Turn) -> Parts:
     )
 
 
-def as_history(core: Core, turn: Turn) -> Turn:
+def as_history(core: Core, turn: Turn, *, with_reasoning: bool = False) -> Turn:
     """A reply whose marks are hidden tokens goes back in its parts, since its text alone runs them together."""
     if not _has_own_marks(core, turn):
         return turn
     parts = parts_of(core, turn)
-    return replace(turn, typed=parts.content, steps=(), extras={"tool_calls": parts.calls} if parts.calls else {})
+    extras = {"tool_calls": parts.calls, "reasoning_content": parts.reasoning if with_reasoning else ""}
+    return replace(turn, typed=parts.content, steps=(), extras={name: value for name, value in extras.items() if value})
 
 
 def _has_own_marks(core: Core, turn: Turn) -> bool:
     if not (turn.steps and isinstance(turn.steps[0].origin, Chat)):
         return False
-    return not core.encoder(turn.steps[0].reply.request.params.adapter).turn_format.is_tagged
+    return core.has_own_marks(turn.steps[0].reply.request)

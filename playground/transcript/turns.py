@@ -33,7 +33,7 @@ class Step:
         """This step up to a token, with the alternative `id` in that token's place."""
         request, kept = self.reply.request, self.reply.tokens[:index]
         old = self.reply.tokens[index]
-        chosen = next(each for each in old.alternatives if each.id == id)
+        chosen = next(alternative for alternative in old.alternatives if alternative.id == id)
         context = ([] if request.starts_reply else request.prompt_ids) + [token.id for token in kept]
         text = chosen.text if chosen.special else Detokenizer(vocabulary, context).add(id)
         if request.healed is not None and not kept:

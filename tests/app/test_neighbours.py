@@ -109,6 +109,17 @@ def test_no_request_hurts_the_one_beside_it(app, request_, parameters):
     assert "Traceback" not in app.log() and "raised at" not in app.log(), app.log()[-2000:]
 
 
+def test_a_search_for_a_prompt_with_long_examples_hurts_no_request(app):
+    rows = [{"text": f"{n} " + "the fox " * 20, "label": f"class {n % 8}"} for n in range(96)]
+    options = {"tune": {"budget": 2000, "prompt_budget": 30_000}}
+    with ThreadPoolExecutor(1) as other:
+        search = other.submit(Client(app.url, verbose=False).predict, rows, None, options, api_name="/evaluate")
+        while not search.done():
+            assert small_reply(app) == app.reply and megabytes(app) < app.megabytes + MAX_MEGABYTES
+            time.sleep(0.1)
+    assert "tuned" in search.result()["summary"]
+
+
 @pytest.mark.parametrize(
     ("rows", "options", "said"),
     [

@@ -1,12 +1,13 @@
 """The way through the Eval tab, for someone who has never seen it."""
 
 import json
+import re
 
 from playwright.sync_api import expect
 
 from evals.store.folder import RunFolder
 from tests.app.test_eval_tab import ROWS, lines, run
-from tests.evals.fakes import Scripted, questions, run_into
+from tests.evals.fakes import Scripted, questions, run_into, written
 from tests.evals.test_confidence import run_of
 from tests.helpers import served, user
 
@@ -107,3 +108,47 @@ def test_a_click_counts_although_its_button_is_redrawn_under_it(visit, core):
         stop.evaluate("button => button.replaceWith(button.cloneNode(true))")
         me.page.mouse.up()
         expect(me.tab.locator("#eval-status")).to_contain_text("Stopped")
+
+
+CONTRAST = """element => {
+    const canvas = new OffscreenCanvas(1, 1).getContext("2d"), layers = [];
+    let opacity = 1;
+    for (let at = element; at; at = at.parentElement) {
+        layers.unshift(getComputedStyle(at).backgroundColor);
+        opacity *= getComputedStyle(at).opacity;
+    }
+    const luminanceAfter = (colors, alpha) => {
+        canvas.globalAlpha = alpha;
+        for (const color of colors) { canvas.fillStyle = color; canvas.fillRect(0, 0, 1, 1); }
+        const linear = [...canvas.getImageData(0, 0, 1, 1).data].map(byte => ((byte / 255 + 0.055) / 1.055) ** 2.4);
+        return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2] + 0.05;
+    };
+    const ratio = luminanceAfter(["white", ...layers], 1) / luminanceAfter([getComputedStyle(element).color], opacity);
+    return Math.max(ratio, 1 / ratio);
+}"""
+
+
+def test_each_finding_has_a_button_and_the_page_speaks_plainly(visit, core, tmp_path):
+    class CutOff(Scripted):
+        def generate(self, tasks, stop):
+            return ((task, written("yes", finish_reason="length", new_tokens=1)) for task in tasks)
+
+    folder = run_into(tmp_path / "seen", CutOff(), questions(3), "a:top_k=2", "b:top_k=3")
+    folder.update_manifest(folder.manifest().model_copy(update={"train_overlap": {"0": "exactly", "1": "nearly"}}))
+    with served(core, runs_dir=tmp_path) as url:
+        me = visit(url).open("Eval")
+        me.view("Runs")
+        me.press("seen")
+        expect(me.tab.locator(".finding")).to_have_count(3)
+        expect(me.tab.locator(".finding p:not(:has(button))")).to_have_count(0)
+        me.press("Show only the other rows")
+        expect(me.tab.locator("#sections")).to_contain_text("1 of 3 prompts")
+        me.press("Compare in full")
+        for theme in ("light", "dark"):
+            me.page.evaluate("theme => document.body.classList.add(theme)", theme)
+            assert me.tab.locator(".fault").first.evaluate(CONTRAST) > 4.5
+            assert me.tab.locator(".fault").last.evaluate(CONTRAST) > 4.5
+        words = me.page.locator("body").inner_text()
+        assert not re.search(r"batched runner|\s--[a-z]|\b1 (ties|prompts|tokens)|profile: stock", words)
+        me.select("Show", "failures")
+        expect(me.tab.locator("#sections")).to_contain_text("0 of 3 prompts")
