@@ -20,6 +20,7 @@ import typer
 from typer import Option
 
 _CLASSES, _EXAMPLES_PER_CLASS, _ROWS, _CLIENTS = 12, 2, 200, 4
+_LM_EVAL_ROWS = 4  # it computes the whole prompt again for each class, which takes most of an hour for all rows
 
 
 class Task:
@@ -75,6 +76,7 @@ def _lm_eval(task: Task, model: str, program: str) -> float:
     choices = {"doc_to_target": "label", "doc_to_choice": task.classes, "metric_list": [{"metric": "acc"}]}
     (task.folder / "classify.yaml").write_text(json.dumps(config | choices))
     flags = ["--model", "hf", "--model_args", f"pretrained={model}", "--device", "cpu", "--batch_size", "8"]
+    flags += ["--limit", str(_LM_EVAL_ROWS)]
     flags += ["--tasks", "classify", "--include_path", str(task.folder), "--output_path", str(task.folder / "lm-eval")]
     subprocess.run([program, *flags], check=True, capture_output=True)
     return float(json.loads(next(task.folder.rglob("results_*.json")).read_text())["results"]["classify"]["acc,none"])
@@ -99,7 +101,11 @@ def main(
         }
         peers |= {"llama-server": partial(_llama_server, task, llama_server)} if llama_server else {}
         peers |= {"Ollama": partial(_ollama, task, ollama)} if ollama else {}
-        peers |= {"lm-evaluation-harness": partial(_lm_eval, task, model, lm_eval)} if lm_eval else {}
+        peers |= (
+            {f"lm-evaluation-harness, on {_LM_EVAL_ROWS} rows": partial(_lm_eval, task, model, lm_eval)}
+            if lm_eval
+            else {}
+        )
         print(f"| Peer, on {len(task.rows)} rows | Seconds | Right |\n|---|---|---|")
         for name, run in peers.items():
             started = time.perf_counter()

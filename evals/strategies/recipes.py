@@ -36,6 +36,8 @@ class Candidate:
     examples: tuple[int, ...] = ()  # places in the pool
 
     def __str__(self) -> str:
+        if self == Candidate():
+            return "the prompt as it is, with greedy decoding"
         parts = [counted(len(self.examples), "example") if self.examples else "no examples"]
         parts += ["as raw text"] if self.mode == "raw" else []
         texts = {"the layout": self.template, "the instruction": self.system, "the prefill": self.prefill}

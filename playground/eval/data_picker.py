@@ -30,7 +30,7 @@ class DataPicker:
         self._visitor, self._limits = visitor, settings.for_uploads()
         self.source = stored({})  # one of upload, built_in and run, to its name
         self.added = stored([])  # exchanges from the other tabs
-        file = gr.File(label="Your prompts: JSONL, JSON, YAML, CSV, xlsx, Parquet or text", height=96, elem_id="upload")
+        file = gr.File(label="Your prompts: JSONL, CSV, xlsx and more", height=96, elem_id="upload")
         with gr.Row(elem_classes="transfer"):
             built_in = {name: gr.Button(f"Use the {name} set", size="sm") for name in BUILT_IN_SETS}
             clear = gr.Button("Clear the prompts", size="sm")

@@ -10,7 +10,7 @@ _PLACES = {
     "judge_unchecked": ("Vote", "section", "votes"),
     "failures": ("Show the failures", "show", "failures"),
     "collapse": ("Show the failures", "show", "failures"),
-    "same_score": ("Show where the sets differ", "show", "disagreements"),
+    "same_score": ("Read the replies", "show", "all"),
     "server": ("Show where the sets differ", "show", "disagreements"),
     "train_overlap": ("Show only the other rows", "show", "untrained"),
     "drift": ("Compare the drift of all", "section", "details"),

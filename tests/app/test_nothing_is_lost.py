@@ -7,7 +7,8 @@ import pytest
 from playwright.sync_api import expect
 
 from handler_core.params import MAX_SEED
-from tests.helpers import served, user, wait_until
+from tests.core.test_turn_formats import core_for
+from tests.helpers import always_write, served, user, wait_until
 from tests.models import tiny_core
 
 SCHEMA = {
@@ -309,3 +310,19 @@ def test_a_preset_applies_by_keyboard_and_not_again_after_a_reload(visit, url):
     me.reload()
     me.wait_for_answers()
     expect(me.field("top_p")).to_have_value("0.5")
+
+
+def test_a_reply_with_hidden_marks_is_saved_in_its_parts(visit):
+    core = core_for("gptoss")
+    reasoning = "<|channel|>analysis<|message|>Hm.<|end|>"
+    always_write(core, reasoning + "<|start|>assistant<|channel|>final<|message|>Bern<|return|>")
+    with served(core) as url:
+        me = visit(url)
+        me.field("Message").fill("Hauptstadt?")
+        me.press("Send")
+        expect(me.tab.locator(".turn").last).to_contain_text("Bern")
+        me.wait_for_answers()
+        saved = json.loads(me.download("Download").read_text())["messages"][-1]
+        assert saved == {"role": "assistant", "content": "Bern", "reasoning_content": "Hm."}
+        me.press("Add to the eval")
+        expect(me.page.locator("#preview tr").last.locator("td").last).to_have_text("Bern")

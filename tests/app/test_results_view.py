@@ -144,8 +144,9 @@ def test_each_finding_has_a_button_and_the_page_speaks_plainly(visit, core, tmp_
         me.press("Show only the other rows")
         expect(me.tab.locator("#sections")).to_contain_text("1 of 3 prompts")
         me.press("Compare in full")
-        for theme in ("light", "dark"):
-            me.page.evaluate("theme => document.body.classList.add(theme)", theme)
+        for is_dark in (False, True):
+            me.page.evaluate("isDark => document.body.classList.toggle('dark', isDark)", is_dark)
+            me.wait_for_answers()
             assert me.tab.locator(".fault").first.evaluate(CONTRAST) > 4.5
             assert me.tab.locator(".fault").last.evaluate(CONTRAST) > 4.5
         words = me.page.locator("body").inner_text()
