@@ -303,7 +303,7 @@ class Core:
                 under_way = sum(
                     stream.unfinished
                     for stream in self._callers_streams
-                    if stream.caller == submission.caller and stream.is_open
+                    if stream.caller == submission.recipient.caller and stream.is_open
                 )
                 if under_way and under_way + submission.size > self.settings.max_caller_queue:
                     raise BusyError(

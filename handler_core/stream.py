@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from handler_core.engine.drivers import Submission
-from handler_core.engine.sequence import sample_seed
+from handler_core.engine.sequence import Recipient, sample_seed
 from handler_core.engine.types import Chunk, Finish, Request, Token
 
 
@@ -93,13 +93,13 @@ class Stream:
         self._raises = raises
         self._next_index = 0
         self._chunks: deque[tuple[Chunk, float]] = deque()
-        self._cancelled = threading.Event()
+        self._recipient = Recipient(self._put, caller)
         self._arrived = threading.Event()
         self._wake: Callable[[bool], object] = lambda urgent: self._arrived.set()
 
     def add(self, requests: list[Request]) -> int:
         """Start more requests, and return the index of their first reply."""
-        submission = Submission(requests, self._next_index, self._put, self._cancelled, self.caller)
+        submission = Submission(requests, self._next_index, self._recipient)
         replies = [
             Reply(request, sample_seed(request, sample)) for request in requests for sample in range(request.params.n)
         ]
@@ -111,7 +111,7 @@ class Stream:
 
     def close(self) -> None:
         """Cancel. Any thread may call it, and it does not block."""
-        self._cancelled.set()
+        self._recipient.cancelled.set()
         self._wake(True)
 
     def __enter__(self) -> Self:
@@ -171,7 +171,7 @@ class Stream:
 
     @property
     def is_open(self) -> bool:
-        return self.unfinished > 0 and not self._cancelled.is_set()
+        return self.unfinished > 0 and not self._recipient.cancelled.is_set()
 
     def _put(self, chunk: Chunk) -> None:
         self._chunks.append((chunk, time.perf_counter()))

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import strategies as st
 
 from handler_core.engine.drivers import ThreadDriver
-from handler_core.engine.sequence import Sequence
+from handler_core.engine.sequence import Recipient, Sequence
 from tests.models import generate
 
 ROOT = Path(__file__).parent.parent
@@ -104,7 +104,7 @@ def always_write(core, text, prompts=None):
         for index, request in enumerate(submission.requests, submission.first_index):
             if prompts is not None:
                 prompts.append(core.vocabulary.decode(request.prompt_ids))
-            sequence = Sequence(request, 0, index, core.vocabulary, submission.emit, submission.cancelled)
+            sequence = Sequence(request, 0, index, core.vocabulary, submission.recipient)
             for id in ids:
                 if not sequence.finished:
                     sequence.append(id)
@@ -132,7 +132,11 @@ class Stepped:
         self.cancelled = threading.Event()
         core.driver.close()  # the thread of an earlier reply would step the engine too
         core.driver = ThreadDriver(core.engine)
-        core.engine.add(core.prepare(prompt, parameters, background=background), 0, self.chunks.append, self.cancelled)
+        core.engine.add(
+            core.prepare(prompt, parameters, background=background),
+            0,
+            Recipient(self.chunks.append, cancelled=self.cancelled),
+        )
 
     @property
     def ids(self):

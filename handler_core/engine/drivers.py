@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from handler_core.engine.engine import Engine
+from handler_core.engine.sequence import Recipient
 from handler_core.engine.types import Chunk, Finish, Request
 from handler_core.errors import BusyError, HandlerError
 
@@ -49,9 +50,7 @@ def run_on_temporary_thread(work: Callable[[], T]) -> T:
 class Submission:
     requests: list[Request]
     first_index: int
-    emit: Callable[[Chunk], None]  # called on the driver's thread, so it must not block
-    cancelled: threading.Event
-    caller: str = ""
+    recipient: Recipient
 
     @property
     def size(self) -> int:
@@ -60,12 +59,12 @@ class Submission:
     def add_to(self, engine: Engine) -> None:
         index = self.first_index
         for request in self.requests:
-            engine.add(request, index, self.emit, self.cancelled, self.caller)
+            engine.add(request, index, self.recipient)
             index += request.params.n
 
     def fail(self, error: HandlerError) -> None:
         for index in range(self.first_index, self.first_index + self.size):
-            self.emit(Chunk(index, finish=Finish("error", error=error)))
+            self.recipient.emit(Chunk(index, finish=Finish("error", error=error)))
 
 
 class Driver(Protocol):

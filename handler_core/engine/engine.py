@@ -1,6 +1,5 @@
 """One step at a time: schedule, run the model, sample, emit. Not thread-safe: one driver owns an engine."""
 
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -20,8 +19,8 @@ from handler_core.engine.sampling.grammar import Grammars
 from handler_core.engine.sampling.logprobs import scored_tokens
 from handler_core.engine.sampling.sampler import BrokenLogitsError, sample
 from handler_core.engine.scheduler import Scheduler, Span
-from handler_core.engine.sequence import Sequence
-from handler_core.engine.types import Chunk, Request
+from handler_core.engine.sequence import Recipient, Sequence
+from handler_core.engine.types import Request
 from handler_core.errors import GenerationError, HandlerError, LoadError, unexpected
 from handler_core.models.adapters import Adapter, Adapters
 from handler_core.models.vocabulary import Vocabulary
@@ -87,16 +86,9 @@ class Engine:
     def unfinished(self) -> int:
         return len(self.scheduler.sequences) + sum(map(len, tuple(self._unbatched)))
 
-    def add(
-        self,
-        request: Request,
-        first_index: int,
-        emit: Callable[[Chunk], None],
-        cancelled: threading.Event,
-        caller: str = "",
-    ) -> None:
+    def add(self, request: Request, first_index: int, recipient: Recipient) -> None:
         samples = [
-            Sequence(request, sample, first_index + sample, self.vocabulary, emit, cancelled, caller)
+            Sequence(request, sample, first_index + sample, self.vocabulary, recipient)
             for sample in range(request.params.n)
         ]
         if request.generates and request.params.generate_options():
@@ -197,7 +189,7 @@ class Engine:
 
     def _run_unbatched(self, samples: list[Sequence], admit: Callable[[], object]) -> None:
         first = samples[0]
-        if first.cancelled.is_set():
+        if first.is_cancelled:
             return
 
         resumed = time.perf_counter()

@@ -13,8 +13,8 @@ def assign_turns(samples: list[Sequence], present: Iterable[Sequence]) -> None:
     first = samples[0]
     rivals = [rival for rival in present if rival.request.background == first.request.background]
     now = min((rival.turn for rival in rivals), default=0)
-    siblings = [rival.turn + 1 for rival in rivals if rival.stream_id == first.stream_id]
-    callers_others = {rival.stream_id for rival in rivals if rival.caller == first.caller}
+    siblings = [rival.turn + 1 for rival in rivals if rival.recipient is first.recipient]
+    callers_others = {rival.recipient for rival in rivals if rival.recipient.caller == first.recipient.caller}
     for turn, sequence in enumerate(samples, max(siblings, default=now + len(callers_others))):
         sequence.turn = turn
 

@@ -106,7 +106,7 @@ class Scheduler:
     def postprocess(self) -> None:
         """After a step: free the KV of rejected draft tokens, of restarted replies and of finished sequences."""
         for sequence in self.sequences:
-            done = sequence.finished or sequence.cancelled.is_set()
+            done = sequence.finished or sequence.is_cancelled
             self._trim(sequence, 0 if done else len(sequence.ids) - 1)
             sequence.finished = done
         self.sequences = [sequence for sequence in self.sequences if not sequence.finished]
@@ -132,7 +132,7 @@ class Scheduler:
             for sequence in running
             if (count := len(sequence.ids) - len(sequence.slots)) > 1 and not sequence.request.background
         }
-        if len({sequence.stream_id for sequence in missing}) < 2:
+        if len({sequence.recipient for sequence in missing}) < 2:
             return None, 0
         shortest = min(missing, key=missing.__getitem__)
         return shortest, min(missing[shortest], self.max_prefill_tokens // 2)

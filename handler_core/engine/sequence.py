@@ -3,7 +3,7 @@
 import threading
 from array import array
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from handler_core.engine.detokenizer import Detokenizer, StopScanner
@@ -19,17 +19,17 @@ def sample_seed(request: Request, sample: int) -> int:
     return (request.seed + sample) & MAX_SEED
 
 
+@dataclass(frozen=True, eq=False)
+class Recipient:
+    """A stream as the engine sees it. All its replies share one."""
+
+    emit: Callable[[Chunk], None]  # called on the driver's thread, so it must not block
+    caller: str = ""
+    cancelled: threading.Event = field(default_factory=threading.Event)
+
+
 class Sequence:
-    def __init__(
-        self,
-        request: Request,
-        sample: int,
-        index: int,
-        vocabulary: Vocabulary,
-        emit: Callable[[Chunk], None],
-        cancelled: threading.Event,
-        caller: str = "",
-    ) -> None:
+    def __init__(self, request: Request, sample: int, index: int, vocabulary: Vocabulary, recipient: Recipient) -> None:
         self.request = request
         self.params = params = request.params
         self.vocabulary = vocabulary
@@ -45,12 +45,9 @@ class Sequence:
         self._scored = [Token(*vocabulary.label(request.prompt_ids[0]))] if request.score_from == 0 else []
         self.finished = False
         self.aborted = False
-        self.cancelled = cancelled  # shared by all replies of one stream
-        self.stream_id = id(cancelled)
-        self.caller = caller
+        self.recipient = recipient
         self.turn = 0
         self._index = index
-        self._emit = emit
         self._begin()
 
     def _begin(self) -> None:
@@ -68,6 +65,10 @@ class Sequence:
         self._sent = 0
         self._unsent: list[Token] = []
         self._marks: list[tuple[int, str]] = []  # unsent hidden tokens that the parser needs, each with its place
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self.recipient.cancelled.is_set()
 
     @property
     def new_ids(self) -> list[int]:
@@ -129,7 +130,7 @@ class Sequence:
         self.score_position += len(tokens)
         if self.score_position == len(self.request.prompt_ids) - 1:
             self.score_position = None
-            self._emit(Chunk(self._index, prompt=self._scored))
+            self.recipient.emit(Chunk(self._index, prompt=self._scored))
             if not self.request.generates:
                 self.finish(Finish("length"))
 
@@ -153,5 +154,5 @@ class Sequence:
         for place, mark in reversed(due):
             marked = marked[:place] + mark + marked[place:]
         del self._marks[: len(due)]
-        self._emit(Chunk(self._index, text, tuple(self._unsent), finish, marked=marked if due else None))
+        self.recipient.emit(Chunk(self._index, text, tuple(self._unsent), finish, marked=marked if due else None))
         self._sent, self._unsent = length, []

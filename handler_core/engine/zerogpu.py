@@ -12,6 +12,7 @@ from contextlib import closing
 
 from handler_core.engine.drivers import Submission
 from handler_core.engine.engine import Engine
+from handler_core.engine.sequence import Recipient
 from handler_core.engine.types import Chunk, Request
 from handler_core.errors import BusyError, GenerationError, HandlerError, unexpected
 
@@ -60,7 +61,7 @@ class ZeroGpuDriver:
 
     def close(self) -> None:
         for submission in tuple(self._running):
-            submission.cancelled.set()
+            submission.recipient.cancelled.set()
 
     def _relay(self, submission: Submission) -> None:
         """On a thread of its own, since closing the call blocks until its next yield."""
@@ -69,8 +70,8 @@ class ZeroGpuDriver:
             with closing(self._generate(submission.requests, submission.first_index)) as batches:
                 for chunks in batches:
                     for chunk in chunks:
-                        submission.emit(chunk)
-                    if submission.cancelled.is_set():
+                        submission.recipient.emit(chunk)
+                    if submission.recipient.cancelled.is_set():
                         break
         except Exception as failure:
             # `spaces` gives its refusals, such as a spent quota, a message for the visitor.
@@ -86,7 +87,7 @@ class ZeroGpuDriver:
         engine = self._engine
         engine.abort(GenerationError("left by a call that was closed"))
         chunks: list[Chunk] = []
-        Submission(requests, first_index, chunks.append, threading.Event()).add_to(engine)
+        Submission(requests, first_index, Recipient(chunks.append)).add_to(engine)
         while engine.unfinished:
             until = time.monotonic() + _YIELD_SECONDS
             while engine.unfinished and time.monotonic() < until:

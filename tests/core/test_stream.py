@@ -20,10 +20,10 @@ def test_a_reader_is_cancelled_even_as_a_chunk_arrives(paused, loop_turns):
 
     async def cancel_after_a_chunk():
         if paused:
-            submissions[0].emit(Chunk(0, "a"))
+            submissions[0].recipient.emit(Chunk(0, "a"))
         reader = asyncio.create_task(read())
         await asyncio.sleep(0.01)
-        submissions[0].emit(Chunk(1, finish=Finish("stop")))
+        submissions[0].recipient.emit(Chunk(1, finish=Finish("stop")))
         for _ in range(loop_turns):
             await asyncio.sleep(0)
         reader.cancel()

@@ -1,14 +1,12 @@
 """Stopping and decoding."""
 
-import threading
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
-from handler_core.engine.sequence import Sequence
+from handler_core.engine.sequence import Recipient, Sequence
 from handler_core.prompts import Chat
 from tests.helpers import reply, user
 from tests.models import END_OF_TURN, EOS, tiny_core, tiny_model
@@ -18,7 +16,7 @@ def scripted(core, ids, prompt="x", **parameters):
     """The chunks that a reply sends if the model writes these ids."""
     chunks = []
     request = core.prepare(prompt, {"max_new_tokens": len(ids)} | parameters)
-    sequence = Sequence(request, 0, 0, core.vocabulary, chunks.append, threading.Event())
+    sequence = Sequence(request, 0, 0, core.vocabulary, Recipient(chunks.append))
     for id in ids:
         if not sequence.finished:
             sequence.append(id)

@@ -52,7 +52,7 @@ def run_generate(model: Any, sequences: list[Sequence], give_way: Callable[[], N
     for group in [sequences] if beams > 1 else [[sequence] for sequence in sequences]:
         prompt = torch.tensor([first.request.prompt_ids], device=model.device)
         cache = _prefilled(model, first, prompt, give_way, chunk_tokens) if chunk_tokens else {}
-        if first.cancelled.is_set() or first.aborted:
+        if first.is_cancelled or first.aborted:
             return
         with _without_own_defaults(model), _numeric_failures_explained(), OwnRandomness(group[0].seed):
             outputs = model.generate(
@@ -62,7 +62,7 @@ def run_generate(model: Any, sequences: list[Sequence], give_way: Callable[[], N
                 **cache,
                 **_arguments(first, len(group)),
             )
-        if first.cancelled.is_set() or first.aborted:
+        if first.is_cancelled or first.aborted:
             return
         for sequence, ids in zip(group, outputs.tolist(), strict=True):
             _replay(model, sequence, ids)
@@ -75,7 +75,7 @@ def _prefilled(
     cache: dict[str, Any] = {}
     last_only = {"logits_to_keep": 1} if "logits_to_keep" in compat.forward_arguments(model) else {}
     for chunk in prompt[:, :-1].split(chunk_tokens, 1) if prompt.shape[1] > 1 else ():
-        if not sequence.cancelled.is_set():
+        if not sequence.is_cancelled:
             cache = compat.cache_of(model(input_ids=chunk, use_cache=True, **cache, **last_only))
             give_way()
     for stored in cache.values():
@@ -150,7 +150,7 @@ class _StopCriteria(StoppingCriteria):
         self._give_way()
         sequence = self._sequence
         stops = sequence.params.stop + sequence.params.stop_strings
-        done = [sequence.cancelled.is_set() or sequence.aborted] * len(input_ids)
+        done = [sequence.is_cancelled or sequence.aborted] * len(input_ids)
         if stops and not done[0]:
             longest = max(len(stop.encode()) for stop in stops)  # a token holds at least one byte
             start = max(len(sequence.request.prompt_ids), input_ids.shape[1] - longest - 1)
