@@ -55,6 +55,8 @@ class BackendLoader:
         ]
         if unused and all(target.endpoint for target in targets):
             raise RequestError(f"the server has loaded its model; leave out {', '.join(unused)}", "endpoint")
+        if spec.workers and not spec.ray:
+            say("Without ray, workers has no effect: one process generates everything.")
 
     def target(self, eval_set: EvalSet) -> Target:
         spec, default = self._spec, self._settings.model

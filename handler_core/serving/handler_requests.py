@@ -14,6 +14,7 @@ from handler_core.prompts import Chat, Prompt, characters_in
 from handler_core.prompts.fields import fields_in
 from handler_core.prompts.messages import Message
 from handler_core.prompts.recipe import Input, render
+from handler_core.serving.openai_format import constraint_of_format
 from handler_core.serving.tgi_format import constraint_of_grammar
 from handler_core.settings import Limits
 
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 _WITHOUT_EFFECT = ("pad_token_id", "bos_token_id", "use_cache", "clean_up_tokenization_spaces")
 # TGI's, which we lack: accepted only where they ask for nothing.
 _UNSUPPORTED = {"best_of": 1, "watermark": False}
+_CONSTRAINT_READERS = {"grammar": constraint_of_grammar, "response_format": constraint_of_format}  # TGI's and OpenAI's
 
 
 class Options(BaseModel):
@@ -140,6 +142,7 @@ def _parameters(request: Mapping[str, Any], profile: Profile) -> tuple[dict[str,
         raise RequestError("should be an object or null", "parameters")
     # The top level also holds fields that are none of our business, so only known names are taken from there.
     given = {name: value for name, value in request.items() if is_parameter(name) or name in Options.model_fields}
+    given |= {name: request[name] for name in _CONSTRAINT_READERS if isinstance(request.get(name), Mapping)}
     given |= nested or {}
     for name in ("generation_parameters", "generate_kwargs"):  # the stock endpoint's places for them
         if isinstance(given.get(name), Mapping):
@@ -148,7 +151,8 @@ def _parameters(request: Mapping[str, Any], profile: Profile) -> tuple[dict[str,
     for name, neutral in _UNSUPPORTED.items():
         if given.pop(name, neutral) != neutral:
             raise RequestError("is not supported", name)
-    given |= constraint_of_grammar(given.pop("grammar", None))
+    for name, read in _CONSTRAINT_READERS.items():
+        given |= read(given.pop(name, None))
     stated = {name: given.pop(name) for name in Options.model_fields if name in given}
     try:
         options = Options.model_validate({"return_full_text": profile.echo} | stated)

@@ -35,15 +35,15 @@ class DataPicker:
             built_in = {name: gr.Button(f"Use the {name} set", size="sm") for name in BUILT_IN_SETS}
             clear = gr.Button("Clear the prompts", size="sm")
         self.options: dict[str, Any] = {}
-        with gr.Row(elem_classes="compact"):
+        with gr.Row(variant="compact"):
             for name in _COLUMNS[:2]:
                 self._add_column(name)
         with gr.Accordion("More about reading the file", open=False):
-            with gr.Row(elem_classes="compact"):
+            with gr.Row(variant="compact"):
                 self._add_column("id_field")
                 answers = [_FOUND, *get_args(AnswerAs)]
                 self.options["answer_as"] = gr.Dropdown(answers, label=LABELS["answer_as"], min_width=200)
-            with gr.Row(elem_classes="compact"):
+            with gr.Row(variant="compact"):
                 for name, empty in _TYPED.items():
                     self.options[name] = gr.Textbox(label=LABELS[name], placeholder=empty, min_width=140)
             self.options["skip_bad_rows"] = gr.Checkbox(label=LABELS["skip_bad_rows"], container=False)

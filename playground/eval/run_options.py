@@ -22,7 +22,7 @@ class RunOptions:
         self._add("until_sure", gr.Checkbox, "for-compare", container=False)
         self._add("forgetting", gr.Checkbox, "for-checkpoints", value=True, container=False)
         with gr.Accordion("More options", open=False):
-            with gr.Row(elem_classes="compact"):
+            with gr.Row(variant="compact"):
                 self._add(
                     "scorers",
                     gr.Dropdown,
@@ -38,7 +38,7 @@ class RunOptions:
                 self._add("repeats", gr.Number, "for-compare for-checkpoints", value=1, info="Samples of each prompt.")
                 self._add("seed", value="0", info="The same in every set.")
                 self._add("name", label="Run name", info="Empty: as the data.")
-            with gr.Row(elem_classes="compact"):
+            with gr.Row(variant="compact"):
                 lines = {"max_lines": 6, "lines": 2, "scale": 3, "min_width": 280}
                 grid = "One parameter a line. Each combination is a further set."
                 self._add("grid", shown="for-compare", placeholder="temperature=0.3,0.7,1.1", info=grid, **lines)

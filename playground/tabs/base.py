@@ -68,7 +68,8 @@ class GenerationTab:
         return Setup()
 
     def edited(self, transcript: Transcript, at: int, text: str) -> ActionResult:
-        edited = replace(transcript.turns[at], typed=text, steps=(), variants=())
+        turn = as_history(self.core, transcript.turns[at], with_reasoning=True)
+        edited = replace(turn, typed=text, steps=(), variants=())
         return ActionResult(with_turn(transcript.turns, at, edited))
 
     def loaded(self, prompt: str | Chat) -> ActionResult:
@@ -153,7 +154,7 @@ class GenerationTab:
         return self._redraw_last(transcript) | {
             self._history: history_html(self.core, transcript, formatted=self.formatted),
             self._error: notice(transcript.error) if transcript.error else "",
-            self._snapshot: packed(snapshot(transcript)),
+            self._snapshot: packed(snapshot(self.core, transcript)),
         }
 
     def wire(self, triggers: Any, action: Action, *inputs: Any) -> None:

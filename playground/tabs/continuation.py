@@ -8,6 +8,7 @@ from handler_core.errors import RequestError
 from handler_core.prompts import Chat
 from playground.tabs.actions import ActionResult, clear, go_on, stop
 from playground.tabs.conversation import ConversationTab
+from playground.transcript.parts import as_typed
 from playground.transcript.turns import Transcript, Turn
 from playground.widgets import Values
 
@@ -56,7 +57,7 @@ class ContinuationTab(ConversationTab):
     def _start(self, transcript: Transcript, values: Values) -> ActionResult:
         message, prefill, turns = values[self.message] or "", values[self._prefill] or "", transcript.turns
         if not message.strip() and turns and turns[-1].role == "assistant":
-            last = Turn("assistant", turns[-1].text + prefill) if prefill else turns[-1]
+            last = Turn("assistant", as_typed(self.core, turns[-1]) + prefill) if prefill else turns[-1]
             return ActionResult((*turns[:-1], last), {self._prefill: ""}, generates=True)
         if not (turns := self.turns_to_answer(transcript, message)) and not self.setup(values).system:
             raise RequestError("Type a user message first.")

@@ -7,7 +7,7 @@ from handler_core.engine.types import Chunk, Finish
 from handler_core.prompts import Chat
 from handler_core.replies.parser import Parts
 from handler_core.replies.reasoning import split_reasoning
-from handler_core.replies.tool_calls import split_tool_calls
+from handler_core.replies.tool_calls import as_one_text, split_tool_calls
 from playground.transcript.turns import Turn
 
 
@@ -34,6 +34,14 @@ def as_history(core: Core, turn: Turn, *, with_reasoning: bool = False) -> Turn:
     parts = parts_of(core, turn)
     extras = {"tool_calls": parts.calls, "reasoning_content": parts.reasoning if with_reasoning else ""}
     return replace(turn, typed=parts.content, steps=(), extras={name: value for name, value in extras.items() if value})
+
+
+def as_typed(core: Core, turn: Turn) -> str:
+    """The turn as the start of a reply. There, tags stand for a model's hidden marks."""
+    if not _has_own_marks(core, turn):
+        return turn.text
+    parts = parts_of(core, turn)
+    return as_one_text(parts.reasoning, parts.content, parts.calls, is_cut_off=True)
 
 
 def _has_own_marks(core: Core, turn: Turn) -> bool:

@@ -4,15 +4,17 @@ import secrets
 from typing import Any
 from weakref import WeakValueDictionary
 
+from handler_core.core import Core
 from handler_core.prompts.messages import parse_message, valid_text
 from handler_core.settings import Limits
+from playground.transcript.parts import as_history
 from playground.transcript.turns import RAW, Transcript, Turn
 
 _known: WeakValueDictionary[str, Transcript] = WeakValueDictionary()  # for as long as Gradio keeps their sessions
 
 
-def snapshot(transcript: Transcript) -> dict[str, Any]:
-    turns = [turn.message | {"suffix": turn.suffix} for turn in transcript.turns]
+def snapshot(core: Core, transcript: Transcript) -> dict[str, Any]:
+    turns = [as_history(core, turn, with_reasoning=True).message | {"suffix": turn.suffix} for turn in transcript.turns]
     return {"id": transcript.id, "turns": turns, "editing": transcript.editing}
 
 

@@ -315,7 +315,7 @@ def test_a_preset_applies_by_keyboard_and_not_again_after_a_reload(visit, url):
 def test_a_reply_with_hidden_marks_is_saved_in_its_parts(visit):
     core = core_for("gptoss")
     reasoning = "<|channel|>analysis<|message|>Hm.<|end|>"
-    always_write(core, reasoning + "<|start|>assistant<|channel|>final<|message|>Bern<|return|>")
+    always_write(core, reasoning + "<|start|>assistant<|channel|>final<|message|>Bern</s>")
     with served(core) as url:
         me = visit(url)
         me.field("Message").fill("Hauptstadt?")
@@ -325,4 +325,22 @@ def test_a_reply_with_hidden_marks_is_saved_in_its_parts(visit):
         saved = json.loads(me.download("Download").read_text())["messages"][-1]
         assert saved == {"role": "assistant", "content": "Bern", "reasoning_content": "Hm."}
         me.press("Add to the eval")
-        expect(me.page.locator("#preview tr").last.locator("td").last).to_have_text("Bern")
+        expect(me.open("Eval").tab.locator("#preview tr").last.locator("td").last).to_have_text("Bern")
+        me.open("Chat").tab.locator(".turn").last.get_by_role("button", name="edit").click()
+        expect(me.field("Edit this turn")).to_have_value("Bern")
+        me.field("Edit this turn").fill("Basel")
+        me.tab.get_by_role("button", name="save").click()
+        expect(me.field("Edit this turn")).to_be_hidden()
+        assert json.loads(me.download("Download").read_text())["messages"][-1] == saved | {"content": "Basel"}
+
+        prompts = []
+        always_write(core, "Hm.<|end|><|start|>assistant<|channel|>final<|message|>Bern</s>", prompts)
+        me.open("Continuation").field("User message").fill("Hauptstadt?")
+        me.field("Start of the reply").fill("<think>")
+        me.press("Continue")
+        expect(me.tab.locator(".turn").last).to_contain_text("Bern")
+        me.wait_for_answers()
+        me.field("Start of the reply").fill(" oder")
+        me.press("Continue")
+        wait_until(lambda: len(prompts) == 2)
+        assert prompts[1].endswith(reasoning + "<|start|>assistant<|channel|>final<|message|>Bern oder")

@@ -9,7 +9,7 @@ from evals.store.folder import RunFolder
 from tests.app.test_eval_tab import ROWS, lines, run
 from tests.evals.fakes import Scripted, questions, run_into, written
 from tests.evals.test_confidence import run_of
-from tests.helpers import served, user
+from tests.helpers import served, user, wait_until
 
 
 def test_a_question_is_answered_in_place_and_the_page_remembers_the_form_and_the_run(visit, core):
@@ -146,9 +146,8 @@ def test_each_finding_has_a_button_and_the_page_speaks_plainly(visit, core, tmp_
         me.press("Compare in full")
         for is_dark in (False, True):
             me.page.evaluate("isDark => document.body.classList.toggle('dark', isDark)", is_dark)
-            me.wait_for_answers()
-            assert me.tab.locator(".fault").first.evaluate(CONTRAST) > 4.5
-            assert me.tab.locator(".fault").last.evaluate(CONTRAST) > 4.5
+            for fault in (me.tab.locator(".fault").first, me.tab.locator("#case .fault").first):
+                wait_until(lambda fault=fault: fault.evaluate(CONTRAST) > 4.5)  # the theme fades in
         words = me.page.locator("body").inner_text()
         assert not re.search(r"batched runner|\s--[a-z]|\b1 (ties|prompts|tokens)|profile: stock", words)
         me.select("Show", "failures")

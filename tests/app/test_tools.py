@@ -189,3 +189,8 @@ def test_a_tool_call_cannot_be_continued(client):
     with pytest.raises(openai.BadRequestError, match="without tool calls"):
         messages = [*user("a"), {"role": "assistant", "tool_calls": [call]}]
         chat(client, False, messages=messages, extra_body={"continue_final_message": True})
+
+
+@pytest.mark.parametrize("name", ["grammar", "response_format"])
+def test_the_handler_takes_a_constraint_at_the_top_level(core, name):
+    assert handle(core, {"messages": user("a"), name: {"type": "regex", "value": "ja"}}) == [{"generated_text": "ja"}]
