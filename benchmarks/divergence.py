@@ -17,7 +17,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
         prompt = load_workload(name, whole.vocabulary.tokenizer, 1).requests[-1].ids
         (reply,) = whole.generate([whole.prepare(prompt, {"max_new_tokens": 96, "temperature": 0})])
         ids = torch.tensor([prompt + reply.ids], device=whole.device)
-        exact, rounded = (each.engine.model(ids).logits[0].float().log_softmax(-1) for each in (whole, small))
+        exact, rounded = (core.engine.model(ids).logits[0].float().log_softmax(-1) for core in (whole, small))
         divergences.append((exact.exp() * (exact - rounded)).sum(-1))
         agreements.append(exact.argmax(-1) == rounded.argmax(-1))
     divergence, agreement = torch.cat(divergences), torch.cat(agreements).float().mean()

@@ -42,14 +42,14 @@ def main(
     name = torch.cuda.get_device_name() if device == "cuda" else f"{device} ({platform.machine()})"
     print(f"# {name}, torch {torch.__version__}, transformers {transformers.__version__}")
     is_exact = True
-    for each in shape or (["small"] if device == "cpu" else ["small", "llama-3.2-1b", "qwen3-8b"]):
-        print(f"\n## {each}\n")
+    for shape_name in shape or (["small"] if device == "cpu" else ["small", "llama-3.2-1b", "qwen3-8b"]):
+        print(f"\n## {shape_name}\n")
         with tempfile.TemporaryDirectory() as scratch:
             model, lora = Path(scratch, "model"), Path(scratch, "lora")
-            save_model(each, model, lora)
+            save_model(shape_name, model, lora)
             given: dict[str, Any] = {
                 "model": str(model),
-                "dtype": "float32" if each == "small" else "auto",
+                "dtype": "float32" if shape_name == "small" else "auto",
                 "kv_cache_mb": _KV_CACHE_MB,
             }
             variants = {"ours": given, "with a LoRA": given | {"adapters": {"lora": str(lora)}}}
@@ -59,7 +59,7 @@ def main(
                 is_exact &= _check(label, Settings.read(**settings))
                 gc.collect()
                 torch.cuda.empty_cache()
-            _measure(variants, device, rounds, quick=each == "small")
+            _measure(variants, device, rounds, quick=shape_name == "small")
     print("\nEvery check of exactness passed." if is_exact else "\nA check of exactness FAILED.")
     raise typer.Exit(0 if is_exact else 1)
 
@@ -68,11 +68,11 @@ def main(
 def _check(label: str, settings: Settings) -> bool:
     """Our logprobs of our own replies against transformers' and peft's, and the replies alone against a batch."""
     core = Core(settings)
-    prompts = [each.ids for each in load_workload("sweep", core.vocabulary.tokenizer, 1).requests[:8]]
+    prompts = [request.ids for request in load_workload("sweep", core.vocabulary.tokenizer, 1).requests[:8]]
     parameters = {"max_new_tokens": _NEW_TOKENS, "temperature": 0, "ignore_eos": True, "logprobs": 0}
     requests = [core.prepare(ids, parameters | {"adapter": next(iter(settings.adapters), None)}) for ids in prompts]
     replies = core.generate(requests)
-    same = sum(core.generate([each.request])[0].ids == each.ids for each in replies)
+    same = sum(core.generate([reply.request])[0].ids == reply.ids for reply in replies)
     core.driver.close()
     reference: Any = transformers.AutoModelForCausalLM.from_pretrained(settings.model, dtype=core.info.dtype)
     for folder in settings.adapters.values():

@@ -146,7 +146,8 @@ class Server:
         started, first, tokens = time.perf_counter(), 0.0, 0
         with self._client.stream("POST", "/completions", json=body) as response:
             for line in response.raise_for_status().iter_lines():
-                first = first or time.perf_counter() - started
+                if line.startswith("data:"):  # a server that is slow to start sends comments, to keep the line open
+                    first = first or time.perf_counter() - started
                 if '"completion_tokens"' in line:
                     tokens = json.loads(line.removeprefix("data:"))["usage"]["completion_tokens"]
         return Measurement(request, tokens, first)

@@ -63,11 +63,11 @@ def print_table(timings: Timings) -> None:
     print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
     for name, by_peer in timings.items():
         ours = next(iter(by_peer.values()))
-        for label, own in by_peer.items():
-            rates = [each.rate for each in own]
-            ratio = median(one.rate / other.rate for one, other in zip(ours, own, strict=True))
-            first = median(each.first_token_seconds for each in own)
-            process = " | " if "://" in label else f"{own[-1].peak_megabytes:,.0f} | {own[-1].start_seconds:.1f}"
+        for label, peer_timings in by_peer.items():
+            rates = [timing.rate for timing in peer_timings]
+            ratio = median(one.rate / other.rate for one, other in zip(ours, peer_timings, strict=True))
+            first = median(timing.first_token_seconds for timing in peer_timings)
+            process = " | " if "://" in label else f"{peer_timings[-1].peak_megabytes:,.0f} | {peer_timings[-1].start_seconds:.1f}"
             spread = f"{min(rates):.0f} to {max(rates):.0f}"
             print(f"| {name} | {label} | {median(rates):.1f} | {spread} | {ratio:.2f} | {first:.2f} | {process} |")
 
@@ -99,9 +99,9 @@ def _serve(pipe: Any, make: Callable[[], Peer]) -> None:
         started = time.perf_counter()
         measurements = peer.run(workload)
         rate = workload.rate(measurements, time.perf_counter() - started)
-        if wrong := [each for each in measurements if each.tokens != each.request.new_tokens]:
+        if wrong := [measurement for measurement in measurements if measurement.tokens != measurement.request.new_tokens]:
             raise RuntimeError(f"{make} made {wrong[0].tokens} tokens where {wrong[0].request.new_tokens} were due")
-        first_token_seconds = median(each.first_token_seconds for each in measurements)
+        first_token_seconds = median(measurement.first_token_seconds for measurement in measurements)
         pipe.send(Timing(rate, first_token_seconds, _peak_megabytes(), start_seconds))
 
 
@@ -113,14 +113,14 @@ def _peak_megabytes() -> float:
 
 def print_bandwidth_limit(timings: Timings, device: str, size: int) -> None:
     limit = _read_bytes_per_second(device, size) / size
-    print(f"Reading the {size / 1e6:,.0f} MB of weights once a token allows {limit:.0f} tokens/s.")
+    print(f"torch reads the {size / 1e6:,.0f} MB of weights {limit:.0f} times a second.")
     if "solo" in timings:
         ours = next(iter(timings["solo"].values()))
-        print(f"On solo we reach {median(each.rate for each in ours) / limit:.0%} of that.")
+        print(f"On solo, where a token reads them once, we reach {median(timing.rate for timing in ours) / limit:.0%} of that.")
 
 
 def _read_bytes_per_second(device: str, size: int) -> float:
-    """How fast the device reads as many bytes as the weights have. No single stream can beat that."""
+    """How fast torch reads as many bytes as the weights have. Our kernels, or speculation, can be somewhat faster."""
     block, best = torch.ones(size // 4096 + 1, 1024, device=device), 0.0
     vector = torch.ones(1024, device=device)
     for read in (block.sum, lambda: (block @ vector).sum()) * 10:

@@ -12,7 +12,7 @@ from benchmarks.workloads import PROSE
 
 def main(url: str, chats: int = 12) -> None:
     prompts = [f"Customer {number} wrote: {PROSE[:300]} Reply to them." for number in range(500)]
-    sets = {f"t{each}": {"temperature": each, "max_new_tokens": 64} for each in (0.5, 0.8, 1.1)}
+    sets = {f"t{value}": {"temperature": value, "max_new_tokens": 64} for value in (0.5, 0.8, 1.1)}
     job = Client(url, verbose=False).submit(prompts, sets, api_name="/evaluate")
     waits = []
     for number in range(chats):

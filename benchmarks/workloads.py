@@ -1,6 +1,7 @@
 """The workloads as token ids, so that every peer gets the very same prompts."""
 
 import json
+import math
 import random
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -39,11 +40,11 @@ class Workload:
 
     def rate(self, measurements: list[Measurement], seconds: float) -> float:
         if self.counts == "prompt":
-            return sum(len(each.request.ids) for each in measurements) / seconds
+            return sum(len(measurement.request.ids) for measurement in measurements) / seconds
         if self.counts == "decoded":
-            seconds -= sum(each.first_token_seconds for each in measurements)
-            return sum(each.tokens - 1 for each in measurements) / seconds
-        return sum(each.tokens for each in measurements) / seconds
+            seconds -= sum(measurement.first_token_seconds for measurement in measurements)
+            return sum(measurement.tokens - 1 for measurement in measurements) / seconds
+        return sum(measurement.tokens for measurement in measurements) / seconds
 
 
 def load_workload(
@@ -52,13 +53,13 @@ def load_workload(
     """Each round has other prompts, so that no peer finds them in its cache."""
     workload, requests, rng = WORKLOADS[name], [], random.Random(round)
     seeds: dict[tuple[int, ...], int] = {}
-    for request in (each for each in workload["requests"] for _ in range(each.get("times", 1))):
+    for request in (entry for entry in workload["requests"] for _ in range(entry.get("times", 1))):
         if count := request.get("random_words"):  # in no order, which leaves speculation nothing to find
             ids = tokenizer.encode(" ".join(rng.choices(PROSE.split(), k=count)))[: count // 4 if quick else count]
         else:
             ids = _chat_ids(request["messages"], tokenizer, round)
         seed = seeds.setdefault(tuple(ids), 1000 * round + len(seeds))  # as in an eval: one a prompt
-        new_tokens = -(-request["new_tokens"] // 4) if quick else request["new_tokens"]
+        new_tokens = math.ceil(request["new_tokens"] / 4) if quick else request["new_tokens"]
         requests.append(BenchmarkRequest(ids, new_tokens, _OFF | request["parameters"], seed))
     requests = requests[:: 4 if quick else 1]
     return Workload(

@@ -77,9 +77,9 @@ def main(model: str = "", bricks: int = 8, builds: int = 3) -> None:
     for guided in (False, True):
         started = time.perf_counter()
         done = [build(handler, bricks, seed, guided=guided) for seed in range(builds)]
-        placed = sum(len(each.lines) - len(START) for each in done)
+        placed = sum(len(result.lines) - len(START) for result in done)
         calls, rejections, repeats = (
-            sum(getattr(each, name) for each in done) for name in ("calls", "rejections", "repeats")
+            sum(getattr(result, name) for result in done) for name in ("calls", "rejections", "repeats")
         )
         print(
             f"{'guided' if guided else 'blind'}: {placed} of {bricks * builds} bricks in {calls} calls and "
