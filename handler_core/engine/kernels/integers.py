@@ -22,12 +22,11 @@ from handler_core.engine.kernels.tile import (
     FLOATS,
     INTEGERS,
     LANES,
-    MAX_ROWS,
     PANEL,
     SUMS,
     each_row_count,
     emit_result,
-    prefetch,
+    prefetch_part,
     vectors_for,
 )
 
@@ -95,25 +94,25 @@ def _emit_tile(
     builder: Any, rows: int, weights: Any, groups: Any, inputs: Any, input_stride: Any, *arguments: Any
 ) -> None:
     output, output_stride, scales, biases, ahead, ahead_step, accumulates = arguments
-    registers = SUMS if _HAS_VNNI or LANES == 4 else SUMS // 2  # AVX2's product needs some for itself
+    registers = SUMS if _HAS_VNNI or LANES == 4 else SUMS * 2 // 3  # AVX2's product needs some for itself
     vectors = vectors_for(rows, registers)
+    passes = PANEL // (vectors * LANES)
 
     def at(start: Any, index: Any, step: Any) -> Any:
         return builder.add(start, builder.mul(index, I64(step) if isinstance(step, int) else step))
 
-    with cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(vectors * LANES)) as (column, _):
+    with cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(vectors * LANES)) as (column, passed):
         sums = [
             [cgutils.alloca_once_value(builder, constant(0.0, FLOATS)) for _ in range(vectors)] for _ in range(rows)
         ]
         with cgutils.for_range(builder, groups) as group:
-            block, upcoming = at(at(weights, group.index, GROUP_BYTES), column, 4), at(ahead, group.index, ahead_step)
+            block = at(at(weights, group.index, GROUP_BYTES), column, 4)
             starts = [at(at(inputs, I64(row), input_stride), group.index, ROW_GROUP_BYTES) for row in range(rows)]
             corrections = [emit_splat(builder, emit_load(builder, I32, start, GROUP + 4), LANES) for start in starts]
             dots = [[cgutils.alloca_once_value(builder, value) for _ in range(vectors)] for value in corrections]
             with cgutils.for_range(builder, I64(GROUP // 4)) as four:
-                line = at(upcoming, four.index, builder.udiv(ahead_step, I64(GROUP // 4)))
-                for offset in range(0, 4 * PANEL + 1, 64) if rows < MAX_ROWS else (0,):
-                    prefetch(builder, builder.add(line, I64(offset)))
+                step = at(four.index, at(group.index, passed, groups), GROUP // 4)
+                prefetch_part(builder, ahead, ahead_step, step, passes * GROUP // 4, GROUP_BYTES)
                 place = at(block, four.index, 4 * PANEL)
                 columns = [emit_load(builder, INTEGERS, place, 4 * LANES * number) for number in range(vectors)]
                 for start, totals in zip(starts, dots, strict=True):

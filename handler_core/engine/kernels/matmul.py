@@ -10,7 +10,7 @@ from handler_core.engine.kernels import simd
 from handler_core.engine.kernels.integers import GROUP_BYTES, ROW_GROUP_BYTES, multiply_integer_tile, round_row
 from handler_core.engine.kernels.runtime import FEATURES, kernel
 from handler_core.engine.kernels.sharing import counters, jobs_of
-from handler_core.engine.kernels.tile import MAX_ROWS, PANEL, WEIGHT_BYTES, Storage, multiply_tile
+from handler_core.engine.kernels.tile import MAX_ROWS, ONE_PASS_ROWS, PANEL, WEIGHT_BYTES, Storage, multiply_tile
 
 _WITH_PRODUCTS, _INT8 = int(Storage.BFLOAT16_PRODUCTS), int(Storage.INT8)
 _PREFETCH_BYTES = 4096 if "avx512f" in FEATURES else 1024  # as measured on one CPU of each kind
@@ -44,8 +44,8 @@ def _multiply_share(matrix: Any, inputs: Any, output: Any, accumulates: int, tak
         index, tile = divmod(job, tiles)
         panel, column = weights + index * steps * step_bytes, index * PANEL * 4
         first, end = tile * rows // tiles, (tile + 1) * rows // tiles
-        # One tile reads ahead of itself. Several each fetch a share of the next panel while they compute.
-        ahead = panel + (_PREFETCH_BYTES if tiles == 1 else steps * step_bytes * (tiles + tile) // tiles)
+        # One pass reads ahead of itself. Several each fetch a share of the next panel while they compute.
+        ahead = panel + (_PREFETCH_BYTES if rows <= ONE_PASS_ROWS else steps * step_bytes * (tiles + tile) // tiles)
         source = simd.address_of(inputs) + first * inputs.strides[0]
         target = simd.address_of(output) + first * output.strides[0] + column
         sides = (end - first, panel, steps, source, inputs.strides[0], target, output.strides[0])

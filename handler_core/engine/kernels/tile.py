@@ -31,6 +31,7 @@ HAS_BFLOAT16 = "avx512bf16" in FEATURES
 # Floats in a register, and the registers that may hold sums. The others hold weights and one input.
 LANES, SUMS = (16, 24) if "avx512f" in FEATURES else (8, 12) if "avx2" in FEATURES else (4, 24)
 FLOATS, INTEGERS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+ONE_PASS_ROWS = SUMS * LANES // PANEL  # more rows go over a panel several times, for some of its columns each
 _CACHE_LINE = 64
 
 binding.initialize_native_asmparser()  # also for cached code, when it is linked into a new kernel
@@ -97,13 +98,14 @@ def _emit_tile(
     pair_bytes = 2 * PANEL * WEIGHT_BYTES[storage]
     has_products = storage == Storage.BFLOAT16_PRODUCTS
     row_starts = [builder.add(inputs, builder.mul(input_stride, I64(row))) for row in range(rows)]
-    with cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(vectors * LANES)) as (column, _):
+    passes = PANEL // (vectors * LANES)
+    with cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(vectors * LANES)) as (column, passed):
         sums = [
             [cgutils.alloca_once_value(builder, constant(0.0, FLOATS)) for _ in range(vectors)] for _ in range(rows)
         ]
         with cgutils.for_range(builder, pairs) as loop:
-            for line in range(0, pair_bytes, _CACHE_LINE):
-                prefetch(builder, builder.add(builder.add(ahead, builder.mul(loop.index, ahead_step)), I64(line)))
+            step = builder.add(builder.mul(passed, pairs), loop.index)
+            prefetch_part(builder, ahead, ahead_step, step, passes, pair_bytes)
             pair = builder.add(weights, builder.mul(loop.index, I64(pair_bytes)))
             offset = builder.mul(loop.index, I64(4 if has_products else 8))
             for half, columns in enumerate(_weights_of_pair(builder, storage, pair, column, vectors)):
@@ -163,6 +165,16 @@ def _bfloat16_dot(builder: Any, weights: Any, inputs: Any, total: Any) -> Any:
     """In assembly, since llvmlite cannot spell the type that LLVM's own intrinsic takes."""
     kind = ir.FunctionType(FLOATS, [FLOATS, INTEGERS, INTEGERS])
     return builder.call(ir.InlineAsm(kind, "vdpbf16ps $3, $2, $0", "=v,0,v,v"), [total, weights, inputs])
+
+
+def prefetch_part(builder: Any, start: Any, stride: Any, step: Any, parts: int, most: int) -> None:
+    """Each step fetches one of the `parts` of a stride, which has at `most` so many bytes.
+
+    The steps count on through all passes over a panel, so that the memory is as busy in the last as in the first.
+    """
+    place = builder.add(start, builder.udiv(builder.mul(step, stride), I64(parts)))
+    for line in range(0, most // parts, _CACHE_LINE):
+        prefetch(builder, builder.add(place, I64(line)))
 
 
 def prefetch(builder: Any, address: Any) -> None:
