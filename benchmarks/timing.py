@@ -67,11 +67,8 @@ def print_table(timings: Timings) -> None:
             rates = [timing.rate for timing in peer_timings]
             ratio = median(one.rate / other.rate for one, other in zip(ours, peer_timings, strict=True))
             first = median(timing.first_token_seconds for timing in peer_timings)
-            process = (
-                " | "
-                if "://" in label
-                else f"{peer_timings[-1].peak_megabytes:,.0f} | {peer_timings[-1].start_seconds:.1f}"
-            )
+            last = peer_timings[-1]
+            process = " | " if "://" in label else f"{last.peak_megabytes:,.0f} | {last.start_seconds:.1f}"
             spread = f"{min(rates):.0f} to {max(rates):.0f}"
             print(f"| {name} | {label} | {median(rates):.1f} | {spread} | {ratio:.2f} | {first:.2f} | {process} |")
 
@@ -103,10 +100,9 @@ def _serve(pipe: Any, make: Callable[[], Peer]) -> None:
         started = time.perf_counter()
         measurements = peer.run(workload)
         rate = workload.rate(measurements, time.perf_counter() - started)
-        if wrong := [
-            measurement for measurement in measurements if measurement.tokens != measurement.request.new_tokens
-        ]:
-            raise RuntimeError(f"{make} made {wrong[0].tokens} tokens where {wrong[0].request.new_tokens} were due")
+        for request, tokens, _ in measurements:
+            if tokens != request.new_tokens:
+                raise RuntimeError(f"{make} made {tokens} tokens where {request.new_tokens} were due")
         first_token_seconds = median(measurement.first_token_seconds for measurement in measurements)
         pipe.send(Timing(rate, first_token_seconds, _peak_megabytes(), start_seconds))
 
@@ -121,10 +117,8 @@ def print_bandwidth_limit(timings: Timings, device: str, size: int) -> None:
     limit = _read_bytes_per_second(device, size) / size
     print(f"torch reads the {size / 1e6:,.0f} MB of weights {limit:.0f} times a second.")
     if "solo" in timings:
-        ours = next(iter(timings["solo"].values()))
-        print(
-            f"On solo, where a token reads them once, we reach {median(timing.rate for timing in ours) / limit:.0%} of that."
-        )
+        rate = median(timing.rate for timing in next(iter(timings["solo"].values())))
+        print(f"On solo, where a token reads them once, we reach {rate / limit:.0%} of that.")
 
 
 def _read_bytes_per_second(device: str, size: int) -> float:
