@@ -22,10 +22,9 @@ from evals.types.outputs import Output, scores_digest
 from evals.types.records import TUNED, Evidence, RunSet, RunState
 from handler_core.errors import HandlerError, RequestError
 from handler_core.prompts.fields import as_text
-from handler_core.wording import Wording, as_key, counted, list_names
+from handler_core.wording import Wording, as_key, list_names
 
 _MAX_SLICES = 100
-_MAX_WARNINGS = 10
 _OPEN_PHASES = {
     "search": "Its search has not ended.",
     "forgetting": "The general set is not done.",
@@ -167,35 +166,6 @@ class Results:
         """Times this, a higher score is better."""
         return self.scores[self.of_rows(score)].sign
 
-    @property
-    def notes(self) -> list[str]:
-        return [*self.conclusions, *self.remarks]
-
-    @property
-    def conclusions(self) -> list[str]:
-        return [*filter(None, [self.tuning_conclusion, self.automation.message if self.automation else ""])]
-
-    @property
-    def remarks(self) -> list[str]:
-        notes = [note.worded(self.wording) for note in self.manifest.notes if not note.is_finding]
-        return [*notes, *self.caveats, *self.problems, *self.warnings]
-
-    @property
-    def caveats(self) -> list[str]:
-        """What the scores rest on."""
-        notes, deciding = [], self.score_named(None)
-        if unclear := [output.case_id for output in self.outputs if deciding in output.unclear]:
-            replies = counted(len(unclear), "reply", "replies")
-            notes.append(f"{replies} gave no clear answer, and scored 0. Cases: {list_names(dict.fromkeys(unclear))}.")
-        if self.is_finished and len(self.asked) < len(self.cases):
-            notes.append(f"It stopped after {len(self.asked):,} of {len(self.cases):,} prompts.")
-        if corrected := sum(case.file_references is not None for case in self.cases.values()):
-            notes.append(
-                f"{counted(corrected, 'reference was', 'references were')} corrected in a review. "
-                "Checking only failures can only raise a score."
-            )
-        return notes
-
     @cached_property
     def tuning(self) -> dict[str, Any]:
         """The record of the search that found the set `tuned`, if there was one."""
@@ -251,44 +221,6 @@ class Results:
                 hashes = written[output.set]
                 hashes[output.case_id] = str(hash((hashes.get(output.case_id), *(turn.text for turn in output.turns))))
         return pd.DataFrame(written, index=list(self.cases), dtype=object)
-
-    @cached_property
-    def warnings(self) -> list[str]:
-        counts = Counter(warning for output in self.outputs for warning in set(output.warnings))
-        return [
-            f"{count:,} of {len(self.outputs):,} outputs: {text}" for text, count in counts.most_common(_MAX_WARNINGS)
-        ]
-
-    @cached_property
-    def problems(self) -> list[str]:
-        notes = []
-        if self.state.reason:
-            notes.append(f"The run failed. {self.state.reason.worded(self.wording)}")
-        if not self.is_finished:
-            bias = (
-                " Short replies finish first, so these scores are biased, and the order of the sets may still change."
-            )
-            is_biased = self.state.open_phases[0] == "generation"
-            notes.append(f"The run is not finished. {self.what_is_left}{bias if is_biased else ''}")
-        for outcome, field in {"failed, which no score counts": "error", "could not be scored": "score_error"}.items():
-            if failed := [output for output in self.outputs if getattr(output, field)]:
-                notes.append(
-                    f"{counted(len(failed), 'output')} {outcome}. Case {failed[0].case_id}: {getattr(failed[0], field)}"
-                )
-        deciding = self.score_named(None)
-        scorable = (output for output in self.outputs if not (output.error or output.score_error))
-        unscored = [output.case_id for output in scorable if deciding not in output.scores]
-        if unscored and not self.scores[deciding].loads_model:
-            notes.append(
-                f"{len(set(unscored)):,} of {len(self.cases):,} prompts count in no mean of {deciding}, since it has "
-                f"nothing to check them against. The first is case {unscored[0]}."
-            )
-        if thinking := sum(output.turns[-1].is_unfinished for output in self.outputs):
-            notes.append(
-                f"{counted(thinking, 'reply was', 'replies were')} cut off while thinking, which scores 0. "
-                "Raise max_new_tokens."
-            )
-        return notes
 
     def per_case(self, score: str) -> pd.DataFrame:
         """Prompts by sets: the mean over repeats, or NaN where there is no score."""

@@ -15,6 +15,7 @@ from rich.text import Text
 
 from evals.analysis.findings import Finding
 from evals.analysis.recommendation import recommend
+from evals.analysis.remarks import conclusions_of, remarks_of
 from evals.analysis.results import Results
 from evals.analysis.summary import breakdowns_of, summary_of
 from evals.analysis.verdicts import Verdict, within
@@ -80,7 +81,7 @@ def show_results(
     recommendation = recommend(results, score)
     say(recommendation.sentence, "bold")
     show_findings(recommendation.findings)
-    for line in results.conclusions:
+    for line in conclusions_of(results):
         say(line, "bold")
     _show_summary(results, score)
     _show_insights(results, Insights(results, score, recommendation.leader))
@@ -88,7 +89,7 @@ def show_results(
         if len(breakdown.table.columns) <= _MAX_BREAKDOWN_COLUMNS:  # the report has the others
             say(breakdown.title)
             _show_table(breakdown.cells)
-    for line in [*results.remarks, *vote_notes(results)]:
+    for line in [*remarks_of(results), *vote_notes(results)]:
         if line not in (earlier.worded(as_flag) for earlier in noted if earlier.kind == "columns"):
             say(line)
     show_verdicts(within(results, score, baseline))

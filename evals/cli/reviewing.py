@@ -9,6 +9,7 @@ from evals.analysis import gates
 from evals.analysis.confidence import automation
 from evals.analysis.evidence import doubts_about, regression_between
 from evals.analysis.recommendation import recommend
+from evals.analysis.remarks import problems_of
 from evals.analysis.results import Results
 from evals.analysis.verdicts import between, left_out, within
 from evals.backends.loader import BackendLoader
@@ -78,7 +79,7 @@ def compare(
     """Judge sets against a baseline, or one run against another. The exit code can gate CI."""
     runs = [Results(RunFolder(path), as_flag) for path in (folder, newer) if path]
     verdicts = between(runs[0], runs[1], score, baseline, only) if newer else within(runs[0], score, baseline, only)
-    for line in (f"{run.name}: {line}" for run in runs for line in run.problems):
+    for line in (f"{run.name}: {line}" for run in runs for line in problems_of(run)):
         note(line)
     judged = [verdict.set for verdict in verdicts] or [runs[-1].set_named(only).name]
     if newer:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from evals.analysis.gates import completeness_check, verdict_check
 from evals.analysis.recommendation import recommend
+from evals.analysis.remarks import notes_of
 from evals.analysis.results import Results
 from evals.analysis.summary import breakdowns_of, summary_of
 from evals.analysis.verdicts import Verdict, within
@@ -39,7 +40,7 @@ def as_dict(
         },
         **Insights(results, score, recommendation.leader).as_dict(),
         "votes": vote_notes(results),
-        "notes": results.notes,
+        "notes": notes_of(results),
     }
     if by:
         found["slices"] = {label: _comparison(part, score, baseline) for label, part in results.slices(by).items()}
@@ -59,7 +60,7 @@ def as_markdown(results: Results, score: str | None, baseline: str | None, by: s
     coverage = Insights(results, score, recommendation.leader).coverage
     for breakdown in [*breakdowns_of(results), *([coverage] if len(coverage.table) else [])]:
         parts += [_escaped(breakdown.title), _markdown_table("", breakdown.cells)]
-    parts += map(_escaped, vote_notes(results) + results.notes)
+    parts += map(_escaped, vote_notes(results) + notes_of(results))
     for label, part in (results.slices(by) if by else {}).items():
         parts += [f"## {_escaped(f'{by}: {label}')}", *_markdown_comparison(part, score, baseline)]
     return "\n\n".join(parts)

@@ -10,6 +10,7 @@ from rapidfuzz.distance import Indel
 
 from evals.analysis.findings import Finding
 from evals.analysis.recommendation import Recommendation, recommend
+from evals.analysis.remarks import caveats_of, conclusions_of, problems_of, warnings_of
 from evals.analysis.results import Results
 from evals.analysis.summary import breakdowns_of, summary_of
 from evals.analysis.verdicts import within
@@ -55,7 +56,7 @@ def marked(text: str, other: str) -> list[tuple[str, bool]]:
 
 def conclusion(results: Results, recommendation: Recommendation, remedy: Remedy = lambda finding: "") -> str:
     """The recommendation and the findings. `remedy` gives what follows a finding's text, as HTML."""
-    lines = [*results.conclusions, *vote_notes(results)]
+    lines = [*conclusions_of(results), *vote_notes(results)]
     return _render("recommendation.html", recommendation=recommendation, lines=lines, remedy=remedy)
 
 
@@ -70,7 +71,7 @@ def overview(results: Results, score: str | None = None, baseline: str | None = 
         summary=readable(summary, score, is_short=True),
         meanings=meanings(results),
         plots=plot.plots(summary, results.manifest.sets, score, results.score_by("likelihood")),
-        notes=[*results.problems, *results.caveats],
+        notes=[*problems_of(results), *caveats_of(results)],
     )
 
 
@@ -91,7 +92,7 @@ def details(results: Results, score: str | None = None, by: str | None = None) -
                 for note in results.manifest.notes
                 if not note.is_finding and (is_deciding or note.kind != "scoring")
             ),
-            *results.warnings,
+            *warnings_of(results),
         ],
     )
 

@@ -10,6 +10,7 @@ import pytest
 
 from evals.analysis import elimination
 from evals.analysis.recommendation import recommend
+from evals.analysis.remarks import notes_of, problems_of
 from evals.analysis.results import Results
 from evals.analysis.statistics import corrected_rate
 from evals.analysis.verdicts import Standings, within
@@ -100,7 +101,7 @@ def numbered(count):
 def test_until_sure_finds_the_winner_of_a_sorted_file_and_resumes(tmp_path):
     whole = Scripted(by_difficulty)
     results = Results(run_into(tmp_path / "whole", whole, numbered(1000), *NINE, until_sure=True))
-    assert recommend(results).set == "s8" and len(whole.asked) <= 9000 / 4 and not results.problems
+    assert recommend(results).set == "s8" and len(whole.asked) <= 9000 / 4 and not problems_of(results)
 
     stop = threading.Event()
     broken = Scripted(lambda task: (len(broken.asked) == 200 and stop.set()) or by_difficulty(task))
@@ -126,7 +127,7 @@ def test_a_set_that_was_dropped_by_one_score_counts_again_by_another(tmp_path):
     run_into(tmp_path, backend, numbered(60), "earlier:top_k=9")
     folder = run_into(tmp_path, backend, numbered(60), *NINE[:2], until_sure=True, scorers=["exact", "regex:sorry"])
     assert recommend(Results(folder)).set == "s0" and recommend(Results(folder), "regex").set == "s1"
-    assert any(note.startswith("No longer shown: earlier") for note in Results(folder).notes)
+    assert any(note.startswith("No longer shown: earlier") for note in notes_of(Results(folder)))
     rescore(folder, ["regex:sorry"])
     assert recommend(Results(folder)).set == "s1" and "stopped by another score" in recommend(Results(folder)).sentence
 
@@ -213,7 +214,7 @@ def test_the_general_set_is_varied_and_has_its_answers():
 def test_rows_without_a_reference_are_said_to_be_unscored(tmp_path):
     cases = [*questions(3), Case(id="open", messages=user("q"))]
     results = Results(run_into(tmp_path, Scripted(), cases, "a", "b:top_k=3", scorers=["exact"]))
-    assert any("1 of 4 prompts count in no mean of exact" in each and "case open" in each for each in results.notes)
+    assert any("1 of 4 prompts count in no mean of exact" in each and "case open" in each for each in notes_of(results))
 
 
 @pytest.mark.parametrize("rivals", [0, 1, 4])

@@ -3,6 +3,7 @@ import random
 
 import pytest
 
+from evals.analysis.remarks import notes_of
 from evals.analysis.results import Results
 from evals.execution import execute
 from evals.reports.formats import as_dict
@@ -65,7 +66,7 @@ def test_examples_come_from_the_training_data_without_its_copies_of_test_rows(tm
         "Vorgang 9" in shown.input and len(shown.input.split("Vorgang ")[1].split()[0]) == 3
         for shown in results.set_named("tuned").examples
     )
-    assert any("from the training data" in note for note in results.notes)
+    assert any("from the training data" in note for note in notes_of(results))
 
 
 def test_a_proposer_reads_failures_and_its_instruction_can_win(tmp_path):
@@ -84,7 +85,7 @@ def test_a_proposer_reads_failures_and_its_instruction_can_win(tmp_path):
 def test_prompt_tokens_have_a_budget_of_their_own(tmp_path):
     results = tuned(tmp_path, backend := Counting(needs_six_raw_examples), tune={"prompt_budget": 5000})
     assert sum(len(text_of(task)) for task in backend.asked[: -len(results.outputs)]) < 9000
-    assert any("The budget ended the search" in note for note in results.notes)
+    assert any("The budget ended the search" in note for note in notes_of(results))
 
 
 def test_a_tuning_of_an_earlier_release_resumes_as_it_began(tmp_path):

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from evals.analysis.remarks import notes_of, problems_of
 from evals.analysis.results import Results
 from evals.backends.local import LocalBackend
 from evals.store.folder import RunFolder, StorageError
@@ -120,7 +121,7 @@ def test_a_prompt_past_the_context_fails_its_row_and_a_long_reply_is_clamped(gpt
     assert "context" in long.error and not long.scores
     assert (tight.finish_reason, tight.new_tokens) == ("length", 2) and "only 2" in tight.warnings[0]
     assert chat.text == real_reply(GPT2, "The sky", 5)
-    assert "raw text" in " ".join(results.notes) and "1 output failed" in " ".join(results.notes)
+    assert "raw text" in " ".join(notes_of(results)) and "1 output failed" in " ".join(notes_of(results))
 
 
 def test_rescoring_needs_no_model_and_a_changed_reference_is_scored_again(tmp_path):
@@ -211,7 +212,7 @@ def test_a_set_stays_under_its_own_model_and_one_that_cannot_is_named(tmp_path):
     assert results.per_case("contains").mean().to_dict() == {"c10": 0, "c30": 1}
     assert [each.info.model for each in results.manifest.sets] == ["checkpoint-10", "checkpoint-30"]
     results = Results(run_into(tmp_path, later, questions(5), "c30", keep_other_sets=True))
-    assert results.set_names == ["c30"] and "The earlier set c10 lacks outputs" in " ".join(results.notes)
+    assert results.set_names == ["c30"] and "The earlier set c10 lacks outputs" in " ".join(notes_of(results))
 
 
 def test_a_failure_is_stored_in_its_folder_until_the_run_is_done(tmp_path):
@@ -223,9 +224,9 @@ def test_a_failure_is_stored_in_its_folder_until_the_run_is_done(tmp_path):
     renamed = RunFolder((tmp_path / "run").rename(tmp_path / "renamed"))
     run_into(tmp_path / "run", Scripted(), CASES, "a")
     assert Results(RunFolder(tmp_path / "run")).state.ending is None and Results(renamed).state.ending == "failed"
-    assert "The run failed. The server went away. Name another with --endpoint." in Results(renamed, as_flag).notes
-    assert "The run failed. The server went away. Name another with endpoint=…." in Results(renamed).notes
-    assert not Results(run_into(renamed.path, Scripted(), CASES, "a")).problems
+    assert "The run failed. The server went away. Name another with --endpoint." in notes_of(Results(renamed, as_flag))
+    assert "The run failed. The server went away. Name another with endpoint=…." in notes_of(Results(renamed))
+    assert not problems_of(Results(run_into(renamed.path, Scripted(), CASES, "a")))
 
 
 def test_the_logprob_of_an_answer_leaves_out_its_reasoning(smol, tmp_path):

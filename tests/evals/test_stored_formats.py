@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from evals import load_run
+from evals.analysis.remarks import notes_of
 from evals.analysis.results import Results
 from evals.analysis.verdicts import between
 from evals.analysis.voting import tallies
@@ -117,7 +118,7 @@ def test_texts_become_turns(tmp_path):
     assert opened.turns[0].is_unfinished and not opened.turns[0].answer
     rescore(folder := RunFolder(stored("2-plain", tmp_path)), ["exact"])
     assert Results(folder).per_case("exact").mean().to_dict() == {"greedy": 1, "warm": 0}
-    assert len(tallies(Results(folder))) == 1 and not any("Scored by" in note for note in Results(folder).notes)
+    assert len(tallies(Results(folder))) == 1 and not any("Scored by" in note for note in notes_of(Results(folder)))
 
 
 def test_checkpoints_resume_without_work(tmp_path, monkeypatch):
