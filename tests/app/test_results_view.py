@@ -2,10 +2,13 @@
 
 import json
 import re
+from functools import partial
 
+import httpx
 from playwright.sync_api import expect
 
 from evals.store.folder import RunFolder
+from evals.types.records import Checkpoint, ScoreInfo
 from tests.app.test_eval_tab import ROWS, lines, run
 from tests.evals.fakes import Scripted, questions, run_into, written
 from tests.evals.test_confidence import run_of
@@ -152,3 +155,42 @@ def test_each_finding_has_a_button_and_the_page_speaks_plainly(visit, core, tmp_
         assert not re.search(r"batched runner|\s--[a-z]|\b1 (ties|prompts|tokens)|profile: stock", words)
         me.select("Show", "failures")
         expect(me.tab.locator("#sections")).to_contain_text("0 of 3 prompts")
+
+
+def test_an_overfitted_checkpoint_is_named_and_its_button_chooses_the_best_before_it(visit, core, tmp_path):
+    losses = {"early": (10, 1.0, 0.9), "best": (20, 0.5, 0.4), "late": (30, 0.1, 0.8)}  # step, training, held-out
+    folder = run_into(tmp_path / "trained", Scripted(lambda task: "yes"), questions(12), *losses)
+    manifest, outputs = folder.manifest(), folder.outputs()
+    manifest.scores["loss"] = ScoreInfo(evidence="likelihood", lower_is_better=True)
+    manifest.sets = [
+        eval_set.model_copy(update={"checkpoint": Checkpoint(step=step, training_loss=loss)})
+        for eval_set, (step, loss, _) in zip(manifest.sets, losses.values(), strict=True)
+    ]
+    for output in outputs:
+        output.scores["loss"] = losses[output.set][2] * (1 + int(output.case_id) / 100)
+    folder.commit(manifest, folder.cases(), outputs, [])
+    with served(core, runs_dir=tmp_path) as url:
+        me = visit(url).open("Eval")
+        me.view("Runs")
+        me.press("trained")
+        expect(me.tab.locator(".finding", has_text="overfitted")).to_contain_text("late is overfitted: since best")
+        me.press("Use best")
+        expect(me.tab.get_by_role("combobox", name="Set", exact=True)).to_have_value("best")
+
+
+def test_the_review_of_a_large_run_hurts_no_request(visit, core, tmp_path):
+    run_into(tmp_path / "large", Scripted(lambda task: "no"), questions(3000), "a")
+    with served(core, runs_dir=tmp_path) as url:
+        neighbour = partial(httpx.post, url, json={"inputs": "the fox", "max_new_tokens": 3}, timeout=10)
+        alone, me = neighbour().json(), visit(url).open("Eval")
+        me.view("Runs")
+        me.press("large")
+        me.press("Failures and review")
+        expect(me.tab.locator("#review")).to_contain_text("Failure 1 of")
+        me.page.keyboard.press("2")
+
+        def is_rescored():
+            assert neighbour().json() == alone
+            return "1 reference was corrected" in me.tab.locator("#overview").inner_text()
+
+        wait_until(is_rescored, 60)

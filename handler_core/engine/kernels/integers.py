@@ -19,9 +19,11 @@ from handler_core.engine.kernels import simd
 from handler_core.engine.kernels.runtime import FEATURES, kernel
 from handler_core.engine.kernels.simd import F32, I32, I64, constant, emit_fma, emit_load, emit_splat, emit_store
 from handler_core.engine.kernels.tile import (
+    CACHE_LINE,
     FLOATS,
     INTEGERS,
     LANES,
+    MAX_ROWS,
     PANEL,
     SUMS,
     each_row_count,
@@ -97,6 +99,8 @@ def _emit_tile(
     registers = SUMS if _HAS_VNNI or LANES == 4 else SUMS * 2 // 3  # AVX2's product needs some for itself
     vectors = vectors_for(rows, registers)
     passes = PANEL // (vectors * LANES)
+    # A full tile is mostly one of many that share the fetching, so one cache line a step is enough.
+    fetched = GROUP_BYTES if rows < MAX_ROWS else CACHE_LINE * GROUP // 4
 
     def at(start: Any, index: Any, step: Any) -> Any:
         return builder.add(start, builder.mul(index, I64(step) if isinstance(step, int) else step))
@@ -112,7 +116,7 @@ def _emit_tile(
             dots = [[cgutils.alloca_once_value(builder, value) for _ in range(vectors)] for value in corrections]
             with cgutils.for_range(builder, I64(GROUP // 4)) as four:
                 step = at(four.index, at(group.index, passed, groups), GROUP // 4)
-                prefetch_part(builder, ahead, ahead_step, step, passes * GROUP // 4, GROUP_BYTES)
+                prefetch_part(builder, ahead, ahead_step, step, passes * GROUP // 4, fetched)
                 place = at(block, four.index, 4 * PANEL)
                 columns = [emit_load(builder, INTEGERS, place, 4 * LANES * number) for number in range(vectors)]
                 for start, totals in zip(starts, dots, strict=True):

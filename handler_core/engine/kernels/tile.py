@@ -32,7 +32,7 @@ HAS_BFLOAT16 = "avx512bf16" in FEATURES
 LANES, SUMS = (16, 24) if "avx512f" in FEATURES else (8, 12) if "avx2" in FEATURES else (4, 24)
 FLOATS, INTEGERS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 ONE_PASS_ROWS = SUMS * LANES // PANEL  # more rows go over a panel several times, for some of its columns each
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 binding.initialize_native_asmparser()  # also for cached code, when it is linked into a new kernel
 
@@ -173,7 +173,7 @@ def prefetch_part(builder: Any, start: Any, stride: Any, step: Any, parts: int, 
     The steps count on through all passes over a panel, so that the memory is as busy in the last as in the first.
     """
     place = builder.add(start, builder.udiv(builder.mul(step, stride), I64(parts)))
-    for line in range(0, most // parts, _CACHE_LINE):
+    for line in range(0, most // parts, CACHE_LINE):
         prefetch(builder, builder.add(place, I64(line)))
 
 
