@@ -39,17 +39,23 @@ def read_text(path: Path, notes: list[Note] | None = None) -> str:
 
 
 def decoded(data: bytes, name: str, notes: list[Note] | None) -> str:
-    encoding = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
-    try:
-        text = data.decode(encoding or "utf-8")
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise RequestError(f"{name} is not text in an encoding that we know. Save it as UTF-8 CSV or JSONL.")
-    if notes is not None and encoding and not encoding.lower().startswith(("utf", "ascii")):
-        sample = next(line for line in text.splitlines() if not line.isascii())
-        notes.append(Note(f"{name} was read as {encoding}: {sample[:80]!r}. If that looks wrong, save it as UTF-8."))
+    """What is valid UTF-8 is never guessed at."""
+    if (text := _text_in("utf-8-sig", data)) is None:
+        encoding = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
+        if not encoding or (text := _text_in(encoding, data)) is None:
+            raise RequestError(f"{name} is not text in an encoding that we know. Save it as UTF-8 CSV or JSONL.")
+        if notes is not None and not encoding.lower().startswith("utf"):
+            sample = next((line for line in text.splitlines() if not line.isascii()), text)[:80]
+            notes.append(Note(f"{name} was read as {encoding}: {sample!r}. If that looks wrong, save it as UTF-8."))
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _text_in(encoding: str, data: bytes) -> str | None:
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        return None
+    return None if "\0" in text else text
 
 
 class _YamlLoader(yaml.SafeLoader):

@@ -282,3 +282,11 @@ def test_a_stray_quote_costs_only_its_row(tmp_path):
 )
 def test_a_markdown_fence_around_a_file_is_no_row(tmp_path, name, text):
     assert essence(saved(tmp_path, name, f"```{name[2:]}\n{text}\n```\n")) == essence(ROWS)
+
+
+@pytest.mark.parametrize(
+    "prompt", ["\x1b[32mGreen\x1b[0m", "\x1b[1mGrün\x1b[0m", "\x1b\x07\x08" * 9 + "é", "~{ab~} +AGE-"]
+)
+def test_valid_utf8_is_never_guessed_at(tmp_path, prompt):
+    found = read(saved(tmp_path, "a.csv", f"prompt,answer\n{prompt},b\n"))
+    assert found.cases[0].question == prompt and "was read as" not in str(found.notes)
