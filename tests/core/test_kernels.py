@@ -44,6 +44,15 @@ def test_a_product_is_torchs(dtype, outputs, inputs):
         torch.testing.assert_close(Matrix.of(weight, dtype).times(given)[:, :outputs], expected, atol=1e-4, rtol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.int8])
+def test_a_rows_product_has_the_same_bits_whether_or_not_the_panel_is_read_in_blocks(dtype):
+    torch.manual_seed(0)
+    matrix, given = Matrix.of(torch.randn(130, 700), dtype), torch.randn(13, 700)
+    alone = torch.cat([matrix.times(row[None]) for row in given])
+    for rows in range(2, 14):
+        assert torch.equal(matrix.times(given[:rows]), alone[:rows])
+
+
 INTEGER_CHECK = """
 import scipy.linalg, torch
 from handler_core.engine.kernels.weights import Matrix

@@ -27,8 +27,9 @@ from handler_core.engine.kernels.tile import (
     PANEL,
     SUMS,
     each_row_count,
-    emit_result,
     prefetch_part,
+    row_starts,
+    tile_loop,
     vectors_for,
 )
 
@@ -85,7 +86,7 @@ def _store_scale(builder: Any, scale: Any, correction: Any, address: Any) -> Non
     emit_store(builder, correction, address, 4)
 
 
-@simd.instruction(types.void, *[types.int64] * 12)
+@simd.instruction(types.void, *[types.int64] * 13)
 def multiply_integer_tile(builder: Any, rows: Any, *arguments: Any) -> None:
     """As `multiply_tile`, by groups instead of pairs."""
     for count in each_row_count(builder, rows):
@@ -95,7 +96,7 @@ def multiply_integer_tile(builder: Any, rows: Any, *arguments: Any) -> None:
 def _emit_tile(
     builder: Any, rows: int, weights: Any, groups: Any, inputs: Any, input_stride: Any, *arguments: Any
 ) -> None:
-    output, output_stride, scales, biases, ahead, ahead_step, accumulates = arguments
+    ahead, ahead_step, *loop_arguments = arguments
     registers = SUMS if _HAS_VNNI or LANES == 4 else SUMS * 2 // 3  # AVX2's product needs some for itself
     vectors = vectors_for(rows, registers)
     passes = PANEL // (vectors * LANES)
@@ -105,34 +106,28 @@ def _emit_tile(
     def at(start: Any, index: Any, step: Any) -> Any:
         return builder.add(start, builder.mul(index, I64(step) if isinstance(step, int) else step))
 
-    with cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(vectors * LANES)) as (column, passed):
-        sums = [
-            [cgutils.alloca_once_value(builder, constant(0.0, FLOATS)) for _ in range(vectors)] for _ in range(rows)
-        ]
-        with cgutils.for_range(builder, groups) as group:
-            block = at(at(weights, group.index, GROUP_BYTES), column, 4)
-            starts = [at(at(inputs, I64(row), input_stride), group.index, ROW_GROUP_BYTES) for row in range(rows)]
-            corrections = [emit_splat(builder, emit_load(builder, I32, start, GROUP + 4), LANES) for start in starts]
-            dots = [[cgutils.alloca_once_value(builder, value) for _ in range(vectors)] for value in corrections]
-            with cgutils.for_range(builder, I64(GROUP // 4)) as four:
-                step = at(four.index, at(group.index, passed, groups), GROUP // 4)
-                prefetch_part(builder, ahead, ahead_step, step, passes * GROUP // 4, fetched)
-                place = at(block, four.index, 4 * PANEL)
-                columns = [emit_load(builder, INTEGERS, place, 4 * LANES * number) for number in range(vectors)]
-                for start, totals in zip(starts, dots, strict=True):
-                    value = emit_splat(builder, emit_load(builder, I32, at(start, four.index, 4)), LANES)
-                    for weight, total in zip(columns, totals, strict=True):
-                        builder.store(_dot(builder, weight, value, builder.load(total)), total)
-            for start, row_dots, row_sums in zip(starts, dots, sums, strict=True):
-                row_scale = emit_splat(builder, emit_load(builder, F32, start, GROUP), LANES)
-                for number, (dot, total) in enumerate(zip(row_dots, row_sums, strict=True)):
-                    scale = builder.fmul(
-                        row_scale, emit_load(builder, FLOATS, block, GROUP * PANEL + 4 * LANES * number)
-                    )
-                    builder.store(
-                        emit_fma(builder, builder.sitofp(builder.load(dot), FLOATS), scale, builder.load(total)), total
-                    )
-        emit_result(builder, sums, column, output, output_stride, scales, biases, accumulates)
+    firsts = row_starts(builder, inputs, input_stride, rows)
+    with tile_loop(builder, rows, vectors, groups, *loop_arguments) as group:
+        block = at(at(weights, group.index, GROUP_BYTES), group.column, 4)
+        starts = [at(first, group.index, ROW_GROUP_BYTES) for first in firsts]
+        corrections = [emit_splat(builder, emit_load(builder, I32, start, GROUP + 4), LANES) for start in starts]
+        dots = [[cgutils.alloca_once_value(builder, value) for _ in range(vectors)] for value in corrections]
+        with cgutils.for_range(builder, I64(GROUP // 4)) as four:
+            step = at(four.index, group.count, GROUP // 4)
+            prefetch_part(builder, ahead, ahead_step, step, passes * GROUP // 4, fetched)
+            place = at(block, four.index, 4 * PANEL)
+            columns = [emit_load(builder, INTEGERS, place, 4 * LANES * number) for number in range(vectors)]
+            for start, totals in zip(starts, dots, strict=True):
+                value = emit_splat(builder, emit_load(builder, I32, at(start, four.index, 4)), LANES)
+                for weight, total in zip(columns, totals, strict=True):
+                    builder.store(_dot(builder, weight, value, builder.load(total)), total)
+        for start, row_dots, row_sums in zip(starts, dots, group.sums, strict=True):
+            row_scale = emit_splat(builder, emit_load(builder, F32, start, GROUP), LANES)
+            for number, (dot, total) in enumerate(zip(row_dots, row_sums, strict=True)):
+                scale = builder.fmul(row_scale, emit_load(builder, FLOATS, block, GROUP * PANEL + 4 * LANES * number))
+                builder.store(
+                    emit_fma(builder, builder.sitofp(builder.load(dot), FLOATS), scale, builder.load(total)), total
+                )
 
 
 def _dot(builder: Any, weights: Any, inputs: Any, total: Any) -> Any:

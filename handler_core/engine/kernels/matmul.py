@@ -14,6 +14,7 @@ from handler_core.engine.kernels.tile import MAX_ROWS, ONE_PASS_ROWS, PANEL, WEI
 
 _WITH_PRODUCTS, _INT8 = int(Storage.BFLOAT16_PRODUCTS), int(Storage.INT8)
 _PREFETCH_BYTES = 4096 if "avx512f" in FEATURES else 1024  # as measured on one CPU of each kind
+_BLOCK_BYTES = 8192  # of a panel, which stay in the first cache through several passes
 
 
 @kernel(parallel=True)
@@ -40,16 +41,19 @@ def _multiply_share(matrix: Any, inputs: Any, output: Any, accumulates: int, tak
     weights, storage, panels, steps, scales, biases = matrix[0], matrix[1], matrix[2], matrix[3], matrix[4], matrix[5]
     step_bytes = GROUP_BYTES if storage == _INT8 else 2 * PANEL * WEIGHT_BYTES[storage]
     rows, tiles = len(inputs), math.ceil(len(inputs) / MAX_ROWS)
+    # A lone tile waits for the memory. So it reads it in order, even in several passes, and fetches ahead of itself.
+    is_blocked = tiles == 1 and rows > ONE_PASS_ROWS
+    block, distance = (_BLOCK_BYTES // step_bytes, _BLOCK_BYTES) if is_blocked else (steps, _PREFETCH_BYTES)
     for job in jobs_of(thread, taken, panels * tiles):
         index, tile = divmod(job, tiles)
         panel, column = weights + index * steps * step_bytes, index * PANEL * 4
         first, end = tile * rows // tiles, (tile + 1) * rows // tiles
-        # One pass reads ahead of itself. Several each fetch a share of the next panel while they compute.
-        ahead = panel + (_PREFETCH_BYTES if rows <= ONE_PASS_ROWS else steps * step_bytes * (tiles + tile) // tiles)
+        # Several tiles each fetch a share of the next panel while they compute.
+        ahead = panel + (distance if tiles == 1 else steps * step_bytes * (tiles + tile) // tiles)
         source = simd.address_of(inputs) + first * inputs.strides[0]
         target = simd.address_of(output) + first * output.strides[0] + column
-        sides = (end - first, panel, steps, source, inputs.strides[0], target, output.strides[0])
-        rest = (scales + column, biases + column, ahead, step_bytes // tiles, accumulates)
+        sides = (end - first, panel, steps, source, inputs.strides[0], ahead, step_bytes // tiles)
+        rest = (block, target, output.strides[0], scales + column, biases + column, accumulates)
         if storage == _INT8:
             multiply_integer_tile(*(sides + rest))
         else:

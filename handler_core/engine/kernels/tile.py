@@ -5,7 +5,10 @@ instruction takes them; shifting or masking such a pair widens either half to fl
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from enum import IntEnum
+from itertools import chain
 from typing import Any
 
 from llvmlite import binding, ir
@@ -48,7 +51,7 @@ class Storage(IntEnum):
 WEIGHT_BYTES = (4, 2, 2, 2)  # by storage, up to int8
 
 
-@instruction(types.void, *[types.int64] * 13)
+@instruction(types.void, *[types.int64] * 14)
 def multiply_tile(builder: Any, storage: Any, rows: Any, *arguments: Any) -> None:
     """Picks the code for this storage and this number of rows. `_emit_tile` names the other arguments."""
     for kind in [*Storage][: Storage.INT8 if HAS_BFLOAT16 else Storage.BFLOAT16_PRODUCTS]:
@@ -69,6 +72,12 @@ def each_row_count(builder: Any, rows: Any) -> Iterator[int]:
     builder.position_at_end(end)
 
 
+def row_starts(builder: Any, inputs: Any, stride: Any, rows: int) -> list[Any]:
+    """Each passes through empty assembly. If LLVM saw how they are related, it would add them up anew at every step."""
+    unchanged = ir.InlineAsm(ir.FunctionType(I64, [I64]), "", "=r,0")
+    return [builder.call(unchanged, [builder.add(inputs, builder.mul(stride, I64(row)))]) for row in range(rows)]
+
+
 def vectors_for(rows: int, registers: int) -> int:
     """How many vectors of a panel's width to sum at a time, for each of these rows."""
     return max(count for count in (1, 2, 4, 8, 16) if count * rows <= registers and count * LANES <= PANEL)
@@ -82,59 +91,74 @@ def _emit_tile(
     pairs: Any,
     inputs: Any,
     input_stride: Any,
-    output: Any,
-    output_stride: Any,
-    scales: Any,
-    biases: Any,
     ahead: Any,
     ahead_step: Any,
-    accumulates: Any,
+    *loop_arguments: Any,
 ) -> None:
-    """output = inputs @ weights * scales + biases, added to what is there if it `accumulates`.
-
-    Meanwhile it prefetches from `ahead`, `ahead_step` bytes for each pair of inputs.
-    """
+    """Meanwhile it prefetches from `ahead`, `ahead_step` bytes for each pair of inputs."""
     vectors = vectors_for(rows, SUMS)
     pair_bytes = 2 * PANEL * WEIGHT_BYTES[storage]
     has_products = storage == Storage.BFLOAT16_PRODUCTS
-    row_starts = [builder.add(inputs, builder.mul(input_stride, I64(row))) for row in range(rows)]
-    passes = PANEL // (vectors * LANES)
-    with cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(vectors * LANES)) as (column, passed):
-        sums = [
-            [cgutils.alloca_once_value(builder, constant(0.0, FLOATS)) for _ in range(vectors)] for _ in range(rows)
-        ]
-        with cgutils.for_range(builder, pairs) as loop:
-            step = builder.add(builder.mul(passed, pairs), loop.index)
-            prefetch_part(builder, ahead, ahead_step, step, passes, pair_bytes)
-            pair = builder.add(weights, builder.mul(loop.index, I64(pair_bytes)))
-            offset = builder.mul(loop.index, I64(4 if has_products else 8))
-            for half, columns in enumerate(_weights_of_pair(builder, storage, pair, column, vectors)):
-                for start, totals in zip(row_starts, sums, strict=True):
-                    value = emit_load(builder, I32 if has_products else F32, builder.add(start, offset), 4 * half)
-                    value = emit_splat(builder, value, LANES)
-                    for weight, total in zip(columns, totals, strict=True):
-                        add_product = _bfloat16_dot if has_products else emit_fma
-                        builder.store(add_product(builder, weight, value, builder.load(total)), total)
-        emit_result(builder, sums, column, output, output_stride, scales, biases, accumulates)
+    starts = row_starts(builder, inputs, input_stride, rows)
+    with tile_loop(builder, rows, vectors, pairs, *loop_arguments) as step:
+        prefetch_part(builder, ahead, ahead_step, step.count, PANEL // (vectors * LANES), pair_bytes)
+        pair = builder.add(weights, builder.mul(step.index, I64(pair_bytes)))
+        offset = builder.mul(step.index, I64(4 if has_products else 8))
+        for half, columns in enumerate(_weights_of_pair(builder, storage, pair, step.column, vectors)):
+            for start, totals in zip(starts, step.sums, strict=True):
+                value = emit_load(builder, I32 if has_products else F32, builder.add(start, offset), 4 * half)
+                value = emit_splat(builder, value, LANES)
+                for weight, total in zip(columns, totals, strict=True):
+                    add_product = _bfloat16_dot if has_products else emit_fma
+                    builder.store(add_product(builder, weight, value, builder.load(total)), total)
 
 
-def emit_result(
-    builder: Any,
-    sums: list[list[Any]],
-    column: Any,
-    output: Any,
-    stride: Any,
-    scales: Any,
-    biases: Any,
-    accumulates: Any,
+@dataclass(frozen=True)
+class Step:
+    """Some of a panel's inputs, for some of its columns."""
+
+    index: Any
+    column: Any  # the first
+    count: Any  # of the steps so far, in all passes
+    sums: list[list[Any]]  # by row and vector
+
+
+@contextmanager
+def tile_loop(builder: Any, rows: int, vectors: int, steps: Any, block: Any, *result: Any) -> Iterator[Step]:
+    """Runs what the caller emits for each step of each pass, and then writes the sums as `result` says.
+
+    All passes go over one `block` of steps before the next. A sum's order is the same for any size of it.
+    """
+    passes, per_row = PANEL // (vectors * LANES), PANEL // LANES
+    kept = cgutils.alloca_once(builder, FLOATS, rows * per_row)
+    for number in range(rows * per_row):
+        builder.store(constant(0.0, FLOATS), builder.gep(kept, [I64(number)]))
+    with cgutils.for_range_slice(builder, I64(0), steps, block) as (first, _):
+        left = builder.sub(steps, first)
+        size = builder.select(builder.icmp_signed("<", left, block), left, block)
+        with cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(vectors * LANES)) as (column, passed):
+            start = builder.gep(kept, [builder.mul(passed, I64(vectors))])
+            places = [[builder.gep(start, [I64(row * per_row + at)]) for at in range(vectors)] for row in range(rows)]
+            sums = [[cgutils.alloca_once_value(builder, builder.load(place)) for place in row] for row in places]
+            before = builder.add(builder.mul(first, I64(passes)), builder.mul(passed, size))
+            with cgutils.for_range(builder, size) as loop:
+                yield Step(builder.add(first, loop.index), column, builder.add(before, loop.index), sums)
+            for total, place in zip(chain(*sums), chain(*places), strict=True):
+                builder.store(builder.load(total), place)
+    _emit_result(builder, kept, rows, *result)
+
+
+def _emit_result(
+    builder: Any, sums: Any, rows: int, output: Any, stride: Any, scales: Any, biases: Any, accumulates: Any
 ) -> None:
-    for number in range(len(sums[0])):
-        at = builder.mul(builder.add(column, I64(number * LANES)), I64(4))
+    """output = sums * scales + biases, added to what is there if it `accumulates`."""
+    with cgutils.for_range_slice(builder, I64(0), I64(4 * PANEL), I64(4 * LANES)) as (at, number):
         scale = emit_load(builder, FLOATS, builder.add(scales, at))
         bias = emit_load(builder, FLOATS, builder.add(biases, at))
-        for row, totals in enumerate(sums):
+        for row in range(rows):
+            total = builder.load(builder.gep(sums, [builder.add(number, I64(row * PANEL // LANES))]))
             target = builder.add(builder.add(output, builder.mul(stride, I64(row))), at)
-            result = emit_fma(builder, builder.load(totals[number]), scale, bias)
+            result = emit_fma(builder, total, scale, bias)
             added = builder.fadd(result, emit_load(builder, FLOATS, target))
             emit_store(builder, builder.select(builder.trunc(accumulates, ir.IntType(1)), added, result), target)
 
