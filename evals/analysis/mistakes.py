@@ -8,6 +8,7 @@ import numpy as np
 from evals.analysis.results import Results
 from evals.scorers.matching import words
 from evals.types.outputs import Output
+from handler_core.wording import counted, list_names
 
 _MAX_GROUPS = 12
 _AS_GOOD = 0.05  # sets within this of the best are the best sets
@@ -85,12 +86,17 @@ def answer_of(results: Results, output: Output, score: str) -> str:
     return output.turns[-1].answer_with_calls.strip()
 
 
-def suspect_references(results: Results, score: str) -> list[Suspect]:
-    """Rows where all of the best sets give one other answer, each as confidently as it gives most right ones."""
+def suspect_references(results: Results, score: str) -> tuple[list[Suspect], list[str]]:
+    """Rows where all of the best sets give one other answer, each as confidently as it gives most right ones.
+
+    The notes name the listed rows, and those that are more likely the model's own mistakes.
+    """
     score = results.of_rows(score)
     means = results.means(score).dropna()
-    if results.scores[score].evidence not in ("class", "match") or not len(means) or means.max() < 0.5:
-        return []
+    if results.scores[score].evidence not in ("class", "match") or not len(means):
+        return [], []
+    if means.max() < 0.5:
+        return [], ["No reference is listed as suspect, since no set gets half of the rows right."]
     best = [name for name in means.index if means[name] >= means.max() - _AS_GOOD]
     bars = {name: bar for name in best if (bar := _confident(results.by_set[name], score)) is not None}
     suspects = []
@@ -108,7 +114,18 @@ def suspect_references(results: Results, score: str) -> list[Suspect]:
                 confidence = min(output.confidence or 0 for output in outputs)
                 suspects.append(Suspect(id, case.references[0], answers[0], confidence, [*bars]))
     habits = {id for name, bar in bars.items() for id in _habits(results, name, score, bar)}
-    return sorted((found for found in suspects if found.case_id not in habits), key=lambda found: -found.confidence)
+    listed = sorted((found for found in suspects if found.case_id not in habits), key=lambda found: -found.confidence)
+    return listed, _suspect_notes(listed, [found for found in suspects if found.case_id in habits])
+
+
+def _suspect_notes(listed: list[Suspect], habitual: list[Suspect]) -> list[str]:
+    endings = {"which may be wrong and worth a review": listed, "but that looks like the model's habit": habitual}
+    return [
+        f"The best sets confidently disagree with {counted(len(rows), 'reference')}, {ending}. "
+        f"Cases: {list_names(row.case_id for row in rows)}."
+        for ending, rows in endings.items()
+        if rows
+    ]
 
 
 def _habits(results: Results, name: str, score: str, bar: float) -> list[str]:

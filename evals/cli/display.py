@@ -25,7 +25,7 @@ from evals.reports.summary import readable
 from evals.scorers.types import quoted
 from evals.types.notes import Note
 from evals.types.progress import Progress
-from handler_core.wording import as_flag, list_names
+from handler_core.wording import as_flag
 
 _LOG_SECONDS = 15  # between progress lines, where there is no terminal to redraw
 _BREAKDOWNS = 5
@@ -120,9 +120,8 @@ def _show_insights(results: Results, insights: Insights) -> None:
     for group in insights.groups[:_GROUPS]:
         id = group.case_ids[0]
         say(f"  {len(group.case_ids):,} × {group.label}, such as case {id}: {quoted(insights.excerpt(id))}")
-    if insights.suspects:
-        ids = list_names(suspect.case_id for suspect in insights.suspects)
-        say(f"The best sets confidently disagree with these references, which the Eval tab can review: {ids}.")
+    for line in insights.suspect_notes:
+        say(line)
 
 
 def _show_summary(results: Results, score: str) -> None:

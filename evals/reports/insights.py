@@ -18,7 +18,7 @@ class Insights:
     def __init__(self, results: Results, score: str, leader: str) -> None:
         self._results, self.leader = results, leader
         self.groups = groups_of(results, leader, score)
-        self.suspects = suspect_references(results, score)
+        self.suspects, self.suspect_notes = suspect_references(results, score)
         self.coverage = Breakdown(
             "Accuracy among the most confident answers", accuracy_by_coverage(results, score), False
         )
@@ -62,6 +62,7 @@ class Insights:
             },
             "failure_groups": [asdict(group) | {"set": self.leader} for group in self.groups],
             "suspect_references": [asdict(suspect) for suspect in self.suspects],
+            "suspect_notes": self.suspect_notes,
             "tuning": {"prompt": self.winning_prompt, "parts": tuning.get("parts", [])}
             if self.winning_prompt
             else None,

@@ -156,7 +156,14 @@ def test_a_models_habit_is_no_suspect_reference(tmp_path):
     spec = Spec.of({"data": rows})
     execute(make_plan(spec, spec.settings()), context_of(tmp_path, Confused()))
     assert [found["case_id"] for found in reported(tmp_path)["suspect_references"]] == ["1"]
-    assert "such as case 2: 'animal 1'" in cli("report", tmp_path).stdout
+    printed = cli("report", tmp_path).stdout
+    assert "such as case 2: 'animal 1'" in printed
+    assert "20 references, but that looks like the model's habit. Cases: 2, 5," in printed
+
+
+def test_a_result_says_when_its_sets_are_too_weak_to_doubt_a_reference(tmp_path):
+    found = reported(run_of(tmp_path, mislabelled=range(80)))
+    assert not found["suspect_references"] and "no set gets half of the rows right" in found["suspect_notes"][0]
 
 
 def test_a_corrected_number_stays_a_number(tmp_path):
