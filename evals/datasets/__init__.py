@@ -15,6 +15,7 @@ from evals.datasets.options import ReadOptions
 from evals.datasets.paths import has
 from evals.datasets.row import LEFT_OUT, OPTIONS, REFERENCE, SYSTEM, VERDICT
 from evals.datasets.rows import read_rows, rows_under
+from evals.datasets.tables import UnknownHeaderError
 from evals.datasets.text import Rows, display_name
 from evals.types.cases import Case
 from evals.types.mapping import FieldMapping
@@ -100,7 +101,10 @@ def read_cases(data: Path | list[Any], options: ReadOptions, limits: Limits) -> 
 
 def column_names(data: Path, options: ReadOptions, limits: Limits) -> list[str]:
     """Of the first rows, also where their roles are unclear."""
-    rows, _ = _recognised(read_rows(data, options, limits, []), options, limits)
+    try:
+        rows, _ = _recognised(read_rows(data, options, limits, []), options, limits)
+    except UnknownHeaderError as error:
+        return [*dict.fromkeys(error.cells)]
     return [*{str(name): None for _, row in islice(rows, _FIRST_ROWS) if isinstance(row, dict) for name in row}]
 
 

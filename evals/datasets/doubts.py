@@ -13,7 +13,7 @@ from evals.datasets.row import PROMPT, REFERENCE
 from evals.types.mapping import FieldMapping
 from evals.types.notes import Note
 from handler_core.errors import RequestError
-from handler_core.prompts.fields import as_text
+from handler_core.prompts.fields import as_text, field_name
 from handler_core.wording import Hint
 
 _SHORT_BYTES = 40  # a class or a short answer
@@ -66,7 +66,10 @@ def _template(parts: list[str]) -> str:
 
 
 def _missed_references(rows: list[Understood], *, may_ask: bool) -> Iterator[Note]:
-    """No row has a reference, and an unused field has a reference's name in its own."""
+    """No row has a reference, and an unused field may be one.
+
+    Its name says so. Or the user had to name the prompt's field, and then ours are not the file's words.
+    """
     if any(case.references or case.assertions or case.test for read in rows for case in read.cases):
         return
     words = {name for names in NAMES.certainty for name in names}
@@ -79,6 +82,15 @@ def _missed_references(rows: list[Understood], *, may_ask: bool) -> Iterator[Not
         if may_ask:
             raise _question(claim, rows, names[:4], hint)
         yield Note(claim, hint, "unused_column")
+    elif not may_ask and (names := _unused_columns(rows)):
+        hint = Hint("If a column has the right answers, name it", "reference_field", tuple(names[:4]))
+        yield Note("No reference was found.", hint)
+
+
+def _unused_columns(rows: list[Understood]) -> list[str]:
+    """As the file writes them, the last first, since answers mostly follow their prompts."""
+    unused = {name for read in rows for name in read.row.unused if _may_be_input(name)}
+    return [name for name in reversed(rows[0].cases[0].columns) if field_name(name) in unused]
 
 
 def _other_classes(rows: list[Understood], taken: str) -> list[str]:

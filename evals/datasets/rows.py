@@ -103,7 +103,7 @@ def _text_rows(text: str, suffix: str, name: str, options: ReadOptions, limits: 
         return tables.csv_rows(text, *header)
     lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if lines and (is_table or tables.looks_like_a_quiz([line for _, line in lines[:20]])):
-        raise tables.no_header(name, lines[0][1], names)
+        raise tables.no_header(name, tables.top_rows(text).values(), names)
     return iter(lines)
 
 

@@ -5,7 +5,8 @@ import datetime
 import io
 import re
 import zipfile
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -25,31 +26,53 @@ _NAMES_OFFERED = 6
 csv.field_size_limit(2**31 - 1)  # the limits on files and prompts are ours to state
 
 
+class UnknownHeaderError(RequestError):
+    """No row has a name that we know. `cells` are those of the row that looks most like a header."""
+
+    cells: Sequence[str] = ()
+
+
+def top_rows(text: str) -> dict[str, list[list[str]]]:
+    """Those among which a header may stand, by separator."""
+    readers = {key: csv.reader(io.StringIO(text), delimiter=key, skipinitialspace=True) for key in SEPARATORS}
+    return {separator: list(islice(reader, _ROWS_ABOVE_HEADER)) for separator, reader in readers.items()}
+
+
 def find_header(text: str, names: Collection[str], usual: str) -> tuple[str, int] | None:
     """The separator, and how many rows stand above the header."""
     candidates = []
-    for separator in SEPARATORS:
-        rows = list(
-            islice(csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True), _ROWS_ABOVE_HEADER)
-        )
+    for separator, rows in top_rows(text).items():
         if (above := _header_position(rows, names)) is not None:
             rank = (_filled(rows[above]), len(rows[above]), -above, separator == usual)
             candidates.append((rank, (separator, above)))
     return max(candidates)[1] if candidates else None
 
 
-def no_header(name: str, first_row: str, names: Collection[str]) -> RequestError:
-    cells = max((next(csv.reader([first_row[:1000]], delimiter=separator), []) for separator in SEPARATORS), key=len)
-    could_be_names = 1 < len(cells) <= _NAMES_OFFERED and all(0 < len(cell.strip()) < 30 for cell in cells)
-    return RequestError(
-        f"{name} has no header with a column such as {', '.join(list(names)[:3])}. It starts with {first_row[:100]!r}.",
+def no_header(name: str, tables: Iterable[list[list[str]]], names: Collection[str]) -> UnknownHeaderError:
+    """`tables` are the top rows under each separator, or of each sheet."""
+    cells = [cell.strip() for cell in _likely_header(tables) if cell.strip()]
+    could_be_names = 1 < len(cells) <= _NAMES_OFFERED and all(len(cell) < 30 for cell in cells)
+    error = UnknownHeaderError(
+        f"{name} has no header with a column such as {', '.join(list(names)[:3])}. "
+        f"Its table starts with {' | '.join(cells)[:100]!r}.",
         hint=Hint(
             "If that is its header, name the prompt's column",
             "prompt_field",
-            tuple(map(str.strip, cells)) if could_be_names else (None,),
+            tuple(cells) if could_be_names else (None,),
             otherwise=Hint("If it has none, name its columns", "columns", ("question,answer",)),
         ),
     )
+    error.cells = cells
+    return error
+
+
+def _likely_header(tables: Iterable[list[list[str]]]) -> list[str]:
+    """In the table with the most rows of one width, the first row that is as wide. A title fills fewer cells."""
+    candidates = []
+    for rows in tables:
+        for width, count in Counter(filter(None, map(_filled, rows))).most_common(1):
+            candidates.append(((width > 1, count, width), next(cells for cells in rows if _filled(cells) >= width)))
+    return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else []
 
 
 def looks_like_a_quiz(lines: list[str]) -> bool:
@@ -119,7 +142,7 @@ def xlsx_rows(path: Path, options: ReadOptions, limits: Limits, notes: list[Note
         found = {name: above for name, rows in tops.items() if (above := _header_position(rows, names)) is not None}
         found = dict.fromkeys(tops, 0) if columns else found
         if not found:
-            raise no_header(path.name, ",".join(next(chain(*tops.values()), [])), names)
+            raise no_header(path.name, tops.values(), names)
         name, above = next(iter(found.items()))
         if others := [sheet_name for sheet_name in book.sheetnames if sheet_name != name and not sheet]:
             notes.append(Note(f"Read the sheet {name}, and not {list_names(others)}.", Hint("Choose another", "split")))

@@ -78,9 +78,7 @@ class DataPicker:
             mapping = FieldMapping.model_validate({"prompt": prompt or [], "rows": rows, "columns": columns or []})
             file = self.file(values)[0]
             names = column_names(file, ReadOptions(mapping, split=split or None), self._limits) if file else []
-        except HandlerError as error:  # the preview shows it; a header that is in doubt is among its answers
-            names = [*filter(None, error.hint.values)] if error.hint and error.hint.option == "prompt_field" else []
-        except ValidationError:
+        except (HandlerError, ValidationError):  # the preview shows it
             names = []
         return {self.options[name]: gr.update(choices=[_FOUND, *names[:_MAX_CHOICES]]) for name in _COLUMNS}
 

@@ -2,11 +2,12 @@ import csv
 import json
 from contextlib import suppress
 
+import openpyxl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evals.datasets import BUILT_IN_SETS, ReadOptions, read_cases
+from evals.datasets import BUILT_IN_SETS, ReadOptions, column_names, read_cases
 from evals.runs.plan import make_plan
 from evals.types.spec import Spec
 from handler_core.errors import RequestError
@@ -159,6 +160,38 @@ def test_a_bad_row_is_named_by_line_and_can_be_skipped(read, row, cause):
 def test_an_unreadable_file_names_the_cause(read, name, content, cause):
     with pytest.raises(RequestError, match=cause):
         read(content, name)
+
+
+@pytest.mark.parametrize("title", [[], [["Export du support"], []], [["Export, mars", "", ""]]])
+@pytest.mark.parametrize("separator", [";", ",", "\t", "xlsx"])
+@pytest.mark.parametrize("more", [[], [*"ABCDE", "Qu'avez-vous pensé de notre service ce mois-ci ?"]])
+def test_columns_with_unknown_names_are_offered_also_under_a_title(tmp_path, title, separator, more):
+    header = ["N°", "Demande", "Catégorie", *more]
+    rows = [*title, header, *([str(n), f"Où est le colis {n}, enfin ?", "livraison", *more[:2]] for n in range(3))]
+    file = tmp_path / ("a.xlsx" if separator == "xlsx" else "a.csv")
+    if separator == "xlsx":
+        book = openpyxl.Workbook()
+        for row in rows:
+            book.active.append(row)
+        book.save(file)
+    else:
+        with file.open("w", encoding="utf-8", newline="") as text:
+            csv.writer(text, delimiter=separator).writerows(rows)
+    assert column_names(file, ReadOptions(), Limits()) == header
+    with pytest.raises(RequestError, match=r"starts with .N° \| Demande") as refusal:
+        read_cases(file, ReadOptions(), Limits())
+    assert refusal.value.hint.values == ((None,) if more else tuple(header))
+
+
+def test_a_reference_with_an_unknown_name_is_asked_for():
+    rows = [{"Zapytanie": f"Gdzie jest paczka {n}?", "Dział": "dostawa"} for n in range(3)]
+
+    def offered(**options):
+        spec = Spec.of({"data": rows, "prompt_field": "Zapytanie"} | options)
+        hints = [note.hint for note in make_plan(spec, spec.settings()).notes if note.hint]
+        return [hint.values for hint in hints if hint.option == "reference_field"]
+
+    assert offered() == [("Dział",)] and not offered(reference_field="Dział")
 
 
 def test_a_logged_request_is_read_as_the_handler_reads_it(read):
