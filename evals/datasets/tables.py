@@ -67,11 +67,11 @@ def no_header(name: str, tables: Iterable[list[list[str]]], names: Collection[st
 
 
 def _likely_header(tables: Iterable[list[list[str]]]) -> list[str]:
-    """In the table with the most rows of one width, the first row that is as wide. A title fills fewer cells."""
+    """In the table with the most cells in rows of one width, the first row as wide. A title has fewer."""
     candidates = []
     for rows in tables:
         for width, count in Counter(filter(None, map(_filled, rows))).most_common(1):
-            candidates.append(((width > 1, count, width), next(cells for cells in rows if _filled(cells) >= width)))
+            candidates.append((count * (width - 1), next(cells for cells in rows if _filled(cells) >= width)))
     return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else []
 
 
