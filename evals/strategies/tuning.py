@@ -16,6 +16,7 @@ from evals.strategies.meter import MIN_CASES, TokenMeter
 from evals.strategies.parameter_search import ParameterSearch
 from evals.strategies.recipe_search import RecipeSearch
 from evals.strategies.space import distributions
+from evals.types.cases import Case
 from evals.types.notes import Note
 from evals.types.records import TUNED
 from evals.types.spec import Tune
@@ -25,8 +26,8 @@ from handler_core.errors import RequestError
 def tune(run: RunWriter) -> None:
     """The plan's first set is the baseline, which candidates start from."""
     folder = run.context.folder
-    options = _with_search(run.plan, folder)
-    run.plan = plan = _for_tuning(run.plan, options)
+    options, notes = _with_search(run.plan, folder)
+    run.plan = plan = _for_tuning(replace(run.plan, notes=[*run.plan.notes, *notes]), options)
     cases = random.Random(plan.spec.seed).sample(plan.cases, len(plan.cases))
     searched, held_back = cases[: len(cases) // 2], cases[len(cases) // 2 :]
 
@@ -67,22 +68,37 @@ def _conclusion(verdict: Verdict, found: str, is_recipe: bool) -> str:
     return f"Nothing beat the baseline on prompts that the search never saw. Its best try was {found}."
 
 
-def _with_search(plan: Plan, folder: RunFolder) -> Tune:
-    """A folder's tuning goes on as it began. Earlier releases searched only parameters, and do not say so."""
+def _with_search(plan: Plan, folder: RunFolder) -> tuple[Tune, list[Note]]:
+    """The notes say why the recipe is not searched, where the user did not choose so."""
     options = plan.spec.tune
     assert options
     distributions(options.space)  # a bad one is refused before a model loads
-    earlier = folder.manifest().spec.get("tune") if folder.exists else None
-    has_references = 2 * sum(bool(case.references) for case in plan.cases) > len(plan.cases)
-    search = "recipe" if has_references and not options.space else "parameters"
-    if earlier and not (earlier.get("space") or options.space or plan.spec.proposer):
-        search = earlier.get("search") or "parameters"
-    search = options.search or search
-    if search == "recipe" and (options.space or not has_references):
+    if options.search or options.space:
+        search, reason = options.search or "parameters", ""
+    elif not _has_references(plan.cases):
+        search, reason = "parameters", "most rows have no reference"
+    elif _chose_parameters(folder) and not plan.spec.proposer:
+        search, reason = "parameters", "this run's tuning began so. A new run would search the prompt"
+    else:
+        search, reason = "recipe", ""
+    if search == "recipe" and (options.space or not _has_references(plan.cases)):
         raise RequestError("a recipe is searched on rows with references, and without a space", "search")
     if search != "recipe" and plan.spec.proposer:
         raise RequestError("needs rows with references, and no space", "proposer")
-    return options.model_copy(update={"search": search})
+    notes = [Note(f"Only the decoding parameters are searched, since {reason}.")] if reason else []
+    return options.model_copy(update={"search": search}), notes
+
+
+def _chose_parameters(folder: RunFolder) -> bool:
+    """Its tuning could have searched the recipe, and did not. Earlier releases never did, and do not say so."""
+    earlier = folder.manifest().spec.get("tune") if folder.exists else None
+    if not earlier or earlier.get("space") or earlier.get("search") == "recipe":
+        return False
+    return _has_references(folder.all_cases())
+
+
+def _has_references(cases: list[Case]) -> bool:
+    return 2 * sum(bool(case.references) for case in cases) > len(cases)
 
 
 def _for_tuning(plan: Plan, options: Tune) -> Plan:

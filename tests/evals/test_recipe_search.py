@@ -95,6 +95,15 @@ def test_a_tuning_of_an_earlier_release_resumes_as_it_began(tmp_path):
     (tmp_path / "manifest.json").write_text(json.dumps(manifest))
     resumed = tuned(tmp_path, again := Counting(None), tune={"budget": 1500})
     assert resumed.tuning_conclusion == first.tuning_conclusion and not again.asked
+    assert any("A new run would search the prompt" in note for note in notes_of(resumed))
+
+
+def test_the_search_follows_whether_the_rows_have_references_also_in_a_used_folder(tmp_path):
+    bare = [{"nachricht": row["nachricht"]} for row in ROWS]
+    for rows, search in ((bare, "parameters"), (ROWS, "recipe"), (bare, "parameters")):
+        results = tuned(tmp_path, Counting(needs_six_raw_examples), rows, tune={"budget": 5000})
+        assert results.manifest.spec["tune"]["search"] == search
+        assert any("since most rows have no reference" in note for note in notes_of(results)) == (rows is bare)
 
 
 def test_among_equal_recipes_it_rarely_claims_a_win(tmp_path):
