@@ -7,6 +7,7 @@ from typing import Any, Literal, NotRequired
 from typing_extensions import TypedDict  # pydantic takes the standard one only from Python 3.12
 
 from handler_core.errors import RequestError
+from handler_core.replies.reasoning import REASONING_FIELDS
 
 ROLES = ("system", "user", "assistant", "tool")
 
@@ -58,8 +59,9 @@ def parse_message(raw: object, where: str) -> Message:
         if role != "assistant" or not isinstance(calls, list):
             raise RequestError("should be a list, in a message of the assistant", f"{where}.tool_calls")
         message["tool_calls"] = [parse_tool_call(call, f"{where}.tool_calls") for call in calls]
-    if role == "assistant" and raw.get("reasoning_content"):
-        message["reasoning_content"] = valid_text(raw["reasoning_content"], f"{where}.reasoning_content")
+    for key in reversed(REASONING_FIELDS) if role == "assistant" else ():
+        if raw.get(key) and isinstance(raw[key], str):
+            message["reasoning_content"] = valid_text(raw[key], f"{where}.{key}")
     for name in ("tool_call_id", "name") if role == "tool" else ():
         if raw.get(name):
             message[name] = valid_text(raw[name], f"{where}.{name}")

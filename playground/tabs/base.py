@@ -28,6 +28,7 @@ from playground.transcript.turns import Replaced, Setup, Transcript, Turn
 from playground.widgets import Values, notice, on, packed, render, stored, unpacked, view
 
 _DOUBLE_CLICK_SECONDS = 0.6
+_OPEN_EDIT = "Save or cancel your edit first."
 
 
 @dataclass
@@ -121,6 +122,8 @@ class GenerationTab:
         """The last exchange, with the reply as its reference."""
         if not (turns := self.transcript(values).turns):
             raise RequestError("There is no exchange to add yet.")
+        if self.transcript(values).editing is not None:
+            raise RequestError(_OPEN_EDIT)
         last = turns[-1]
         if last.role in ("user", "tool"):
             turns, last = (*turns, Turn("assistant")), Turn("assistant")
@@ -246,7 +249,7 @@ def _keeping_edit(action: Action, transcript: Transcript, values: Values) -> Act
     result = action(transcript, values)
     written = len(result.turns) - 1 if result and result.generates and result.turns else math.inf
     if transcript.editing is not None and transcript.editing >= written:
-        raise RequestError("Save or cancel your edit first.")
+        raise RequestError(_OPEN_EDIT)
     return result
 
 

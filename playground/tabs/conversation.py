@@ -1,18 +1,22 @@
 """What the two tabs with a conversation share: the system prompt and tools, and saving and opening it as a file."""
 
 import json
-from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import gradio as gr
 
 from evals.datasets import ReadOptions, read_cases
+from evals.datasets.conversations import is_message, read_history
+from evals.datasets.rows import read_rows
 from evals.types.cases import Case
 from handler_core.admission import check_prompts
 from handler_core.core import Core
 from handler_core.errors import RequestError
 from handler_core.prompts import NO_TEMPLATE, Chat
-from handler_core.prompts.messages import Message, parse_message
+from handler_core.prompts.messages import Message
+from handler_core.settings import Limits
+from handler_core.wording import list_names
 from playground.panel.panel import Panel
 from playground.tabs.actions import ActionResult
 from playground.tabs.base import GenerationTab
@@ -86,22 +90,38 @@ class ConversationTab(GenerationTab):
 
     def _open(self, transcript: Transcript, values: Values) -> ActionResult:
         limits = self.core.settings.for_uploads()
-        case, *others = read_cases(Path(values[self._upload]), ReadOptions(limit=2, is_test_data=False), limits).cases
+        case, *others = _first_cases(Path(values[self._upload]), limits)
+        check_prompts([chat := Chat(_whole_conversation(case), tools=case.tools)], limits)
         if others:
             gr.Info("The file holds more, and only its first conversation was opened.")
-        check_prompts([chat := Chat(_whole_conversation(case), tools=case.tools)], limits)
         result = ConversationTab.loaded(self, chat)  # a file has no template, so a tab's own stays
         if not result.updates[self.message]:  # a draft stays
             del result.updates[self.message]
+        if lost := [field.label for field, text in result.updates.items() if values[field] not in (None, "", text)]:
+            gr.Info(f"The file has replaced this, which Undo brings back: {list_names(lost)}.")
         return result
+
+
+def _first_cases(file: Path, limits: Limits) -> list[Case]:
+    """A file of bare messages is one conversation."""
+    options = ReadOptions(limit=2, is_test_data=False)
+    try:
+        rows = [row for _, row in islice(read_rows(file, options, limits, []), limits.max_messages + 1)]
+        return read_cases([{"messages": rows}] if _are_messages(rows) else file, options, limits).cases
+    except RequestError as error:
+        raise type(error)(error.message, error.field) from None  # its hint names a control of the Eval tab
+
+
+def _are_messages(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and all(map(is_message, value))
 
 
 def _whole_conversation(case: Case) -> list[Message]:
     """As the file has it. An eval's case holds the last reply only as the text of a reference."""
-    for column in case.columns.values():
-        if isinstance(column, list) and column:
-            with suppress(RequestError):
-                return [parse_message(message, "the conversation") for message in column]
-    if not (case.references or any(isinstance(column, list) for column in case.columns.values())):
+    prompt, lists = case.input.chat.messages, [*filter(_are_messages, case.columns.values())]
+    for *before, last in map(read_history, lists):
+        if last["role"] == "assistant" and before == prompt[len(prompt) - len(before) :]:
+            return [*prompt, last]
+    if not (case.references or lists or len(prompt) > 1):
         raise RequestError("This file holds no conversation. Give a list of messages, or a prompt with its reply.")
-    return [*case.input.chat.messages, *(Message(role="assistant", content=text) for text in case.references[:1])]
+    return [*prompt, *(Message(role="assistant", content=text) for text in case.references[:1])]

@@ -299,6 +299,28 @@ def test_an_upload_is_opened_as_it_was_or_changes_nothing(visit, url):
     expect(me.field("Template for each message")).to_have_value("Q: {text}")
     assert json.loads(me.download("Download").read_text()) == {"messages": messages}
 
+    reply = {"role": "assistant", "content": "", "tool_calls": [call]}
+    share_gpt = [
+        {"from": "human", "value": "Wetter?"},
+        {"from": "function_call", "value": json.dumps(call), "thinking": "Hm."},
+    ]
+    for spelling in (
+        [*user("Wetter?"), reply | {"thinking": "Hm."}],
+        {"prompt": user("Wetter?"), "completion": [reply | {"reasoning": "Hm."}]},
+        {"conversations": share_gpt},
+    ):
+        me.press("Clear")
+        expect(me.tab.locator(".call")).to_have_count(0)
+        me.upload(json.dumps(spelling), "c.json")
+        expect(me.tab.locator(".call")).to_contain_text("Calls weather")
+        assert json.loads(me.download("Download").read_text()) == {"messages": messages}
+    me.upload(json.dumps({"keywords": ["a", "b"], "text": "Lista zakupów"}), "package.json")
+    expect(me.tab.locator(".notice.error")).to_contain_text("no conversation")
+    me.tab.locator("[data-action=edit]").last.click()
+    expect(me.tab.locator(".editor")).to_be_visible()
+    me.press("Add to the eval")
+    expect(me.tab.locator(".notice.error")).to_contain_text("Save or cancel your edit")
+
 
 def test_a_preset_applies_by_keyboard_and_not_again_after_a_reload(visit, url):
     me = visit(url)
