@@ -1,6 +1,7 @@
 """The checks that a set must pass before it is called the one to ship."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import pandas as pd
 
@@ -109,10 +110,10 @@ def _unreadable(results: Results, score: str, name: str, beaten: list[str]) -> I
         count = sum(results.of_rows(score) in output.unclear for other in changing for output in results.by_set[other])
         claim = (
             f"{counted(count, 'reply', 'replies')} of {list_names(changing)} gave no clear answer, and scored 0. "
-            "If they meant the right one, the verdict changes."
+            "If the right one was meant, the verdict changes."
         )
         by_judge = Hint("Or have them read", "judge", command=("rescore", str(results.folder.path)))
-        hint = Hint("Allow only answers", "constrain", (True,), by_judge)
+        hint = Hint("Prevent unclear replies", "constrain", (True,), by_judge)
         if results.scores[results.of_rows(score)].evidence == "meaning":
             hint = Hint("Have a judge decide", "scorers", ("judge",))
-        yield finding(results, UNREADABLE, name, claim, hint)
+        yield replace(finding(results, UNREADABLE, name, claim, hint), faulty_sets=tuple(changing))

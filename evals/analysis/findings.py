@@ -1,7 +1,7 @@
 """What should make a reader doubt a result."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -12,7 +12,7 @@ from evals.analysis.voting import tallies
 from evals.scorers.labels import NO_CLASS
 from evals.scorers.matching import words
 from evals.types.cases import Case
-from evals.types.records import TUNED, RunSet
+from evals.types.records import TUNED, Overlap, RunSet
 from handler_core.params import BASE
 from handler_core.wording import Hint, list_names, with_hint
 
@@ -29,6 +29,7 @@ class Finding:
     set: str | None  # None where it is about the whole run
     message: str  # with its remedy, in the reader's terms
     remedy: Hint | None = None
+    faulty_sets: tuple[str, ...] = ()  # which the remedy is for, where that is not `set`
 
 
 def finding(results: Results, kind: str, name: str | None, claim: str, remedy: Hint | None = None) -> Finding:
@@ -67,15 +68,11 @@ def _references(cases: Iterable[Case]) -> Counter[tuple[str, ...]]:
 def _of_run(results: Results, score: str) -> Iterator[Finding]:
     for note in results.manifest.notes:
         if note.is_finding:
-            yield finding(results, "unused_column", None, note.text, note.hint)
+            yield finding(results, "budget" if note.kind == "budget" else "unused_column", None, note.text, note.hint)
     table = results.per_case(score).dropna(axis=1, how="all")
     if overlap := {id: how for id, how in results.manifest.train_overlap.items() if id in results.cases}:
-        counts, others = Counter(overlap.values()), table.drop(index=list(overlap)).mean().dropna()
-        message = (
-            f"{len(overlap):,} of {len(results.cases):,} test rows stand in the training data ({counts['exactly']:,} "
-            f"exactly, {counts['nearly']:,} nearly), so the scores may reward memory. Their ids: {list_names(overlap)}."
-        )
-        if len(others):
+        message = f"{_seen_before(Counter(overlap.values()), len(results.cases))} Their ids: {list_names(overlap)}."
+        if len(others := table.drop(index=list(overlap)).mean().dropna()):
             best = (results.sign(score) * others).idxmax()
             message += f" Without them, {best} has the best {score}: {others[best]:.3f}."
         yield Finding("train_overlap", None, message)
@@ -89,6 +86,18 @@ def _of_run(results: Results, score: str) -> Iterator[Finding]:
     if results.manifest.judge and not any(tally.corrected for tally in tallies(results)):
         advice = "Thirty blind votes against the first set, in the Eval tab, would show how far it can be trusted."
         yield Finding("judge_unchecked", None, f"The judge, {results.manifest.judge}, is unchecked. {advice}")
+
+
+def _seen_before(counts: Mapping[Overlap, int], total: int) -> str:
+    claims = []
+    if trained := counts["exactly"] + counts["nearly"]:
+        claims.append(
+            f"{trained:,} of {total:,} test rows stand in the training data ({counts['exactly']:,} exactly, "
+            f"{counts['nearly']:,} nearly), so the scores may reward memory."
+        )
+    if searched := counts["searched"]:
+        claims.append(f"A search chose {TUNED} on {searched:,} of {total:,} test rows, so its score is too high.")
+    return " ".join(claims)
 
 
 def unasked(results: Results, eval_set: RunSet, score: str) -> Finding | None:
@@ -132,9 +141,7 @@ def _collapse(results: Results, name: str, score: str, references: Counter[tuple
     evidence, references_repeat = results.scores[score].evidence, 3 * len(references) <= references.total()
     has_classes = evidence == "class" or (evidence == "match" and references_repeat)
     if has_classes and majority < 1 and (mean := results.per_case(score)[name].mean()) <= majority + 1e-9:
-        return (
-            f"{name} is no better than always naming the majority class: it scores {mean:.3f}, and that {majority:.3f}."
-        )
+        return f"{name} scores {mean:.3f}, no better than the {majority:.3f} of always naming the majority class."
     return ""
 
 

@@ -99,7 +99,7 @@ def _by_score(results: Results, score: str, findings: list[Finding]) -> tuple[st
         return (
             ranked[0],
             False,
-            f"Ship none of these yet: {ranked[0]} has the best {score}, but it has not learned the task.",
+            f"Ship none of these yet: {ranked[0]} scores best by {score}, but it has not learned the task.",
         )
     leader = next((name for name in sound if name not in overfitted and not beats(sound[0], name)), sound[0])
     figure = f"{score} {results.means(score)[leader]:.3f}"
@@ -127,7 +127,9 @@ def _by_score(results: Results, score: str, findings: list[Finding]) -> tuple[st
     elif not against and all(
         results.texts[name].equals(results.texts[leader]) and table[name].equals(table[leader]) for name in others
     ):
-        parts = [f"Ship any: all sets are the same, and wrote the very same outputs ({figure})."]
+        is_all_wrong = results.sign(score) > 0 and not table[leader].any()
+        advice = "Ship none of these yet" if is_all_wrong else "Ship any"
+        parts = [f"{advice}: all sets are the same, and wrote the very same outputs ({figure})."]
     else:
         first = results.set_names[0]
         has_loser = any(beats(first, name) or beats(name, first) for name in results.set_names[1:])

@@ -34,7 +34,15 @@ def caveats_of(results: Results) -> list[str]:
             f"{counted(corrected, 'reference was', 'references were')} corrected in a review. "
             "Checking only failures can only raise a score."
         )
+    if unknown := _unknown_classes(results):
+        notes.append(f"The review gave answers that are none of the file's classes: {list_names(unknown)}.")
     return notes
+
+
+def _unknown_classes(results: Results) -> list[str]:
+    known = {name.casefold() for name in results.manifest.mapping.classes}
+    corrected = (case for case in results.cases.values() if known and case.file_references is not None)
+    return [name for case in corrected for name in case.labels or case.references if name.casefold() not in known]
 
 
 def problems_of(results: Results) -> list[str]:

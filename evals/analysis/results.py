@@ -21,7 +21,7 @@ from evals.types.cases import Case
 from evals.types.outputs import Output, scores_digest
 from evals.types.records import TUNED, Evidence, RunSet, RunState
 from handler_core.errors import HandlerError, RequestError
-from handler_core.prompts.fields import as_text
+from handler_core.prompts.fields import as_text, fields_in
 from handler_core.wording import Wording, as_key, list_names
 
 _MAX_SLICES = 100
@@ -113,6 +113,17 @@ class Results:
 
     def as_sent(self, case_id: str, set_name: str | None = None) -> Case:
         return self.cases[case_id].under(self.set_named(set_name).recipe)
+
+    def headline(self, case_id: str) -> str:
+        """The row's own text. Where every set sent other columns in its place, those."""
+        case = self.cases[case_id]
+        sent = [as_text(value) for name in self._sent_columns if (value := case.column(name)) is not None]
+        return " · ".join(sent) if sent and case.question not in sent else case.headline
+
+    @cached_property
+    def _sent_columns(self) -> list[str]:
+        templates = [eval_set.template or "" for eval_set in self.manifest.sets]
+        return fields_in("\n".join(templates)) if all(templates) else []
 
     def slices(self, column: str) -> dict[str, "Results"]:
         """The run for each value of a column."""
@@ -231,8 +242,9 @@ class Results:
 
     @property
     def asked(self) -> list[str]:
-        """The cases, without those that a run until sure never needed."""
-        return [id for id in self.cases if id in self.by_case or not self.manifest.sequential]
+        """The cases, without those that a run until sure never needed, or that wait for a search to end."""
+        needs_all = not (self.manifest.sequential or "search" in self.state.open_phases)
+        return [id for id in self.cases if id in self.by_case or needs_all]
 
     def matrix(self, score: str, show: Show = "all", baseline: str | None = None) -> pd.DataFrame:
         table, score = self.per_case(score).loc[self.asked], self.of_rows(score)

@@ -11,7 +11,6 @@ from typing import Any
 
 from evals.analysis.results import Results
 from evals.analysis.statistics import Difference, Estimate, corrected_rate, estimate, sign_test
-from evals.types.cases import Case
 from evals.types.records import Vote
 from handler_core.errors import RequestError
 from handler_core.wording import counted
@@ -86,7 +85,7 @@ def _pair(results: Results, id: str, first: str, second: str) -> Vote | None:
         return None
     prompts = [_prompt(results, id, output.set) for output in outputs]
     sides = {"sets": [output.set for output in outputs], "keys": [output.key for output in outputs], "texts": texts}
-    return Vote.model_validate(sides | {"case_id": id, "winner": None} | _shared(results.cases[id], *prompts))
+    return Vote.model_validate(sides | {"case_id": id, "winner": None} | _shared(results.headline(id), *prompts))
 
 
 def _prompt(results: Results, id: str, name: str) -> Any:
@@ -94,13 +93,13 @@ def _prompt(results: Results, id: str, name: str) -> Any:
     return case.messages or case.prompt
 
 
-def _shared(case: Case, one: Any, other: Any) -> dict[str, Any]:
+def _shared(headline: str, one: Any, other: Any) -> dict[str, Any]:
     """What both sets were sent. Where even the last turn differs, that is the row's own text."""
     if one == other:
         return {"prompt": one, "is_one_prompt": True}
     are_chats = isinstance(one, list) and isinstance(other, list)
     turns = [turn for turn in one[:-1] if turn in other] if are_chats else []
-    last = one[-1] if are_chats and one[-1] == other[-1] else {"role": "user", "content": case.headline}
+    last = one[-1] if are_chats and one[-1] == other[-1] else {"role": "user", "content": headline}
     return {"prompt": [*turns, last], "is_one_prompt": False}
 
 

@@ -105,7 +105,8 @@ def column_names(data: Path, options: ReadOptions, limits: Limits) -> list[str]:
         rows, _ = _recognised(read_rows(data, options, limits, []), options, limits)
     except UnknownHeaderError as error:
         return [*dict.fromkeys(error.cells)]
-    return [*{str(name): None for _, row in islice(rows, _FIRST_ROWS) if isinstance(row, dict) for name in row}]
+    first = (row for _, row in islice(rows, _FIRST_ROWS) if isinstance(row, dict))
+    return [*{str(name): None for row in first for name in (row["columns"] if is_stored_case(row) else row)}]
 
 
 def _recognised(rows: Rows, options: ReadOptions, limits: Limits) -> tuple[Rows, Reading]:

@@ -3,13 +3,11 @@
 import re
 from collections import defaultdict
 from itertools import takewhile
-from typing import Literal
 
 from rapidfuzz import fuzz, process
 
 from evals.types.cases import Case
-
-Overlap = Literal["exactly", "nearly"]
+from evals.types.records import Overlap
 
 _NEARLY = 90  # of 100, by edit distance
 _RARE_WORDS = 4  # a near copy shares at least one of a row's rarest words

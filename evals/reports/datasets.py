@@ -20,31 +20,35 @@ Kind = Literal["corrected", "sft", "dpo"]
 Row = dict[str, Any]
 
 
-def write_dataset(results: Results, kind: Kind, name: str, path: Path) -> list[str]:
+def write_dataset(results: Results, kind: Kind, name: str, path: Path, score: str | None = None) -> list[str]:
     """As JSON lines, with the prompts of the set `name`. Returns what its reader should know."""
     reviews = results.folder.reviews()
     cases = [case.reviewed(reviews.get(case.key)) for case in results.folder.all_cases()]
     # A model that is trained on the task needs no examples before each row.
     recipe = results.set_named(name).recipe.model_copy(update={"examples": []})
+    score, notes = results.of_rows(results.score_named(score)), []
     if kind == "corrected":
-        rows = _corrected(cases, results.manifest.mapping.reference)
+        if not (rows := _in_own_columns(cases, results.manifest.mapping.reference)):
+            rows = [case.as_json() for case in cases]
+            notes.append("No one column holds the references as they are, so rows have only prompt and references.")
     elif kind == "sft":
         rows = [_exchange(case, recipe, completion=reference_under(case, recipe)) for case in cases if case.references]
     else:
-        rows = list(_preferences(results, name, recipe))
+        rows = list(_preferences(results, name, recipe, score))
+        notes.append(f"The rejected replies are those that are wrong by {score}.")
     if not rows:
         raise RequestError(f"This run has no row with a reference{' and a wrong reply' if kind == 'dpo' else ''}.")
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8", newline="\n")
     corrected = counted(sum(case.file_references is not None for case in cases), "corrected reference")
-    notes = [f"Wrote {counted(len(rows), 'row')}. The run has {len(cases):,}, with {corrected}."]
+    notes.insert(0, f"Wrote {counted(len(rows), 'row')}. The run has {len(cases):,}, with {corrected}.")
     if kind != "corrected":
         notes.append(f"Their prompts are those of {name}, without few-shot examples or later turns.")
         notes.append("Rows that a model is trained on can no longer test it. Keep others for that.")
     return notes
 
 
-def _corrected(cases: list[Case], fields: list[str]) -> list[Row]:
-    """In the file's own columns, if one of them holds each reference as it is. Otherwise as `cases` prints them."""
+def _in_own_columns(cases: list[Case], fields: list[str]) -> list[Row]:
+    """Empty unless one of the file's columns holds each reference as it is."""
     field = fields[0] if len(fields) == 1 else ""
 
     def is_in_column(case: Case) -> bool:
@@ -52,7 +56,7 @@ def _corrected(cases: list[Case], fields: list[str]) -> list[Row]:
         return references in ([], value, [str(value)])
 
     if not all(case.columns and is_in_column(case) for case in cases):
-        return [case.as_json() for case in cases]
+        return []
     return [
         case.columns
         if case.file_references is None
@@ -71,8 +75,7 @@ def _as_cell(references: list[str], old: Any) -> Any:
     return references[0]
 
 
-def _preferences(results: Results, name: str, recipe: Recipe) -> Iterator[Row]:
-    score = results.of_rows(results.score_named(None))
+def _preferences(results: Results, name: str, recipe: Recipe, score: str) -> Iterator[Row]:
     wrong = {
         (output.case_id, output.turns[0].text.strip()): None
         for output in mistakes_of(results, name, score)

@@ -26,11 +26,11 @@ class Insights:
 
     def excerpt(self, case_id: str) -> str:
         """A row's prompt without the lines that all rows start with, such as few-shot examples."""
-        return self._results.cases[case_id].headline[self._shared_start :]
+        return self._results.headline(case_id)[self._shared_start :]
 
     @cached_property
     def _shared_start(self) -> int:
-        headlines = [case.headline for case in self._results.cases.values()]
+        headlines = [*map(self._results.headline, self._results.cases)]
         first, last = min(headlines), max(headlines)  # what these two share, all do
         return first.rfind("\n", 0, Prefix.similarity(first, last)) + 1 if first != last else 0
 

@@ -62,16 +62,16 @@ def plots(summary: pd.DataFrame, sets: list[RunSet], score: str, loss: str | Non
             for name, columns in curves.items()
         }
         return [_lay_out(name, "step", series) for name, series in values.items() if any(series.values())]
-    if not (swept := _swept_parameter(sets)):
+    swept, series = _swept_parameter(sets), dict[str, dict[str, float]]()
+    for eval_set in sets if swept else ():
+        series.setdefault(_other_values(eval_set, sets, swept), {})[eval_set.name] = eval_set.parameters[swept]
+    if all(len(places) == 1 for places in series.values()):  # no two differ in that alone, so there is no curve
         places = {eval_set.name: float(at) for at, eval_set in enumerate(sets)}
         return [_lay_out(title, "set", {"": _values(summary, "mean", places)})]
-    series: dict[str, dict[str, float]] = {}
-    for eval_set in sets:
-        series.setdefault(_other_values(eval_set, sets, swept), {})[eval_set.name] = eval_set.parameters[swept]
     return [_lay_out(title, swept, {label: _values(summary, "mean", places) for label, places in series.items()})]
 
 
-def _swept_parameter(sets: list[RunSet]) -> str | None:
+def _swept_parameter(sets: list[RunSet]) -> str:
     """The number that all sets state, with the most different values."""
     numbers = [
         {name: value for name, value in eval_set.parameters.items() if type(value) in (int, float)} for eval_set in sets
@@ -81,7 +81,7 @@ def _swept_parameter(sets: list[RunSet]) -> str | None:
         for name in numbers[0]
         if all(name in stated for stated in numbers)
     }
-    return max(counts, key=counts.__getitem__) if max(counts.values(), default=0) > 1 else None
+    return max(counts, key=counts.__getitem__) if max(counts.values(), default=0) > 1 else ""
 
 
 def _values(summary: pd.DataFrame, column: str, places: dict[str, float]) -> list[_Value]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from evals.datasets import BUILT_IN_SETS, PromptSet, ReadOptions, promptfoo, read_cases
 from evals.datasets.choices import reference_under
-from evals.datasets.overlap import Overlap, overlap
+from evals.datasets.overlap import overlap
 from evals.datasets.shots import Shots, own_rows_needed
 from evals.datasets.text import display_name
 from evals.runs import web_limits
@@ -17,7 +17,7 @@ from evals.scorers.automatic import classes_of
 from evals.types.cases import Case
 from evals.types.mapping import FieldMapping
 from evals.types.notes import Note
-from evals.types.records import RunSet
+from evals.types.records import Overlap, RunSet
 from evals.types.sets import RECIPE_KEYS, EvalSet
 from evals.types.spec import Spec
 from handler_core.errors import RequestError

@@ -158,8 +158,9 @@ class RecipeSearch:
             self._plan.notes.append(Note(f"The examples of the tuned set come from {source}."))
         if self._is_spent:
             option = "prompt_budget" if self._meter.prompt_tokens >= self._options.prompt_budget else "budget"
-            hint = Hint("Allow more", option, (2 * getattr(self._options, option),))
-            self._plan.notes.append(Note("The budget ended the search before all candidates were tried.", hint))
+            hint = Hint("Allow a longer search", option, (2 * getattr(self._options, option),))
+            claim = "The budget ended the search before all candidates were tried."
+            self._plan.notes.append(Note(claim, hint, "budget"))
 
 
 def _is_behind(scores: list[float], best: list[float]) -> bool:

@@ -21,6 +21,7 @@ from evals.types.notes import Note
 from evals.types.records import TUNED
 from evals.types.spec import Tune
 from handler_core.errors import RequestError
+from handler_core.wording import counted
 
 
 def tune(run: RunWriter) -> None:
@@ -28,8 +29,7 @@ def tune(run: RunWriter) -> None:
     folder = run.context.folder
     options, notes = _with_search(run.plan, folder)
     run.plan = plan = _for_tuning(replace(run.plan, notes=[*run.plan.notes, *notes]), options)
-    cases = random.Random(plan.spec.seed).sample(plan.cases, len(plan.cases))
-    searched, held_back = cases[: len(cases) // 2], cases[len(cases) // 2 :]
+    searched, held_back = halves(plan.cases, plan.spec.seed)
 
     with run.opened("search"):
         meter, is_recipe = TokenMeter(run.context, options.budget), options.search == "recipe"
@@ -54,11 +54,17 @@ def tune(run: RunWriter) -> None:
         prompt_tokens = meter.prompt_tokens + sum(output.prompt_tokens - output.cached_tokens for output in confirming)
         candidates = len({json.dumps(trial["values"]) for trial in search.trials})
         prompts = f" and {prompt_tokens:,} computed prompt tokens" if is_recipe else ""
-        found = f"{description} ({candidates} candidates, {tokens:,} tokens{prompts})"
+        found = f"{description} ({counted(candidates, 'candidate')}, {tokens:,} tokens{prompts})"
         conclusion = _conclusion(within(results)[0], found, is_recipe)
         record = {"conclusion": conclusion, "budget": options.budget, "tokens": tokens, "prompt_tokens": prompt_tokens}
         record |= {"parts": search.parts, "trials": search.trials, "scores_digest": results.scores_digest}
         folder.replace(folder.tuning_file, [json.dumps(record, indent=2), "\n"])
+
+
+def halves(cases: list[Case], seed: int) -> tuple[list[Case], list[Case]]:
+    """Those that are searched on, and those that are held back."""
+    shuffled = random.Random(seed).sample(cases, len(cases))
+    return shuffled[: len(cases) // 2], shuffled[len(cases) // 2 :]
 
 
 def _conclusion(verdict: Verdict, found: str, is_recipe: bool) -> str:

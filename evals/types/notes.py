@@ -10,12 +10,12 @@ from handler_core.wording import Hint, Wording, as_key, with_hint
 class Note:
     text: str
     hint: Hint | None = None
-    # A warning tells of a guess, or of something left out. The last two become findings.
-    kind: Literal["columns", "scoring", "warning", "unused_column", "unapplied_checks"] = "warning"
+    # A warning tells of a guess, or of something left out. The last three become findings.
+    kind: Literal["columns", "scoring", "warning", "unused_column", "unapplied_checks", "budget"] = "warning"
 
     @property
     def is_finding(self) -> bool:
-        return self.kind in ("unused_column", "unapplied_checks")
+        return self.kind in ("unused_column", "unapplied_checks", "budget")
 
     def worded(self, wording: Wording) -> str:
         return with_hint(self.text, self.hint, wording)

@@ -17,6 +17,7 @@ from handler_core.prompts.recipe import Example, Recipe
 FORMAT_VERSION = 3
 TUNED = "tuned"  # the name of a tuning's winner
 
+Overlap = Literal["exactly", "nearly", "searched"]  # how a test row was seen before: in training, or by a search
 Evidence = Literal[
     "class",  # the reply picks the right one of a few
     "match",  # it gives the reference's answer
@@ -163,7 +164,7 @@ class Manifest(BaseModel):
     judge: str = ""
     state: RunState | None = None  # earlier formats have none: see `Results.state`
     sequential: Sequential | None = None
-    train_overlap: dict[str, Literal["exactly", "nearly"]] = {}  # by case
+    train_overlap: dict[str, Overlap] = {}  # by case
     notes: list[Note] = []
     versions: dict[str, str] = {}
 

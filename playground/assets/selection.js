@@ -1,5 +1,5 @@
 // Follows the controls of the Results view. Each has `data-select`, the key of the selection that it sets.
-const KEEPING_THE_PAGE = ["page", "opened", "target", "rival", "accuracy", "abstains"];
+const KEEPING_THE_PAGE = ["page", "opened", "target", "rival", "reviewed", "accuracy", "abstains"];
 const FOLLOWING = { by: { slice: "", section: "details" }, show: { section: "replies" } };
 
 function select(key, value, section) {
@@ -21,6 +21,7 @@ document.addEventListener("keydown", (event) => {
   if (event.key === "Escape" && event.target.closest("#review")) event.target.blur();
   if (isTyping || !control?.offsetParent) return;
   event.preventDefault();
-  if (control.matches("input")) control.focus();
-  else control.click();
+  if (!control.matches("input")) return control.click();
+  control.focus();
+  control.select(); // the last answer stays there until the next card has come
 });

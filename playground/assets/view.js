@@ -25,6 +25,7 @@ function act(event) {
   const data = { ...target.dataset, text: box?.value };
   if (data.action === "save") beingSaved = draftName(box); // it is kept until the server has it
   else if (target.closest(".editor")) handlerLab.keep(draftName(box), null);
+  if (target.closest(".typed-answer")) box.blur(); // or the next keys would add to this answer
   if (data.action === "copy") return copy(target.closest("section").querySelector("pre"));
   if ("once" in data) { // the second click of two would land on what the first has brought
     if (event.timeStamp - lastOnce < REPEAT_MILLISECONDS) return;

@@ -18,7 +18,7 @@ from playground.eval.run_store import Visitor
 from playground.eval.wording import LABELS
 from playground.widgets import Values, on, packed, stored, unpacked
 
-_FOUND = ("found from the file", "")
+_FOUND = ("automatic", "")
 _COLUMNS = ("prompt_field", "reference_field", "id_field")
 _TYPED = {"limit": "all", "rows": "not nested", "columns": "in its header", "split": "the first"}
 _SHAPING = ("prompt_field", "rows", "columns", "split")  # these decide which columns are found

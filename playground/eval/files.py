@@ -37,7 +37,8 @@ def export(results: Results, selection: Selection, chosen: str, settings: Settin
 def download(results: Results, selection: Selection, chosen: str, name: Any) -> tuple[Path, str]:
     with explained(Path("the downloads")):
         if name in _DATASETS:
-            return (file := new_download(name)), " ".join(write_dataset(results, _DATASETS[name], chosen, file))
+            notes = write_dataset(results, _DATASETS[name], chosen, file := new_download(name), selection.score)
+            return file, " ".join(notes)
         if name == "preferences.jsonl":
             return _preferences(results)
         return _filtered(results, selection, name)

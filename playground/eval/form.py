@@ -12,13 +12,12 @@ from evals.training.checkpoints import adapter_sets
 from evals.training.trainer_folder import checkpoint_names
 from evals.types.notes import Note
 from evals.types.records import TUNED
-from evals.types.sets import RECIPE_KEYS
-from evals.types.spec import Spec
+from evals.types.spec import Spec, Tune
 from handler_core.core import Core
 from handler_core.errors import HandlerError, RequestError
-from handler_core.params import is_parameter
 from handler_core.wording import Hint
 from playground.eval.data_picker import DataPicker
+from playground.eval.rerun import apply_remedy, as_rerun, rerun_notes
 from playground.eval.run_options import CHECKPOINTS, COMPARE, TUNE, RunOptions, stated
 from playground.eval.run_store import Visitor
 from playground.eval.sets_editor import SetsEditor, as_rows, factored
@@ -57,6 +56,7 @@ class Form:
         self.inputs = [visitor.key, *self.fields.values()]
         add_panel = show_errors_in(self.problem, self._add_panel)
         on(take_panel.click, add_panel, [self._sets.rows, *panel.inputs], [self._sets.rows, self.problem])
+        on(self.message.select, self._restore, [self._sets.rows], [*self.fields.values(), self.message])
         on(self._preview.select, self._answer, [self._sets.rows], [self._sets.rows, *self.data.options.values()])
 
     def draw_after(self, restored: Any) -> None:
@@ -82,35 +82,43 @@ class Form:
         if earlier := self.data.earlier_run(values):
             keys["mapping"] = {"classes": earlier.manifest().mapping.classes}
         spec = Spec.from_web(str(file) if file else [], keys)
-        return make_plan(spec, self._core.settings, from_web=True, added=added, source=source)
+        plan = make_plan(spec, self._core.settings, from_web=True, added=added, source=source)
+        return as_rerun(plan, earlier) if earlier else plan
 
     def run_name(self, values: Values) -> str:
         return stated(values[self._options.fields["name"]]) or ""
 
-    def filled_from(self, results: Results, name: str, values: Values, remedy: dict[str, Any]) -> Values:
+    def filled_from(
+        self, results: Results, name: str, values: Values, remedy: dict[str, Any], faulty_sets: list[Any]
+    ) -> Values:
         """The form that makes this run again, with the exchanges that have been added since, and a finding's remedy."""
-        manifest, notes = results.manifest, [f"Run makes a new run. {name} stays as it is, and lends its outputs."]
-        if manifest.judge not in ("", self._core.info.model):
-            notes.append(f"Its judge was {manifest.judge}; here the loaded model judges.")
-        if TUNED in results.set_names and not results.folder.tuning_cases_file.exists():
-            notes.append("It kept only the prompts that its search held back. For all of them, upload the file again.")
+        manifest, model = results.manifest, self._core.info.model
+        sets = {eval_set.name: eval_set.values_on(model) for eval_set in manifest.sets}
+        changes = apply_remedy(sets, remedy, faulty_sets)
+        notes = [*rerun_notes(results, name, model), *changes]
         if remedy.keys() & self.data.options.keys():
             notes.append("To read the file otherwise, upload it again.")
-        of_sets = {key: value for key, value in remedy.items() if key in RECIPE_KEYS or is_parameter(str(key))}
-        sets = {eval_set.name: eval_set.values_on(self._core.info.model) | of_sets for eval_set in manifest.sets}
         in_run = {case.content_digest for case in results.cases.values()}
         added = [case for case in self.data.added_cases(values) if case.content_digest not in in_run]
-        is_search = manifest.spec.get("tune") and TUNED not in results.set_names
+        is_search = manifest.spec.get("tune") and (TUNED not in sets or remedy.keys() & Tune.model_fields.keys())
         question = (
             CHECKPOINTS if manifest.compares_checkpoints and self._checkpoints else TUNE if is_search else COMPARE
         )
+        if question == TUNE:
+            sets.pop(TUNED, None)
+        before = {"action": "restore", "given": packed({key: values[field] for key, field in self.fields.items()})}
+        undo = render("button.html", label="Bring back the form as it was", data=before)
         return (
             self.data.reset({"run": name})
             | self._options.filled_from(results, remedy)
             | self.data.with_added(added)
             | {self._question: question, self._sets.rows: as_rows(*factored(sets))}
-            | {self.message: notice(" ".join(notes), "info")}
+            | {self.message: notice(" ".join(notes), "info") + f'<div class="toolbar">{undo}</div>'}
         )
+
+    def _restore(self, values: Values, click: gr.EventData) -> Values:
+        before = unpacked(click._data.get("given"), {})
+        return {field: before[key] for key, field in self.fields.items() if key in before} | {self.message: ""}
 
     def _draw(self, values: Values) -> Values:
         if not (unpacked(values[self.data.source], {}) or unpacked(values[self.data.added], [])):

@@ -29,6 +29,7 @@ def remedy_button(run: str, finding: Finding) -> str:
         option, value = ("scorers", "judge") if hint.option == "judge" else (hint.option, hint.values[0])
         given = packed([] if value is None else [value])
         label, data = hint.action, {"action": "edit", "run": run, "option": option, "given": given}
+        data["sets"] = packed([*(finding.faulty_sets or filter(None, [finding.set]))])
     elif finding.kind in _PLACES:
         label, key, value = _PLACES[finding.kind]
         data = {"select": key, "to": value}

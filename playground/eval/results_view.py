@@ -79,7 +79,7 @@ class ResultsView:
     def chosen(self, values: Values) -> tuple[Results, RunSet]:
         results, selection = self.shown(values)
         leader = recommendation_of(RunVersion.of(results.folder), selection.score).leader
-        return results, results.set_named(selection.chosen or leader)
+        return results, results.set_named(selection.shown_set(leader))
 
     def _draw(self, values: Values) -> Values:
         empty = {self._overview: "", self.sections: "", self.section: ""}
@@ -101,7 +101,7 @@ class ResultsView:
             self.top: render("conclusion.html", **shared, conclusion=conclusion),
             self._overview: overview,
             self.sections: render("sections.html", **shared, **tools, sections=sections, count=len(ids)),
-            self.section: self._section(version, selection, selection.chosen or leader, ids),
+            self.section: self._section(version, selection, selection.shown_set(leader), ids),
         }
 
     def _section(self, version: RunVersion, selection: Selection, chosen: str, ids: list[str]) -> str:

@@ -21,6 +21,7 @@ class Selection(BaseModel):
     page: int = 0
     opened: str = ""  # a case
     chosen: str = ""  # the set to ship; empty for the recommended one
+    reviewed: str = ""  # the set under review, which stays although the decisions may change the recommended one
     target: Literal["endpoint", "space", "generation-config"] = "endpoint"
     rival: str = ""  # of the baseline, in votes
     section: Literal["replies", "prompt", "review", "confidence", "votes", "details", "export"] = "replies"
@@ -44,9 +45,13 @@ class Selection(BaseModel):
                 "score": self.score if self.score in (*results.scores, *results.metrics) else results.score_named(None),
                 "baseline": baseline,
                 "chosen": self.chosen if self.chosen in names else "",
+                "reviewed": self.reviewed if self.reviewed in names else "",
                 "rival": self.rival if self.rival in others else next(iter(others), ""),
             }
         )
+
+    def shown_set(self, leader: str) -> str:
+        return (self.reviewed if self.section == "review" else "") or self.chosen or leader
 
     def case_ids(self, results: Results) -> list[str]:
         """Those that pass the filters."""

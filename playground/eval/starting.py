@@ -9,7 +9,7 @@ from typing import Any
 
 from evals.analysis.results import Results
 from evals.runs.plan import Plan, make_plan
-from evals.store.folder import RunFolder
+from evals.store.folder import RunFolder, explained
 from evals.types.spec import Spec
 from handler_core.core import Core
 from handler_core.errors import RequestError
@@ -25,6 +25,9 @@ def start_new(jobs: EvalJobs, store: RunStore, plan: Plan, name: str, edited: Ru
     stem = re.sub(r"[^\w.-]+", "-", Path(plan.source).stem)[:40].strip(".-") or "run"
     folder = store.new_folder(name or (f"{stem}-tuned" if plan.spec.tune else stem))
     try:
+        if edited and edited.reviews_file.exists():
+            with explained(folder.path):
+                shutil.copyfile(edited.reviews_file, folder.reviews_file)
         return _start(jobs, store, plan, folder, edited)
     finally:
         if not folder.exists:

@@ -142,9 +142,9 @@ class EvalTab:
                 updates |= self._opened(name)
             case "edit":
                 remedy = {click.get("option"): given for given in unpacked(click.get("given"), [])}
-                updates |= self.form.filled_from(store.results(name), name, values, remedy) | {
-                    self._views: gr.Tabs(selected="new")
-                }
+                faulty_sets = unpacked(click.get("sets"), [])
+                updates |= self.form.filled_from(store.results(name), name, values, remedy, faulty_sets)
+                updates[self._views] = gr.Tabs(selected="new")
             case "stop":
                 if job := self._jobs.running().get(store.open(name).path):
                     job.stop.set()

@@ -265,6 +265,8 @@ def test_until_sure_a_reopened_tuning_and_the_panels_export(visit):
         me.press("Edit and run again")
         expect(me.cell(2, "name")).to_have_value("tuned")
         expect(me.tab.locator("#size")).to_contain_text("48 outputs: 24 prompts")
+        me.press("Run")
+        expect(me.tab.locator("#conclusion")).to_contain_text("A search chose tuned on 12 of 24 test rows")
         me.open("Chat").set(temperature=0.3)
         me.unfold("Export these values")
         me.panel.get_by_label("generation-config").check()

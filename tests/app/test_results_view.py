@@ -7,10 +7,11 @@ from functools import partial
 import httpx
 from playwright.sync_api import expect
 
+from evals.runs.rescoring import review
 from evals.store.folder import RunFolder
 from evals.types.records import Checkpoint, ScoreInfo
 from tests.app.test_eval_tab import ROWS, lines, run
-from tests.evals.fakes import Scripted, questions, run_into, written
+from tests.evals.fakes import Scripted, context_of, questions, run_into, written
 from tests.evals.test_confidence import run_of
 from tests.helpers import served, user, wait_until
 
@@ -62,10 +63,64 @@ def test_failures_are_reviewed_by_keyboard(visit, core, tmp_path):
         keys.type("fox\n")
         expect(me.tab.locator("#overview")).to_contain_text("2 references were corrected")
         assert [*folder.reviews().values()] == [["dog", "fox"], ["fox"]]
-        keys.press("Escape")
-        keys.press("u")
+        keys.press("3")
+        keys.type("wolf\n")
+        expect(me.tab.locator("#overview")).to_contain_text("none of the file's classes: wolf.")
+        for left in ("2 decisions", "1 decision so far"):
+            keys.press("u")
+            expect(card).to_contain_text(left)
+        corrected = lines(me.download("corrected.jsonl"))
+        assert corrected[0] == {"text": "animal 0", "label": ["dog", "fox"], "farm": 0}
+
+        me.press("Edit and run again")
+        me.choose("Reference column", "farm")
+        me.choose("Reference column", "automatic")
+        me.cell(0, "parameters").fill("max_new_tokens=1")
+        run(me, "rows")
+        me.press("Failures and review")
         expect(card).to_contain_text("1 decision so far")
-        assert lines(me.download("corrected.jsonl"))[0]["label"] == ["dog", "fox"]
+        assert lines(me.download("corrected.jsonl")) == corrected
+
+
+def test_a_review_stays_with_its_set_when_another_takes_the_lead(visit, core, tmp_path):
+    backend = Scripted(lambda task: "yes" if task.case_id in ("0", "1")[: task.parameters["top_k"] - 1] else "no")
+    run_into(tmp_path / "close", backend, questions(4), "a:top_k=2", "b:top_k=3")
+    with served(core, runs_dir=tmp_path) as url:
+        me = visit(url).open("Eval")
+        me.view("Runs")
+        me.press("close")
+        me.press("Failures and review")
+        card = me.tab.locator("#review")
+        expect(card).to_contain_text("Reply of b")
+        me.page.keyboard.press("2")
+        expect(card).to_contain_text("1 decision so far")
+        context = context_of(tmp_path / "close", None)
+        review(context, "1", ["no"])
+        me.page.keyboard.press("1")
+        expect(me.tab.locator("#conclusion")).to_contain_text("take a")
+        expect(me.tab.get_by_role("combobox", name="Set", exact=True)).to_have_value("b")
+
+
+def test_a_remedy_changes_only_the_sets_that_need_it_and_can_be_undone(visit, core, tmp_path):
+    class CutOff(Scripted):
+        def generate(self, tasks, stop):
+            for task in tasks:
+                is_short = task.parameters["max_new_tokens"] == 3
+                yield task, written("yes", finish_reason="length" if is_short else "stop", new_tokens=3)
+
+    run_into(tmp_path / "limits", CutOff(), questions(3), "short:max_new_tokens=3", "long:max_new_tokens=40")
+    with served(core, runs_dir=tmp_path) as url:
+        me = visit(url).open("Eval")
+        me.cell(1, "system").fill("Kısa yaz.")
+        me.view("Runs")
+        me.press("limits")
+        me.press("Allow longer replies")
+        expect(me.tab.locator("#form-message")).to_contain_text("is changed in short.")
+        expect(me.cell(1, "parameters")).to_have_value("max_new_tokens=6")
+        expect(me.cell(2, "parameters")).to_have_value("max_new_tokens=40")
+        me.press("Bring back the form as it was")
+        expect(me.cell(1, "system")).to_have_value("Kısa yaz.")
+        expect(me.tab.locator("#size")).to_contain_text("Nothing to run yet")
 
 
 def test_a_ballot_shows_only_what_both_sets_share(visit, core, tmp_path):

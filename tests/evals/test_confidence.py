@@ -14,12 +14,13 @@ import evals
 from evals.analysis.confidence import Ranking, certified_count
 from evals.analysis.results import Results
 from evals.execution import execute
+from evals.reports.datasets import write_dataset
 from evals.runs.plan import make_plan
 from evals.runs.rescoring import review
 from evals.store.folder import RunFolder
 from evals.types.spec import Spec
 from handler_core.errors import RequestError
-from tests.evals.fakes import Scripted, context_of, write_rows, written
+from tests.evals.fakes import Scripted, context_of, questions, run_into, write_rows, written
 from tests.evals.test_cli import cli
 from tests.helpers import always_write, reply
 from tests.models import tiny_model, tiny_tokenizer
@@ -183,3 +184,24 @@ def test_trl_trains_on_the_rows_as_they_are(tmp_path, tiny_dir, kind, trainer, c
     rows = load_dataset("json", data_files=str(file), split="train", cache_dir=str(tmp_path / "cache"))
     arguments = config(str(tmp_path / "out"), max_steps=1, use_cpu=True, bf16=False, save_strategy="no")
     assert len(rows) == count and trainer(tiny_dir, args=arguments, train_dataset=rows).train().training_loss > 0
+
+
+def test_rejected_replies_are_those_that_fail_the_chosen_score(tmp_path):
+    folder = run_into(
+        tmp_path / "run", Scripted(lambda task: "I say yes"), questions(3), "a", scorers=["contains", "exact"]
+    )
+    write_dataset(Results(folder), "dpo", "a", file := tmp_path / "dpo.jsonl", "exact")
+    assert [json.loads(line)["rejected"][0]["content"] for line in file.read_text().splitlines()] == ["I say yes"] * 3
+
+
+def test_equal_sets_that_get_nothing_right_are_not_shipped(tmp_path):
+    run_into(tmp_path, Scripted(lambda task: "no"), questions(3), "a:top_k=2", "b:top_k=3")
+    assert reported(tmp_path)["recommendation"].startswith("Ship none of these yet")
+
+
+def test_a_row_is_shown_by_the_columns_that_were_sent(tmp_path):
+    rows = [{"question": "Norveç başkenti neresi?", "Ülke": "Norveç", "answer": "Oslo"}]
+    for template, shown in (("Capital of {ülke}?", "Norveç"), ("{Ülke}: {question}", rows[0]["question"])):
+        spec = Spec.of({"data": rows, "common": {"template": template}})
+        execute(make_plan(spec, spec.settings()), context_of(tmp_path, Scripted()))
+        assert Results(RunFolder(tmp_path)).headline("1") == shown

@@ -85,7 +85,7 @@ def test_a_proposer_reads_failures_and_its_instruction_can_win(tmp_path):
 def test_prompt_tokens_have_a_budget_of_their_own(tmp_path):
     results = tuned(tmp_path, backend := Counting(needs_six_raw_examples), tune={"prompt_budget": 5000})
     assert sum(len(text_of(task)) for task in backend.asked[: -len(results.outputs)]) < 9000
-    assert any("The budget ended the search" in note for note in notes_of(results))
+    assert "budget" in [finding["kind"] for finding in as_dict(results)["findings"]]
 
 
 def test_a_tuning_of_an_earlier_release_resumes_as_it_began(tmp_path):
