@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,7 @@ from handler_core.errors import RequestError
 from handler_core.wording import counted, list_names
 
 _COVERAGES = (0.25, 0.5, 0.75, 1.0)
+_IN_PARTS = ("fields", "several_classes")
 _MIN_ROWS = 8
 _MAX_ROWS = 1_000_000  # that advice may ask for
 
@@ -27,17 +29,22 @@ class Ranking:
     is_right: NDArray[np.bool_]
 
     @classmethod
-    def of(cls, results: Results, name: str, score: str) -> "Ranking | None":
-        """None unless its answers have a confidence, and are each right or wrong."""
+    def of(cls, results: Results, name: str, score: str) -> "Ranking":
+        """An answer with several fields or classes is right only if all of them are."""
         score = results.of_rows(score)
-        if results.scores[score].evidence == "faults":
-            return None
+        info = results.scores[score]
         outputs = [
             output for output in results.by_set[name] if not output.repeat and (output.error or score in output.scores)
         ]
         is_binary = {output.scores.get(score, 0) for output in outputs} <= {0, 1}
-        if not is_binary or results.sign(score) < 0 or all(output.confidence is None for output in outputs):
-            return None
+        if info.evidence == "faults" or info.sign < 0 or not (is_binary or info.aggregate in _IN_PARTS):
+            raise RequestError(f"needs a score that says right or wrong, and {score} does not", "accuracy")
+        if all(output.confidence is None for output in outputs):
+            raise RequestError(
+                f"needs a confidence, and the outputs of {name} have none. A server gives it only with logprobs. "
+                "Earlier releases did not store it: run such a set into a new folder.",
+                "accuracy",
+            )
         confidences = np.array([-1 if output.confidence is None else output.confidence for output in outputs], float)
         order = np.argsort(-confidences, kind="stable")
         return cls(confidences[order], np.array([output.scores.get(score) == 1 for output in outputs])[order])
@@ -55,8 +62,11 @@ class Ranking:
 
 
 def _rankings(results: Results, score: str) -> dict[str, Ranking]:
-    rankings = {name: Ranking.of(results, name, score) for name in results.set_names}
-    return {name: ranking for name, ranking in rankings.items() if ranking and len(ranking.is_right) >= _MIN_ROWS}
+    rankings = {}
+    for name in results.set_names:
+        with suppress(RequestError):
+            rankings[name] = Ranking.of(results, name, score)
+    return {name: ranking for name, ranking in rankings.items() if len(ranking.is_right) >= _MIN_ROWS}
 
 
 def accuracy_by_coverage(results: Results, score: str) -> pd.DataFrame:
@@ -78,12 +88,7 @@ def automation(results: Results, name: str, score: str, accuracy: float) -> Auto
         raise RequestError("is a share between 0 and 1, such as 0.95", "accuracy")
     if not results.is_finished:
         raise RequestError("needs a finished run, since short replies finish first", "accuracy")
-    if not (ranking := Ranking.of(results, name, score)):
-        raise RequestError(
-            f"needs a score that is right or wrong, and outputs with a confidence. {name} has no such {score}. "
-            "Outputs of earlier releases have no confidence: run the set into a new folder.",
-            "accuracy",
-        )
+    ranking = Ranking.of(results, name, score)
     rows, promise = len(ranking.is_right), f"at least {100 * accuracy:g}% right, with {1 - ALPHA:.0%} confidence"
     if count := certified_count(ranking, accuracy):
         threshold = float(ranking.confidences[count - 1])
@@ -91,6 +96,8 @@ def automation(results: Results, name: str, score: str, accuracy: float) -> Auto
             f"Automate the answers of {name} with a confidence of {threshold} or more. They are {count / rows:.0%} "
             f"of the rows, and {promise}."
         )
+        if repeats := len(results.asked) - len({results.as_sent(id, name).transcript for id in results.asked}):
+            message += f" That counts {counted(repeats, 'repeated prompt')}, and holds only if real inputs repeat so."
         return Automation(name, accuracy, threshold, count / rows, None, message)
     more = _rows_needed(ranking, accuracy)
     advice = f"That needs about {counted(more, 'more row')}." if more else "Even its most confident ones fall short."

@@ -75,7 +75,7 @@ def _of_run(results: Results, score: str) -> Iterator[Finding]:
         if len(others := table.drop(index=list(overlap)).mean().dropna()):
             best = (results.sign(score) * others).idxmax()
             message += f" Without them, {best} has the best {score}: {others[best]:.3f}."
-        yield Finding("train_overlap", None, message)
+        yield Finding("searched_rows" if {*overlap.values()} == {"searched"} else "train_overlap", None, message)
     means = table.mean()
     if len(means) > 1 and means.max() - means.min() < 1e-9:
         cause = {0: "The scorer may not fit the replies", 1: "The prompts may be too easy"}.get(

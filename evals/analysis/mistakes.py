@@ -1,12 +1,15 @@
 """What a set gets wrong, and the references that are more likely wrong than it is."""
 
+import json
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
 from evals.analysis.results import Results
 from evals.scorers.matching import words
+from evals.scorers.structure import json_values, whole_json
 from evals.types.outputs import Output
 from handler_core.wording import counted, list_names
 
@@ -80,10 +83,12 @@ def _keys(results: Results, output: Output, score: str) -> list[tuple[str, str]]
 
 def answer_of(results: Results, output: Output, score: str) -> str:
     """As it would stand in a reference."""
-    detail = output.details.get(score)
-    if results.scores[score].aggregate in ("classes", "several_classes") and detail and score not in output.unclear:
-        return detail[1] if isinstance(detail[1], str) else ", ".join(detail[1])
-    return output.turns[-1].answer_with_calls.strip()
+    text = output.turns[-1].answer_with_calls.strip()
+    match output.details.get(score):
+        case [_, named] if score not in output.unclear:  # what was wanted, and the class, classes or option it names
+            return named if isinstance(named, str) else ", ".join(named)
+    values = chain(whole_json(text), json_values(text)) if results.scores[score].aggregate == "fields" else ()
+    return next((json.dumps(value, ensure_ascii=False) for value in values), text)
 
 
 def suspect_references(results: Results, score: str) -> tuple[list[Suspect], list[str]]:
@@ -95,10 +100,13 @@ def suspect_references(results: Results, score: str) -> tuple[list[Suspect], lis
     means = results.means(score).dropna()
     if results.scores[score].evidence not in ("class", "match") or not len(means):
         return [], []
-    if means.max() < 0.5:
-        return [], ["No reference is listed as suspect, since no set gets half of the rows right."]
+    least = 0.75 if len(results.manifest.mapping.classes) == 2 else 0.5  # well above chance
+    if means.max() < least:
+        return [], [f"No reference is listed as suspect, since no set gets {least:.0%} of the rows right."]
     best = [name for name in means.index if means[name] >= means.max() - _AS_GOOD]
     bars = {name: bar for name in best if (bar := _confident(results.by_set[name], score)) is not None}
+    if not bars:
+        return [], ["No reference is listed as suspect, since the outputs of the best sets have no confidence."]
     suspects = []
     for id, case in results.cases.items():
         outputs = [output for output in results.by_case.get(id, ()) if output.set in bars]

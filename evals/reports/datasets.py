@@ -1,7 +1,6 @@
 """A run's rows as data again: corrected, or to train the next model on."""
 
 import json
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -9,9 +8,11 @@ from typing import Any, Literal
 from evals.analysis.mistakes import mistakes_of
 from evals.analysis.results import Results
 from evals.datasets.choices import reference_under
+from evals.datasets.layouts import NAMES
 from evals.types.cases import Case
 from handler_core.errors import RequestError
 from handler_core.prompts import Chat
+from handler_core.prompts.fields import field_name
 from handler_core.prompts.recipe import Recipe, followed_by
 from handler_core.replies.tool_calls import calls_in_json
 from handler_core.wording import counted
@@ -26,19 +27,17 @@ def write_dataset(results: Results, kind: Kind, name: str, path: Path, score: st
     cases = [case.reviewed(reviews.get(case.key)) for case in results.folder.all_cases()]
     # A model that is trained on the task needs no examples before each row.
     recipe = results.set_named(name).recipe.model_copy(update={"examples": []})
-    score, notes = results.of_rows(results.score_named(score)), []
     if kind == "corrected":
-        if not (rows := _in_own_columns(cases, results.manifest.mapping.reference)):
-            rows = [case.as_json() for case in cases]
-            notes.append("No one column holds the references as they are, so rows have only prompt and references.")
+        rows, notes = _corrected(cases, results.manifest.mapping.reference)
     elif kind == "sft":
         rows = [_exchange(case, recipe, completion=reference_under(case, recipe)) for case in cases if case.references]
+        notes = _left_out(len(cases) - len(rows), "row", "without a reference or a class")
     else:
-        rows = list(_preferences(results, name, recipe, score))
-        notes.append(f"The rejected replies are those that are wrong by {score}.")
+        rows, notes = _preferences(results, name, recipe, results.of_rows(results.score_named(score)))
     if not rows:
         raise RequestError(f"This run has no row with a reference{' and a wrong reply' if kind == 'dpo' else ''}.")
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8", newline="\n")
+    lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    path.write_text(lines, encoding="utf-8", errors="backslashreplace", newline="\n")
     corrected = counted(sum(case.file_references is not None for case in cases), "corrected reference")
     notes.insert(0, f"Wrote {counted(len(rows), 'row')}. The run has {len(cases):,}, with {corrected}.")
     if kind != "corrected":
@@ -47,8 +46,12 @@ def write_dataset(results: Results, kind: Kind, name: str, path: Path, score: st
     return notes
 
 
-def _in_own_columns(cases: list[Case], fields: list[str]) -> list[Row]:
-    """Empty unless one of the file's columns holds each reference as it is."""
+def _left_out(count: int, noun: str, reason: str) -> list[str]:
+    return [f"Left out: {counted(count, noun)} {reason}."] if count else []
+
+
+def _corrected(cases: list[Case], fields: list[str]) -> tuple[list[Row], list[str]]:
+    """In the file's own columns, if one of them holds each reference as it is. Otherwise as `cases` prints them."""
     field = fields[0] if len(fields) == 1 else ""
 
     def is_in_column(case: Case) -> bool:
@@ -56,13 +59,18 @@ def _in_own_columns(cases: list[Case], fields: list[str]) -> list[Row]:
         return references in ([], value, [str(value)])
 
     if not all(case.columns and is_in_column(case) for case in cases):
-        return []
+        note = "No one column holds the references as they are, so rows have only prompt and references."
+        return [case.as_json() for case in cases], [note]
+    if field_name(field) in (*NAMES.labels, *NAMES.topics) and any(len(case.references) > 1 for case in cases):
+        others = ({name: value for name, value in case.columns.items() if name != field} for case in cases)
+        note = f"{field} is now references, any of which is right. A list under {field} would mean that all are wanted."
+        return [row | {"references": case.references} for row, case in zip(others, cases, strict=True)], [note]
     return [
         case.columns
         if case.file_references is None
         else case.columns | {field: _as_cell(case.references, case.columns.get(field))}
         for case in cases
-    ]
+    ], []
 
 
 def _as_cell(references: list[str], old: Any) -> Any:
@@ -75,15 +83,20 @@ def _as_cell(references: list[str], old: Any) -> Any:
     return references[0]
 
 
-def _preferences(results: Results, name: str, recipe: Recipe, score: str) -> Iterator[Row]:
-    wrong = {
-        (output.case_id, output.turns[0].text.strip()): None
-        for output in mistakes_of(results, name, score)
+def _preferences(results: Results, name: str, recipe: Recipe, score: str) -> tuple[list[Row], list[str]]:
+    mistakes = mistakes_of(results, name, score)
+    usable = [
+        (output.case_id, text)
+        for output in mistakes
         if not output.error and score not in output.unclear and len(output.turns) == 1
-    }
-    for id, text in wrong:
-        if (case := results.cases[id]).references and text:
-            yield _exchange(case, recipe, chosen=reference_under(case, recipe), rejected=text)
+        if results.cases[output.case_id].references and (text := output.turns[0].text.strip())
+    ]
+    rows = [
+        _exchange(results.cases[id], recipe, chosen=reference_under(results.cases[id], recipe), rejected=text)
+        for id, text in dict.fromkeys(usable)
+    ]
+    note = f"The rejected replies are wrong by {score}, on the {counted(len(results.asked), 'row')} with a reply."
+    return rows, [note, *_left_out(len(mistakes) - len(usable), "failure", "without one clear reply and a reference")]
 
 
 def _exchange(case: Case, recipe: Recipe, **answers: str) -> Row:

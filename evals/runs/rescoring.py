@@ -1,5 +1,7 @@
 """Scores a run's outputs again, without generating."""
 
+from functools import partial
+
 from evals.context import EvalContext
 from evals.scorers import AUTO, Sample, Scoring, runs_code
 from evals.store.folder import RunFolder
@@ -65,18 +67,32 @@ def review(context: EvalContext, case_id: str, references: list[str] | None) -> 
             raise RequestError(f"This run has no case {case_id!r}.")
         if references is not None and not all(map(str.strip, references or [""])):
             raise RequestError("Type the answer first.")
-        if references and case.options and not {*references} <= {*case.letters}:
-            raise RequestError("Type the letter of the right option.")
+        if references and case.options:
+            references = [letter.upper() for letter in references]
+            if not {*references} <= {*case.letters}:
+                raise RequestError("Type the letter of the right option.")
         if "tests" in folder.manifest().scores:
             raise RequestError("This run is scored by its tests, which a review does not run.")
         before = folder.reviews().get(case.key)
         folder.append(folder.reviews_file, Review(case_id=case_id, case_key=case.key, references=references))
+    if case.reviewed(references) == case.reviewed(before):
+        return
+    spec = Spec(data=[], scorers=[*stored_scorers(folder)], judge=folder.manifest().judge or None)
+    undo = partial(folder.append, folder.reviews_file, Review(case_id=case_id, case_key=case.key, references=before))
+    earlier_errors = _score_errors(folder, case_id)
     try:
-        if case.reviewed(references) != case.reviewed(before):
-            rescore(Spec(data=[], scorers=[*stored_scorers(folder)], judge=folder.manifest().judge or None), context)
+        rescore(spec, context)
     except HandlerError:
-        folder.append(folder.reviews_file, Review(case_id=case_id, case_key=case.key, references=before))
+        undo()
         raise
+    if references and not earlier_errors and (errors := _score_errors(folder, case_id)):
+        undo()
+        rescore(spec, context)
+        raise RequestError(f"That answer was not taken, since no reply could be scored by it: {errors[0]}")
+
+
+def _score_errors(folder: RunFolder, case_id: str) -> list[str]:
+    return [output.score_error for output in folder.outputs() if output.case_id == case_id and output.score_error]
 
 
 def stored_scorers(folder: RunFolder) -> list[str]:

@@ -69,7 +69,7 @@ def choice(answer: Answer) -> Score | None:
         return unclear(f"it picks several options: {', '.join(picked)}" if picked else "it picks no option")
     if question.is_doubtful(picks[0]):
         return unclear(f"it names {picked[0]} beside a negation")
-    return Score(float(picked[0] in right), f"it picks {picked[0]}")
+    return Score(float(picked[0] in right), f"it picks {picked[0]}", [min(right), picked[0]])
 
 
 @dataclass

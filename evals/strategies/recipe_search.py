@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
-from evals.runs.evaluator import with_model
 from evals.runs.writer import RunWriter
 from evals.strategies.meter import CONFIRMING_SHARE, MIN_CASES, TokenMeter
 from evals.strategies.proposer import propose
@@ -52,7 +51,9 @@ class RecipeSearch:
 
     def find(self, cases: list[Case], held_back: int) -> tuple[RunSet, str]:
         """The best candidate, and its description."""
-        self._recipes = recipes = Recipes(self._plan, [case for case in cases if case.references])
+        context = self._evaluator.context
+        reviewed = (case.reviewed(context.reviews.get(case.key)) for case in cases)
+        self._recipes = recipes = Recipes(self._plan, [case for case in reviewed if case.references], context)
         self._rows = recipes.scored[: _STAGES[-1]]
         self._race(recipes.seeds())
         if (
@@ -112,9 +113,7 @@ class RecipeSearch:
         """False where the model or the budget does not allow it."""
         if candidate not in self._tried:
             try:
-                eval_set = with_model(
-                    self._recipes.set_of(candidate, f"trial {len(self._tried)}"), self._evaluator.context
-                )
+                eval_set = self._recipes.set_of(candidate, f"trial {len(self._tried)}")
             except RequestError:
                 return False
             self._tried[candidate] = _Trial(eval_set, [], [])
@@ -138,24 +137,28 @@ class RecipeSearch:
     def _proposed(self, best: Candidate) -> list[Candidate]:
         if not (proposer := self._plan.spec.proposer_set) or self._is_spent:
             return []
+        if len(instructions := self._recipes.own_instructions) > 1:
+            claim = "The proposer was not asked: the rows have different system prompts, which its own would replace."
+            self._plan.notes.append(Note(claim))
+            return []
         trial = self._tried[best]
         failures = [
             (case, output)
             for case, output, score in zip(self._rows, trial.outputs, trial.scores, strict=False)
             if score < 1
         ]
-        texts = propose(proposer, trial.set.system, failures, self._evaluator, self._meter)
+        texts = propose(proposer, next(iter(instructions), trial.set.system), failures, self._evaluator, self._meter)
         return [replace(best, system=text) for text in texts]
 
     def _record(self, winner: Candidate) -> None:
         scores, sign = self._tried[winner].scores, self._plan.scoring.infos[self._plan.scoring.deciding].sign
         for part, other in winner.without_each_part().items():
-            if other in self._tried and len(without := self._tried[other].scores) == len(scores):
+            trial = self._tried.get(other)
+            is_removed = trial and trial.set.values != self._tried[winner].set.values  # not if the baseline has it too
+            if trial and is_removed and len(without := trial.scores) == len(scores):
                 figures = {"with": sign * fmean(scores), "without": sign * fmean(without), "prompts": len(scores)}
                 self.parts.append({"part": part, **figures})
-        if winner.examples:
-            source = "the training data" if self._recipes.is_from_training else "the searched rows"
-            self._plan.notes.append(Note(f"The examples of the tuned set come from {source}."))
+        self._plan.notes.extend(map(Note, self._recipes.notes_on(winner)))
         if self._is_spent:
             option = "prompt_budget" if self._meter.prompt_tokens >= self._options.prompt_budget else "budget"
             hint = Hint("Allow a longer search", option, (2 * getattr(self._options, option),))

@@ -3,12 +3,15 @@
 import random
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain, zip_longest
 from typing import Any
 
 from rapidfuzz import fuzz, process, utils
 
+from evals.context import EvalContext
 from evals.datasets.overlap import overlap
+from evals.runs.evaluator import with_model
 from evals.runs.plan import Plan
 from evals.scorers.numbers import states_number
 from evals.types.cases import Case
@@ -16,7 +19,7 @@ from evals.types.records import RunSet
 from evals.types.sets import EvalSet
 from handler_core.errors import RequestError
 from handler_core.prompts.recipe import Mode
-from handler_core.wording import counted
+from handler_core.wording import counted, list_names
 
 _MAX_EXAMPLES = 160
 _POOL = 4  # examples of each class, at most; without classes, four times as many in all
@@ -59,7 +62,8 @@ class Candidate:
 class Recipes:
     """Examples come from the training data, or else from the searched rows, of which the others are `scored`."""
 
-    def __init__(self, plan: Plan, searched: list[Case]) -> None:
+    def __init__(self, plan: Plan, searched: list[Case], context: EvalContext) -> None:
+        self._context = context
         self._plan, self._baseline, self._random = plan, plan.sets[0], random.Random(plan.spec.seed)
         self._classes = plan.mapping.classes
         self._references = [case.references[0] for case in searched if case.references]
@@ -76,16 +80,16 @@ class Recipes:
         self._round = len({case.references[0] for case in self.pool}) if self._classes else 2
 
     def set_of(self, candidate: Candidate, name: str) -> RunSet:
-        """Raises where the file or the baseline does not allow the candidate."""
+        """Raises where the file, the baseline or its server does not allow the candidate."""
         values = {key: value for key, value in self._baseline.values.items() if key not in ("do_sample", "shots")}
         values |= {key: value for key, value in vars(candidate).items() if value and key != "examples"}
         eval_set = EvalSet.of(name, self._limits(candidate) | values | {"temperature": 0})
         run_set = self._plan.completed(eval_set, [self.pool[at] for at in candidate.examples])
-        return run_set.model_copy(update={"shots": run_set.example_rows or None})
+        return with_model(run_set.model_copy(update={"shots": run_set.example_rows or None}), self._context)
 
     def seeds(self) -> list[Candidate]:
         """The likeliest first."""
-        start = Candidate(constrain=self._can_constrain and not self._is_arithmetic, examples=self._first(1))
+        start = Candidate(constrain=not self.no_constraint_because and not self._is_arithmetic, examples=self._first(1))
         layouts = self._layouts()
         is_one_turn = all(len(case.messages or ()) < 3 and not (case.follow_ups or case.tools) for case in self.scored)
         seeds = [replace(start, mode="raw", template=layout) for layout in layouts if is_one_turn and self.pool]
@@ -104,7 +108,7 @@ class Recipes:
     def wordings(self, best: Candidate) -> list[Candidate]:
         variants = [replace(best, system=text) for text in self._instructions()]
         variants += [replace(best, template=layout) for layout in self._layouts()]
-        variants += [replace(best, constrain=not best.constrain)] if self._can_constrain else []
+        variants += [] if self.no_constraint_because else [replace(best, constrain=not best.constrain)]
         prefill = "Let's think step by step." if self._is_arithmetic else f"{self._answer_name}:"
         return variants if best.mode == "raw" else [*variants, replace(best, prefill=prefill)]
 
@@ -116,7 +120,7 @@ class Recipes:
             if is_usable and (not self._classes or case.labels or case.references[0] in self._classes):
                 by_class[case.references[0] if self._classes else ""].append(case)
         size = _POOL if self._classes else 4 * _POOL
-        shortlists = [_typical_first(members, name)[: 2 * size] for name, members in by_class.items()]
+        shortlists = [_typical_first(members[:_COMPARED], name) for name, members in by_class.items()]
         repeated = overlap([*chain(*shortlists)], tested) if shortlists else {}
         kept = [[case for case in shortlist if case.id not in repeated][:size] for shortlist in shortlists]
         return [case for case in chain(*zip_longest(*kept)) if case][:most]
@@ -125,12 +129,39 @@ class Recipes:
         places = range(min(len(self.pool), rounds * self._round))
         return tuple(random.Random(self._plan.spec.seed).sample(places, len(places)))
 
-    @property
-    def _can_constrain(self) -> bool:
+    @cached_property
+    def no_constraint_because(self) -> str:
+        """Empty where the search may turn it on and off."""
+        if "constrain" in self._baseline.values:
+            return "the baseline states it"
         try:
-            return bool(self.set_of(Candidate(constrain=True), ""))
-        except RequestError:
-            return False
+            self.set_of(Candidate(constrain=True), "")
+        except RequestError as error:
+            return error.message
+        return ""
+
+    @cached_property
+    def own_instructions(self) -> set[str]:
+        """The system prompts that rows bring, which a candidate's would replace. A row without one has an empty one."""
+        firsts = (case.input.chat.messages[:1] for case in self._plan.cases if self._baseline.system is None)
+        texts = {"".join(turn["content"] for turn in first if turn["role"] == "system") for first in firsts}
+        return texts if any(texts) else set()
+
+    def notes_on(self, winner: Candidate) -> list[str]:
+        notes = []
+        if winner.examples:
+            source = "the training data" if self.is_from_training else "the searched rows"
+            notes.append(f"The examples of the tuned set come from {source}.")
+            if self._plan.trained and not self.is_from_training:
+                notes.append("No training row could be one: each repeats a test row, or has no reference that fits.")
+            shown = {name for at in winner.examples for name in self.pool[at].labels or self.pool[at].references}
+            if missing := [name for name in self._classes if name not in shown]:
+                notes.append(f"None of them has the class {list_names(missing)}.")
+        if winner.system and self.own_instructions:
+            notes.append("The instruction of the tuned set takes the place of the rows' own system prompt.")
+        if self._classes and self.no_constraint_because:
+            notes.append(f"The search did not try “only allowed answers”: {self.no_constraint_because}.")
+        return notes
 
     @property
     def _answer_name(self) -> str:
@@ -159,7 +190,7 @@ class Recipes:
 
     def _instructions(self) -> list[str]:
         """None where rows have a system prompt of their own, which one would replace."""
-        if self._baseline.system is None and any(len(case.input.chat.messages) > 1 for case in self.scored):
+        if self.own_instructions:
             return []
         if self._classes:
             texts = ["Classify each text. Answer only with one of these classes: {classes}."]
@@ -175,7 +206,7 @@ class Recipes:
         longest = max(len(reference.encode()) for reference in self._references)
         if not self._is_arithmetic and longest < 128:
             limits["max_new_tokens"] = max(_LEAST_NEW_TOKENS, 2 * longest)
-        if candidate.mode == "raw" and not candidate.constrain:
+        if candidate.mode == "raw" and not (candidate.constrain or self._baseline.constrain):
             has_paragraphs = any("\n\n" in reference for reference in self._references)
             next_example = (candidate.template or "").partition("{")[0].strip() if has_paragraphs else ""
             limits["stop"] = [f"\n\n{next_example}"]
@@ -186,7 +217,7 @@ def _typical_first(cases: list[Case], name: str) -> list[Case]:
     """By how much each resembles the others of its class, and the class's name. Without a class, as they are."""
     if not name:
         return cases
-    texts = [case.headline[:500] for case in cases[:_COMPARED]]
+    texts = [case.headline[:500] for case in cases]
     likeness = process.cdist(texts, [*texts, name], scorer=fuzz.token_set_ratio, processor=utils.default_process)
     return [cases[at] for at in (-likeness[:, :-1].mean(1) - likeness[:, -1] / 2).argsort(kind="stable")]
 

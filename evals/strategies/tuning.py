@@ -6,6 +6,7 @@ The search is seeded and every output is stored by its key. So a tuning that was
 import json
 import random
 from dataclasses import replace
+from functools import partial
 
 from evals.analysis.results import Results
 from evals.analysis.verdicts import Verdict, within
@@ -16,9 +17,9 @@ from evals.strategies.meter import MIN_CASES, TokenMeter
 from evals.strategies.parameter_search import ParameterSearch
 from evals.strategies.recipe_search import RecipeSearch
 from evals.strategies.space import distributions
-from evals.types.cases import Case
+from evals.types.cases import Case, digest
 from evals.types.notes import Note
-from evals.types.records import TUNED
+from evals.types.records import TUNED, RunSet
 from evals.types.spec import Tune
 from handler_core.errors import RequestError
 from handler_core.wording import counted
@@ -29,13 +30,19 @@ def tune(run: RunWriter) -> None:
     folder = run.context.folder
     options, notes = _with_search(run.plan, folder)
     run.plan = plan = _for_tuning(replace(run.plan, notes=[*run.plan.notes, *notes]), options)
-    searched, held_back = halves(plan.cases, plan.spec.seed)
+    is_recipe = options.search == "recipe"
+    searched, held_back = halves(plan.cases, plan.spec.seed, plan.sets[0] if is_recipe else None)
+    if len(searched) + len(held_back) < MIN_CASES:
+        raise RequestError(f"Tuning needs at least {MIN_CASES} prompts that differ, half of which it holds back.")
+    if repeated := len(plan.cases) - len(searched) - len(held_back):
+        plan.notes.append(Note(f"Left out for repeating an earlier prompt: {counted(repeated, 'row')}."))
 
     with run.opened("search"):
-        meter, is_recipe = TokenMeter(run.context, options.budget), options.search == "recipe"
+        meter = TokenMeter(run.context, options.budget)
         search = RecipeSearch(run, meter, options) if is_recipe else ParameterSearch(run, meter, options)
-        folder.replace(folder.tuning_cases_file, map(case_line, plan.cases))
+        store_cases = partial(folder.replace, folder.tuning_cases_file, [*map(case_line, plan.cases)])
         if not (folder.exists and Results(folder).is_finished):  # a finished run stays until there is a better one
+            store_cases()
             run.commit()
         winner, description = search.find(searched, len(held_back))
         winner = winner.model_copy(update={"name": TUNED})
@@ -46,6 +53,7 @@ def tune(run: RunWriter) -> None:
         run.start_over(
             replace(plan, cases=held_back[:affordable], sets=[*plan.sets, winner], notes=[*plan.notes, note])
         )
+        store_cases()
         run.evaluate_all()
         run.commit()
         results = Results(folder)
@@ -61,8 +69,13 @@ def tune(run: RunWriter) -> None:
         folder.replace(folder.tuning_file, [json.dumps(record, indent=2), "\n"])
 
 
-def halves(cases: list[Case], seed: int) -> tuple[list[Case], list[Case]]:
-    """Those that are searched on, and those that are held back."""
+def halves(cases: list[Case], seed: int, baseline: RunSet | None) -> tuple[list[Case], list[Case]]:
+    """Those that are searched on, and those that are held back. Each prompt of `baseline` is in only one of them."""
+    if baseline:
+        first: dict[str, Case] = {}
+        for case in cases:
+            first.setdefault(digest(case.under(baseline.recipe).transcript, case.tools), case)
+        cases = [*first.values()]
     shuffled = random.Random(seed).sample(cases, len(cases))
     return shuffled[: len(cases) // 2], shuffled[len(cases) // 2 :]
 
@@ -112,8 +125,6 @@ def _for_tuning(plan: Plan, options: Tune) -> Plan:
         raise RequestError("a tuning's budget is in generated tokens, so add a scorer that reads the replies", "scorer")
     if plan.scoring.infos[plan.scoring.deciding].evidence == "preference":
         raise RequestError("a tuning needs a score of each reply by itself: use judge:RUBRIC", "scorer")
-    if len(plan.cases) < MIN_CASES:
-        raise RequestError(f"Tuning needs at least {MIN_CASES} prompts, half of which it holds back.")
     if plan.sets[0].name == TUNED:
         raise RequestError(f"The winner will be named {TUNED!r}; give the baseline another name.")
     notes = list(plan.notes)

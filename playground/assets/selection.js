@@ -14,6 +14,13 @@ document.addEventListener("click", ({ target }) => {
   if (key) select(key, to, section);
   if (key && target.closest(".finding")) document.querySelector("#sections").scrollIntoView({ behavior: "smooth" });
 });
+// A run is read from its top, however far down the form was.
+let shownRun;
+watch("value", () => {
+  const { run } = JSON.parse(props.value);
+  if (run !== shownRun) scrollTo(0, 0);
+  shownRun = run;
+});
 // The review's keys press its buttons.
 document.addEventListener("keydown", (event) => {
   const isTyping = event.target.matches("input, textarea, select") || event.ctrlKey || event.metaKey || event.altKey;

@@ -17,7 +17,7 @@ from handler_core.core import Core
 from handler_core.errors import HandlerError, RequestError
 from handler_core.wording import Hint
 from playground.eval.data_picker import DataPicker
-from playground.eval.rerun import apply_remedy, as_rerun, rerun_notes
+from playground.eval.rerun import apply_remedy, as_rerun, mapping_after, rerun_notes
 from playground.eval.run_options import CHECKPOINTS, COMPARE, TUNE, RunOptions, stated
 from playground.eval.run_store import Visitor
 from playground.eval.sets_editor import SetsEditor, as_rows, factored
@@ -80,7 +80,7 @@ class Form:
         else:
             keys["sets"] = ["baseline"] if question == TUNE else adapter_sets(self._checkpoints)
         if earlier := self.data.earlier_run(values):
-            keys["mapping"] = {"classes": earlier.manifest().mapping.classes}
+            keys["mapping"] = mapping_after(earlier, keys["prompt_field"], keys["reference_field"])
         spec = Spec.from_web(str(file) if file else [], keys)
         plan = make_plan(spec, self._core.settings, from_web=True, added=added, source=source)
         return as_rerun(plan, earlier) if earlier else plan

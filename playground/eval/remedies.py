@@ -13,6 +13,7 @@ _PLACES = {
     "same_score": ("Read the replies", "show", "all"),
     "server": ("Show where the sets differ", "show", "disagreements"),
     "train_overlap": ("Show only the other rows", "show", "untrained"),
+    "searched_rows": ("Show only the other rows", "show", "untrained"),
     "drift": ("Compare the drift of all", "section", "details"),
 }
 _OF_THE_SELECTION = ("score", "by")

@@ -7,30 +7,65 @@ from evals.analysis.results import Results
 from evals.runs.plan import Plan
 from evals.store.folder import RunFolder
 from evals.strategies.tuning import halves
-from evals.types.records import TUNED, Manifest
+from evals.types.cases import Case
+from evals.types.notes import Note
+from evals.types.records import TUNED, Manifest, Review
 from evals.types.sets import RECIPE_KEYS
 from handler_core.params import is_parameter
 from handler_core.wording import counted, list_names
 from playground.eval.wording import LABELS
 
 
+def mapping_after(earlier: RunFolder, prompt_field: str | None, reference_field: str | None) -> dict[str, Any]:
+    """Stored rows are read anew only if a column is picked. Then the other stays what it was."""
+    mapping = earlier.manifest().mapping
+    kept = mapping.model_dump(include={"prompt", "reference", "labels", "sequence"})
+    has_same_classes = not reference_field or [reference_field] == mapping.answer_paths
+    return (kept if prompt_field or reference_field else {}) | {"classes": mapping.classes if has_same_classes else []}
+
+
 def as_rerun(plan: Plan, earlier: RunFolder) -> Plan:
-    """Stored rows say neither which column was what, nor which of them were trained or searched on."""
-    manifest, stated = earlier.manifest(), plan.spec.stated_mapping
-    overlap = dict(manifest.train_overlap)
+    """Stored rows say neither which column was what, nor which of them were trained on, searched on or reviewed."""
+    manifest, stated, cases = earlier.manifest(), plan.spec.stated_mapping, earlier.all_cases()
+    seen = {_row_of(case): manifest.train_overlap[case.id] for case in cases if case.id in manifest.train_overlap}
     if _is_tuned(manifest) and earlier.tuning_cases_file.exists():
-        searched, _ = halves(earlier.all_cases(), manifest.seed)
-        overlap |= {case.id: "searched" for case in searched if case.id not in overlap}
+        is_recipe = manifest.spec["tune"].get("search") == "recipe"
+        searched, _ = halves(cases, manifest.seed, manifest.sets[0] if is_recipe else None)
+        seen |= {row: "searched" for row in map(_row_of, searched) if row not in seen}
     if plan.spec.tune:  # it holds rows back anew
-        overlap = {id: how for id, how in overlap.items() if how != "searched"}
-    is_read_anew = stated.prompt or stated.answer_paths
-    return replace(plan, mapping=plan.mapping if is_read_anew else manifest.mapping, train_overlap=overlap)
+        seen = {row: how for row, how in seen.items() if how != "searched"}
+    notes = list(plan.notes)
+    if decided := len(earlier.reviews()):
+        kept = f"{len(carried_reviews(plan, earlier)):,} of the {counted(decided, 'decision')}"
+        notes.append(Note(f"It keeps {kept} of the review of {earlier.path.name}."))
+    return replace(
+        plan,
+        notes=notes,
+        mapping=plan.mapping if stated.prompt or stated.answer_paths else manifest.mapping,
+        train_overlap={case.id: how for case in plan.cases if seen and (how := seen.get(_row_of(case)))},
+    )
+
+
+def carried_reviews(plan: Plan, earlier: RunFolder) -> list[Review]:
+    """Those of rows whose references are still the ones that were reviewed, the newest last."""
+    old = {case.key: (_row_of(case), *case.references) for case in earlier.all_cases()}
+    new: dict[tuple[str, ...], Case] = {(_row_of(case), *case.references): case for case in plan.cases}
+    return [
+        Review(case_id=case.id, case_key=case.key, references=references)
+        for key, references in earlier.reviews().items()
+        if (case := new.get(old.get(key, ())))
+    ]
+
+
+def _row_of(case: Case) -> str:
+    """The same whichever of its columns are picked."""
+    return case.row_digest or case.key
 
 
 def rerun_notes(results: Results, name: str, model: str) -> list[str]:
     notes = [f"Run makes a new run. {name} stays as it is, and lends its outputs."]
-    if results.reviewed:
-        notes.append(f"The new run keeps the {counted(len(results.reviewed), 'decision')} of its review.")
+    if results.folder.votes():
+        notes.append("Its votes stay with it, and do not count in the new run.")
     if results.manifest.judge not in ("", model):
         notes.append(f"Its judge was {results.manifest.judge}; here the loaded model judges.")
     if _is_tuned(results.manifest) and not results.folder.tuning_cases_file.exists():

@@ -42,9 +42,13 @@ def decide(context: EvalContext, results: Results, selection: Selection, click: 
     if action == "unreview":
         return review(context, id, None)
     output = clicked_output(results, click)
-    references = results.cases[id].references
+    references, score = results.cases[id].references, results.of_rows(selection.score)
+    if id in results.reviewed:
+        raise RequestError(f"Case {id} has a decision already, so this one was not counted.")
     if action == "reply":
-        references = [*dict.fromkeys([*references, answer_of(results, output, results.of_rows(selection.score))])]
+        if score in output.unclear:
+            raise RequestError("This reply gives no clear answer. Type the answer that it means.")
+        references = [*dict.fromkeys([*references, answer_of(results, output, score)])]
     elif action == "answer":
         references = [valid_text(click.get("text"), "The answer").strip()]
     if len(references[-1]) > _MAX_CHARACTERS and action != "reference":

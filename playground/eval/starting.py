@@ -9,11 +9,12 @@ from typing import Any
 
 from evals.analysis.results import Results
 from evals.runs.plan import Plan, make_plan
-from evals.store.folder import RunFolder, explained
+from evals.store.folder import RunFolder, as_line
 from evals.types.spec import Spec
 from handler_core.core import Core
 from handler_core.errors import RequestError
 from playground.eval.jobs import EvalJob, EvalJobs
+from playground.eval.rerun import carried_reviews
 from playground.eval.run_store import RunStore
 
 _EARLIER_RUNS = 4  # on the same data, in which outputs are looked for
@@ -25,9 +26,8 @@ def start_new(jobs: EvalJobs, store: RunStore, plan: Plan, name: str, edited: Ru
     stem = re.sub(r"[^\w.-]+", "-", Path(plan.source).stem)[:40].strip(".-") or "run"
     folder = store.new_folder(name or (f"{stem}-tuned" if plan.spec.tune else stem))
     try:
-        if edited and edited.reviews_file.exists():
-            with explained(folder.path):
-                shutil.copyfile(edited.reviews_file, folder.reviews_file)
+        if edited and (reviews := carried_reviews(plan, edited)):
+            folder.replace(folder.reviews_file, map(as_line, reviews))
         return _start(jobs, store, plan, folder, edited)
     finally:
         if not folder.exists:

@@ -1,6 +1,5 @@
 """What the Chat, Completion and Continuation tabs share: the transcript, how an action is carried out, and Undo."""
 
-import math
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
@@ -245,10 +244,9 @@ class GenerationTab:
 
 
 def _keeping_edit(action: Action, transcript: Transcript, values: Values) -> ActionResult | None:
-    """A reply that goes on, or is written again, would take the open edit of it along."""
+    """A change of the turns would close the editor, and go on from the text as it was."""
     result = action(transcript, values)
-    written = len(result.turns) - 1 if result and result.generates and result.turns else math.inf
-    if transcript.editing is not None and transcript.editing >= written:
+    if transcript.editing is not None and result and result.turns is not None:
         raise RequestError(_OPEN_EDIT)
     return result
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import gradio as gr
 
 from evals.datasets import ReadOptions, read_cases
-from evals.datasets.conversations import is_message, read_history
+from evals.datasets.conversations import answer_of, is_message, read_history
 from evals.datasets.rows import read_rows
 from evals.types.cases import Case
 from handler_core.admission import check_prompts
@@ -119,6 +119,7 @@ def _are_messages(value: object) -> bool:
 def _whole_conversation(case: Case) -> list[Message]:
     """As the file has it. An eval's case holds the last reply only as the text of a reference."""
     prompt, lists = case.input.chat.messages, [*filter(_are_messages, case.columns.values())]
+    lists.sort(key=lambda messages: answer_of(messages[-1]) not in case.references)  # the chosen before the rejected
     for *before, last in map(read_history, lists):
         if last["role"] == "assistant" and before == prompt[len(prompt) - len(before) :]:
             return [*prompt, last]

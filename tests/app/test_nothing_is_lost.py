@@ -308,6 +308,7 @@ def test_an_upload_is_opened_as_it_was_or_changes_nothing(visit, url):
         [*user("Wetter?"), reply | {"thinking": "Hm."}],
         {"prompt": user("Wetter?"), "completion": [reply | {"reasoning": "Hm."}]},
         {"conversations": share_gpt},
+        {"rejected": [*user("Wetter?"), {"role": "assistant", "content": "Nein."}], "chosen": messages},
     ):
         me.press("Clear")
         expect(me.tab.locator(".call")).to_have_count(0)

@@ -70,11 +70,15 @@ def test_failures_are_reviewed_by_keyboard(visit, core, tmp_path):
             keys.press("u")
             expect(card).to_contain_text(left)
         corrected = lines(me.download("corrected.jsonl"))
-        assert corrected[0] == {"text": "animal 0", "label": ["dog", "fox"], "farm": 0}
+        assert corrected[0] == {"text": "animal 0", "references": ["dog", "fox"], "farm": 0}
 
         me.press("Edit and run again")
         me.choose("Reference column", "farm")
+        expect(me.tab.locator("#preview")).to_contain_text("It keeps 0 of the 1 decision")
+        expect(me.tab.locator("#preview")).to_contain_text("Scored by number")
         me.choose("Reference column", "automatic")
+        me.choose("Prompt column", "farm")
+        expect(me.tab.locator("#preview")).to_contain_text("It keeps 1 of the 1 decision")
         me.cell(0, "parameters").fill("max_new_tokens=1")
         run(me, "rows")
         me.press("Failures and review")

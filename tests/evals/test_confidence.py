@@ -12,6 +12,7 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 import evals
 from evals.analysis.confidence import Ranking, certified_count
+from evals.analysis.mistakes import answer_of
 from evals.analysis.results import Results
 from evals.execution import execute
 from evals.reports.datasets import write_dataset
@@ -164,7 +165,7 @@ def test_a_models_habit_is_no_suspect_reference(tmp_path):
 
 def test_a_result_says_when_its_sets_are_too_weak_to_doubt_a_reference(tmp_path):
     found = reported(run_of(tmp_path, mislabelled=range(80)))
-    assert not found["suspect_references"] and "no set gets half of the rows right" in found["suspect_notes"][0]
+    assert not found["suspect_references"] and "no set gets 50% of the rows right" in found["suspect_notes"][0]
 
 
 def test_a_corrected_number_stays_a_number(tmp_path):
@@ -205,3 +206,45 @@ def test_a_row_is_shown_by_the_columns_that_were_sent(tmp_path):
         spec = Spec.of({"data": rows, "common": {"template": template}})
         execute(make_plan(spec, spec.settings()), context_of(tmp_path, Scripted()))
         assert Results(RunFolder(tmp_path)).headline("1") == shown
+
+
+def test_a_second_right_class_is_still_an_alternative_in_the_corrected_file(tmp_path):
+    review(context_of(run := run_of(tmp_path, 30), None), "10", ["fox", "dog"])
+    printed = cli("dataset", run, "--to", "corrected", "--out", file := tmp_path / "c.jsonl").stdout
+    assert "now references" in printed
+    spec = Spec.of({"data": file})
+    execute(make_plan(spec, spec.settings()), context_of(tmp_path / "again", Confident()))
+    assert Results(RunFolder(tmp_path / "again")).means("label")["default"] == pytest.approx(28 / 30)
+
+
+def test_an_extraction_is_automated_where_all_its_fields_are_right(tmp_path):
+    class Extracting(Scripted):
+        def generate(self, tasks, stop):
+            for task in tasks:
+                is_right = int(task.case_id) % 5 > 0
+                text = json.dumps({"ville": "Caen", "prix": 3 if is_right else 4})
+                yield task, written(text, confidence=0.9 if is_right else 0.2)
+
+    spec = Spec.of({"data": [{"question": f"Avis {n}", "answer": {"ville": "Caen", "prix": 3}} for n in range(100)]})
+    execute(make_plan(spec, spec.settings()), context_of(tmp_path, Extracting()))
+    found = reported(tmp_path, "--accuracy", 0.95)["automation"]
+    assert (found["threshold"], found["coverage"]) == (0.9, 0.8)
+
+
+@pytest.mark.parametrize(
+    ("row", "text", "answer", "unusable"),
+    [
+        ({"choices": ["siyah", "mavi"], "answer": "B"}, "A. siyah", "A", "Z"),
+        ({"answer": {"ad": "Çağrı"}}, 'Here: {"ad": "Ali"}.', '{"ad": "Ali"}', '{"ad": Ali'),
+    ],
+)
+def test_a_reply_that_is_accepted_scores_and_an_unusable_answer_is_refused(tmp_path, row, text, answer, unusable):
+    spec = Spec.of({"data": [{"question": "Hangisi?"} | row]})
+    execute(make_plan(spec, spec.settings()), context_of(tmp_path, Scripted(lambda task: text)))
+    results = Results(RunFolder(tmp_path))
+    score = results.score_named(None)
+    assert answer_of(results, results.outputs[0], score) == answer
+    review(context_of(tmp_path, None), "1", [answer])
+    with pytest.raises(RequestError):
+        review(context_of(tmp_path, None), "1", [unusable])
+    assert Results(RunFolder(tmp_path)).means(score)["default"] == 1

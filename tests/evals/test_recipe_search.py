@@ -8,6 +8,7 @@ from evals.analysis.results import Results
 from evals.execution import execute
 from evals.reports.formats import as_dict
 from evals.runs.plan import make_plan
+from evals.runs.rescoring import review
 from evals.store.folder import RunFolder
 from evals.types.spec import Spec
 from handler_core.errors import RequestError
@@ -111,3 +112,50 @@ def test_among_equal_recipes_it_rarely_claims_a_win(tmp_path):
     runs = [tuned(tmp_path / str(seed), noise, ROWS[:42], seed=seed) for seed in range(100)]
     wins = sum(results.tuning_conclusion.startswith("Found") for results in runs)
     assert wins <= 5
+
+
+def test_a_server_without_constraints_is_searched_without_them(tmp_path):
+    class Plain(Counting):
+        def check(self, parameters):
+            if "choices" in parameters:
+                raise RequestError("this server's API cannot carry it", "choices")
+
+    results = tuned(tmp_path, Plain(needs_six_raw_examples))
+    assert results.means("label")["tuned"] == 1 and any("cannot carry it" in note for note in notes_of(results))
+
+
+def test_a_repeated_row_is_never_on_both_sides(tmp_path):
+    results = tuned(tmp_path, backend := Counting(needs_six_raw_examples), ROWS[:60] * 3)
+    numbers = [case.question.split()[-1] for case in results.cases.values()]
+    searched = {word for task in backend.asked[: -len(results.outputs)] for word in text_of(task).split()}
+    assert len({*numbers} - searched) == len(numbers) == 30 and len(results.folder.all_cases()) == 180
+    assert "Left out for repeating an earlier prompt: 120 rows." in notes_of(results)
+
+
+def test_a_part_that_the_baseline_states_is_not_said_to_add_nothing(tmp_path):
+    results = tuned(tmp_path, Counting(needs_six_raw_examples), common={"constrain": True, "mode": "raw"})
+    assert [part["part"] for part in results.tuning["parts"]] == ["the examples"]
+
+
+def test_the_rows_own_system_prompts_are_not_replaced_by_a_proposal(tmp_path):
+    rows = [row | {"system": f"Mandant {n % 2}"} for n, row in enumerate(ROWS)]
+    results = tuned(tmp_path, backend := Counting(lambda task: "Versand"), rows, proposer="scripted")
+    assert all("Mandant" in text_of(task) for task in backend.asked)
+    assert any("The proposer was not asked" in note for note in notes_of(results))
+
+
+def test_examples_have_the_references_of_a_review(tmp_path):
+    spec = Spec.of({"data": ROWS[:24], "prompt_field": "nachricht"})
+    execute(make_plan(spec, spec.settings()), context_of(tmp_path, Scripted()))
+    for number, row in enumerate(ROWS[:24], 1):
+        if row["label"] == "Defekt":
+            review(context_of(tmp_path, None), str(number), ["Versand"])
+    tuned(tmp_path, backend := Counting(lambda task: "Versand"), ROWS[:24])
+    assert not any("Defekt" in text_of(task) and "Classify" not in text_of(task) for task in backend.asked)
+
+
+def test_a_search_that_fails_leaves_the_finished_one_its_rows(tmp_path):
+    tuned(tmp_path, Counting(needs_six_raw_examples))
+    with pytest.raises(RequestError, match="too small"):
+        tuned(tmp_path, Counting(right_class), ROWS[:30], tune={"budget": 1}, seed=1)
+    assert len(RunFolder(tmp_path).all_cases()) == len(ROWS)
