@@ -53,6 +53,7 @@ class Visitor:
     def choose(self, label, option):
         def offered():  # choices that depend on the browser's storage arrive after the page
             self.field(label).blur()
+            self.wait_for_answers()  # Gradio's open list can throw when its choices change under it
             self.field(label).click()
             self.wait_for_frames()
             return wanted.is_visible()
