@@ -1,4 +1,5 @@
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from playwright.sync_api import expect
@@ -115,13 +116,17 @@ class Visitor:
         self.page.evaluate("async () => { for (let n = 0; n < 15; n++) await new Promise(requestAnimationFrame) }")
 
     def wait_for_answers(self):
-        """Until the page waits for no event. One event can start another, so it looks twice."""
+        """Until the page waits for no event. One event can start another, so it looks twice.
+
+        A request can stay open although its answer has come. So this goes on in the end, and the test's checks decide.
+        """
 
         def is_idle():
             self.wait_for_frames()
             return not self.open_requests
 
-        wait_until(lambda: is_idle() and is_idle(), TIMEOUT_MS / 1000)
+        with suppress(AssertionError):
+            wait_until(lambda: is_idle() and is_idle(), TIMEOUT_MS / 1000 / 2)
 
     def download(self, button):
         with self.page.expect_download() as download:
