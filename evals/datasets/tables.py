@@ -34,8 +34,12 @@ class UnknownHeaderError(RequestError):
 
 def top_rows(text: str) -> dict[str, list[list[str]]]:
     """Those among which a header may stand, by separator."""
-    readers = {key: csv.reader(io.StringIO(text), delimiter=key, skipinitialspace=True) for key in SEPARATORS}
-    return {separator: list(islice(reader, _ROWS_ABOVE_HEADER)) for separator, reader in readers.items()}
+    lines, tables = io.StringIO(text), {}
+    for separator in SEPARATORS:
+        lines.seek(0)
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        tables[separator] = list(islice(reader, _ROWS_ABOVE_HEADER))
+    return tables
 
 
 def find_header(text: str, names: Collection[str], usual: str) -> tuple[str, int] | None:

@@ -26,7 +26,8 @@ def mapping_after(earlier: RunFolder, prompt_field: str | None, reference_field:
 
 def as_rerun(plan: Plan, earlier: RunFolder) -> Plan:
     """Stored rows say neither which column was what, nor which of them were trained on, searched on or reviewed."""
-    manifest, stated, cases = earlier.manifest(), plan.spec.stated_mapping, earlier.all_cases()
+    manifest, stated = earlier.manifest(), plan.spec.stated_mapping
+    cases = earlier.all_cases() if manifest.train_overlap or _is_tuned(manifest) else []  # this runs at every edit
     seen = {_row_of(case): manifest.train_overlap[case.id] for case in cases if case.id in manifest.train_overlap}
     if _is_tuned(manifest) and earlier.tuning_cases_file.exists():
         is_recipe = manifest.spec["tune"].get("search") == "recipe"
@@ -48,11 +49,13 @@ def as_rerun(plan: Plan, earlier: RunFolder) -> Plan:
 
 def carried_reviews(plan: Plan, earlier: RunFolder) -> list[Review]:
     """Those of rows whose references are still the ones that were reviewed, the newest last."""
+    if not (reviews := earlier.reviews()):
+        return []
     old = {case.key: (_row_of(case), *case.references) for case in earlier.all_cases()}
     new: dict[tuple[str, ...], Case] = {(_row_of(case), *case.references): case for case in plan.cases}
     return [
         Review(case_id=case.id, case_key=case.key, references=references)
-        for key, references in earlier.reviews().items()
+        for key, references in reviews.items()
         if (case := new.get(old.get(key, ())))
     ]
 
