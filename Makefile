@@ -1,14 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
+TEST_REQUIREMENTS := $(addprefix requirements/,dev.txt ray.txt 4bit.txt datasets.txt)
 
-.PHONY: run test check docs benchmark gpu-check arm-check container
+.PHONY: run test check docs benchmark gpu-check arm-check
 
 run: .venv/installed
 	$(BIN)/python app.py $(ARGS)
 
 # A worker with one thread on each core: most tests wait on Python, not on arithmetic.
 # In the files' own order, the long ones come early, so that the workers end together.
-test: .venv/installed-dev
+test: .venv/installed-dev .venv-container/installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n logical --maxprocesses 8 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 check: .venv/installed-dev
@@ -30,16 +31,17 @@ gpu-check:
 arm-check: .venv/installed
 	tests/arm-check.sh $(ARGS)
 
-# A second environment, like the stock Inference Endpoints container, for the test of the exported handler.
-container:
+# The libraries of the stock Inference Endpoints container, for the test of the exported handler.
+.venv-container/installed: tests/deploy/container-pins.txt evals/export/templates/endpoint-requirements.txt
 	$(PYTHON) -m venv .venv-container
-	.venv-container/bin/pip install -r tests/deploy/container-pins.txt -r evals/export/templates/endpoint-requirements.txt
+	.venv-container/bin/pip install $(addprefix -r ,$^)
+	touch $@
 
 .venv/installed: requirements.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -r requirements.txt
 	touch $@
 
-.venv/installed-dev: .venv/installed requirements/dev.txt requirements/ray.txt
-	$(BIN)/pip install -r requirements.txt -r requirements/dev.txt -r requirements/ray.txt
+.venv/installed-dev: .venv/installed $(TEST_REQUIREMENTS)
+	$(BIN)/pip install $(addprefix -r ,requirements.txt $(TEST_REQUIREMENTS))
 	touch $@

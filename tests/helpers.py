@@ -43,7 +43,7 @@ JSON_VALUES = st.recursive(
 
 def require(present, what):
     if not present:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+        (pytest.fail if os.environ.get("REQUIRE_ALL_TESTS") else pytest.skip)(f"needs {what}")
 
 
 def free_port():

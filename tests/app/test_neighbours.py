@@ -94,6 +94,7 @@ def status_within_a_second(url, body):
 @given(BODIES, PARAMETERS)
 @example(("", {"inputs": "a"}), {"n": 64, "max_new_tokens": 16384, "ignore_eos": True, "temperature": 1})
 @example(("", {"inputs": "a"}), {"json_schema": chained(3000, lambda each: each)})
+@example(("", {"inputs": "a" * 6000}), {"choices": ["a" * 99_000], "n": 64, "temperature": 1})
 @example(("", {"inputs": "a"}), {"exponential_decay_length_penalty": [-(10**6), 2]})
 def test_no_request_hurts_the_one_beside_it(app, request_, parameters):
     path, body = request_

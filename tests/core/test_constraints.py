@@ -8,7 +8,7 @@ from scipy import stats
 
 from handler_core.errors import LimitError, RequestError
 from handler_core.prompts import Chat
-from tests.helpers import reply, user
+from tests.helpers import Stepped, reply, user
 from tests.models import tiny_core
 
 SCHEMA = {
@@ -126,3 +126,27 @@ def test_a_costly_constraint_is_refused_before_the_engine_sees_it(core, constrai
     with pytest.raises(LimitError):
         core.prepare("a", constraint)
     assert reply(core, "a", json_schema=chained(30, lambda target: target)).text == "null"
+
+
+def test_a_long_forced_text_is_worked_out_once_and_written_in_short_steps(core):
+    request = core.prepare("a", {"choices": ["ab" * 20_000], "max_new_tokens": 200})
+    constraint = core.engine.grammars.start(request.grammar)
+    reference, calls = constraint.matcher.deep_copy(), []
+
+    class Counted:
+        def __getattr__(self, name, matcher=constraint.matcher):
+            calls.append(name)
+            return getattr(matcher, name)
+
+    constraint.matcher = Counted()
+    for _ in range(20):
+        allowed = [id for id, bias in enumerate(reference.compute_logit_bias()) if bias]
+        assert (~constraint.forbidden()).nonzero().flatten().tolist() == allowed
+        constraint.advance(allowed[0])
+        reference.consume_token(allowed[0])
+    assert not [name for name in calls if name.startswith("compute")]
+
+    stepped = Stepped(core, "a", choices=["ab" * 20_000], max_new_tokens=200)
+    core.engine.step()
+    core.engine.step()
+    assert 2 < len(stepped.ids) <= 33

@@ -83,7 +83,7 @@ def test_transformers_writes_the_same_under_the_generation_config(backend, tiny_
 
 
 def test_the_export_runs_on_the_stock_containers_libraries(smol, gpt2, adapter_dirs, tiny_dir, tmp_path):
-    require(CONTAINER_PYTHON.exists(), "`make container`")
+    require(CONTAINER_PYTHON.exists(), "the second environment that `make test` installs")
     base = tiny_dir
     core = Core(Settings(model=str(base), adapters={"a": adapter_dirs["a"]}, dtype="float32"))
     exported(LocalBackend(core), "a:adapter=a,max_tokens=12", "endpoint", tmp_path / "out")
@@ -117,7 +117,7 @@ print(json.dumps(found))
 
 
 def test_a_repository_that_transformers_5_saved_writes_the_same_in_the_container(tmp_path):
-    require(CONTAINER_PYTHON.exists(), "`make container`")
+    require(CONTAINER_PYTHON.exists(), "the second environment that `make test` installs")
     scaled = {"rope_type": "linear", "factor": 4.0, "rope_theta": 50.0}
     by_layer = {"full_attention": scaled, "sliding_attention": {"rope_type": "default", "rope_theta": 7.0}}
     partial = {"rope_type": "default", "rope_theta": 50.0, "partial_rotary_factor": 0.5}

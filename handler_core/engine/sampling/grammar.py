@@ -32,13 +32,24 @@ class Constraint:
     matcher: LLMatcher
     slow_masks: list[float] = field(default_factory=list)  # of all its copies, so that only the first pays for one
     mask: torch.Tensor | None = None  # what `forbidden` last gave
+    # The tokens that must come next, the first one last. llguidance would work all of them out again for each mask.
+    forced: list[int] = field(default_factory=list)
 
     def copy(self) -> "Constraint":
-        return Constraint(self.matcher.deep_copy(), self.slow_masks)
+        return Constraint(self.matcher.deep_copy(), self.slow_masks, self.mask, [*self.forced])
+
+    def forced_tokens(self, most: int) -> list[int]:
+        """Return the next tokens, as far as the grammar leaves no choice."""
+        self.forced = self.forced or self.matcher.compute_ff_tokens()[::-1]
+        return self.forced[: -most - 1 : -1]
 
     def forbidden(self) -> torch.Tensor:
         if self.slow_masks:
             raise LimitError(_TOO_COSTLY, "the constraint")
+        if self.mask is not None and (forced := self.forced_tokens(1)):
+            self.mask = torch.ones_like(self.mask)
+            self.mask[forced] = False
+            return self.mask
         started = time.thread_time()
         allowed = self.matcher.compute_logit_bias()
         if (seconds := time.thread_time() - started) > _MASK_SECONDS:
@@ -49,6 +60,8 @@ class Constraint:
 
     def advance(self, token: int) -> bool:
         """True when the grammar allows nothing more."""
+        if self.forced and self.forced.pop() != token:
+            self.forced = []
         self.matcher.consume_token(token)
         self._raise_if_failed()
         return self.matcher.is_stopped()
@@ -101,7 +114,8 @@ class Grammars:
         if tokens and matcher.try_consume_tokens(tokens) < len(tokens):
             return None
         constraint = Constraint(matcher)
-        constraint.forbidden()  # its copies start with what this works out
+        constraint.forbidden()  # its copies start with what these two work out
+        constraint.forced_tokens(1)
         return constraint
 
     @cached_property

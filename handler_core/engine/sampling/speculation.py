@@ -9,13 +9,14 @@ from handler_core.engine.sequence import Sequence
 
 _MATCH_LENGTHS = (4, 2)
 _LOOK_BACK = 4096
+_MAX_FORCED = 32  # in one step, which every other request waits for
 _WIDTH = array("i").itemsize
 
 
 def forced_tokens(sequence: Sequence) -> list[int]:
     """But for the last, which the row before it gives."""
     room = sequence.params.max_new_tokens - sequence.new_count
-    return sequence.constraint.matcher.compute_ff_tokens()[:room][:-1] if sequence.constraint else []
+    return sequence.constraint.forced_tokens(min(room, _MAX_FORCED))[:-1] if sequence.constraint else []
 
 
 def propose_draft(sequence: Sequence) -> list[int]:
