@@ -10,7 +10,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from handler_core.errors import LoadError
+from handler_core.command import StrictCommand
+from handler_core.errors import HandlerError
 from handler_core.process import own_process
 from handler_core.settings import Settings, on_zero_gpu
 from handler_core.wording import as_flag
@@ -26,6 +27,7 @@ def serve(
     quantization: Annotated[str | None, Option(help="int8, or 4bit as QLoRA trains.")] = None,
     host: Annotated[str | None, Option(help="The address to listen on. Default: loopback.")] = None,
     port: Annotated[int | None, Option(help="Default: 7860.")] = None,
+    share: Annotated[bool | None, Option("--share", help="Open Gradio's public tunnel, in public mode.")] = None,
 ) -> None:
     """Serve a model in the browser and over HTTP. Every setting is also a HANDLER_<NAME> variable."""
     settings = Settings.read(
@@ -38,6 +40,7 @@ def serve(
         quantization=quantization,
         host=host,
         port=port,
+        share=share,
     )
     print(f"Loading {settings.model}", flush=True)
     if on_zero_gpu():
@@ -58,10 +61,10 @@ def serve(
 def main() -> None:
     own_process()
     command = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-    command.command()(serve)
+    command.command(cls=StrictCommand)(serve)
     try:
         command()
-    except LoadError as error:
+    except HandlerError as error:
         sys.exit(f"Error: {error.worded(as_flag)}")
 
 

@@ -64,7 +64,11 @@ def _settings() -> Iterable[str]:
     def rows(names: Iterable[str]) -> list[tuple[str, str, str | None]]:
         fields = {name: Settings.model_fields[name] for name in names}
         return [
-            (f"`{variable_of(name)}`", _code(DEFAULT_MODEL if name == "model" else field.default), field.description)
+            (
+                f"`{variable_of(name)}`",
+                _code({"model": DEFAULT_MODEL, "share": False}.get(name, field.default)),
+                field.description,
+            )
             for name, field in fields.items()
             if field.description
         ]
@@ -84,7 +88,7 @@ def _settings() -> Iterable[str]:
 
 
 def _code(value: Any) -> str:
-    if value is None or value in ((), {}, Recipe()):
+    if value is None or value in ("", (), {}, Recipe()):
         return ""
     return f"`{value}`" if isinstance(value, str | Path) else f"`{json.dumps(value)}`"
 

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from evals.backends import Backend, Backends
 from evals.backends.replies import StoredReplies
+from evals.servers import ServerLog
 from evals.store.folder import RunFolder
 from evals.types.outputs import Generated
 from evals.types.progress import Progress
@@ -53,6 +54,10 @@ class EvalContext:
         """All that scorers' models have said so far, by key."""
         folders = (*self.earlier_runs, self.folder)
         return {judgement.key: judgement for folder in folders for judgement in folder.judgements()}
+
+    @cached_property
+    def servers(self) -> ServerLog:
+        return ServerLog(self.folder)
 
     @cached_property
     def reviews(self) -> dict[str, list[str]]:

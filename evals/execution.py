@@ -8,13 +8,14 @@ from evals.runs.plan import Plan, make_plan
 from evals.runs.rescoring import stored_scorers
 from evals.runs.writer import RunWriter
 from evals.store.folder import RunFolder
+from evals.store.guard import check_inputs
 from evals.strategies.everything import run_everything
 from evals.strategies.tuning import tune
 from evals.strategies.until_sure import run_until_sure
 from evals.training.forgetting import Forgetting, with_step
 from evals.types.notes import Note
 from evals.types.progress import Progress
-from evals.types.spec import Spec
+from evals.types.spec import Spec, input_files
 from handler_core.errors import RequestError
 from handler_core.wording import Hint
 
@@ -36,17 +37,20 @@ def execute(plan: Plan, context: EvalContext, *, keep_other_sets: bool = False) 
 
 def plan_for_folder(spec: Spec, folder: RunFolder) -> Plan:
     """Where the spec names no scorer or dtype, the folder's own stay."""
+    check_inputs(folder, input_files(vars(spec)))
     spec = _in_recorded_dtype(spec, folder)
-    if spec.scorers or not (kept := stored_scorers(folder)):
+    if spec.scorers or not folder.exists:
         return make_plan(spec, spec.settings())
+    kept = stored_scorers(folder)
     try:
-        plan = make_plan(spec.model_copy(update={"scorers": kept}), spec.settings())
+        plan = make_plan(spec.model_copy(update={"scorers": kept}), spec.settings(), earlier=folder.manifest())
     except RequestError as error:
         if error.field != "scorer":
             raise
         plan = make_plan(spec, spec.settings())
         note = Note(
-            f"The run was scored by {', '.join(kept)} before.", Hint("To keep that, name them again", "scorers")
+            f"The run was scored by {', '.join(kept or folder.manifest().scores)} before.",
+            Hint("To keep that, name them again", "scorers"),
         )
         return replace(plan, notes=[*plan.notes, note])
     return plan

@@ -2,6 +2,8 @@
 
 import json
 import tomllib
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,7 +11,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from handler_core.errors import LoadError, RequestError
 from handler_core.params import clean
-from handler_core.prompts.recipe import Recipe
+from handler_core.prompts import Chat, Prompt
+from handler_core.prompts.messages import Message
+from handler_core.prompts.recipe import Input, Recipe, fields_of_message, render
 
 
 class Profile(BaseModel):
@@ -20,7 +24,8 @@ class Profile(BaseModel):
     string_input: Literal["raw", "user"] = Field("raw", description="Whether a string is raw text or a user turn.")
     system_prompt: str | None = Field(None, description="Put before a string that becomes a user turn.")
     recipe: Recipe = Field(
-        Recipe(), description="`system`, `template`, `examples`, `prefill` and `mode`, applied to every input."
+        Recipe(),
+        description="`system`, `default_system`, `template`, `examples`, `prefill` and `mode`, for all inputs.",
     )
     one_string_only: bool = Field(False, description="Refuse every input but one string that is not blank.")
     reply: Literal["list", "object", "choices", "pipeline"] = Field(
@@ -42,6 +47,32 @@ class Profile(BaseModel):
     @classmethod
     def _valid(cls, parameters: dict[str, Any]) -> dict[str, Any]:
         return clean(parameters)
+
+    @property
+    def has_recipe(self) -> bool:
+        return self.recipe != Recipe()
+
+    def text_input(self, messages: list[Message], fields: Mapping[str, Any]) -> Input:
+        """Return the input that a string stands for."""
+        if self.string_input == "raw":
+            return Input(Chat(messages), "raw", fields)
+        system: list[Message] = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
+        return Input(Chat([*system, *messages]), "chat", fields)
+
+    def with_recipe(self, prompt: Prompt, reply_so_far: str = "") -> Prompt:
+        """Put the recipe around a client's prompt. A start of the reply follows the recipe's own."""
+        if isinstance(prompt, list) or not self.has_recipe:
+            return prompt + reply_so_far if isinstance(prompt, str) else prompt
+        last = prompt if isinstance(prompt, str) else "".join(turn["content"] for turn in prompt.messages[-1:])
+        is_question = isinstance(prompt, str) or [turn["role"] for turn in prompt.messages[-1:]] == ["user"]
+        recipe = self.recipe if is_question else self.recipe.model_copy(update={"template": None})
+        fields = fields_of_message(recipe.template or "", last)
+        if isinstance(prompt, str):
+            source = self.text_input([{"role": "user", "content": prompt}], fields)
+        else:
+            source, reply_so_far = Input(replace(prompt, prefill=""), "chat", fields), prompt.prefill
+        rendered, rest = render(source, recipe), reply_so_far.removeprefix(recipe.prefill or "")
+        return rendered + rest if isinstance(rendered, str) else replace(rendered, prefill=rendered.prefill + rest)
 
 
 PROFILES = {

@@ -14,6 +14,9 @@ from handler_core.errors import LimitError, LoadError, RequestError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
+LOOPBACK = ("127.0.0.1", "localhost", "::1")
+
+
 def on_space() -> bool:
     return bool(os.environ.get("SPACE_ID"))
 
@@ -132,6 +135,13 @@ class Settings(Limits):
     port: int = _setting(7860, "Port to listen on.", ge=1, le=65535)
     api_key: SecretStr | None = _setting(None, "When set, the bearer token of the APIs and the password of the app.")
     public: bool | None = _setting(None, "Keep visitors' runs apart. On unless the app listens on loopback.")
+    share: bool = Field(
+        default_factory=lambda: os.environ.get("GRADIO_SHARE", "").lower() == "true",
+        description="Open Gradio's public tunnel. The app is then in public mode.",
+    )
+    allowed_hosts: str = _setting(
+        "", "Outside public mode, the names beside loopback that a request's host or origin may have: `a.org,*.b.org`."
+    )
     runs_dir: Path = _setting(Path("runs"), "Where the app keeps eval runs.")
 
     runner: Literal["auto", "solo"] = _setting("auto", "`solo` skips the probe and runs one sequence at a time.")
@@ -157,7 +167,11 @@ class Settings(Limits):
 
     @property
     def is_public(self) -> bool:
-        return self.address not in ("127.0.0.1", "localhost", "::1") if self.public is None else self.public
+        return self.share or (not self.is_on_loopback if self.public is None else self.public)
+
+    @property
+    def is_on_loopback(self) -> bool:
+        return self.address in LOOPBACK
 
     @model_validator(mode="after")
     def _int8_is_a_quantization(self) -> "Settings":

@@ -76,7 +76,9 @@ def _add(name: str, start: Callable[..., Updates]) -> None:
 
 
 async def _generate(core: Core, prompt: Prompt, parameters: object) -> Updates:
-    with core.stream([await run_in_threadpool(core.prepare, prompt, parameters)], caller=caller()) as stream:
+    with core.stream(
+        [await run_in_threadpool(core.prepare, core.profile.with_recipe(prompt), parameters)], caller=caller()
+    ) as stream:
         async for _ in stream.batches(_UPDATE_SECONDS, HEARTBEAT_SECONDS):
             samples = [_described(reply) for reply in stream.replies.values()]
             yield samples[0] | ({"samples": samples} if len(samples) > 1 else {})

@@ -1,8 +1,11 @@
 """The page: three tabs beside one parameter panel, and the Eval tab."""
 
+from collections.abc import Sequence
+
 import gradio as gr
 
 from handler_core.core import Core
+from handler_core.prompts.recipe import Recipe
 from playground.api import add_endpoints
 from playground.eval.jobs import EvalJobs
 from playground.eval.links import Links
@@ -10,10 +13,11 @@ from playground.eval.run_store import SWEEP_SECONDS, Visitor
 from playground.eval.tab import EvalTab
 from playground.panel.panel import Panel
 from playground.panel.presets import Presets
+from playground.tabs.base import GenerationTab
 from playground.tabs.chat import ChatTab
 from playground.tabs.completion import CompletionTab
 from playground.tabs.continuation import ContinuationTab
-from playground.widgets import keep_across_reloads, render
+from playground.widgets import Values, keep_across_reloads, packed, render
 
 
 def build_page(core: Core, jobs: EvalJobs) -> gr.Blocks:
@@ -30,6 +34,7 @@ def build_page(core: Core, jobs: EvalJobs) -> gr.Blocks:
             evaluation = EvalTab(core, panel, jobs, visitor)
         Links(core, evaluation, panel, tabs, *playground)
 
+        _export_the_open_tab(core, panel, playground)
         kept = {name: field for part in (panel, evaluation, *playground) for name, field in part.kept_fields.items()}
         restored = keep_across_reloads(page, kept)
         panel.follow_presets(restored)
@@ -38,3 +43,17 @@ def build_page(core: Core, jobs: EvalJobs) -> gr.Blocks:
             tab.wire(restored, lambda transcript, values: None)
         add_endpoints(core, jobs)
     return page
+
+
+def _export_the_open_tab(core: Core, panel: Panel, tabs: Sequence[GenerationTab]) -> None:
+
+    def recipe_of(values: Values) -> tuple[Recipe, str]:
+        if core.profile.has_recipe:
+            return core.profile.recipe, "Exported with this app's own recipe."
+        tab = next((tab for tab in tabs if packed(tab.title) == values[panel.open_tab]), tabs[0])
+        tools = " A request must give the tools." if tab.setup(values).tools else ""
+        return tab.recipe(values), f"Exported as {tab.title} is set up.{tools}"
+
+    for tab in tabs:
+        tab.tab.select(None, None, panel.open_tab, js=f"() => '{packed(tab.title)}'", api_visibility="private")
+    panel.export_with(recipe_of, [panel.open_tab, *(field for tab in tabs for field in tab.inputs)])

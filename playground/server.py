@@ -15,6 +15,7 @@ from handler_core.serving.routes import middleware, routes
 from playground.eval.jobs import EvalJobs
 from playground.eval.run_store import expiring_runs
 from playground.guard import GradioGuard
+from playground.hosts import HostGuard
 from playground.page import build_page
 from playground.widgets import ASSETS, asset
 
@@ -31,12 +32,17 @@ def serving(core: Core) -> Iterator[str]:
     jobs = EvalJobs(core)
     page = build_page(core, jobs).queue(max_size=settings.max_queue, default_concurrency_limit=None)
     try:
-        _, url, _ = page.launch(
+        _, url, tunnel = page.launch(
+            share=settings.share,  # in a hosted notebook, Gradio's default is true
             server_name=settings.address,
             server_port=settings.port,
             app_kwargs={
                 "routes": routes(core),
-                "middleware": [*middleware(core), Middleware(GradioGuard, page, settings)],
+                "middleware": [
+                    Middleware(HostGuard, settings),
+                    *middleware(core),
+                    Middleware(GradioGuard, page, settings),
+                ],
             },
             ssr_mode=False,  # its proxy would answer our routes with the page
             auth=(lambda user, password: is_key(settings, password)) if settings.api_key else None,
@@ -59,7 +65,7 @@ def serving(core: Core) -> Iterator[str]:
     page.server.config.timeout_keep_alive = _KEEP_ALIVE_SECONDS
     try:
         with expiring_runs(settings):
-            yield url
+            yield tunnel or url
     finally:
         jobs.stop_all()
         core.driver.close()  # first, so that every open request gets an error instead of a cut connection

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -27,6 +29,7 @@ class Ranking:
 
     confidences: NDArray[np.float64]
     is_right: NDArray[np.bool_]
+    clusters: NDArray[Any]
 
     @classmethod
     def of(cls, results: Results, name: str, score: str) -> "Ranking":
@@ -34,20 +37,50 @@ class Ranking:
         score = results.of_rows(score)
         info = results.scores[score]
         outputs = [
-            output for output in results.by_set[name] if not output.repeat and (output.error or score in output.scores)
+            output
+            for output in results.by_set[name]
+            if not output.repeat
+            and (output.error or score in output.scores)
+            and output.case_id not in results.manifest.train_overlap
         ]
         is_binary = {output.scores.get(score, 0) for output in outputs} <= {0, 1}
         if info.evidence == "faults" or info.sign < 0 or not (is_binary or info.aggregate in _IN_PARTS):
             raise RequestError(f"needs a score that says right or wrong, and {score} does not", "accuracy")
+        if not outputs and results.manifest.train_overlap:
+            raise RequestError("needs rows that no model was trained on and no search saw", "accuracy")
         if all(output.confidence is None for output in outputs):
             raise RequestError(
                 f"needs a confidence, and the outputs of {name} have none. A server gives it only with logprobs. "
                 "Earlier releases did not store it: run such a set into a new folder.",
                 "accuracy",
             )
-        confidences = np.array([-1 if output.confidence is None else output.confidence for output in outputs], float)
+        confidences = np.array(
+            [
+                -1 if output.confidence is None or output.finish_reason == "length" else output.confidence
+                for output in outputs
+            ],
+            float,
+        )
         order = np.argsort(-confidences, kind="stable")
-        return cls(confidences[order], np.array([output.scores.get(score) == 1 for output in outputs])[order])
+        is_right = np.array([output.scores.get(score) == 1 for output in outputs])
+        return cls(
+            confidences[order],
+            is_right[order],
+            results.clusters[[output.case_id for output in outputs]].to_numpy()[order],
+        )
+
+    @cached_property
+    def trials(self) -> NDArray[np.int64]:
+        """For each rank, the effective number of clusters among the answers up to it."""
+        earlier_in_cluster = pd.Series(self.clusters).groupby(self.clusters).cumcount().to_numpy()
+        return np.arange(1, len(self.clusters) + 1) ** 2 // np.cumsum(2 * earlier_in_cluster + 1)
+
+    def p_value(self, count: int, accuracy: float) -> float:
+        """Test whether the `count` most confident answers are less accurate than this."""
+        if not count:
+            return 1.0
+        trials, mistakes = int(self.trials[count - 1]), int((~self.is_right[:count]).sum())
+        return float(stats.binom.cdf(-(-mistakes * trials // count), trials, 1 - accuracy))
 
     def covered(self, rank: int) -> int:
         """How many are at least as confident as the one at this rank, which counts from 1."""
@@ -55,7 +88,8 @@ class Ranking:
 
     @property
     def tells_nothing(self) -> bool:
-        right, wrong = self.confidences[self.is_right], self.confidences[~self.is_right]
+        means = pd.Series(self.confidences).groupby([self.is_right, self.clusters]).mean()
+        right, wrong = (means.get(is_right, []) for is_right in (True, False))
         return bool(
             len(right) and len(wrong) and stats.mannwhitneyu(right, wrong, alternative="greater").pvalue > ALPHA
         )
@@ -90,18 +124,21 @@ def automation(results: Results, name: str, score: str, accuracy: float) -> Auto
         raise RequestError("needs a finished run, since short replies finish first", "accuracy")
     ranking = Ranking.of(results, name, score)
     rows, promise = len(ranking.is_right), f"at least {100 * accuracy:g}% right, with {1 - ALPHA:.0%} confidence"
+    clusters = len({*ranking.clusters})
+    rests_on = f" That rests on {counted(rows, 'row')} in {counted(clusters, 'cluster')}." if clusters < rows else ""
     if count := certified_count(ranking, accuracy):
         threshold = float(ranking.confidences[count - 1])
         message = (
             f"Automate the answers of {name} with a confidence of {threshold} or more. They are {count / rows:.0%} "
             f"of the rows, and {promise}."
         )
-        if repeats := len(results.asked) - len({results.as_sent(id, name).transcript for id in results.asked}):
-            message += f" That counts {counted(repeats, 'repeated prompt')}, and holds only if real inputs repeat so."
+        message += rests_on
         return Automation(name, accuracy, threshold, count / rows, None, message)
     more = _rows_needed(ranking, accuracy)
     advice = f"That needs about {counted(more, 'more row')}." if more else "Even its most confident ones fall short."
-    return Automation(name, accuracy, None, 0.0, more, f"No answers of {name} are shown to be {promise}. {advice}")
+    return Automation(
+        name, accuracy, None, 0.0, more, f"No answers of {name} are shown to be {promise}.{rests_on} {advice}"
+    )
 
 
 def certified_count(ranking: Ranking, accuracy: float) -> int:
@@ -111,33 +148,33 @@ def certified_count(ranking: Ranking, accuracy: float) -> int:
     starts further down, and each gets half of the level. No start and no step depends on which answers are right.
     """
     rows, best = len(ranking.is_right), 0
-    starts = [0, rows // 4] if rows // 4 > math.log(ALPHA / 2) / math.log(accuracy) else [0]
+    starts = [0, rows // 4] if ranking.trials[-1] // 4 > math.log(ALPHA / 2) / math.log(accuracy) else [0]
     level = ALPHA / len(starts)
     for start in starts:
-        for rank in _steps(start, rows, accuracy, level):
+        for rank in _steps(start, ranking.trials, accuracy, level):
             count = ranking.covered(rank)
-            if stats.binom.cdf((~ranking.is_right[:count]).sum(), count, 1 - accuracy) > level:
+            if ranking.p_value(count, accuracy) > level:
                 break
             best = max(best, count)
     return best
 
 
-def _steps(start: int, rows: int, accuracy: float, level: float) -> Iterator[int]:
+def _steps(start: int, trials: NDArray[np.int64], accuracy: float, level: float) -> Iterator[int]:
     """The ranks at which a test allows one more mistake, and the last."""
-    ranks = np.arange(1, rows + 1)
-    allowed = stats.binom.ppf(level, ranks, 1 - accuracy)
+    ranks = np.arange(1, len(trials) + 1)
+    allowed = np.maximum.accumulate(stats.binom.ppf(level, trials, 1 - accuracy))
     yield from ranks[(np.diff(allowed, prepend=0) > 0) & (ranks >= start)].tolist()
-    yield rows
+    yield len(trials)
 
 
 def _rows_needed(ranking: Ranking, accuracy: float) -> int | None:
     """Were the most confident answers to stay as right as they are."""
-    rows, needs = len(ranking.is_right), []
+    rows, trials, needs = len(ranking.is_right), int(ranking.trials[-1]), []
     for share in _COVERAGES:
-        error, size = (~ranking.is_right[: math.ceil(share * rows)]).mean(), float(rows)
+        error, size = (~ranking.is_right[: math.ceil(share * rows)]).mean(), float(trials)
         while error < 1 - accuracy and size < _MAX_ROWS:
             size *= 1.1
             if stats.binom.cdf(math.ceil(error * share * size), int(share * size), 1 - accuracy) <= ALPHA / 2:
-                needs.append(math.ceil(size) - rows)
+                needs.append(math.ceil(size) - trials)
                 break
     return min(needs, default=None)

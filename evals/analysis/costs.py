@@ -27,11 +27,7 @@ def cheaper_set(results: Results, score: str, sides: dict[str, Side], leader: st
         alpha = ALPHA / len(cheaper) / results.max_looks
         difference = sides[name].against(sides[leader], alpha=alpha)
         has_failed = (sides[name].failures > sides[leader].failures).any()
-        if (
-            difference.count > 1
-            and not has_failed
-            and worst_plausible(difference, results.sign(score), alpha) >= -margin
-        ):
+        if not has_failed and worst_plausible(difference, results.sign(score), alpha) >= -margin:
             savings = " and ".join(
                 f"{share:.0%} of its {kind}" for kind, share in shares[name].items() if share <= _CHEAPER
             )

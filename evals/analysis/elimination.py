@@ -8,7 +8,7 @@ import math
 from itertools import combinations
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from evals.analysis.statistics import ALPHA, paired, worst_plausible
 
@@ -25,28 +25,20 @@ def looks(prompts: int) -> list[int]:
     return sorted({min(prompts, round(_FIRST_LOOK * _GROWTH**at)) for at in range(count)} | {prompts})
 
 
-def beaten(scores: Scores, set_count: int, max_looks: int) -> dict[str, str]:
+def beaten(scores: Scores, set_count: int, max_looks: int, clusters: ArrayLike | None = None) -> dict[str, str]:
     """Each set that another is shown to beat, to the best of those. `set_count` is how many the run began with."""
     found = {name: "" for name, values in scores.items() if np.isnan(values).all()}  # every output failed
     ranked = sorted((name for name in scores if name not in found), key=lambda name: -np.nanmean(scores[name]))
     for one, other in combinations(ranked, 2):
-        difference = paired(*_scored_in_both(scores[one], scores[other]))
+        difference = paired(scores[one], scores[other], clusters)
         if difference.p / 2 < ALPHA / set_count / max_looks:
             winner, loser = (one, other) if difference.mean > 0 else (other, one)
             found.setdefault(loser, winner)
     return found if len(found) < len(scores) else {}
 
 
-def are_equal(scores: Scores, margin: float, set_count: int, max_looks: int) -> bool:
+def are_equal(scores: Scores, margin: float, set_count: int, max_looks: int, clusters: ArrayLike | None = None) -> bool:
     """Whether every pair is shown to differ by no more than the margin."""
     alpha = 2 * ALPHA / set_count / max_looks
-    differences = (paired(*_scored_in_both(*pair), alpha=alpha) for pair in combinations(scores.values(), 2))
-    return all(
-        difference.count > 1 and min(worst_plausible(difference, sign, alpha) for sign in (1, -1)) >= -margin
-        for difference in differences
-    )
-
-
-def _scored_in_both(one: NDArray[np.float64], other: NDArray[np.float64]) -> tuple[NDArray[np.float64], ...]:
-    known = ~(np.isnan(one) | np.isnan(other))
-    return one[known], other[known]
+    differences = (paired(one, other, clusters, alpha=alpha) for one, other in combinations(scores.values(), 2))
+    return all(worst_plausible(difference, sign, alpha) >= -margin for difference in differences for sign in (1, -1))

@@ -17,27 +17,46 @@ WEAK_SCORER, REGRESSION, FAILURES, UNREADABLE = "weak_scorer", "regression", "fa
 
 
 def doubts_about(
-    results: Results, score: str, name: str, beaten: list[str], baseline: str | None = None
+    results: Results, score: str, name: str, beaten: list[str], baseline: str | None = None, margin: float = 0
 ) -> list[Finding]:
     """`beaten` are the sets that this one is shown to beat. A finding on this set stands against shipping it."""
     return [
         *_weak_scorer(results, score, name, beaten),
-        *_regression(results, score, name, baseline or results.set_names[0]),
+        *_regression(results, score, name, baseline or results.set_names[0], margin),
         *_failures(results, score),
         *_unreadable(results, score, name, beaten),
     ]
 
 
-def regression_between(old: Results, new: Results, score: str, baseline: str, name: str) -> Iterator[Finding]:
+def regression_between(
+    old: Results, new: Results, score: str, baseline: str, name: str, margin: float
+) -> Iterator[Finding]:
     old_keys, new_keys = pairing(old, new)
-    before = old.per_case(score)[baseline].groupby(old_keys).mean()
-    scores = new.per_case(score)[name]
-    if lost := losses(
-        new, new.sign(score) * scores, new.sign(score) * scores.index.to_series().map(new_keys).map(before)
-    ):
+
+    def before(of: str) -> pd.Series:
+        return pd.Series(new_keys).map(old.per_case(of)[baseline].groupby(old_keys).mean())
+
+    yield from _lost(new, score, name, old.name, {of: before(of) for of in (score, *old.scores)}, margin)
+
+
+def _lost(
+    results: Results, score: str, name: str, baseline: str, before: dict[str, pd.Series], margin: float
+) -> Iterator[Finding]:
+    """`before` has the baseline's scores. Beside the deciding one, each check of a reply's form counts."""
+    sign = results.sign(score)
+    if lost := losses(results, sign * results.per_case(score)[name], sign * before[score], margin):
         yield finding(
-            new, REGRESSION, name, f"{name} has lost against {old.name}: {lost}.", _by_all_classes(new, score)
+            results, REGRESSION, name, f"{name} has lost against {baseline}: {lost}.", _by_all_classes(results, score)
         )
+    checks = [other for other, info in results.scores.items() if info.evidence == "check" and other in before]
+    for check in (check for check in checks if check != results.of_rows(score)):
+        now = results.per_case(check)[name]
+        change = paired(now, before[check].reindex(now.index), results.clusters[now.index])
+        if change.mean < -margin and change.p * len(checks) < LEVEL:
+            claim = (
+                f"{name} has lost against {baseline}: {check} fell from {before[check].mean():.3f} to {now.mean():.3f}."
+            )
+            yield finding(results, REGRESSION, name, claim)
 
 
 def _weak_scorer(results: Results, score: str, name: str, beaten: list[str]) -> Iterator[Finding]:
@@ -48,6 +67,9 @@ def _weak_scorer(results: Results, score: str, name: str, beaten: list[str]) -> 
         hint = Hint("Score it again", "scorers", (stricter,), command=rescore)
         hint = Hint("Have the replies judged", "judge") if score in (stricter, "assert", "regex") else hint
         yield finding(results, WEAK_SCORER, name, weak, hint)
+    elif results.sign(score) < 0 and (other := _with_other_tokens(results, name)):
+        claim = f"{name} and {other} split the references into different tokens, so their {score} does not compare."
+        yield finding(results, WEAK_SCORER, name, claim, Hint("Score their replies", "scorers", ("auto",)))
     elif is_overlap and beaten:
         claim = f"{score} counts shared words, so a reply that says the opposite can beat a true paraphrase."
         yield finding(
@@ -55,12 +77,34 @@ def _weak_scorer(results: Results, score: str, name: str, beaten: list[str]) -> 
         )
 
 
-def _regression(results: Results, score: str, name: str, baseline: str) -> Iterator[Finding]:
-    table = results.sign(score) * results.per_case(score)
-    if name != baseline and (lost := losses(results, table[name], table[baseline])):
-        yield finding(
-            results, REGRESSION, name, f"{name} has lost against {baseline}: {lost}.", _by_all_classes(results, score)
+def _regression(results: Results, score: str, name: str, baseline: str, margin: float) -> Iterator[Finding]:
+    if name != baseline:
+        yield from _lost(
+            results,
+            score,
+            name,
+            baseline,
+            {of: results.per_case(of)[baseline] for of in (score, *results.scores)},
+            margin,
         )
+
+
+def _with_other_tokens(results: Results, name: str) -> str:
+    """Name a set whose model has another tokenizer, as the lengths of the same texts show."""
+
+    def lengths(of: str) -> dict[tuple[str, str], int]:
+        return {
+            (output.case_id, key): count
+            for output in results.by_set[of]
+            for key, (_, count) in output.likelihoods.items()
+        }
+
+    own, info = lengths(name), results.set_named(name).info
+    for other in results.manifest.sets:
+        differences = {own[text] - count for text, count in lengths(other.name).items() if text in own}
+        if info and other.info and info.model != other.info.model and len(differences) > 2:
+            return other.name
+    return ""
 
 
 def _by_all_classes(results: Results, score: str) -> Hint:
@@ -92,8 +136,7 @@ def _unreadable(results: Results, score: str, name: str, beaten: list[str]) -> I
     at_best = (table + unclear).clip(upper=1)
 
     def would_beat(scores: pd.Series, others: pd.Series) -> bool:
-        known = scores.notna() & others.notna()
-        difference = paired(scores[known], others[known])
+        difference = paired(scores[results.unseen], others[results.unseen], results.clusters[results.unseen])
         return difference.mean > 0 and difference.p < LEVEL
 
     rivals = [other for other in results.set_names if other != name and unclear[other].any()]

@@ -16,7 +16,7 @@ from evals.types.records import TUNED, Overlap, RunSet
 from handler_core.params import BASE
 from handler_core.wording import Hint, list_names, with_hint
 
-COLLAPSE, DRIFT, OVERFIT, UNASKED = "collapse", "drift", "overfit", "no_instruction"
+COLLAPSE, CUT_OFF, DRIFT, OVERFIT, UNASKED = "collapse", "cut_off", "drift", "overfit", "no_instruction"
 _MIN_PROMPTS = 8
 _NEARLY_ALL = 0.9
 _MANY_CUT_OFF = 0.2
@@ -54,9 +54,7 @@ def findings_of(results: Results, score: str | None = None) -> list[Finding]:
         if message := _cut_off(results, eval_set):
             longest = max(output.new_tokens for output in results.by_set[eval_set.name])
             found.append(
-                Finding(
-                    "cut_off", eval_set.name, message, Hint("Allow longer replies", "max_new_tokens", (2 * longest,))
-                )
+                Finding(CUT_OFF, eval_set.name, message, Hint("Allow longer replies", "max_new_tokens", (2 * longest,)))
             )
     return found
 
@@ -93,10 +91,10 @@ def _seen_before(counts: Mapping[Overlap, int], total: int) -> str:
     if trained := counts["exactly"] + counts["nearly"]:
         claims.append(
             f"{trained:,} of {total:,} test rows stand in the training data ({counts['exactly']:,} exactly, "
-            f"{counts['nearly']:,} nearly), so the scores may reward memory."
+            f"{counts['nearly']:,} nearly), so the scores may reward memory. No verdict or threshold counts them."
         )
     if searched := counts["searched"]:
-        claims.append(f"A search chose {TUNED} on {searched:,} of {total:,} test rows, so its score is too high.")
+        claims.append(f"A search chose {TUNED} on {searched:,} of {total:,} test rows, so no score counts them.")
     return " ".join(claims)
 
 
@@ -174,7 +172,7 @@ def _overfit(results: Results, eval_set: RunSet) -> Finding | None:
     best = means.idxmin()
     then, now = earlier[best].training_loss, checkpoint.training_loss
     both = losses[[eval_set.name, best]].dropna()
-    rise = paired(both[eval_set.name], both[best])
+    rise = paired(both[eval_set.name], both[best], results.clusters[both.index])
     if then is None or now is None or now > then or rise.mean <= 0 or rise.p >= ALPHA:
         return None
     claim = (

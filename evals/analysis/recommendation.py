@@ -2,25 +2,27 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import pandas as pd
 
 from evals.analysis.costs import cheaper_set
 from evals.analysis.evidence import FAILURES, REGRESSION, UNREADABLE, WEAK_SCORER, doubts_about
-from evals.analysis.findings import COLLAPSE, OVERFIT, UNASKED, Finding, findings_of
+from evals.analysis.findings import COLLAPSE, CUT_OFF, OVERFIT, UNASKED, Finding, finding, findings_of
 from evals.analysis.results import Results
 from evals.analysis.statistics import ALPHA
-from evals.analysis.verdicts import Standings
+from evals.analysis.verdicts import Standings, sample_size
 from evals.analysis.voting import Tally, tallies
+from handler_core.errors import RequestError
 from handler_core.params import BASE
-from handler_core.wording import counted, list_names
+from handler_core.wording import Hint, counted, list_names
 
 _SURE = f"with {1 - ALPHA:.0%} confidence"
+_NOTHING, _NONE = "Nothing to recommend", "Ship none"
 _DOUBTS = {
     WEAK_SCORER: "the score may not measure what you want",
-    REGRESSION: "it has lost a class or a slice",
+    REGRESSION: "it has lost a class, a slice or a check",
     FAILURES: "it failed on prompts that its score leaves out",
     UNREADABLE: "unclear replies could change that",
 }
@@ -38,6 +40,7 @@ class Recommendation:
     is_sure: bool  # whether the leader is shown to be better than another set, or is the only one
     sentence: str
     findings: list[Finding]
+    may_ship: bool = True  # false where the sentence says to ship none
 
     @property
     def is_clean(self) -> bool:
@@ -60,7 +63,15 @@ def recommend(results: Results, score: str | None = None) -> Recommendation:
     leader, is_sure, sentence = _by_votes(votes, results) if votes else _by_score(results, score, findings)
     if not results.is_finished:
         sentence = "Nothing to recommend yet: the run is not finished, and the order of the sets may still change."
-    return Recommendation(leader, is_sure and results.is_finished, sentence, findings)
+    may_ship = not sentence.startswith((_NOTHING, _NONE))
+    return Recommendation(leader, is_sure and results.is_finished, sentence, findings, may_ship)
+
+
+def set_to_ship(results: Results, score: str | None = None) -> Recommendation:
+    """Return the recommendation, or raise where it is to ship none."""
+    if not (recommendation := recommend(results, score)).may_ship:
+        raise RequestError(recommendation.sentence, hint=Hint("Export one anyway", "set", (recommendation.leader,)))
+    return recommendation
 
 
 def findings_on(results: Results, name: str, score: str | None = None) -> list[Finding]:
@@ -112,8 +123,18 @@ def _by_score(results: Results, score: str, findings: list[Finding]) -> tuple[st
             True,
             f"{leader} is the only set{'' if len(results.set_names) == 1 else ' with a score'}: {figure}.",
         )
-    close = [name for name in others if name not in (*beaten, *dropped, *collapsed, *overfitted, *gone)]
-    against = [_DOUBTS[found.kind] for found in doubts if found.set == leader]
+    cut_off = {name: cause for name in others if (cause := standings.cut_off(leader, name))}
+    close = [name for name in others if name not in (*beaten, *dropped, *collapsed, *overfitted, *gone, *cut_off)]
+    against = [*dict.fromkeys(_DOUBTS[found.kind] for found in doubts if found.set == leader)]
+    if cut_off:
+        limit = max(output.new_tokens for name in cut_off for output in results.by_set[name])
+        remedy = Hint("Allow longer replies", "max_new_tokens", (max(2 * limit, 1024),))
+        claim = f"{' '.join(cut_off.values())} That explains the lead of {leader}."
+        findings.append(replace(finding(results, CUT_OFF, leader, claim, remedy), faulty_sets=(*cut_off,)))
+        sentence = (
+            f"No set is shown to be the best: {leader} scores highest ({figure}), but {' '.join(cut_off.values())}"
+        )
+        return leader, False, sentence
     if beaten:
         losers = list_names(beaten)
         if evidence == "overlap":
@@ -122,6 +143,11 @@ def _by_score(results: Results, score: str, findings: list[Finding]) -> tuple[st
             parts = [f"{leader} scores higher than {losers} ({figure}), but {', and '.join(against)}."]
         else:
             parts = [f"Ship {leader} ({figure}): it is better than {losers}, {_SURE}."]
+        if (
+            evidence_size := standings.sides[leader].against(standings.sides[beaten[0]])
+        ).clusters < evidence_size.count:
+            parts.append(f"That rests on {sample_size(evidence_size)}.")
+        parts += filter(None, (standings.caveat(leader, name) for name in beaten))
         if close:
             parts.append(f"{list_names(close)} may be as good.")
     elif not against and all(

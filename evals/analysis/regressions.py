@@ -15,23 +15,31 @@ _SHOWN = 3
 Groups = dict[str, list[str]]  # each one's description, to its cases
 
 
-def losses(results: Results, scores: pd.Series, baseline_scores: pd.Series) -> str:
-    """Both are by case, and higher is better. Empty where nothing is lost."""
+def losses(results: Results, scores: pd.Series, baseline_scores: pd.Series, margin: float = 0) -> str:
+    """Describe the groups that have lost more than the margin. Scores are by case, and higher is better."""
     both = pd.concat([scores, baseline_scores], axis=1, keys=["now", "before"]).dropna()
+    both = both.loc[both.index.intersection(results.unseen)]
     classes = _classes(results)
     slices = {name: ids for name, ids in _slices(results).items() if ids not in classes.values()}
-    lost = [*_lost(classes, both, _CLASSES_LEVEL), *_lost(slices, both, _SLICES_LEVEL)]
+    clusters = results.clusters.to_dict()
+    lost = [
+        *_lost(classes, both, clusters, _CLASSES_LEVEL, margin),
+        *_lost(slices, both, clusters, _SLICES_LEVEL, margin),
+    ]
     return "; ".join(lost[:_SHOWN]) + (f"; and {len(lost) - _SHOWN} more" if len(lost) > _SHOWN else "")
 
 
-def _lost(groups: Groups, both: pd.DataFrame, level: float) -> Iterator[str]:
+def _lost(groups: Groups, both: pd.DataFrame, clusters: dict[str, str], level: float, margin: float) -> Iterator[str]:
     """By exact sign tests. Tarone's correction counts only the groups in which enough rows differ to show anything."""
     changes = (both["now"] - both["before"]).round(9).to_dict()
     tests = {}
     for name, ids in groups.items():
-        differing = [changes[id] for id in ids if changes.get(id)]
+        by_cluster: dict[str, float] = defaultdict(float)
+        for id in ids:
+            by_cluster[clusters[id]] += changes.get(id, 0)
+        differing = [change for change in by_cluster.values() if abs(change) > 1e-9]
         wins = sum(change > 0 for change in differing)
-        p = float(special.bdtr(wins, len(differing), 0.5)) if sum(differing) < 0 else 1.0
+        p = float(special.bdtr(wins, len(differing), 0.5)) if sum(differing) < -margin * len(ids) else 1.0
         tests[name] = p, 0.5 ** len(differing)
     count = next(k for k in range(1, len(tests) + 2) if sum(least <= level / k for _, least in tests.values()) <= k)
     for name in sorted((name for name, (p, _) in tests.items() if p <= level / count), key=tests.__getitem__):

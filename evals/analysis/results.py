@@ -12,6 +12,7 @@ from typing import Any, Literal
 import pandas as pd
 
 from evals.analysis.metrics import RowCounts
+from evals.datasets.clusters import clusters_of
 from evals.datasets.text import display_name
 from evals.scorers.aggregates import AGGREGATES, Counts
 from evals.scorers.types import Score
@@ -70,6 +71,8 @@ class Results:
         self.outputs = sorted(
             current, key=lambda output: (case_places[output.case_id], set_places[output.set], output.repeat)
         )
+        templates = [eval_set.template for eval_set in self.manifest.sets]
+        self.clusters = pd.Series(clusters_of([*self.cases.values()], templates, self.manifest.spec.get("cluster")))
         self.automation: Automation | None = None  # where the reader has asked for an accuracy
         self._is_slice = False
         self._tables: dict[str, pd.DataFrame] = {}
@@ -151,7 +154,7 @@ class Results:
 
     def only(self, case_ids: list[str]) -> "Results":
         part = copy.copy(self)
-        for name in ("by_case", "by_set", "problems", "warnings", "texts"):
+        for name in ("by_case", "by_set", "unseen", "texts"):
             vars(part).pop(name, None)
         part.cases = {id: self.cases[id] for id in case_ids}
         part.outputs = [output for id in case_ids for output in self.by_case.get(id, ())]
@@ -234,7 +237,20 @@ class Results:
         return pd.DataFrame(written, index=list(self.cases), dtype=object)
 
     def per_case(self, score: str) -> pd.DataFrame:
-        """Prompts by sets: the mean over repeats, or NaN where there is no score."""
+        """Prompts by sets: the mean over repeats, or NaN where there is no score or a search chose a set on the row."""
+        table = self.all_scores(score)
+        return table.mask(pd.Series(table.index.isin(self.searched), table.index), axis=0) if self.searched else table
+
+    @cached_property
+    def searched(self) -> frozenset[str]:
+        return frozenset(id for id, how in self.manifest.train_overlap.items() if how == "searched")
+
+    @cached_property
+    def unseen(self) -> pd.Index:
+        """The cases that no model was trained on and no search saw. Only they can show anything."""
+        return pd.Index([id for id in self.cases if id not in self.manifest.train_overlap])
+
+    def all_scores(self, score: str) -> pd.DataFrame:
         if (score := self.of_rows(score)) not in self._tables:
             scored = (output for output in self.outputs if score in output.scores)
             self._tables[score] = self._table([(output.case_id, output.set, output.scores[score]) for output in scored])
@@ -247,7 +263,7 @@ class Results:
         return [id for id in self.cases if id in self.by_case or needs_all]
 
     def matrix(self, score: str, show: Show = "all", baseline: str | None = None) -> pd.DataFrame:
-        table, score = self.per_case(score).loc[self.asked], self.of_rows(score)
+        table, score = self.all_scores(score).loc[self.asked], self.of_rows(score)
         if show == "unclear":
             return table[self.share(lambda output: score in output.unclear).loc[table.index].max(axis=1) > 0]
         if show == "untrained":
@@ -272,9 +288,9 @@ class Results:
         score = self.metrics[metric]
         aggregate, rows = AGGREGATES[self.scores[score].aggregate], defaultdict[str, Counts](Counter)
         for output in self.by_set[name]:
-            if score in output.scores:
+            if score in output.scores and output.case_id not in self.searched:
                 rows[output.case_id].update(aggregate.counts(Score(0, detail=output.details.get(score))))
-        return RowCounts(aggregate.deciding[metric], dict(rows))
+        return RowCounts(aggregate.deciding[metric], dict(rows), self.clusters)
 
     def share(self, holds: Callable[[Output], object]) -> pd.DataFrame:
         """Prompts by sets: of how many of the repeats this holds, or NaN where there is no output."""

@@ -1,11 +1,15 @@
-"""Intervals and paired tests. Each takes one value a prompt, since repeats of a prompt are not independent."""
+"""Intervals and paired tests. Each takes one value a prompt, and `clusters` that name the prompts which go together.
+
+Errors are cluster-robust (Miller 2024, "Adding Error Bars to Evals"), with Bell and McCaffrey's correction for few
+clusters. Where each prompt is a cluster of its own, they are the ordinary ones.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
 ALPHA = 0.05
@@ -17,68 +21,101 @@ class Estimate:
     mean: float
     low: float
     high: float
-    count: int
+    count: int  # of prompts
+    clusters: int
 
 
 @dataclass(frozen=True)
 class Difference(Estimate):
-    p: float
-    deviation: float
+    p: float = 1.0
+    deviation: float = math.nan  # the standard error, times the root of `count`
+    effective_count: float = 0.0
 
 
-def estimate(scores: ArrayLike, *, is_share: bool = True) -> Estimate:
-    """Scores from 0 to 1 get Wilson's interval, since Student's has no width at 0 of 20 and is too narrow near it."""
+class _Clustered:
+    """Values, summed by cluster."""
+
+    def __init__(self, values: NDArray[np.float64], clusters: ArrayLike | None) -> None:
+        numbers = np.arange(len(values)) if clusters is None else np.unique(clusters, return_inverse=True)[1]
+        self.sizes = np.bincount(numbers)
+        self.means = np.bincount(numbers, values) / self.sizes
+        self.mean = float(values.mean()) if len(values) else math.nan
+
+    @property
+    def variance_of_mean(self) -> float:
+        shares = self.sizes / self.sizes.sum()
+        return float((shares**2 * (self.means - self.mean) ** 2 / (1 - shares)).sum())
+
+
+def effective_count(sizes: NDArray[np.int64]) -> float:
+    """Return how many clusters of one size would weigh as much as clusters of these sizes (Kish)."""
+    return float(sizes.sum() ** 2 / (sizes**2).sum())
+
+
+def estimate(scores: ArrayLike, clusters: ArrayLike | None = None, *, is_share: bool = True) -> Estimate:
+    """Compute a mean and its interval: Wilson's for scores from 0 to 1, since Student's has no width at 0 of 20."""
     values = np.asarray(scores, dtype=float)
-    count = len(values)
-    mean = float(values.mean()) if count else math.nan
-    if count < 2:
-        return Estimate(mean, math.nan, math.nan, count)
-    variance = float(values.var(ddof=1))
+    grouped, count = _Clustered(values, clusters), len(values)
+    mean, cluster_count = grouped.mean, len(grouped.sizes)
+    if cluster_count < 2:
+        return Estimate(mean, math.nan, math.nan, count, cluster_count)
+    variance, effective = grouped.variance_of_mean, effective_count(grouped.sizes)
+    z = t_quantile(effective)
     if not is_share or values.min() < 0 or values.max() > 1:
-        margin = _quantile(count) * math.sqrt(variance / count)
-        return Estimate(mean, mean - margin, mean + margin, count)
-    # As many pass/fail trials as would give this variance.
+        return Estimate(mean, mean - z * math.sqrt(variance), mean + z * math.sqrt(variance), count, cluster_count)
+
     spread = mean * (1 - mean)
-    pass_or_fail = np.isin(values, (0, 1)).all()
-    trials = count if pass_or_fail else count * spread / max(variance, 1e-12)
-    z = float(special.ndtri(1 - ALPHA / 2)) if pass_or_fail else _quantile(count)
+    trials = spread / max(variance, 1e-15)  # as many pass/fail trials as would give this variance
+    if np.isin(grouped.means, (0, 1)).all():
+        trials, z = effective, float(special.ndtri(1 - ALPHA / 2))
+    elif np.isin(values, (0, 1)).all():
+        trials = min(trials, count)
     shrink = 1 + z**2 / trials
     middle = (mean + z**2 / (2 * trials)) / shrink
     margin = z * math.sqrt(spread / trials + z**2 / (4 * trials**2)) / shrink
-    return Estimate(mean, max(0.0, middle - margin), min(1.0, middle + margin), count)
+    return Estimate(mean, max(0.0, middle - margin), min(1.0, middle + margin), count, cluster_count)
 
 
-def paired(candidate: ArrayLike, baseline: ArrayLike, *, is_share: bool = False, alpha: float = ALPHA) -> Difference:
-    """Student's paired test, with the variance of one more typical difference.
+def paired(
+    candidate: ArrayLike,
+    baseline: ArrayLike,
+    clusters: ArrayLike | None = None,
+    *,
+    is_share: bool = False,
+    alpha: float = ALPHA,
+) -> Difference:
+    """Run Student's paired test on the prompts that have both scores.
 
-    Without it, two wins and no loss would have no variance, and so be certain.
+    The variance has that of one more typical difference. Without it, two wins and no loss would be certain.
     """
-    differences = np.asarray(candidate, dtype=float) - np.asarray(baseline, dtype=float)
-    differences[np.abs(differences) < 1e-12] = 0
-    count = len(differences)
-    mean = round(float(differences.mean()), 12) if count else math.nan
-    if count < 2:
-        return Difference(mean, math.nan, math.nan, count, 1.0, math.nan)
-    typical = float(np.median(np.abs(differences[differences != 0]))) if differences.any() else 1.0
-    deviation = math.sqrt(float(differences.var(ddof=1)) + typical**2 / (count - 1))
-    error = deviation / math.sqrt(count)
-    margin = _quantile(count, alpha) * error
-    both = np.concatenate([candidate, baseline])
+    both = np.array([candidate, baseline], dtype=float)
+    is_scored = ~np.isnan(both).any(axis=0)
+    both = both[:, is_scored]
+    grouped = _Clustered((both[0] - both[1]).round(12), None if clusters is None else np.asarray(clusters)[is_scored])
+    mean, count, cluster_count = round(grouped.mean, 12), both.shape[1], len(grouped.sizes)
+    if cluster_count < 2:
+        return Difference(mean, math.nan, math.nan, count, cluster_count)
+    effective, changes = effective_count(grouped.sizes), np.abs(grouped.means[np.abs(grouped.means) > 1e-12])
+    typical = float(np.median(changes)) if len(changes) else 1.0
+    error = math.sqrt(grouped.variance_of_mean + typical**2 / (effective - 1) / effective)
+    margin = t_quantile(effective, alpha) * error
     bound = 1 if is_share and both.min() >= 0 and both.max() <= 1 else math.inf
-    p = 2 * float(special.stdtr(count - 1, -abs(mean) / error))
-    return Difference(mean, max(-bound, mean - margin), min(bound, mean + margin), count, p, deviation)
+    low, high = max(-bound, mean - margin), min(bound, mean + margin)
+    p = 2 * float(special.stdtr(max(1, effective - 1), -abs(mean) / error))
+    return Difference(mean, low, high, count, cluster_count, p, error * math.sqrt(count), effective)
 
 
 def worst_plausible(difference: Difference, sign: int, alpha: float = ALPHA) -> float:
-    """The least that may have been gained. Even where no prompt lost, some unseen ones may lose by 1."""
-    return min(
-        sign * difference.low, sign * difference.high, sign * difference.mean - (1 - alpha ** (1 / difference.count))
-    )
+    """Return the least that may have been gained. Even where no prompt lost, some unseen ones may lose by 1."""
+    if difference.clusters < 2:
+        return -math.inf
+    unseen_loss = 1 - alpha ** (1 / difference.effective_count)
+    return min(sign * difference.low, sign * difference.high, sign * difference.mean - unseen_loss)
 
 
 def sign_test(points: ArrayLike) -> float:
-    """The p-value of wins (1) against losses (0). Ties count for neither."""
-    wins, losses = (int(np.count_nonzero(np.asarray(points) == outcome)) for outcome in (1, 0))
+    """Return the p-value of wins (above a half) against losses (below it). Ties count for neither."""
+    wins, losses = int((np.asarray(points) > 0.5).sum()), int((np.asarray(points) < 0.5).sum())
     return min(1.0, 2 * float(special.bdtr(min(wins, losses), wins + losses, 0.5))) if wins + losses else 1.0
 
 
@@ -95,9 +132,9 @@ def corrected_rate(votes: ArrayLike, judged: ArrayLike, all_judged: ArrayLike) -
     mean = float(np.clip(weight * every.mean() + residuals.mean(), 0, 1))
     deviation = math.sqrt((count * residuals.var() + 1) / (count - 2))
     error = math.sqrt(deviation**2 / count + weight**2 * every.var() / len(every))
-    margin = _quantile(count - 1) * error
+    margin = t_quantile(count - 1) * error
     p = 2 * float(special.stdtr(count - 2, -abs(mean - 0.5) / error))
-    return Difference(mean, max(0.0, mean - margin), min(1.0, mean + margin), count, p, deviation)
+    return Difference(mean, max(0.0, mean - margin), min(1.0, mean + margin), count, count, p, deviation, count)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -119,5 +156,5 @@ def pass_at(k: int, tries: int, passes: int) -> float:
     return 1 - math.comb(tries - passes, k) / math.comb(tries, k) if tries >= k else math.nan
 
 
-def _quantile(count: int, alpha: float = ALPHA) -> float:
-    return float(special.stdtrit(count - 1, 1 - alpha / 2))
+def t_quantile(count: float, alpha: float = ALPHA) -> float:
+    return float(special.stdtrit(max(1, count - 1), 1 - alpha / 2))

@@ -23,10 +23,12 @@ def summary_of(results: Results, score: str) -> pd.DataFrame:
     intervals = {
         name: results.counts(score, name).estimate()
         if score in results.metrics
-        else estimate(values.dropna(), is_share=results.sign(score) > 0)
+        else estimate(values.dropna(), results.clusters[values.dropna().index], is_share=results.sign(score) > 0)
         for name, values in results.per_case(score).items()
     }
     summary = pd.DataFrame([vars(interval) for interval in intervals.values()], index=results.set_names)
+    if summary["clusters"].equals(summary["count"]):
+        del summary["clusters"]
     summary = summary.rename(columns={"count": "prompts"}).join(_pass_rates(results, score))
     for other, info in results.scores.items():
         if other != score and info.evidence != "faults":

@@ -1,7 +1,7 @@
 """Which set is better, in a sentence."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -9,13 +9,22 @@ import pandas as pd
 
 from evals.analysis.metrics import RowCounts
 from evals.analysis.results import Results
-from evals.analysis.statistics import ALPHA, Difference, holm, paired, prompts_needed
+from evals.analysis.statistics import ALPHA, Difference, Estimate, holm, paired, prompts_needed
+from evals.runs.room import loops
+from evals.runs.tasks import has_stated_limit
 from evals.types.cases import Case
 from evals.types.notes import Note
+from evals.types.outputs import Output
 from handler_core.errors import RequestError
 from handler_core.wording import Hint, counted, list_names
 
 _SMALL_DIFFERENCE = 0.02  # what to size a study for, when none was seen
+CUT_OFFS = {
+    "thinking": "while it was still thinking",
+    "unstated": "by a token limit that nobody stated",
+    "stated": "by the max_new_tokens that it was given",
+}
+_UNFAIR = ("thinking", "unstated")
 LEVEL = 0.8 * ALPHA  # Student's test only approximates pass or fail, so some of the 5% is held back
 
 
@@ -35,6 +44,9 @@ class Verdict:
     old_failures: int = 0  # the other way round
     baseline_set: str = ""  # the baseline's name in its own run
 
+    cut_off: str = ""  # why the token limit leaves the difference open
+    caveat: str = ""  # the stated limit that the difference rests on
+
     @property
     def outcome(self) -> Literal["better", "worse", "unclear", "same"]:
         if self.is_same:
@@ -47,7 +59,8 @@ class Verdict:
         left_out = [
             f"{counted(count, 'prompt')} on which only {name} failed" for name, count in failures.items() if count
         ]
-        return self._claim + (f" That leaves out {' and '.join(left_out)}." if left_out else "")
+        parts = [self._claim, self.caveat, f"That leaves out {' and '.join(left_out)}." if left_out else ""]
+        return " ".join(filter(None, parts))
 
     @property
     def _claim(self) -> str:
@@ -56,8 +69,12 @@ class Verdict:
             return f"{self.candidate} is the same as {self.baseline}: they wrote the very same outputs."
         if self.outcome != "unclear":
             return f"{self.candidate} is {self.outcome} than {self.baseline}."
+        if self.cut_off:
+            return f"{pair}: cannot tell yet: {self.cut_off}"
         if difference.count < 2:
             return f"{pair}: cannot tell yet: fewer than two prompts are scored in both."
+        if difference.clusters < 2:
+            return f"{pair}: cannot tell yet: all prompts that are scored in both are one cluster."
         more = prompts_needed(difference, abs(difference.mean) or _SMALL_DIFFERENCE, self.comparisons)
         size = "this difference" if difference.mean else f"a difference of {_SMALL_DIFFERENCE}"
         return f"{pair}: cannot tell yet: about {more:,} more prompts would show {size}, if it is real."
@@ -65,17 +82,22 @@ class Verdict:
     @property
     def figures(self) -> str:
         difference = self.difference
-        if difference.count < 2:
+        if difference.clusters < 2:
             return ""
         p = "p < 0.001" if self.p < 0.001 else f"p = {self.p:.3f}"
         if self.comparisons > 1:
             p += " after Holm's correction"
-        if self.p < ALPHA and not self.is_shown:
+        if self.p < ALPHA and not (self.is_shown or self.cut_off):
             p += ", which is too close to call"
         return (
             f"{self.score} {difference.mean:+.3f} (95%: {difference.low:+.3f} to {difference.high:+.3f}) "
-            f"on {counted(difference.count, 'prompt')}; {p}"
+            f"on {sample_size(difference)}; {p}"
         )
+
+
+def sample_size(estimate: Estimate) -> str:
+    in_clusters = f" in {counted(estimate.clusters, 'cluster')}" if estimate.clusters < estimate.count else ""
+    return counted(estimate.count, "prompt") + in_clusters
 
 
 @dataclass(frozen=True)
@@ -88,28 +110,73 @@ class Side:
     texts: pd.Series
     failures: pd.Series
     counts: RowCounts | None  # where a metric of all rows decides
+    clusters: pd.Series
+    cut_offs: pd.DataFrame  # for each of CUT_OFFS, the share of a row's replies that the limit ended so
 
     def against(self, baseline: "Side", *, is_share: bool = False, alpha: float = ALPHA) -> Difference:
         if self.counts and baseline.counts:
             return self.counts.against(baseline.counts, alpha)
-        return paired(*_in_both(self.scores, baseline.scores), is_share=is_share, alpha=alpha)
+        return paired(
+            self.scores, baseline.scores.reindex(self.scores.index), self.clusters, is_share=is_share, alpha=alpha
+        )
+
+    def limit_explains(self, winner: "Side", kinds: Sequence[str], level: float) -> str:
+        """Name this side's cut-off replies of these kinds, if the win is gone once they do as well as the winner's."""
+        cut_off = self.cut_offs[[*kinds]].sum(axis=1)
+        theirs = winner.scores.reindex(self.scores.index)
+        if not (lost := (theirs - self.scores).clip(lower=0) * (cut_off > 0)).any():
+            return ""
+        difference = paired(theirs, self.scores + lost.clip(upper=cut_off * max(1, lost.max())), self.clusters)
+        if difference.mean > 0 and difference.p < level:
+            return ""
+        ways = [
+            f"on {counted(count, 'prompt')} {CUT_OFFS[kind]}"
+            for kind in kinds
+            if (count := (self.cut_offs[kind] > 0).sum())
+        ]
+        return f"{self.label} was cut off {', and '.join(ways)}."
 
 
 def sides_of(results: Results, score: str, keys: dict[str, str] | None = None, prefix: str = "") -> dict[str, Side]:
-    """By set. Rows are known by their ids, or else by these keys."""
-    scores, texts, failures = results.per_case(score), results.texts, results.failures(score)
-    counts = {name: results.counts(score, name) for name in results.set_names if score in results.metrics}
-    if keys is not None:
-        scores, texts, failures = (
-            scores.groupby(keys).mean(),
-            texts.groupby(keys).first(),
-            failures.groupby(keys).mean(),
-        )
-        counts = {name: rows.keyed(keys) for name, rows in counts.items()}
+    """Return each set's side. Rows are known by their ids, or else by these keys."""
+    unseen, seen = results.unseen, results.manifest.train_overlap
+    keys = {id: id for id in unseen} if keys is None else {id: key for id, key in keys.items() if id not in seen}
+    scores, failures = (table.groupby(keys).mean() for table in (results.per_case(score), results.failures(score)))
+    texts, clusters = results.texts.groupby(keys).first(), results.clusters.groupby(keys).first()
+    counts = {name: results.counts(score, name).keyed(keys) for name in results.set_names if score in results.metrics}
+    kinds = {
+        output.place: _cut_off_kind(results, output, score)
+        for output in results.outputs
+        if output.finish_reason == "length"
+    }
+    cut_offs = {
+        kind: results.share(lambda output, kind=kind: kinds.get(output.place) == kind).groupby(keys).mean()  # type: ignore[misc]
+        for kind in {*kinds.values()} & CUT_OFFS.keys()
+    }
     return {
-        name: Side(prefix + name, name, scores[name], texts[name], failures[name], counts.get(name))
+        name: Side(
+            prefix + name,
+            name,
+            scores[name],
+            texts[name],
+            failures[name],
+            counts.get(name),
+            clusters.reindex(scores.index),
+            pd.DataFrame({kind: table[name] for kind, table in cut_offs.items()}, scores.index).reindex(
+                columns=[*CUT_OFFS]
+            ),
+        )
         for name in results.set_names
     }
+
+
+def _cut_off_kind(results: Results, output: Output, score: str) -> str:
+    """A reply that loops would end under no limit, and a likelihood does not depend on the reply."""
+    if results.sign(score) < 0 or loops(output):
+        return ""
+    if output.turns[-1].is_unfinished:
+        return "thinking"
+    return "stated" if has_stated_limit(results.cases[output.case_id], results.set_named(output.set)) else "unstated"
 
 
 class Standings:
@@ -128,13 +195,27 @@ class Standings:
         if one == other:
             return False
         difference = self.sides[one].against(self.sides[other])
-        if not self._sign * difference.mean > 0:
+        if not self._sign * difference.mean > 0 or self.cut_off(one, other):
             return False
         if self.dropped.get(other) == one or is_last_left:
             return True
         if self._first in (one, other):
             return self._against_first[other if one == self._first else one].is_shown
         return difference.p * self._tests < LEVEL
+
+    def cut_off(self, one: str, other: str) -> str:
+        """Say how the token limit explains that `one` scores significantly higher, if it does."""
+        winner, loser = self.sides[one], self.sides[other]
+        cause = loser.limit_explains(winner, _UNFAIR, LEVEL)
+        return cause if cause and (difference := winner.against(loser)).mean > 0 and difference.p < LEVEL else ""
+
+    def caveat(self, one: str, other: str) -> str:
+        return _caveat(self.sides[one], self.sides[other])
+
+
+def _caveat(winner: Side, loser: Side) -> str:
+    cause = loser.limit_explains(winner, [*CUT_OFFS], LEVEL)
+    return cause and f"That rests on the token limit: {cause}"
 
 
 def within(
@@ -186,7 +267,7 @@ def between(
 def left_out(old: Results, new: Results, verdicts: list[Verdict], names: list[str]) -> list[Note]:
     """Notes on the prompts, and on those of the named sets, that `between` did not cover."""
     notes = []
-    if (count := min(verdict.difference.count for verdict in verdicts)) < len(new.cases):
+    if (count := min(verdict.difference.count for verdict in verdicts)) < len({*pairing(old, new)[1].values()}):
         notes.append(
             Note(
                 f"Only {count:,} of the {len(new.cases):,} prompts of {new.name} pair with a scored one of {old.name}."
@@ -231,6 +312,8 @@ def _verdicts(pairs: list[tuple[Side, Side]], score: str, sign: int, max_looks: 
         new_failures, old_failures = int((failed > baseline_failed).sum()), int((failed < baseline_failed).sum())
         shared = _in_both(side.scores, baseline.scores), _in_both(side.texts, baseline.texts)
         is_same = all(len(one) and (one == other).all() for one, other in shared) and not (new_failures or old_failures)
+        winner, loser = (side, baseline) if difference.mean > 0 else (baseline, side)
+        cut_off = loser.limit_explains(winner, _UNFAIR, LEVEL) if p < LEVEL else ""
         verdicts.append(
             Verdict(
                 side.label,
@@ -242,7 +325,9 @@ def _verdicts(pairs: list[tuple[Side, Side]], score: str, sign: int, max_looks: 
                 set=side.name,
                 sign=sign,
                 is_same=bool(is_same),
-                is_shown=p < LEVEL,
+                is_shown=p < LEVEL and not cut_off,
+                cut_off=cut_off,
+                caveat=_caveat(winner, loser) if p < LEVEL and not cut_off else "",
                 new_failures=new_failures,
                 old_failures=old_failures,
                 baseline_set=baseline.name,

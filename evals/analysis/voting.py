@@ -9,6 +9,8 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
+import pandas as pd
+
 from evals.analysis.results import Results
 from evals.analysis.statistics import Difference, Estimate, corrected_rate, estimate, sign_test
 from evals.types.records import Vote
@@ -22,9 +24,10 @@ _MIN_VOTES_TO_CORRECT = 5
 class Tally:
     first: str
     second: str
-    points: list[float]  # one a prompt, for the first set: a tie is a half
+    points: list[float]  # one a cluster, for the first set: a tie is a half
     judged: list[tuple[float, float]]  # the vote's and the judge's points, where there are both
     all_judged: list[float]  # the judge's points on every prompt with two different replies
+    votes: int
 
     @cached_property
     def corrected(self) -> Difference | None:
@@ -49,7 +52,8 @@ class Tally:
         return (self.first, self.second) if self.rate.mean > 0.5 else (self.second, self.first)
 
     def __str__(self) -> str:
-        votes = counted(len(self.points), "blind vote")
+        votes = counted(self.votes, "blind vote")
+        votes += f" on {counted(len(self.points), 'cluster')}" if len(self.points) < self.votes else ""
         text = f"{self.first} wins {_share(estimate(self.points))} against {self.second}, in {votes}."
         if self.judged:
             agreeing = sum(vote == judged for vote, judged in self.judged)
@@ -120,9 +124,16 @@ def tallies(results: Results) -> list[Tally]:
     found = []
     for (first, second), by_case in points.items():
         judged = _judges_points(results, second) if first == results.set_names[0] else {}
-        both = [(point, judged[id]) for id, point in by_case.items() if id in judged]
-        found.append(Tally(first, second, [*by_case.values()], both, [*judged.values()]))
+        shared = [id for id in by_case if id in judged]
+        both = zip(*(_by_cluster(results, {id: side[id] for id in shared}) for side in (by_case, judged)), strict=True)
+        found.append(
+            Tally(first, second, _by_cluster(results, by_case), [*both], _by_cluster(results, judged), len(by_case))
+        )
     return found
+
+
+def _by_cluster(results: Results, points: dict[str, float]) -> list[float]:
+    return pd.Series(points, dtype=float).groupby(results.clusters, sort=False).mean().tolist()
 
 
 def vote_notes(results: Results) -> list[str]:

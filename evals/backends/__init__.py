@@ -45,6 +45,8 @@ class Backends(Protocol):
     def target(self, eval_set: EvalSet) -> Hashable:
         """Equal for sets that one loaded model serves."""
 
+    def is_server(self, eval_set: EvalSet) -> bool: ...
+
     def check_exists(self, eval_set: EvalSet) -> None:
         """Raise if the set's model cannot be found, without loading it."""
 
@@ -75,6 +77,9 @@ class LoadedBackend:
                 "Compare other models or endpoints on the command line or in Python.",
                 f"set {eval_set.name!r}",
             )
+
+    def is_server(self, eval_set: EvalSet) -> bool:
+        return False
 
     def is_unchanged(self, recorded: RunSet) -> bool:
         return False  # it is loaded anyway

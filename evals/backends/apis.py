@@ -16,6 +16,7 @@ from handler_core.prompts.messages import parse_tool_call
 from handler_core.replies.tool_calls import as_one_text
 
 _NEUTRAL = Params().model_dump(mode="json")
+_VERY_UNLIKELY = -9999.0  # OpenAI's logprob for it
 _PENALTIES = ("presence_penalty", "frequency_penalty")
 
 
@@ -46,7 +47,11 @@ def tool_fields(chat: Chat) -> dict[str, Any]:
 
 def generated_from(text: str, tokens: list[tuple[str | None, float | None]], **measures: Any) -> Generated:
     """`tokens` are the text and the logprob of each, as far as the server gives them."""
-    known = [(piece or "", logprob) for piece, logprob in tokens if logprob is not None]
+    known = [
+        (piece or "", max(logprob, _VERY_UNLIKELY))
+        for piece, logprob in tokens
+        if logprob is not None and not math.isnan(logprob)
+    ]
     mean_logprob = round(fmean(logprob for _, logprob in known), 4) if known else None
     turn = Turn.parse(text).with_logprob(known)
     confidence = None if turn.logprob is None else min(1.0, math.exp(turn.logprob))
@@ -58,22 +63,17 @@ class OpenAiApi:
         "temperature", "top_p", "seed", "stop", "logit_bias", *_PENALTIES
     )
     continues = False  # whether it goes on from the start of a reply
-    revision = ""  # set where earlier releases sent the same set otherwise, so that their outputs are not reused
-    notes: ClassVar[list[str]] = ["What a set leaves unstated has the server's own default."]
+    digest = ""  # of its weights, where it tells
 
     def __init__(self, connection: Connection, model: str, listed: list[str]) -> None:
         self.model = model
         self._connection, self._listed = connection, listed
-        if BASE in listed and model != BASE:
-            self.revision = self.revision or "the named model"  # they asked the one that is named `base`
         self._refused: set[str] = set()  # fields of our own that the model turned out not to take
 
     def parameters(self, parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         """The body's fields, and warnings."""
         stated = self.completed(parameters)
         body = {"model": self.model, "max_tokens": _NEUTRAL["max_new_tokens"]} | self.adapter_fields(stated)
-        if (schema := stated.pop("json_schema", None)) is not None:
-            body["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
         body |= self.constraint_fields(stated)
         warnings = []
         for name, value in stated.items():
@@ -96,16 +96,19 @@ class OpenAiApi:
             raise RequestError(f"the server has only {', '.join(self._listed[:20])}", "adapter")
         return {} if name == BASE and name not in self._listed else {"model": name}
 
-    def constraint_fields(self, stated: dict[str, Any]) -> dict[str, Any]:
-        """Takes out of `stated` the constraints that this server has other words for."""
-        return {}
+    @staticmethod
+    def constraint_fields(stated: dict[str, Any]) -> dict[str, Any]:
+        """Take out of `stated` the constraints that this server has other words for, and return those words."""
+        if (schema := stated.pop("json_schema", None)) is None:
+            return {}
+        return {"response_format": {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}}
 
     def ask_plainly(self, chat: Chat, parameters: dict[str, Any]) -> Generated:
         """As a client that states only these parameters, and leaves all others to the server."""
         body, _ = self.parameters(parameters)
         unasked = self.parameters({})[0].keys() - {self.names.get(name) for name in stated_values(parameters)}
         kept = {name: value for name, value in body.items() if name not in unasked}
-        plain = {"model": self.model, "max_tokens": body["max_tokens"]} | kept
+        plain = {"model": self.model} | kept
         return self.send("/v1/chat/completions", plain | chat_fields(chat))
 
     def rendered(self, chat: Chat) -> str | None:
@@ -130,7 +133,7 @@ class OpenAiApi:
     def _post(self, path: str, body: dict[str, Any]) -> Any:
         """OpenAI's reasoning models refuse two fields, and say so."""
         refused = self._refused | ({"top_logprobs"} if "logprobs" in self._refused else set())
-        renamed = {"max_completion_tokens": body["max_tokens"]} if "max_tokens" in refused else {}
+        renamed = {"max_completion_tokens": body["max_tokens"]} if "max_tokens" in refused & body.keys() else {}
         try:
             return self._connection.post(
                 path, {name: value for name, value in body.items() if name not in refused} | renamed
@@ -153,18 +156,18 @@ class OpenAiApi:
         ending = choice.get("finish_reason") or "unknown"
         calls = [parse_tool_call(call, "the server's tool calls") for call in message.get("tool_calls") or ()]
         thought = message.get("reasoning_content") or message.get("reasoning") or ""
-        if (
-            not thought
-            and (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
-            and not (message["content"] or calls)
-        ):
+        content = message.get("content") or message.get("refusal") or ""
+        if not (content or calls) and ending == "content_filter":
+            raise RequestError("the server's content filter withheld the reply")
+        has_thought = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or ending == "length"
+        if has_thought and "message" in choice and not (content or calls or thought):
             thought = "(not shown by the server)"
         return generated_from(
-            as_one_text(thought, message.get("content") or "", calls, is_cut_off=ending == "length"),
+            as_one_text(thought, content, calls, is_cut_off=ending == "length"),
             [(token.get("token"), token["logprob"]) for token in tokens],
             finish_reason=ending if ending in ("length", "unknown", "content_filter") else "stop",
-            prompt_tokens=usage.get("prompt_tokens", 0),
-            new_tokens=usage.get("completion_tokens", 0),
+            prompt_tokens=usage.get("prompt_tokens") or 0,
+            new_tokens=usage.get("completion_tokens") or 0,
             first_token={
                 alternative["token"]: alternative["logprob"]
                 for token in tokens[:1]
@@ -177,7 +180,6 @@ class OpenAiApi:
 class HandlerLabApi(OpenAiApi):
     names: ClassVar = same_names(*Params.model_fields, "do_sample") | OpenAiApi.names
     continues = True
-    notes: ClassVar[list[str]] = []
 
     def __init__(self, connection: Connection, model: str, listed: list[str]) -> None:
         super().__init__(connection, model, [])  # an adapter is a parameter here, which the server checks
@@ -203,11 +205,12 @@ class VllmApi(OpenAiApi):
         stated = stated_values(parameters)
         return stated | {"top_k": -1} if stated.get("top_k") == 0 else stated  # every version takes -1 for "off"
 
-    def constraint_fields(self, stated: dict[str, Any]) -> dict[str, Any]:
+    @staticmethod
+    def constraint_fields(stated: dict[str, Any]) -> dict[str, Any]:
         outputs = {
             key: value for key, name in (("choice", "choices"), ("regex", "regex")) if (value := stated.pop(name, None))
         }
-        return {"structured_outputs": outputs} if outputs else {}
+        return {"structured_outputs": outputs} if outputs else OpenAiApi.constraint_fields(stated)
 
     def rendered(self, chat: Chat) -> str | None:
         tokens = self._connection.post("/tokenize", {"model": self.model} | chat_fields(chat))["tokens"]
@@ -222,8 +225,6 @@ class LlamaCppApi(OpenAiApi):
         | {"repetition_penalty": "repeat_penalty"}
         | same_names("top_k", "min_p", "typical_p", "ignore_eos", "chat_template_kwargs")
     )
-    revision = "all values stated"
-    notes: ClassVar[list[str]] = []
 
     def __init__(self, connection: Connection, model: str, listed: list[str]) -> None:
         super().__init__(connection, model, listed)
@@ -246,9 +247,10 @@ class LlamaCppApi(OpenAiApi):
             include={"temperature", "repetition_penalty", *FILTERS, *_PENALTIES}
         )
 
-    def constraint_fields(self, stated: dict[str, Any]) -> dict[str, Any]:
+    @staticmethod
+    def constraint_fields(stated: dict[str, Any]) -> dict[str, Any]:
         literals = [json.dumps(choice, ensure_ascii=False) for choice in stated.pop("choices", ())]
-        return {"grammar": f"root ::= {' | '.join(literals)}"} if literals else {}
+        return {"grammar": f"root ::= {' | '.join(literals)}"} if literals else OpenAiApi.constraint_fields(stated)
 
     def rendered(self, chat: Chat) -> str | None:
         return str(self._connection.post("/apply-template", chat_fields(chat))["prompt"])

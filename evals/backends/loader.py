@@ -72,6 +72,9 @@ class BackendLoader:
         quantization = None if eval_set.quantization == "none" else eval_set.quantization or self._settings.quantization
         return Target(model, None, with_adapters, eval_set.dtype or self._settings.dtype, quantization)
 
+    def is_server(self, eval_set: EvalSet) -> bool:
+        return bool(self.target(eval_set).endpoint)
+
     def check_exists(self, eval_set: EvalSet) -> None:
         target = self.target(eval_set)
         if target.endpoint:

@@ -1,21 +1,31 @@
 """Ollama, through its own API. Its /v1 has no top_k, and overrides a Modelfile's temperature."""
 
+import json
+import math
+from functools import cached_property
 from typing import Any, ClassVar
 
 from evals.backends.apis import OpenAiApi, cannot_carry, generated_from, same_names, tool_fields
+from evals.backends.http import Connection
 from evals.types.outputs import Generated
+from handler_core.errors import HandlerError, RequestError
 from handler_core.params import BASE
 from handler_core.prompts import Chat
 from handler_core.prompts.messages import parse_tool_call
 from handler_core.replies.tool_calls import as_one_text
+
+_LEAST_CONTEXT = 2048  # that any version gives unasked
 
 
 class OllamaApi(OpenAiApi):
     names: ClassVar = {"max_new_tokens": "num_predict", "repetition_penalty": "repeat_penalty"} | same_names(
         "temperature", "top_k", "top_p", "min_p", "typical_p", "seed", "stop", "presence_penalty", "frequency_penalty"
     )
-    revision = "its own API"
-    notes: ClassVar[list[str]] = ["What a set leaves unstated has the Modelfile's value, or Ollama's own default."]
+
+    def __init__(self, connection: Connection, model: str, digest: str) -> None:
+        super().__init__(connection, model, [])
+        self.digest = digest
+        self._context = 0  # that has been asked for. It only grows, since each change loads the model again.
 
     def parameters(self, parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         options, warnings = super().parameters(parameters)
@@ -33,7 +43,10 @@ class OllamaApi(OpenAiApi):
         return {}
 
     def ask_plainly(self, chat: Chat, parameters: dict[str, Any]) -> Generated:
-        return self.generate(chat, parameters)
+        body, _ = self.parameters(parameters)
+        if "max_new_tokens" not in parameters:
+            del body["options"]["num_predict"]
+        return self._send(chat, body)
 
     def rendered(self, chat: Chat) -> str | None:
         body = {"model": self.model, "stream": False, "_debug_render_only": True} | _chat_fields(chat)
@@ -41,7 +54,40 @@ class OllamaApi(OpenAiApi):
 
     def generate(self, prompt: str | Chat, parameters: dict[str, Any], alternatives: int = 0) -> Generated:
         body, warnings = self.parameters(parameters)
-        body |= {"logprobs": True, "top_logprobs": alternatives}
+        # Without these, it cuts a long prompt and says nothing.
+        body |= {"logprobs": True, "top_logprobs": alternatives, "truncate": False, "shift": False}
+        context = self._context_for(prompt, body["options"]["num_predict"])
+        body["options"] |= {"num_ctx": context} if context else {}
+        generated = self._send(prompt, body)
+        if context and generated.prompt_tokens >= context - 1:  # an older one cuts it anyway
+            raise RequestError(f"the prompt does not fit the model's context of {context:,} tokens")
+        return generated.model_copy(update={"warnings": warnings})
+
+    def _context_for(self, prompt: str | Chat, new_tokens: int) -> int:
+        """Return a context that holds the request, or 0 where any does. No token is shorter than a byte."""
+        text = prompt if isinstance(prompt, str) else json.dumps(vars(prompt), ensure_ascii=False)
+        if (needed := len(text.encode()) + new_tokens) > max(self._context, _LEAST_CONTEXT):
+            own_context, template_bytes, longest = self._model_sizes
+            self._context = max(own_context, min(longest, 2 ** math.ceil(math.log2(needed + template_bytes))))
+        return self._context
+
+    @cached_property
+    def _model_sizes(self) -> tuple[int, int, int]:
+        """Return the Modelfile's context, the bytes that it adds to a prompt, and the model's longest context."""
+        try:
+            shown = self._connection.post("/api/show", {"model": self.model})
+        except HandlerError:
+            shown = {}
+        stated = dict(
+            line.split(maxsplit=1) for line in shown.get("parameters", "").splitlines() if " " in line.strip()
+        )
+        lengths = [size for name, size in shown.get("model_info", {}).items() if name.endswith(".context_length")]
+        added = len(
+            json.dumps([shown.get(name) for name in ("template", "system", "messages")], ensure_ascii=False).encode()
+        )
+        return int(stated.get("num_ctx", 0)), added, max(lengths, default=2**30)
+
+    def _send(self, prompt: str | Chat, body: dict[str, Any]) -> Generated:
         if isinstance(prompt, str):
             reply = self._connection.post("/api/generate", body | {"prompt": prompt, "raw": True})
         else:
@@ -60,7 +106,6 @@ class OllamaApi(OpenAiApi):
                 for token in tokens[:1]
                 for top in reversed(token.get("top_logprobs") or ())
             },
-            warnings=warnings,
         )
 
 

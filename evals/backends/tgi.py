@@ -21,8 +21,7 @@ class HandlerApi:
     """A handler of ours, which takes every parameter by our name."""
 
     model = "the handler"
-    revision = ""
-    notes: ClassVar[list[str]] = []
+    digest = ""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -45,8 +44,7 @@ class HandlerApi:
 class TgiApi:
     """Text Generation Inference. It refuses neutral values, and its chat route has few of its parameters."""
 
-    revision = "native names"
-    notes: ClassVar[list[str]] = []
+    digest = ""
     _names: ClassVar = same_names(
         "max_new_tokens", "temperature", "top_k", "top_p", "typical_p", "repetition_penalty", "seed", "stop", "truncate"
     )

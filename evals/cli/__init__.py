@@ -6,6 +6,7 @@ import sys
 import typer
 
 from evals.cli import generating, reviewing, shipping
+from handler_core.command import StrictCommand
 from handler_core.errors import HandlerError
 from handler_core.process import own_process
 from handler_core.wording import as_flag
@@ -21,7 +22,7 @@ for command in (
     *(reviewing.report, reviewing.compare, reviewing.rescore),
     *(shipping.export, shipping.verify, shipping.dataset),
 ):
-    app.command()(command)
+    app.command(cls=StrictCommand)(command)
 
 
 def main() -> None:

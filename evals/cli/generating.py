@@ -15,13 +15,13 @@ from evals.cli.display import note, progress_line, show_results
 from evals.cli.options import DATA, MODEL, RUN, SCORING, STOPPING, with_options
 from evals.context import EvalContext
 from evals.execution import execute, plan_for_folder
-from evals.reports.downloads import write_report
+from evals.reports.downloads import check_report_target, write_report
 from evals.runs.plan import make_plan
 from evals.store.folder import RunFolder, explained
 from evals.strategies.space import DEFAULT_SPACE
 from evals.training.checkpoints import defaults_after, notes_on_earlier_run, spec_of_training
 from evals.types.notes import Note
-from evals.types.sets import by_name, parse_set, parse_values
+from evals.types.sets import by_name, format_values, given_once, parse_set, parse_values
 from evals.types.spec import SHORTHANDS, Spec
 from handler_core.errors import RequestError
 from handler_core.wording import as_flag, list_names, program
@@ -105,8 +105,9 @@ def checkpoints(
     if earlier:
         notes += notes_on_earlier_run(earlier, training, spec)
     results = _evaluate(spec, out, notes)
+    check_report_target(results, curves := results.folder.report_file, "html")
     with explained(results.folder.path):
-        write_report(results, curves := results.folder.path / "report.html")
+        write_report(results, curves)
     note(f"The curves are in {curves}")
 
 
@@ -124,7 +125,7 @@ def _spec(
     for name in ("template", "prefill"):
         keys[name] = keys[name] and keys[name].replace("\\n", "\n")
     if keys.get("common"):
-        keys["common"] = {name: value for text in keys["common"] for name, value in parse_values(text).items()}
+        keys["common"] = given_once([pair for text in keys["common"] for pair in parse_values(text).items()])
     if keys["shots"] and keys["shots"].isdecimal():
         keys["shots"] = int(keys["shots"])
     if not (keys["data"] or config.get("data")):
@@ -141,6 +142,8 @@ def _evaluate(spec: Spec, out: Path | None, notes: Sequence[Note] = ()) -> Resul
     plan = replace(plan, notes=[*notes, *plan.notes])
     for line in plan.notes:
         note(line)
+    for eval_set in plan.sets if len(plan.sets) > 1 and not spec.checkpoints else ():
+        note(f"Set {eval_set.name}: {format_values(eval_set.values)[:200] or 'the defaults'}")
     with BackendLoader(plan.spec, note) as backends, progress_line() as show:
         progress = execute(plan, EvalContext(backends, folder, on_progress=show), keep_other_sets=True)
     if not spec.tune:

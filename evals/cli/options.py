@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from evals.backends.http import KEY_VARIABLE
 from evals.scorers import BUILT_IN
 from evals.types.mapping import AnswerAs
+from evals.types.spec import KEY_VARIABLE
 
 Options = dict[str, Any]  # each name to its annotation
 Command = Callable[..., None]
@@ -63,6 +63,10 @@ DATA: Options = {
     "split": Annotated[str | None, _reading("A dataset's split, a workbook's sheet, or a list in a JSON object.")],
     "subset": Annotated[str | None, _reading("A dataset's subset, such as `main`.")],
     "skip_bad_rows": Annotated[bool | None, _reading("Go on without rows that cannot be read.", "--skip-bad-rows")],
+    "cluster": Annotated[
+        str | None,
+        _reading("Rows that share this column's value count as one. `none`: only equal inputs do.", metavar="COLUMN"),
+    ],
     "template": Annotated[str | None, _recipe(r"Build the prompt from fields: 'Q: {question}\nA:'.")],
     "system": Annotated[
         str | None, _recipe("A system prompt, in the place of the rows' own. For none: --common system=")

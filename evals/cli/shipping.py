@@ -10,7 +10,7 @@ from typer import Exit, Option
 
 from evals import export as exporting
 from evals.analysis.confidence import automation
-from evals.analysis.recommendation import findings_on, recommend
+from evals.analysis.recommendation import findings_on, recommend, set_to_ship
 from evals.analysis.results import Results
 from evals.backends.loader import BackendLoader
 from evals.cli.display import note, say, show_findings
@@ -19,9 +19,11 @@ from evals.context import EvalContext
 from evals.export import live
 from evals.export.carried import CarriedRecipe
 from evals.export.clients import Client, FolderClient, HttpClient
+from evals.export.ollama import ollama_takes, untaken_parameters
 from evals.export.verify import verify as replay
 from evals.reports.datasets import Kind, write_dataset
 from evals.store.folder import RunFolder, explained
+from evals.store.guard import check_target
 from evals.types.spec import Spec
 from handler_core.errors import RequestError
 from handler_core.wording import as_flag
@@ -43,7 +45,7 @@ def export(
         raise RequestError("needs a model or a handler to replay through", "--verify")
     results = Results(RunFolder(folder), as_flag)
     if not chosen:
-        recommendation = recommend(results, score)
+        recommendation = set_to_ship(results, score)
         chosen = recommendation.leader
         say(recommendation.sentence)
     spec = exporting.ExportSpec.of(results, chosen)
@@ -55,12 +57,15 @@ def export(
             raise RequestError(found.message)
         say(found.message)
         spec = replace(spec, abstain_below=found.threshold)
+    check_target(out)
     notes = exporting.export(spec, to, out)
     say(f"Exported the set {chosen} to {out}.", "bold")
     for remark in notes:
         say(remark.worded(as_flag))
     show_findings(findings_on(results, chosen, score))
-    if verify and to in ("model", "ollama"):
+    if to == "ollama" and (verify or untaken_parameters(spec)):
+        _show(_verified(spec, results, FolderClient(CarriedRecipe(spec), out, ollama_takes)))
+    elif verify and to == "model":
         _show(_verified(spec, results, FolderClient(CarriedRecipe(spec), out)))
     elif verify:
         _replay_through_handler(results, spec, out)
@@ -75,6 +80,7 @@ def dataset(
     """Write a run's rows as data: corrected by your review, or to train on."""
     if out.exists() or out.suffix.lower() != ".jsonl":
         raise RequestError("should be a .jsonl file that does not exist yet", "--out")
+    check_target(out)
     results = Results(RunFolder(folder), as_flag)
     with explained(out.parent):
         for line in write_dataset(results, to, chosen or recommend(results).leader, out):
@@ -122,7 +128,7 @@ def _show(found: live.Verification) -> None:
 
 def _replay_through_handler(results: Results, spec: exporting.ExportSpec, out: Path) -> None:
     replays = replay(results, spec, out)
-    differing = [replayed for replayed in replays if replayed.evaluated != replayed.exported]
+    differing = [replayed for replayed in replays if not replayed.is_same]
     say(f"{len(replays) - len(differing)} of {len(replays)} replayed outputs match the run.", "bold")
     for replayed in differing:
         at = Prefix.similarity(replayed.evaluated, replayed.exported)

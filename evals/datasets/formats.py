@@ -12,7 +12,7 @@ from evals.datasets.choices import Readings, read_choices
 from evals.datasets.conversations import is_message, read_conversation, read_history
 from evals.datasets.layouts import NAMES, Layout
 from evals.datasets.options import ReadOptions
-from evals.datasets.paths import has, root_of
+from evals.datasets.paths import NestedRow, has, root_of
 from evals.datasets.references import read_assertions, read_references, read_tests, texts_of
 from evals.datasets.row import LEFT_OUT, PROMPT, PROMPT_AND_REFERENCE, REFERENCE, REPLIES, SYSTEM, Row
 from evals.datasets.user_turn import mapped_user_turn, read_user_turn
@@ -90,6 +90,7 @@ def understand(raw: Any, number: str, reading: Reading) -> Understood:
         "entry_point": row.take("tests", "entry_point") or "",
         "answer_schema": schema if isinstance(schema, dict) else None,
         "assertions": read_assertions(row),
+        "parent": raw.parent if isinstance(raw, NestedRow) else "",
     }
     cases = [_case(common | _completed(parts, row, mapping)) for parts in prompts]
     if not isinstance(schema, dict):

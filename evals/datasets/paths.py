@@ -10,6 +10,7 @@ from typing import Any
 import jmespath
 
 from evals.datasets.cells import is_filled, parse_cell
+from evals.types.cases import digest
 from handler_core.errors import RequestError
 from handler_core.prompts.fields import field_name
 
@@ -44,7 +45,13 @@ def root_of(path: str) -> str:
     return path.partition(".")[0].partition("[")[0]
 
 
-def nested_rows(parent: dict[str, Any], path: str) -> Iterator[dict[str, Any]]:
+class NestedRow(dict[str, Any]):
+    """A row that lies inside another."""
+
+    parent: str  # equal for the rows of one parent
+
+
+def nested_rows(parent: dict[str, Any], path: str) -> Iterator[NestedRow]:
     """Each has its parents' fields under its own, without the lists of other rows like itself."""
     step, _, rest = path.partition(".")
     found = value_at(parent, step.removesuffix("[]"))
@@ -57,8 +64,10 @@ def nested_rows(parent: dict[str, Any], path: str) -> Iterator[dict[str, Any]]:
         for name, value in parent.items()
         if field_name(name) != field_name(root_of(step)) and not (shape and _keys_of_rows(value) == shape)
     }
+    parent_digest = digest(repr(parent))
     for child in children:
-        row = inherited | (child if isinstance(child, dict) else {root_of(step): child})
+        row = NestedRow(inherited | (child if isinstance(child, dict) else {root_of(step): child}))
+        row.parent = parent_digest
         yield from nested_rows(row, rest) if rest else [row]
 
 

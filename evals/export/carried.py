@@ -13,7 +13,7 @@ from handler_core.prompts.messages import Message
 from handler_core.prompts.recipe import Input, Recipe, render, with_system
 
 MARK = "MESSAGE7MARK"  # stands for a client's text, to find it in a rendering
-_IN_THE_FOLDER = ("adapter", "adapter_scale", "chat_template_kwargs")  # merged, or written into the template
+IN_THE_FOLDER = ("adapter", "adapter_scale", "chat_template_kwargs")  # merged, or written into the template
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class CarriedRecipe:
     def duties(self, lost_parameters: list[str]) -> dict[str, Any]:
         """What a client must send."""
         spec = self.spec
-        duties: dict[str, Any] = {name: spec.parameters[name] for name in lost_parameters if name not in _IN_THE_FOLDER}
+        duties: dict[str, Any] = {name: spec.parameters[name] for name in lost_parameters if name not in IN_THE_FOLDER}
         if self.around_message is None:
             duties["this template, filled in, as its message"] = spec.recipe.template
         if spec.lacks_layout:

@@ -1,19 +1,21 @@
 """Plain clients of a served model: over HTTP, or of an exported folder that is loaded here."""
 
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
 from evals.backends.apis import OpenAiApi
 from evals.backends.endpoint import choose_api
-from evals.backends.http import Connection
+from evals.backends.http import Connection, RefusalError
 from evals.backends.tgi import HandlerApi
 from evals.export.carried import CarriedRecipe
 from evals.types.cases import Case
 from evals.types.outputs import Generated
 from evals.types.tasks import Task
 from handler_core.errors import HandlerError, RequestError
+from handler_core.params import Params
 from handler_core.settings import Settings
 
 
@@ -51,7 +53,7 @@ class HttpClient:
             ask = self._api.ask_plainly if isinstance(self._api, OpenAiApi) else self._api.generate
             return ask(self._carried.sent_by_client(case), parameters)
         except RequestError as error:
-            return Generated(error=str(error))
+            return _refused(error)
         except (ValueError, LookupError, TypeError, AttributeError):
             raise HandlerError("The server's reply has a shape that we do not know.") from None
 
@@ -61,7 +63,7 @@ class HttpClient:
         try:
             return self._api.generate(self._carried.sent_by_client(case), parameters)
         except RequestError as error:
-            return Generated(error=str(error))
+            return _refused(error)
 
     def can_send(self, name: str, value: Any) -> bool:
         with suppress(RequestError):
@@ -80,11 +82,12 @@ class HttpClient:
 class FolderClient:
     """It sends what the folder's README asks of a client, so that only the weights and the template are tested."""
 
-    def __init__(self, carried: CarriedRecipe, folder: Path) -> None:
+    def __init__(self, carried: CarriedRecipe, folder: Path, takes: Callable[[str], bool] = lambda name: True) -> None:
+        """`takes` says which parameters the folder's server has."""
         from evals.backends.local import LocalBackend  # these import torch, which takes seconds
         from handler_core.core import Core
 
-        self._carried = carried
+        self._carried, self._takes = carried, takes
         settings: dict[str, Any] = {
             "model": str(folder),
             "revision": None,
@@ -94,7 +97,12 @@ class FolderClient:
         }
         settings |= {"profile": "default", "trust_remote_code": carried.spec.chosen.origin.trust_remote_code}
         self._backend = LocalBackend(Core(Settings.read(dtype=carried.spec.model.dtype).model_copy(update=settings)))
-        self._duties = {name: carried.spec.parameters[name] for name in ("stop",) if name in carried.spec.parameters}
+        self._duties = {
+            name: getattr(Params(), name)
+            for name in self._backend.info.defaults
+            if name in Params.model_fields and not takes(name)
+        }
+        self._duties |= {name: carried.spec.parameters[name] for name in ("stop",) if name in carried.spec.parameters}
 
     def ask(self, case: Case, parameters: dict[str, Any]) -> Generated:
         task = Task(case.id, case.id, self._carried.sent_by_client(case), self._duties | parameters)
@@ -104,7 +112,7 @@ class FolderClient:
     state = ask
 
     def can_send(self, name: str, value: Any) -> bool:
-        return True
+        return self._takes(name)
 
     def rendered(self, case: Case) -> str | None:
         return None
@@ -112,3 +120,7 @@ class FolderClient:
     def close(self) -> None:
         self._backend.close()
         del self._backend
+
+
+def _refused(error: RequestError) -> Generated:
+    return Generated(error=str(error), is_too_long=isinstance(error, RefusalError) and error.is_too_long)

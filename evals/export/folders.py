@@ -67,7 +67,7 @@ def write_space(spec: ExportSpec, folder: Path) -> list[Note]:
         )
     return [
         *notes,
-        Note("Create a Gradio Space, then upload it with `hf upload USER/SPACE FOLDER . --repo-type space`."),
+        Note("Create a Gradio Space, then upload it with `hf upload USER/SPACE FOLDER . --private --repo-type space`."),
         Note("Its Dockerfile runs it anywhere else."),
     ]
 
@@ -132,7 +132,10 @@ def _request_notes(spec: ExportSpec) -> list[Note]:
     notes, profile, carried = [], spec.chosen.origin.profile, ", ".join(spec.prompt_parts)
     sent = "a user's message" if spec.mode == "chat" else "raw text"
     notes.append(
-        Note(f"A string is sent as {sent}, as it was evaluated" + (f", with the {carried}." if carried else "."))
+        Note(
+            f"A string is sent as {sent}{', as it was evaluated' if spec.results else ''}"
+            + (f", with the {carried}." if carried else ".")
+        )
     )
     if spec.recipe.template and not spec.chosen.template:
         (field,) = fields_in(spec.recipe.template)

@@ -60,7 +60,7 @@ class Verifier:
     def verify(self, margin: float = MARGIN) -> Verification:
         """Of a sampled set, greedy replies are compared, and then the sampled ones as a whole."""
         served = self._served({})
-        if all(reply.error for reply in served) and not any(map(_is_too_long, served)):
+        if all(reply.error for reply in served) and not any(reply.is_too_long for reply in served):
             raise HandlerError(f"Every request failed. The first: {served[0].error}")
         plain = list(zip(self._outputs, served, strict=True))
         if self._params.greedy and all(is_same(*pair) for pair in plain):
@@ -93,8 +93,11 @@ class Verifier:
         return EvaluatedModel(self._spec)
 
     def _served(self, stated: dict[str, Any]) -> list[Generated]:
-        """No folder carries a constraint or a row's own parameters, so a plain client sends those too."""
-        replies = []
+        """Ask as the export's README says: with a constraint and a row's own parameters, where the server takes them.
+
+        Replies are limited only once a server is seen to go on and on, or where all parameters are `stated`.
+        """
+        replies, is_limited = [], bool(stated)
         for case, output in zip(self._cases, self._outputs, strict=True):
             constraint = {name: self._spec.parameters[name] for name in constraints_in(self._spec.parameters)}
             row_parameters = constraint | self._spec.parameters_of(case)
@@ -104,12 +107,13 @@ class Verifier:
             sendable = {
                 name: value for name, value in (stated | row_parameters).items() if self._client.can_send(name, value)
             }
-            limit = {"max_new_tokens": length + _SPARE_TOKENS}
+            limit = {"max_new_tokens": length + _SPARE_TOKENS} if is_limited else {}
             replies.append((self._client.state if stated else self._client.ask)(case, sendable | limit))
+            is_limited |= replies[-1].new_tokens > self._params.max_new_tokens + _SPARE_TOKENS
         return replies
 
     def _of_prompts(self, pairs: Pairs, rendering: str | None) -> Diagnosis | None:
-        if refusal := next((reply.error for _, reply in pairs if _is_too_long(reply)), None):
+        if refusal := next((reply.error for _, reply in pairs if reply.is_too_long), None):
             return Diagnosis("truncated", f"The server refuses the longest prompt: {refusal}")
         diagnosis = by_lengths(pairs)
         if rendering is None or (diagnosis and diagnosis.cause == "truncated"):
@@ -223,7 +227,3 @@ class Verifier:
 def _as_served(output: Output, reply: Generated) -> Output:
     served = {} if is_same(output, reply) else {"turns": reply.turns, "finish_reason": reply.finish_reason}
     return output.model_copy(update=served | {"score_key": ""})
-
-
-def _is_too_long(reply: Generated) -> bool:
-    return "context" in (reply.error or "").lower()

@@ -5,13 +5,14 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from evals.backends.apis import LlamaCppApi, VllmApi
 from evals.export.card import edit_json, write_file
 from evals.export.carried import CarriedRecipe
 from evals.export.chat_templates import jinja_template
 from evals.export.generation_config import save_generation_config
 from evals.export.spec import ExportSpec
 from evals.types.notes import Note
-from handler_core.params import Params, group_of
+from handler_core.params import Params, constraints_in, group_of
 
 if TYPE_CHECKING:
     from handler_core.prompts.encoder import PromptEncoder
@@ -40,8 +41,19 @@ def write_model(spec: ExportSpec, folder: Path) -> list[Note]:
     flags += ["-c", str(context), "--repeat-last-n", str(context), "--samplers", _LLAMA_SAMPLERS]
     flags += [part for stop in params.stop for part in ("-r", stop.replace("\\", "\\\\").replace("\n", "\\n"))]
     duties = carried.duties(lost)
+    constraint = {name: spec.parameters[name] for name in constraints_in(spec.parameters)}
+    servers = {"vLLM": VllmApi, "llama-server": LlamaCppApi}
+    spellings = {
+        server: fields for server, api in servers.items() if (fields := api.constraint_fields(dict(constraint)))
+    }
     write_file(
-        folder / "README.md", "model.md.jinja", spec, duties=duties, context=context, llama_flags=shlex.join(flags)
+        folder / "README.md",
+        "model.md.jinja",
+        spec,
+        spellings=spellings,
+        duties=duties,
+        context=context,
+        llama_flags=shlex.join(flags),
     )
     return [*notes, *notes_on(duties), Note("Its README.md has the command for each server.")]
 

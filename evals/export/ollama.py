@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from evals.backends.ollama import OllamaApi
 from evals.export.card import write_file
-from evals.export.carried import MARK, CarriedRecipe
+from evals.export.carried import IN_THE_FOLDER, MARK, CarriedRecipe
 from evals.export.chat_templates import ONE_MESSAGE, evaluated_text
 from evals.export.model import context_of, edit_json, notes_on, save_model
 from evals.export.spec import ExportSpec
@@ -42,10 +42,19 @@ def write_ollama(spec: ExportSpec, folder: Path) -> list[Note]:
     lines += [f'PARAMETER stop """{stop}"""' for stop in stops if _fits_in_quotes(stop)]
     (folder / "Modelfile").write_text("\n".join(lines) + "\n", encoding="utf-8", newline="")
 
-    lost = [name for name in params.changed() if name not in (*OllamaApi.names, "eos_token_id")]
-    duties = carried.duties(lost) | ({} if all(map(_fits_in_quotes, stops)) else {"stop": stops})
-    write_file(folder / "README.md", "ollama.md.jinja", spec, duties=duties, needs_gguf=needs_gguf)
-    if untaken := [name for name in duties if name in lost and name != "json_schema"]:
+    duties = carried.duties(["json_schema"] if params.json_schema is not None else []) | (
+        {} if all(map(_fits_in_quotes, stops)) else {"stop": stops}
+    )
+    write_file(
+        folder / "README.md",
+        "ollama.md.jinja",
+        spec,
+        duties=duties,
+        needs_gguf=needs_gguf,
+        untaken=untaken_parameters(spec),
+        spellings={"Ollama": {"format": params.json_schema}} if "json_schema" in duties else {},
+    )
+    if untaken := untaken_parameters(spec):
         notes.append(Note(f"Ollama has no way to take {', '.join(untaken)}, so replies may differ from the run's."))
     if not takes_history or any(case.tools for case in spec.cases):
         notes.append(
@@ -60,6 +69,16 @@ def write_ollama(spec: ExportSpec, folder: Path) -> list[Note]:
         )
     step = "Make model.gguf as its README.md shows, then run" if needs_gguf else "Run"
     return [*notes, *notes_on(duties), Note(f"{step} `ollama create NAME` in that folder.")]
+
+
+def ollama_takes(name: str) -> bool:
+    return name in (*OllamaApi.names, "json_schema")
+
+
+def untaken_parameters(spec: ExportSpec) -> list[str]:
+    """Return those of the set's parameters that neither a Modelfile nor a request to Ollama can state."""
+    changed = Params.model_validate(spec.parameters).changed()
+    return [name for name in changed if not ollama_takes(name) and name not in ("eos_token_id", *IN_THE_FOLDER)]
 
 
 def _is_split_otherwise(folder: Path) -> bool:

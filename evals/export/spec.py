@@ -68,7 +68,11 @@ class ExportSpec:
     @cached_property
     def parameters(self) -> dict[str, Any]:
         """Neutral values are stated too, so that no default of the model or of transformers can take their place."""
-        params = resolve(self.model.defaults, self.shared_parameters, self.chosen.parameters, self.chosen.constraint)
+        chosen, outputs = self.chosen, self.results.by_set[self.chosen.name] if self.results else []
+        room = {"max_new_tokens": max(rooms)} if (rooms := [output.room for output in outputs if output.room]) else {}
+        params = resolve(
+            self.model.defaults, chosen.unstated, room, self.shared_parameters, chosen.parameters, chosen.constraint
+        )
         stated = {"max_new_tokens", "temperature", *FILTERS[:2], *self.model.defaults, *params.changed()}
         return params.model_dump(mode="json", include=stated - {"seed"})
 
@@ -137,7 +141,8 @@ class ExportSpec:
         profile = self.chosen.origin.profile | {
             "string_input": "user" if self.mode == "chat" else "raw",
             "system_prompt": self.system if self.mode == "chat" else None,
-            "recipe": self.recipe.model_dump(exclude_defaults=True),
+            "recipe": self.recipe.model_dump(exclude_defaults=True)
+            | ({"default_system": self.system} if self.system and self.recipe.system is None else {}),
             "parameters": parameters,
         }
         if self.abstain_below is not None:

@@ -39,6 +39,16 @@ class Replay:
     case_id: str
     evaluated: str
     exported: str
+    was_cut_off: bool
+
+    @property
+    def is_same(self) -> bool:
+        """The export has the highest limit that any reply got, so one that was cut off may go on."""
+        return (
+            self.exported.startswith(self.evaluated.rstrip("\ufffd"))
+            if self.was_cut_off
+            else self.exported == self.evaluated
+        )
 
 
 def verify(results: Results, spec: ExportSpec, folder: Path) -> list[Replay]:
@@ -56,7 +66,12 @@ def verify(results: Results, spec: ExportSpec, folder: Path) -> list[Replay]:
     texts = [output.turns[0].text for output in outputs]
     strips = spec.chosen.origin.profile.get("strip")
     return [
-        Replay(output.case_id, text.strip() if strips else text, read_handler_reply(reply).text)
+        Replay(
+            output.case_id,
+            text.strip() if strips else text,
+            read_handler_reply(reply).text,
+            output.finish_reason == "length",
+        )
         for output, text, reply in zip(outputs, texts, replies, strict=True)
     ]
 

@@ -11,7 +11,9 @@ from evals.analysis.results import Results
 from evals.analysis.voting import preference_pairs
 from evals.reports.report import report
 from evals.store.folder import as_line
+from evals.store.guard import check_target
 from evals.types.cases import Case
+from evals.types.spec import input_files
 
 _SIGNED_NUMBER = re.compile(r" *[+-](?:[0-9][0-9,]*(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?%? *")
 _PLAIN_FIELDS = (
@@ -24,6 +26,22 @@ _PLAIN_FIELDS = (
     "error",
     "confidence",
 )
+
+
+# How the start of each kind of file shows that we wrote it.
+_SIGNATURES = {
+    "html": ("<!doctype html>", " · Handler Lab</title>"),
+    "csv": ('"case_id","set","repeat",', '"finish_reason"'),
+    "json": ('{\n  "recommended": ', '"recommendation": '),
+    "md": ("# ", "| 95% interval |"),
+    "junit": ('<?xml version="1.0" encoding="utf-8"?>\n<testsuites>\n  <testsuite tests=', ': complete"'),
+    "preferences": ('{"prompt": ', '"rejected": '),
+}
+
+
+def check_report_target(results: Results, path: Path, kind: str) -> None:
+    start, part = _SIGNATURES[kind]
+    check_target(path, lambda head: head.startswith(start) and part in head, input_files(results.manifest.spec))
 
 
 def write_jsonl(results: Results, path: Path) -> None:

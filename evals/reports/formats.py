@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pandas as pd
 
-from evals.analysis.gates import completeness_check, verdict_check
+from evals.analysis.gates import completeness_check, finding_checks, verdict_check
 from evals.analysis.recommendation import recommend
 from evals.analysis.remarks import notes_of
 from evals.analysis.results import Results
@@ -67,7 +67,7 @@ def as_markdown(results: Results, score: str | None, baseline: str | None, by: s
 
 
 def as_junit(results: Results, score: str | None, baseline: str | None, by: str | None) -> str:
-    """A set fails where it is worse than the baseline, or lacks outputs."""
+    """A set fails where `compare` would fail it."""
     score = results.score_named(score)
     parts = {results.name: results} | {
         f"{by}: {label}": part for label, part in (results.slices(by) if by else {}).items()
@@ -75,7 +75,15 @@ def as_junit(results: Results, score: str | None, baseline: str | None, by: str 
     root = ElementTree.Element("testsuites")
     for title, part in parts.items():
         checks = [completeness_check(part, name) for name in part.set_names]
-        checks += [verdict_check(verdict, "worse") for verdict in within(part, score, baseline)]
+        verdicts = within(part, score, baseline)
+        checks += [verdict_check(verdict, "worse") for verdict in verdicts]
+        if part is results:
+            checks += [
+                check
+                for verdict in verdicts
+                if verdict.outcome != "worse"
+                for check in finding_checks(results, score, verdict.set, verdict)
+            ]
         counts = {"tests": str(len(checks)), "failures": str(sum(not check.passed for check in checks))}
         suite = ElementTree.SubElement(root, "testsuite", counts, name=title)
         properties = ElementTree.SubElement(suite, "properties")
@@ -115,8 +123,9 @@ def _verdict_fields(verdict: Verdict) -> dict[str, Any]:
         "p": verdict.p,
         "sentence": verdict.sentence,
         "prompts": difference.count,
+        "clusters": difference.clusters,
         "new_failures": verdict.new_failures,
-        **{name: value if difference.count > 1 else None for name, value in figures.items()},
+        **{name: value if difference.clusters > 1 else None for name, value in figures.items()},
     }
 
 

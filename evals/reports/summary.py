@@ -19,6 +19,7 @@ _INTERVAL = "95% interval"
 _COLUMNS = {
     "interval": Column(_INTERVAL, "Where the score on more prompts of this kind would probably lie"),
     "prompts": Column("prompts", "How many have a score", "{:,}"),
+    "clusters": Column("clusters", "Groups of prompts with one input, passage or parent. Each counts once.", "{:,}"),
     "macro_f1": Column("macro-F1", "The score with all classes weighed alike, however rare"),
     "majority": Column("majority baseline", "The score of always naming the most common class", is_detail=True),
     "list_precision": Column(

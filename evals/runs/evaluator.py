@@ -1,14 +1,17 @@
 """The one loop of an eval: sets and cases in, scored outputs out. Whatever is stored is reused."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from evals.context import EvalContext
-from evals.runs.tasks import PlannedOutput, planned_outputs
+from evals.runs.room import ROOMS, TRIALS, loops, next_room
+from evals.runs.tasks import PlannedOutput, has_stated_limit, planned_outputs
+from evals.runs.unstated import unstated_values
 from evals.scorers import Sample, Scoring
 from evals.store.folder import RunFolder
 from evals.types.cases import Case
-from evals.types.outputs import NOT_GENERATED, Generated, Output
+from evals.types.outputs import NOT_GENERATED, Generated, Output, Place
 from evals.types.progress import Progress
 from evals.types.records import RunSet
 from evals.types.tasks import Task
@@ -31,6 +34,11 @@ class Recorder:
         if not outputs[0].error:
             self.context.folder.append(self.context.folder.spare_file, outputs[0])
         self.count(outputs, is_new=True)
+
+    def extend(self, outputs: list[Output]) -> None:
+        """Take outputs that got more room, in the place of those that were cut off."""
+        self.progress.total += 0 if self.progress.is_budget else len(outputs)
+        self.add(outputs)
 
     def end_model(self, sets: list[RunSet]) -> None:
         """Called while the model of these sets is still loaded."""
@@ -55,12 +63,15 @@ class OutputCache:
 
         self.of_folder = usable(context.folder)
         self._of_earlier_runs = usable(*context.earlier_runs)
+        self.rooms = {output.room for output in (self._of_earlier_runs | self.of_folder).values() if output.room}
 
     def find(self, key: str) -> Output | None:
         return self.of_folder.get(key) or self._of_earlier_runs.get(key)
 
     def keep(self, outputs: Iterable[Output]) -> None:
-        self.of_folder.update((output.key, output) for output in outputs if not output.error)
+        for output in (output for output in outputs if not output.error):
+            self.of_folder[output.key] = output
+            self.rooms.update(filter(None, [output.room]))
 
 
 @dataclass(frozen=True)
@@ -71,22 +82,30 @@ class Evaluator:
     repeats: int = 1
     seed: int = 0
     keeps_token_ids: bool = False
+    shared_sampling: dict[str, Any] | None = None  # where the run has several models
 
-    def evaluate(self, sets: list[RunSet], cases: list[Case], recorder: Recorder) -> list[Output]:
+    def evaluate(
+        self, sets: list[RunSet], cases: list[Case], recorder: Recorder, settled: Container[str] = ()
+    ) -> list[Output]:
         """Generate and score, one model after another. The first set is the baseline of scorers that need one.
 
         A set that records its model already is taken at its word, so its model is loaded only if outputs are missing.
+        The replies of `settled` sets get no more room.
         """
         outputs: list[Output] = []
         bound: dict[str, RunSet] = {}
         for model_sets in by_model(sorted(sets, key=lambda eval_set: bool(eval_set.info)), self.context):
             self.context.raise_if_stopped()
-            model_sets = [eval_set if eval_set.info else with_model(eval_set, self.context) for eval_set in model_sets]
+            model_sets = [eval_set if eval_set.info else self.with_model(eval_set) for eval_set in model_sets]
             bound |= {eval_set.name: eval_set for eval_set in model_sets}
             reused, missing = self.look_up(model_sets, cases)
             recorder.start_model(model_sets, reused)
-            outputs += reused + self._generate(missing, recorder)
+            made = {output.place: output for output in reused + self._generate(missing, recorder.add)}
+            unsettled = [eval_set for eval_set in model_sets if eval_set.name not in settled]
+            self._give_room(made, unsettled, cases, recorder)
+            outputs += made.values()
             recorder.end_model(model_sets)
+
         if self.scoring.loads_model:
             by_id = {case.id: case.reviewed(self.context.reviews.get(case.key)) for case in cases}
             places = {eval_set.name: at for at, eval_set in enumerate(sets)}
@@ -95,11 +114,63 @@ class Evaluator:
             self.scoring.with_models(samples, self.context)
         return outputs
 
+    def with_model(self, eval_set: RunSet) -> RunSet:
+        bound = with_model(eval_set, self.context)
+        if self.shared_sampling is None:
+            return bound
+        unstated = unstated_values(bound, self.shared_sampling, self.context.backend_of(bound))
+        return bound.model_copy(update={"unstated": unstated})
+
     def look_up(self, sets: list[RunSet], cases: list[Case]) -> tuple[list[Output], list[PlannedOutput]]:
-        """The outputs that are stored, and those that are missing, each with the task for what it lacks."""
-        found, missing = [], []
+        """Return the outputs that are stored, and those that are missing, each with the task for what it lacks."""
+        return self._stored_and_missing(map(self._with_stored_room, self._planned(sets, cases)))
+
+    def _planned(self, sets: list[RunSet], cases: list[Case]) -> Iterator[PlannedOutput]:
         for planned in planned_outputs(cases, sets, self.repeats, self.seed):
-            planned = replace(planned, case=planned.case.reviewed(self.context.reviews.get(planned.case_key)))
+            yield replace(planned, case=planned.case.reviewed(self.context.reviews.get(planned.case_key)))
+
+    def _with_stored_room(self, planned: PlannedOutput) -> PlannedOutput:
+        if self.cache.rooms and not (planned.set.replies or has_stated_limit(planned.case, planned.set)):
+            stored = self.cache.find(planned.task.key)
+            for room in (
+                sorted(self.cache.rooms, reverse=True) if not stored or stored.finish_reason == "length" else ()
+            ):
+                if self.cache.find((longer := planned.with_room(room, self.seed)).task.key):
+                    return longer
+        return planned
+
+    def _give_room(
+        self, outputs: dict[Place, Output], sets: list[RunSet], cases: list[Case], recorder: Recorder
+    ) -> None:
+        """Replace the outputs that the default limit has cut off."""
+        ids = {output.case_id for output in outputs.values() if output.finish_reason == "length" or output.room}
+        groups: dict[tuple[str, bool], list[PlannedOutput]] = {}
+        for planned in self._planned(sets, [case for case in cases if case.id in ids]):
+            if (output := outputs[planned.place]).room or next_room(planned, output):
+                groups.setdefault((planned.set.name, loops(output)), []).append(planned)
+
+        def keep(longer: list[Output]) -> None:
+            if not longer[0].error:  # a server may refuse so high a limit
+                recorder.extend(longer)
+                outputs.update((output.place, output) for output in longer)
+
+        def extend(due: list[PlannedOutput]) -> None:
+            for room in ROOMS:
+                cut_off = (planned for planned in due if next_room(planned, outputs[planned.place]) == room)
+                stored, missing = self._stored_and_missing(planned.with_room(room, self.seed) for planned in cut_off)
+                for output in stored:
+                    keep([output])
+                self._generate(missing, keep)
+
+        def has_ended(planned: PlannedOutput) -> bool:
+            return outputs[planned.place].finish_reason != "length"
+
+        extend([planned for group in groups.values() for planned in group[:TRIALS]])
+        extend([planned for group in groups.values() if any(map(has_ended, group)) for planned in group[TRIALS:]])
+
+    def _stored_and_missing(self, wanted: Iterable[PlannedOutput]) -> tuple[list[Output], list[PlannedOutput]]:
+        found, missing = [], []
+        for planned in wanted:
             stored = self.cache.find(planned.task.key)
             task = replace(
                 planned.task,
@@ -115,7 +186,7 @@ class Evaluator:
         self.cache.keep(outputs)
         return outputs, missing
 
-    def _generate(self, missing: list[PlannedOutput], recorder: Recorder) -> list[Output]:
+    def _generate(self, missing: list[PlannedOutput], record: Callable[[list[Output]], None]) -> list[Output]:
         """The missing outputs are all of one model. Those with one key share a task."""
         by_key: dict[str, list[PlannedOutput]] = {}
         for planned in missing:
@@ -132,7 +203,10 @@ class Evaluator:
                     [planned.with_result(outputs[-1] if outputs else generated)], self.context
                 )
             self.cache.keep(outputs[:1])
-            recorder.add(outputs)
+            record(outputs)
+            self.context.servers.remember(
+                missing[0].set.info, task, generated, outputs[0].scores.get(self.scoring.deciding, 1)
+            )
             made.extend(outputs)
 
         if missing:
@@ -155,7 +229,7 @@ def with_model(eval_set: RunSet, context: EvalContext) -> RunSet:
         backend.check(eval_set.parameters | eval_set.constraint)
     except RequestError as error:
         raise error.within(f"set {eval_set.name!r}") from None
-    return eval_set.model_copy(update={"info": backend.info, "origin": backend.origin})
+    return eval_set.model_copy(update={"info": context.servers.identified(backend), "origin": backend.origin})
 
 
 def _shared_task(alike: list[PlannedOutput]) -> Task:

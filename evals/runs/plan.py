@@ -1,12 +1,14 @@
 """From a spec to a plan: its data is read, its sets are complete and its scorers are chosen. No model is loaded yet."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from math import inf
 from pathlib import Path
 
 from evals.datasets import BUILT_IN_SETS, PromptSet, ReadOptions, promptfoo, read_cases
 from evals.datasets.choices import reference_under
+from evals.datasets.clusters import clusters_of
 from evals.datasets.overlap import overlap
 from evals.datasets.shots import Shots, own_rows_needed
 from evals.datasets.text import display_name
@@ -17,7 +19,7 @@ from evals.scorers.automatic import classes_of
 from evals.types.cases import Case
 from evals.types.mapping import FieldMapping
 from evals.types.notes import Note
-from evals.types.records import Overlap, RunSet
+from evals.types.records import Manifest, Overlap, Review, RunSet
 from evals.types.sets import RECIPE_KEYS, EvalSet
 from evals.types.spec import Spec
 from handler_core.errors import RequestError
@@ -40,6 +42,18 @@ class Plan:
     mapping: FieldMapping = field(default_factory=FieldMapping)
     surveyed: list[Case] = field(default_factory=list)  # the file's cases, also past the limit
     trained: list[Case] = field(default_factory=list)  # the cases of `train`
+
+    reviews: list[Review] = field(default_factory=list)  # that a new run takes over from another
+
+    @cached_property
+    def clusters(self) -> dict[str, str]:
+        return clusters_of(self.cases, [eval_set.template for eval_set in self.sets], self.spec.cluster)
+
+    def with_searched(self, identities: Container[str]) -> "Plan":
+        """Mark the rows on which a search chose one of the sets, and all others of their clusters."""
+        searched = {self.clusters[case.id] for case in self.cases if case.row_identity in identities}
+        marks: dict[str, Overlap] = {id: "searched" for id, cluster in self.clusters.items() if cluster in searched}
+        return replace(self, train_overlap=self.train_overlap | marks)
 
     @property
     def size(self) -> int:
@@ -67,9 +81,18 @@ class Plan:
 
 
 def make_plan(
-    spec: Spec, settings: Settings, *, from_web: bool = False, added: Sequence[Case] = (), source: str | None = None
+    spec: Spec,
+    settings: Settings,
+    *,
+    from_web: bool = False,
+    added: Sequence[Case] = (),
+    source: str | None = None,
+    earlier: Manifest | None = None,
 ) -> Plan:
-    """From the web, a plan is held to the web's limits, and can name no file or code. `added` follow the data."""
+    """From the web, a plan is held to the web's limits, and can name no file or code. `added` follow the data.
+
+    Scorers that the `earlier` run chose for the same references stay.
+    """
     limits = settings.for_uploads() if from_web else settings
     data, config_notes = _data(spec.data), []
     if isinstance(data, Path) and (config := promptfoo.read_config(data, limits, may_read_files=not from_web)):
@@ -123,16 +146,28 @@ def make_plan(
         run_tests=spec.run_tests,
         own_code=not from_web,
         judge=spec.judge_set,
+        earlier=earlier if earlier and _has_same_task(earlier, spec, source or found.name, found.mapping) else None,
     )
     trained = _training_cases(spec.train, options, limits, notes) if spec.train else []
     in_training = overlap(cases, trained) if trained else {}
     mapping = found.mapping.model_copy(update={"classes": classes})
     plan = Plan(spec, source or found.name, cases, [], scoring, shots, notes, in_training, mapping, surveyed, trained)
     plan = replace(plan, sets=[plan.completed(eval_set) for eval_set in sets])
+    if spec.cluster:
+        clusters_of(cases, [], spec.cluster)  # a column that no row has is refused before a model loads
     if from_web:
         tried = [*plan.sets, *map(plan.completed, variants[len(sets) :])]
         web_limits.check_prompts(cases, tried, scoring, spec.repeats, settings)
     return plan
+
+
+def _has_same_task(earlier: Manifest, spec: Spec, source: str, mapping: FieldMapping) -> bool:
+    before = earlier.source, bool(earlier.spec.get("run_tests")), bool(earlier.judge)
+    has_same_references = earlier.mapping.answer_paths == mapping.answer_paths or not mapping.stated.keys() - {
+        "classes"
+    }
+    had_references = next(iter(earlier.scores.values())).evidence != "faults"
+    return before == (source, spec.run_tests, bool(spec.judge)) and has_same_references and had_references
 
 
 def _with_prompts(spec: Spec, prompts: dict[str, dict[str, str]]) -> Spec:

@@ -13,10 +13,12 @@ from handler_core.errors import HandlerError, RequestError
 
 
 def rescore(spec: Spec, context: EvalContext) -> None:
-    """Of the spec, only the scorers and the judge count."""
+    """Score the stored outputs again, by the spec's scorers and judge. Without scorers, the run's own stay."""
     folder = context.folder
     with folder.locked():
         manifest, cases = folder.manifest(), folder.cases()
+        is_new_choice = bool(spec.scorers) or spec.run_tests or bool(spec.judge) != bool(manifest.judge)
+        spec = spec.model_copy(update={"scorers": spec.scorers or stored_scorers(folder)})
         # As in the plan, where checkpoints get the loss beside the scorers that were named.
         has_loss = manifest.compares_checkpoints and "loss" in manifest.scores
         scoring = Scoring.choose(
@@ -26,6 +28,7 @@ def rescore(spec: Spec, context: EvalContext) -> None:
             run_tests=spec.run_tests,
             own_code=True,
             judge=spec.judge_set,
+            earlier=None if is_new_choice else manifest,
         )
         keys, reviews = {case.id: case.key for case in cases}, folder.reviews()
         by_id = {case.id: case.reviewed(reviews.get(keys[case.id])) for case in cases}
@@ -77,7 +80,7 @@ def review(context: EvalContext, case_id: str, references: list[str] | None) -> 
         folder.append(folder.reviews_file, Review(case_id=case_id, case_key=case.key, references=references))
     if case.reviewed(references) == case.reviewed(before):
         return
-    spec = Spec(data=[], scorers=[*stored_scorers(folder)], judge=folder.manifest().judge or None)
+    spec = Spec(data=[], judge=folder.manifest().judge or None)
     undo = partial(folder.append, folder.reviews_file, Review(case_id=case_id, case_key=case.key, references=before))
     earlier_errors = _score_errors(folder, case_id)
     try:

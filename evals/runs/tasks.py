@@ -1,7 +1,7 @@
 """Which outputs a run consists of, the key of each, and the order in which to make them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -12,7 +12,7 @@ from evals.runs.constraints import constraint_for_row
 from evals.scorers import Sample
 from evals.types.cases import Case, digest
 from evals.types.notes import Note
-from evals.types.outputs import Generated, Output
+from evals.types.outputs import Generated, Output, Place
 from evals.types.records import RunSet
 from evals.types.sets import EvalSet
 from evals.types.tasks import Task
@@ -34,10 +34,20 @@ class PlannedOutput:
     set: RunSet
     repeat: int
     task: Task
+    room: int | None = None
+
+    @property
+    def place(self) -> Place:
+        return self.case.id, self.set.name, self.repeat
+
+    def with_room(self, room: int, run_seed: int) -> "PlannedOutput":
+        """Return the same output under a higher token limit."""
+        *_, task = _tasks(self.case, self.set, self.set.recipe, self.repeat + 1, run_seed, room)
+        return replace(self, task=task, room=room)
 
     def with_result(self, generated: Generated) -> Sample:
         place = {"case_id": self.case.id, "case_key": self.case_key, "set": self.set.name, "repeat": self.repeat}
-        identity = {"key": self.task.key, "seed": self.task.parameters["seed"]}
+        identity = {"key": self.task.key, "seed": self.task.parameters["seed"], "room": self.room}
         return Sample(Output.model_validate(dict(generated) | place | identity), self.case, self.set)
 
 
@@ -71,10 +81,18 @@ def planned_outputs(cases: list[Case], sets: list[RunSet], repeats: int, seed: i
 
 
 def parameters_of(case: Case, eval_set: RunSet) -> dict[str, Any]:
-    return merge(case.parameters, eval_set.parameters, constraint_for_row(eval_set, case))
+    return merge(eval_set.unstated, case.parameters, eval_set.parameters, constraint_for_row(eval_set, case))
 
 
-def _tasks(case: Case, eval_set: RunSet, recipe: Recipe, repeats: int, run_seed: int) -> Iterator[Task]:
+def has_stated_limit(case: Case, eval_set: RunSet) -> bool:
+    """Whether the user has said where this reply is cut off."""
+    layers = case.parameters, eval_set.parameters, eval_set.origin.profile.get("parameters", {})
+    return any(layer.get(name) for layer in layers for name in ("max_new_tokens", "max_length", "ignore_eos"))
+
+
+def _tasks(
+    case: Case, eval_set: RunSet, recipe: Recipe, repeats: int, run_seed: int, room: int | None = None
+) -> Iterator[Task]:
     """One for each repeat. Keys are the same in every format, so that a stored output is always found again."""
     model = eval_set.info
     assert model
@@ -85,7 +103,8 @@ def _tasks(case: Case, eval_set: RunSet, recipe: Recipe, repeats: int, run_seed:
         text = None if value is None else answer_of(value) if is_message(value) else as_prose(value)
         yield from [Task(digest("replies", text), case.id, "", {"seed": 0}, stored_reply=text)] * repeats
         return
-    parameters = parameters_of(case, eval_set) | {"n": 1}
+    parameters = parameters_of(case, eval_set) | {"n": 1} | ({"max_new_tokens": room} if room else {})
+    unstated = frozenset({*parameters, "seed"} - {*case.parameters, *eval_set.parameters, *eval_set.constraint})
     params = resolve(model.defaults, parameters)
     adapter = params.adapter or model.default_adapter or BASE
     without_effect = {"seed", "adapter", "logprobs"}
@@ -109,7 +128,7 @@ def _tasks(case: Case, eval_set: RunSet, recipe: Recipe, repeats: int, run_seed:
     for repeat in range(repeats):
         seed = _seed(case, eval_set, repeat, run_seed)
         key = work if params.greedy else digest(work, seed)
-        yield Task(key, case.id, prompt, parameters | {"seed": seed}, follow_ups)
+        yield Task(key, case.id, prompt, parameters | {"seed": seed}, follow_ups, unstated=unstated)
 
 
 def _seed(case: Case, eval_set: EvalSet, repeat: int, run_seed: int) -> int:

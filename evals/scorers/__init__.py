@@ -14,7 +14,7 @@ from evals.scorers.types import Sample, Score, Scorer, TurnScorer
 from evals.types.cases import Case, digest
 from evals.types.notes import Note
 from evals.types.outputs import Output
-from evals.types.records import RunSet, ScoreInfo
+from evals.types.records import Manifest, RunSet, ScoreInfo
 from evals.types.sets import EvalSet
 from evals.types.tasks import Continuation
 from handler_core.errors import RequestError
@@ -30,6 +30,7 @@ class Scoring:
     scorers: dict[str, Scorer]  # by the name of their score; the first decides
     version: str
     notes: list[Note]
+    automatic: Sequence[str] = ()  # the scorers that were chosen from the data
 
     @classmethod
     def choose(
@@ -42,16 +43,24 @@ class Scoring:
         run_tests: bool = False,
         own_code: bool = False,
         judge: EvalSet | None = None,
+        earlier: Manifest | None = None,
     ) -> Self:
         """The web may pass neither `run_tests` nor `own_code`: both run code.
 
         `surveyed` and `classes` are the whole file's, where `cases` are only a part of it.
+        What the `earlier` run chose from the data is not chosen anew.
         """
-        notes = []
+        notes: list[Note] = []
+        chosen: list[str] = []
         if not specs or AUTO in specs:
-            chosen, note = automatic.choose([*surveyed] or cases, classes, run_tests=run_tests, has_judge=bool(judge))
+            if earlier and (chosen := [name for name, info in earlier.scores.items() if info.is_automatic]):
+                notes += [note for note in earlier.notes if note.kind == "scoring"]
+            else:
+                chosen, note = automatic.choose(
+                    [*surveyed] or cases, classes, run_tests=run_tests, has_judge=bool(judge)
+                )
+                notes.append(note)
             specs = [name for spec in specs or [AUTO] for name in (chosen if spec == AUTO else [spec])]
-            notes.append(note)
         elif run_tests and TESTS not in specs:
             specs = [*specs, TESTS]
 
@@ -70,11 +79,14 @@ class Scoring:
         version = digest(_VERSION, [(name, scorer.version) for name, scorer in scorers.items()])
         if cls(scorers, version, notes).needs_text and CLEAN not in specs:
             scorers[_free_name(CLEAN, scorers)] = CleanScorer()
-        return cls(scorers, version, notes)
+        return cls(scorers, version, notes, chosen)
 
     @property
     def infos(self) -> dict[str, ScoreInfo]:
-        return {name: scorer.info for name, scorer in self.scorers.items()}
+        return {
+            name: scorer.info.model_copy(update={"is_automatic": name in self.automatic})
+            for name, scorer in self.scorers.items()
+        }
 
     @property
     def deciding(self) -> str:

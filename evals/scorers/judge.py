@@ -130,7 +130,7 @@ def _reply(sample: Sample) -> str:
 def weights_of(judge: EvalSet, context: EvalContext) -> tuple[str | None, ...]:
     """All about the judge that decides its answers. This loads it."""
     context.raise_if_stopped()
-    info = context.backends.open(judge).info
+    info = context.servers.identified(context.backends.open(judge))
     if not info.template:
         raise RequestError(f"{info.model} has no chat template. Name a model that follows instructions.", "judge")
     return info.model, info.revision, info.precision, info.adapters.get(info.default_adapter or BASE)
@@ -154,6 +154,7 @@ def ask(
         if verdict := question.read(generated):
             verdicts[question] = judgement = Judgement(key=task.key, probability=verdict[0], from_text=verdict[1])
             context.keep_judgement(judgement)
+            context.servers.remember(context.backends.open(model).info, task, generated)
         elif generated.finish_reason != "length" or task.parameters["max_new_tokens"] == _LONG_REPLY:
             verdicts[question] = RequestError(
                 generated.error or f"the judge gave no verdict, but {quoted(generated.text)}"

@@ -1,6 +1,5 @@
 """From a scorer's name, or a user's function, to a scorer that fits the cases."""
 
-import hashlib
 import re
 import runpy
 import secrets
@@ -89,8 +88,8 @@ def load(
     own_code: bool = False,
     judge: EvalSet | None = None,
 ) -> Scorer:
-    if not isinstance(spec, str):  # it may have been redefined, so its scores are never reused
-        return TurnScorer(function_name(spec), _UNKNOWN, _with_row(spec), version=secrets.token_hex(8))
+    if not isinstance(spec, str):
+        return _own_scorer(function_name(spec), spec)
     if own_code and (in_file := _OWN_FUNCTION.fullmatch(spec)):
         return _from_file(Path(in_file[1]), in_file[2])
     name, colon, argument = spec.partition(":")
@@ -201,7 +200,12 @@ def _from_file(file: Path, name: str) -> Scorer:
         function = runpy.run_path(str(file))[name]
     except Exception as error:
         raise RequestError(f"cannot load {name} from {file}: {error!r}", "scorer") from None
-    return TurnScorer(name, _UNKNOWN, _with_row(function), version=hashlib.sha256(file.read_bytes()).hexdigest())
+    return _own_scorer(name, function)
+
+
+def _own_scorer(name: str, function: Callable[..., Any]) -> Scorer:
+    """Anything that it imports or reads may have changed, so its scores are never reused."""
+    return TurnScorer(name, _UNKNOWN, _with_row(function), version=secrets.token_hex(8))
 
 
 def _with_row(function: Callable[..., Any]) -> ScoreFunction:

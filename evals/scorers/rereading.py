@@ -54,6 +54,7 @@ class RereadingScorer(Scorer):
         def keep(task: Task, generated: Generated) -> None:
             if not generated.error:
                 context.keep_judgement(Judgement(key=task.key, probability=0, text=generated.turns[-1].answer))
+                context.servers.remember(context.backends.open(self.judge).info, task, generated)
 
         tasks = [
             Task(key, key, Chat([{"role": "user", "content": question}]), _PARAMETERS)

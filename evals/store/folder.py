@@ -14,14 +14,17 @@ from typing import Any, TypeVar
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from evals.store.migration import upgraded_manifest, upgraded_output
+from evals.store.migration import searched_rows, upgraded_manifest, upgraded_output
 from evals.types.cases import Case
 from evals.types.outputs import Output
-from evals.types.records import FORMAT_VERSION, Judgement, Manifest, Review, Vote
+from evals.types.records import FORMAT_VERSION, TUNED, Judgement, Manifest, Review, Server, Vote
 from handler_core.errors import HandlerError, RequestError
 
 Record = TypeVar("Record", bound=BaseModel)
 _JSON_OBJECT = TypeAdapter(dict[str, Any])
+
+
+_SERVERS = TypeAdapter(dict[str, Server])
 
 
 class StorageError(HandlerError):
@@ -42,6 +45,13 @@ class RunFolder:
         self.tuning_file = path / "tuning.json"
         self.tuning_cases_file = path / "tuning-cases.jsonl"  # all of them; cases.jsonl has those that were held back
 
+        self.servers_file = path / "servers.json"
+        self.store_files = [file for file in vars(self).values() if file != path]
+        self.report_file = path / "report.html"
+        self.csv_file = path / "results.csv"
+        self.preferences_file = path / "preferences.jsonl"
+        self.files = [*self.store_files, self.report_file, self.csv_file, self.preferences_file]
+
     @property
     def exists(self) -> bool:
         return self._current(self.manifest_file).is_file()
@@ -53,9 +63,14 @@ class RunFolder:
             fields = json.loads(self._current(self.manifest_file).read_bytes())
             if fields["format_version"] > FORMAT_VERSION:
                 raise StorageError(f"{self.path.name} was written by a newer Handler Lab. Upgrade to open it.")
-            return Manifest.model_validate(upgraded_manifest(fields))
+            manifest = Manifest.model_validate(upgraded_manifest(fields))
         except (ValueError, KeyError, TypeError):
             raise StorageError(f"{self.path.name}/manifest.json is damaged, or is not ours.") from None
+        for eval_set in manifest.sets if manifest.format_version < 4 and manifest.spec.get("tune") else ():
+            if eval_set.name == TUNED:
+                searched = searched_rows([*_read(self.tuning_cases_file, Case.model_validate_json)], self.cases())
+                manifest.sets[manifest.sets.index(eval_set)] = eval_set.model_copy(update={"chosen_on": searched})
+        return manifest
 
     def cases(self) -> list[Case]:
         return list(_read(self._current(self.cases_file), Case.model_validate_json))
@@ -70,7 +85,9 @@ class RunFolder:
         return list(_read(self.all_cases_file, Case.model_validate_json))
 
     def outputs(self) -> list[Output]:
-        return list(_read(self._current(self.results_file), _output))
+        """A reply that was given more room has two lines, of which the last counts."""
+        outputs = _read(self._current(self.results_file), _output)
+        return [*{output.place: output for output in outputs}.values()]
 
     def spare_outputs(self) -> list[Output]:
         return list(_read(self._current(self.spare_file), _output))
@@ -89,13 +106,40 @@ class RunFolder:
     def judgements(self) -> list[Judgement]:
         return list(_read(self.judgements_file, Judgement.model_validate_json))
 
+    def servers(self) -> dict[str, Server]:
+        try:
+            return _SERVERS.validate_json(self.servers_file.read_bytes())
+        except (OSError, ValidationError):  # without it, their replies are only made again
+            return {}
+
+    def write_servers(self, servers: dict[str, Server]) -> None:
+        self.replace(self.servers_file, [_SERVERS.dump_json(servers, indent=2).decode(), "\n"])
+
+    def move_to(self, target: "RunFolder") -> None:
+        """Move the run's own files, and no other that lies beside them."""
+        with self.locked(), explained(target.path):
+            target.path.mkdir()
+            for file in filter(Path.exists, self.files):
+                file.rename(target.path / file.name)
+
+    def delete(self) -> None:
+        """Remove the run's own files, and the folder unless it holds others."""
+        with self.locked(), explained(self.path):
+            for file in (*self.files, self.path / ".lock"):
+                file.unlink(missing_ok=True)
+            if not any(self.path.iterdir()):
+                self.path.rmdir()
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The right to write. The system takes it back from a process that is killed."""
         if self.exists:
             self.manifest()
-        elif taken := [file.name for file in (self.cases_file, self.results_file) if file.exists()]:
-            raise StorageError(f"{self.path.name} is not a run folder, and its {taken[0]} would be overwritten.")
+        elif taken := [file.name for file in self.files if file.exists()]:
+            raise StorageError(
+                f"{self.path.resolve().name} is not a run folder, and its {taken[0]} would be overwritten. "
+                "Choose another folder."
+            )
         lock = FileLock(self.path / ".lock", timeout=0)
         with explained(self.path):
             self.path.mkdir(parents=True, exist_ok=True)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from evals.types.cases import Case
 from evals.types.outputs import Output, Turn
 from evals.types.records import TUNED, Manifest, Phase, RunState
 from evals.types.sets import EvalSet
@@ -24,7 +25,15 @@ _UNPARSED_TURNS = "An earlier release kept the reasoning in this output's earlie
 def upgraded_manifest(fields: dict[str, Any]) -> dict[str, Any]:
     if fields["format_version"] == 1:
         fields = _from_format_1(fields)
-    return _from_format_2(fields) if fields["format_version"] <= 2 else fields
+    if fields["format_version"] <= 2:
+        fields = _from_format_2(fields)
+    return _from_format_3(fields) if fields["format_version"] <= 3 else fields
+
+
+def searched_rows(all_cases: list[Case], held_back: list[Case]) -> list[str]:
+    """Before format 4, a tuned set did not record the rows that chose it."""
+    held = {case.row_identity for case in held_back}
+    return [case.row_identity for case in all_cases if case.row_identity not in held]
 
 
 def upgraded_output(fields: dict[str, Any]) -> dict[str, Any]:
@@ -56,6 +65,18 @@ def inferred_state(manifest: Manifest, outputs: list[Output]) -> RunState:
         named = (eval_set for eval_set in manifest.sets if eval_set.name in manifest.spec.get("sets", ()))
         phases["forgetting"] = all(eval_set.checkpoint for eval_set in named)
     return RunState(phases=phases)
+
+
+def _from_format_3(old: dict[str, Any]) -> dict[str, Any]:
+    """It did not say which scorers were chosen from the data."""
+    specs = old["spec"].get("scorers") or ["auto"]
+    stated = {part for spec in specs for part in spec.split(":")} | {"clean", "clean (built in)", "pairwise", "loss"}
+    first = next(iter(old["scores"]), "")
+
+    def is_automatic(name: str) -> bool:
+        return "auto" in specs and ((name == first and specs[0] == "auto") or name.partition(":")[0] not in stated)
+
+    return old | {"scores": {name: info | {"is_automatic": is_automatic(name)} for name, info in old["scores"].items()}}
 
 
 def _from_format_2(old: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Searches the whole recipe, one part after another. Each time, some changes race the best so far."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
@@ -106,8 +107,14 @@ class RecipeSearch:
                 if self._evaluate(candidate, rows)
             }
             ranked = sorted(scores, key=lambda candidate: -fmean(scores[candidate]))
-            close = [candidate for candidate in ranked if not _is_behind(scores[candidate], scores[ranked[0]])]
+            close = [candidate for candidate in ranked if not self._is_behind(scores[candidate], scores[ranked[0]])]
             alive = [*dict.fromkeys([*leaders, *close[: 3 if stage else 4]])]
+
+    def _is_behind(self, scores: list[float], best: list[float]) -> bool:
+        gaps: dict[str, float] = defaultdict(float)
+        for case, of_best, own in zip(self._rows, best, scores, strict=False):
+            gaps[self._plan.clusters[case.id]] += of_best - own
+        return sum(gaps.values()) > _BEHIND * math.hypot(*gaps.values())
 
     def _evaluate(self, candidate: Candidate, rows: int) -> bool:
         """False where the model or the budget does not allow it."""
@@ -164,8 +171,3 @@ class RecipeSearch:
             hint = Hint("Allow a longer search", option, (2 * getattr(self._options, option),))
             claim = "The budget ended the search before all candidates were tried."
             self._plan.notes.append(Note(claim, hint, "budget"))
-
-
-def _is_behind(scores: list[float], best: list[float]) -> bool:
-    gaps = [one - other for one, other in zip(best, scores, strict=True)]
-    return sum(gaps) > _BEHIND * math.sqrt(sum(gap * gap for gap in gaps))

@@ -10,6 +10,7 @@ from functools import partial
 
 from evals.analysis.results import Results
 from evals.analysis.verdicts import Verdict, within
+from evals.datasets.clusters import ONLY_EQUAL_INPUTS
 from evals.runs.plan import Plan
 from evals.runs.writer import RunWriter
 from evals.store.folder import RunFolder, case_line
@@ -19,10 +20,10 @@ from evals.strategies.recipe_search import RecipeSearch
 from evals.strategies.space import distributions
 from evals.types.cases import Case, digest
 from evals.types.notes import Note
-from evals.types.records import TUNED, RunSet
+from evals.types.records import TUNED
 from evals.types.spec import Tune
 from handler_core.errors import RequestError
-from handler_core.wording import counted
+from handler_core.wording import Hint, counted
 
 
 def tune(run: RunWriter) -> None:
@@ -31,9 +32,14 @@ def tune(run: RunWriter) -> None:
     options, notes = _with_search(run.plan, folder)
     run.plan = plan = _for_tuning(replace(run.plan, notes=[*run.plan.notes, *notes]), options)
     is_recipe = options.search == "recipe"
-    searched, held_back = halves(plan.cases, plan.spec.seed, plan.sets[0] if is_recipe else None)
+    searched, held_back = _halves(plan, without_repeats=is_recipe)
     if len(searched) + len(held_back) < MIN_CASES:
         raise RequestError(f"Tuning needs at least {MIN_CASES} prompts that differ, half of which it holds back.")
+    if (count := len({*plan.clusters.values()})) < MIN_CASES // 2:
+        raise RequestError(
+            f"Tuning holds back whole clusters, and these rows make only {count}.",
+            hint=Hint("If rows that share a passage are independent, say so", "cluster", (ONLY_EQUAL_INPUTS,)),
+        )
     if repeated := len(plan.cases) - len(searched) - len(held_back):
         plan.notes.append(Note(f"Left out for repeating an earlier prompt: {counted(repeated, 'row')}."))
 
@@ -45,7 +51,8 @@ def tune(run: RunWriter) -> None:
             store_cases()
             run.commit()
         winner, description = search.find(searched, len(held_back))
-        winner = winner.model_copy(update={"name": TUNED})
+        chosen_on = [case.row_identity for case in searched]
+        winner = winner.model_copy(update={"name": TUNED, "info": None, "chosen_on": chosen_on})
         run.state.phases["search"] = True
 
         affordable = max(int((options.budget - meter.spent) / meter.tokens_per_output / 2), MIN_CASES // 2)
@@ -69,15 +76,19 @@ def tune(run: RunWriter) -> None:
         folder.replace(folder.tuning_file, [json.dumps(record, indent=2), "\n"])
 
 
-def halves(cases: list[Case], seed: int, baseline: RunSet | None) -> tuple[list[Case], list[Case]]:
-    """Those that are searched on, and those that are held back. Each prompt of `baseline` is in only one of them."""
-    if baseline:
-        first: dict[str, Case] = {}
-        for case in cases:
-            first.setdefault(digest(case.under(baseline.recipe).transcript, case.tools), case)
-        cases = [*first.values()]
-    shuffled = random.Random(seed).sample(cases, len(cases))
-    return shuffled[: len(cases) // 2], shuffled[len(cases) // 2 :]
+def _halves(plan: Plan, *, without_repeats: bool) -> tuple[list[Case], list[Case]]:
+    """Split the cases into those that are searched on and those that are held back. No cluster is in both."""
+    first: dict[str, Case] = {}
+    for case in plan.cases:
+        prompt = digest(case.under(plan.sets[0].recipe).transcript, case.tools) if without_repeats else case.id
+        first.setdefault(prompt, case)
+    shuffled = random.Random(plan.spec.seed).sample([*first.values()], len(first))
+    clusters = [*dict.fromkeys(plan.clusters[case.id] for case in shuffled)]
+    searched = {*clusters[: len(clusters) // 2]}
+    return (
+        [case for case in shuffled if plan.clusters[case.id] in searched],
+        [case for case in shuffled if plan.clusters[case.id] not in searched],
+    )
 
 
 def _conclusion(verdict: Verdict, found: str, is_recipe: bool) -> str:
@@ -127,6 +138,7 @@ def _for_tuning(plan: Plan, options: Tune) -> Plan:
         raise RequestError("a tuning needs a score of each reply by itself: use judge:RUBRIC", "scorer")
     if plan.sets[0].name == TUNED:
         raise RequestError(f"The winner will be named {TUNED!r}; give the baseline another name.")
+    plan = replace(plan, train_overlap={id: how for id, how in plan.train_overlap.items() if how != "searched"})
     notes = list(plan.notes)
     if len(plan.sets) > 1:
         notes.append(Note(f"Tuning starts from {plan.sets[0].name} alone; the other sets were not run."))

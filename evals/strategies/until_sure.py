@@ -6,6 +6,7 @@ Every look depends only on the seed and the stored outputs, so a run that was st
 import math
 import random
 from collections import defaultdict
+from collections.abc import Container, Iterable
 from statistics import fmean
 
 import numpy as np
@@ -29,6 +30,7 @@ def run_until_sure(run: RunWriter) -> None:
     score = plan.scoring.deciding
     sign = plan.scoring.infos[score].sign
     cases = random.Random(spec.seed).sample(plan.cases, len(plan.cases))
+    clusters = [plan.clusters[case.id] for case in cases]
     looks = elimination.looks(len(cases))
     margin = elimination.DEFAULT_MARGIN if spec.margin is None else spec.margin
     run.sequential = standing = Sequential(max_looks=len(looks), margin=margin)
@@ -47,15 +49,17 @@ def run_until_sure(run: RunWriter) -> None:
                 continue
 
             scores = {
-                eval_set.name: sign * _per_case(run.outputs[eval_set.name], cases[:done], score) for eval_set in left
+                eval_set.name: sign
+                * _per_case(run.outputs[eval_set.name].values(), cases[:done], score, plan.train_overlap)
+                for eval_set in left
             }
-            standing.dropped |= elimination.beaten(scores, len(plan.sets), len(looks))
+            standing.dropped |= elimination.beaten(scores, len(plan.sets), len(looks), clusters[:done])
             left = [eval_set for eval_set in left if eval_set.name not in standing.dropped]
             run.progress.total = run.progress.done + len(left) * spec.repeats * (len(cases) - done)
             scores_left = {eval_set.name: scores[eval_set.name] for eval_set in left}
             if len(left) == 1:
                 standing.ending = "winner"
-            elif elimination.are_equal(scores_left, margin, len(plan.sets), len(looks)):
+            elif elimination.are_equal(scores_left, margin, len(plan.sets), len(looks), clusters[:done]):
                 standing.ending = "equal"
             elif is_out_of_budget or done == len(cases):
                 standing.ending = "budget" if is_out_of_budget else "prompts"
@@ -67,7 +71,7 @@ def run_until_sure(run: RunWriter) -> None:
 def _affordable_prompts(run: RunWriter, sets: list[RunSet]) -> int:
     """At the cost of the outputs so far. Reused ones count too, so that a resumed run repeats itself."""
     spec = run.plan.spec
-    tokens = [output.new_tokens for outputs in run.outputs.values() for output in outputs]
+    tokens = [output.new_tokens for outputs in run.outputs.values() for output in outputs.values()]
     if not (spec.budget and sum(tokens)):
         return len(run.plan.cases)
     tokens_per_prompt = fmean(tokens) * len(sets) * spec.repeats
@@ -81,9 +85,9 @@ def _affordable_prompts(run: RunWriter, sets: list[RunSet]) -> int:
     return max(0, int((spec.budget - sum(tokens)) / tokens_per_prompt))
 
 
-def _per_case(outputs: list[Output], cases: list[Case], score: str) -> np.ndarray:
+def _per_case(outputs: Iterable[Output], cases: list[Case], score: str, seen_before: Container[str]) -> np.ndarray:
     by_case = defaultdict(list)
     for output in outputs:
-        if score in output.scores:
+        if score in output.scores and output.case_id not in seen_before:
             by_case[output.case_id].append(output.scores[score])
     return np.array([fmean(by_case[case.id]) if case.id in by_case else np.nan for case in cases])

@@ -18,14 +18,15 @@ from evals.analysis.results import Results
 from evals.datasets.frames import path_or_rows
 from evals.runs.plan import make_plan
 from evals.store.folder import RunFolder
+from evals.store.guard import check_inputs
 from evals.training.batch_check import faults_in_batch
 from evals.training.host import refuse_loading_keys, unnoticed
-from evals.training.live_run import LiveRun, Metrics, metrics_of, name_at
+from evals.training.live_run import LiveRun, Metrics, folder_for, metrics_of, name_at
 from evals.training.saving import record_saved
 from evals.training.trainer_folder import last_loss
 from evals.types.notes import Note
 from evals.types.records import Checkpoint
-from evals.types.spec import Spec
+from evals.types.spec import Spec, input_files
 from handler_core.errors import HandlerError, RequestError
 from handler_core.models.live import LiveModel
 from handler_core.models.vocabulary import Vocabulary
@@ -61,6 +62,8 @@ class EvalCallback(TrainerCallback):
                 "a training's sets are its checkpoints, so give one prompt and one set of values", "sets"
             )
         spec = spec.model_copy(update={"common": spec.all_sets[0].values, "sets": {}, "grid": {}})
+        if out:
+            check_inputs(RunFolder(Path(out)), input_files(vars(spec)))
         self._plan = make_plan(spec, spec.settings())
         self._out, self._tokenizer, self._shows_scores = out, tokenizer, progress
         self._is_training = False
@@ -116,12 +119,16 @@ class EvalCallback(TrainerCallback):
         plan = replace(self._plan, notes=[*self._plan.notes, *faults])
         for note in plan.scoring.notes + plan.notes:
             _say(str(note))
-        self._run = LiveRun(plan, model, RunFolder(Path(self._out or Path(trainer.args.output_dir, "evals"))))
+        state, output_dir = trainer.state, Path(trainer.args.output_dir)
+        folder, moved = folder_for(
+            Path(self._out or output_dir / "evals"), state.global_step, state.log_history, output_dir
+        )
+        if moved:
+            _say(f"{folder.path} held another run, which is now in {moved.path}.")
+        self._run = LiveRun(plan, model, folder)
         if step := trainer.state.global_step:
             is_known = name_at(step) in (eval_set.name for eval_set in self._run.go_back_to(step))
             return metrics_of(Results(self._run.folder), name_at(step)) if is_known else {}
-        if self._run.folder.exists:
-            _say(f"This training takes the place of the run in {self._run.folder.path}, whose outputs are kept.")
         metrics = self._evaluate(trainer.state)
         if _reported(model.is_as_loaded):
             self._record_saved(BASE, model.source)

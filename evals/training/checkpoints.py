@@ -41,6 +41,7 @@ def defaults_after(earlier: Manifest | None) -> dict[str, Any]:
     if not (earlier and any(eval_set.checkpoint and eval_set.checkpoint.in_training for eval_set in earlier.sets)):
         return {"forgetting": True}
     keys = {key: earlier.spec[key] for key in ("common", "repeats", "seed", "limit", "forgetting")}
+    keys["cluster"] = earlier.spec.get("cluster")
     is_4bit = any(eval_set.info and eval_set.info.quantization == "4bit" for eval_set in earlier.sets)
     return keys | {"quantization": "4bit" if is_4bit else None}
 

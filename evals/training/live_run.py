@@ -4,6 +4,9 @@ import math
 import secrets
 from dataclasses import replace
 from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
 
 from evals.analysis.recommendation import recommend
 from evals.analysis.results import Results
@@ -13,6 +16,7 @@ from evals.runs.plan import Plan
 from evals.runs.writer import RunWriter
 from evals.store.folder import RunFolder
 from evals.strategies.everything import run_everything
+from evals.training.trainer_folder import last_loss
 from evals.types.records import Checkpoint, RunSet
 from handler_core.errors import HandlerError
 from handler_core.models.live import LiveModel
@@ -23,6 +27,33 @@ Metrics = dict[str, float]
 
 def name_at(step: int) -> str:
     return f"checkpoint-{step}" if step else BASE
+
+
+def folder_for(
+    out: Path, step: int, log_history: list[dict[str, Any]], output_dir: Path
+) -> tuple[RunFolder, RunFolder | None]:
+    """Return the run folder of a training that starts at `step`, and where another training's run was moved to."""
+    folder = RunFolder(out)
+    siblings = (RunFolder(out.resolve().with_name(f"{out.resolve().name}-{number}")) for number in count(1))
+    earlier = [folder]
+    while (free := next(siblings)).path.exists():
+        earlier.append(free)
+    if step and (own := [run for run in earlier if run.exists and _is_of_training(run, step, log_history, output_dir)]):
+        return own[0], None
+    if not folder.exists:
+        return folder, None
+    folder.move_to(free)
+    return folder, free
+
+
+def _is_of_training(folder: RunFolder, step: int, log_history: list[dict[str, Any]], output_dir: Path) -> bool:
+    """Whether the run recorded the losses that the trainer logged, or else checkpoints in the trainer's folder."""
+    sets = [each for each in folder.manifest().sets if each.checkpoint and 0 < (each.checkpoint.step or 0) <= step]
+    checkpoints = filter(None, (each.checkpoint for each in sets))
+    losses = {each.step or 0: each.training_loss for each in checkpoints if each.training_loss is not None}
+    if losses:
+        return all(last_loss(log_history, at) == loss for at, loss in losses.items())
+    return any(each.weights_path.is_relative_to(output_dir.resolve()) for each in sets)
 
 
 class LiveRun:

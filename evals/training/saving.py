@@ -19,13 +19,10 @@ def record_saved(folder: RunFolder, name: str, source: str, base: str) -> None:
         manifest, cases, outputs = folder.manifest(), folder.cases(), folder.outputs()
         live = next(eval_set for eval_set in manifest.sets if eval_set.name == name)
         saved = _as_saved(live, source, base)
-        keys = {
-            (planned.case.id, planned.repeat): planned.task.key
-            for planned in planned_outputs(cases, [saved], manifest.repeats, manifest.seed)
-        }
-        for output in outputs:
-            if output.set == name:
-                output.key = keys[output.case_id, output.repeat]
+        planned = {each.place: each for each in planned_outputs(cases, [saved], manifest.repeats, manifest.seed)}
+        for output in (output for output in outputs if output.set == name):
+            own = planned[output.place]
+            output.key = (own.with_room(output.room, manifest.seed) if output.room else own).task.key
         manifest.sets[manifest.sets.index(live)] = saved
         folder.commit(manifest, cases, outputs, folder.spare_outputs())
 

@@ -48,6 +48,7 @@ class Case(BaseModel):
     answer_schema: dict[str, Any] | None = None
     assertions: list[dict[str, Any]] = []
     columns: dict[str, Any] = {}  # the row as it was written; empty in a run of format 1
+    parent: str = ""  # equal for rows that were nested in the same row
     file_references: list[str] | None = Field(None, exclude=True)  # where a review has corrected them
 
     @model_validator(mode="after")
@@ -69,7 +70,7 @@ class Case(BaseModel):
     def as_json(self, *, with_columns: bool = False) -> dict[str, Any]:
         """As a row of a prompt file, which reads back as this case."""
         raw = {"mode": "raw"} if self.messages is None else {}
-        fields = self.model_dump(exclude_defaults=True, exclude=None if with_columns else {"columns"})
+        fields = self.model_dump(exclude_defaults=True, exclude=None if with_columns else {"columns", "parent"})
         return fields | raw | {"references": self.references}
 
     @property
@@ -129,13 +130,17 @@ class Case(BaseModel):
     @property
     def key(self) -> str:
         """Changes with anything that the case holds, but not with its place in the file."""
-        return digest(self.model_dump(exclude={"id"}, exclude_defaults=True))
+        return digest(self.model_dump(exclude={"id", "parent"}, exclude_defaults=True))
 
     @property
     def row_digest(self) -> str | None:
         """Equal for the same row in two files, however it was understood."""
         content = {field_name(name): value for name, value in self.columns.items() if field_name(name) not in ID_FIELDS}
         return digest(content) if content else None
+
+    @property
+    def row_identity(self) -> str:
+        return self.row_digest or self.key
 
     @property
     def content_digest(self) -> str | None:

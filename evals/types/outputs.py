@@ -15,6 +15,9 @@ NOT_GENERATED = "not_generated"  # the finish reason where only likelihoods were
 LOWEST_LOGPROB = -1e30  # JSON has no infinity
 
 
+Place = tuple[str, str, int]  # a case's id, a set's name and a repeat
+
+
 class Turn(BaseModel):
     """One reply of the model, in its parts. It does not repeat the prefill."""
 
@@ -69,6 +72,8 @@ class Generated(BaseModel):
     confidence: float | None = None  # the probability of the last answer, under its constraint
     warnings: list[str] = []
     error: str | None = None
+    is_too_long: bool = Field(False, exclude=True)  # the error is that the prompt does not fit the context
+    room: int | None = None  # the token limit that it got after the default one had cut it off
     first_token: dict[str, float] = Field({}, exclude=True)  # its alternatives' logprobs, where a task wants them
 
     @computed_field  # type: ignore[prop-decorator]
@@ -102,6 +107,10 @@ class Output(Generated):
     faults: list[str] = []
     score_error: str | None = None
     score_key: str = ""  # covers all that decides the scores
+
+    @property
+    def place(self) -> Place:
+        return self.case_id, self.set, self.repeat
 
     def belongs_to(self, case_key: str | None) -> bool:
         """`case_key` is that of the case with this output's id, if there is one."""

@@ -8,13 +8,15 @@ from pydantic import BaseModel, Field
 
 from evals.types.mapping import FieldMapping
 from evals.types.notes import Note
+from evals.types.outputs import Generated
 from evals.types.sets import EvalSet
 from handler_core.models.fingerprints import LIVE
 from handler_core.models.info import ModelInfo
 from handler_core.params import BASE
+from handler_core.prompts import Chat
 from handler_core.prompts.recipe import Example, Recipe
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 TUNED = "tuned"  # the name of a tuning's winner
 
 Overlap = Literal["exactly", "nearly", "searched"]  # how a test row was seen before: in training, or by a search
@@ -37,6 +39,7 @@ class Origin(BaseModel):
     """How the model was loaded, so that an export can load it the same way."""
 
     endpoint: str | None = None
+    digest: str = ""  # of a server's weights, where it tells
     adapters: dict[str, str] = {}  # name to Hub id or folder
     folders: dict[str, str] = {}  # each model, base and adapter that is a folder, to its absolute path
     profile: dict[str, Any] = {}
@@ -63,6 +66,8 @@ class RunSet(EvalSet):
     info: ModelInfo | None = None  # until its model has been loaded
     origin: Origin = Origin()
     checkpoint: Checkpoint | None = None
+    unstated: dict[str, Any] = Field({})  # the run's sampling values, where its model's own defaults differ
+    chosen_on: list[str] = Field([])  # the rows on which a search chose it
     seconds_alone: list[float] = Field([])  # of some requests, each sent with no other beside it
 
     @property
@@ -125,6 +130,7 @@ class ScoreInfo(BaseModel):
 
     evidence: Evidence
     lower_is_better: bool = False
+    is_automatic: bool = False  # it was chosen from the data
     aggregate: str = ""  # its own metrics and tables, as a key of `scorers.aggregates.AGGREGATES`
     loads_model: bool = False  # it is given in a phase of its own, once the replies are there
 
@@ -171,6 +177,25 @@ class Manifest(BaseModel):
     @property
     def compares_checkpoints(self) -> bool:
         return bool(self.spec.get("checkpoints") or self.spec.get("forgetting"))
+
+
+class ServerSample(BaseModel):
+    """A request with its reply. Asked again, it shows whether a server still has the same model."""
+
+    key: str
+    prompt: str | Chat
+    parameters: dict[str, Any]
+    unstated: frozenset[str] = frozenset()
+    reply: Generated
+    score: float = 1
+
+
+class Server(BaseModel):
+    """An entry of servers.json: the model that a server had when it was last asked."""
+
+    revision: str  # in the keys of its outputs
+    digest: str = ""  # of its weights, where it tells
+    samples: list[ServerSample] = []
 
 
 class Judgement(BaseModel):

@@ -21,6 +21,7 @@ RECIPE_KEYS = (*MODEL_KEYS, "system", "template", "shots", "prefill", "mode", "r
 CLASSES = "classes"  # in a template or a system prompt, it lists the file's classes
 _MAX_SETS = 1000
 _TEXT_VALUED = ("model", "endpoint", "system", "template", "prefill", "regex", "adapter", "replies")
+_PROSE = ("system", "template", "prefill", "regex")
 _LIST_VALUED = ("stop", "stop_strings", "choices", "avoid")
 _STRING = r'"(?:[^"\\]|\\.)*"'
 
@@ -96,8 +97,14 @@ def parse_values(text: str) -> dict[str, Any]:
             pairs[-1] += f",{part}"
         elif part.strip():
             raise RequestError(f"write parameters as name=value,name=value, not {repr(text)[:80]}")
-    named = [pair.partition("=") for pair in pairs]
-    return {name.strip(): _value(name.strip(), value) for name, _, value in named}
+    named = [(name.strip(), value) for name, _, value in (pair.partition("=") for pair in pairs)]
+    return given_once([(name, _value(name, value)) for name, value in named])
+
+
+def given_once(values: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    if twice := [name for name, uses in Counter(name for name, _ in values).items() if uses > 1]:
+        raise RequestError("is given twice; keep one", twice[0])
+    return dict(values)
 
 
 def format_values(values: Mapping[str, Any]) -> str:
@@ -110,7 +117,22 @@ def parse_axis(spec: str) -> tuple[str, list[Any]]:
     name, equals, values = (part.strip() for part in spec.partition("="))
     if not (name and equals and values):
         raise RequestError(f"write a grid as name=value,value, not {repr(spec)[:80]}")
-    return name, [_value(name, value) for value in _split(values) if value.strip()]
+    parts = _split(values)
+    if name in _PROSE and not all(_are_two_texts(*pair) for pair in pairwise(parts)):
+        one, several = (
+            ",".join(json.dumps(text.strip(), ensure_ascii=False) for text in texts) for texts in ([values], parts)
+        )
+        raise RequestError(f"a comma may be part of the text. For one text, write {one}; for several, {several}", name)
+    return name, [_value(name, value) for value in parts if value.strip()]
+
+
+def _are_two_texts(before: str, after: str) -> bool:
+    """A comma in prose follows a word or a number, or has a space after it."""
+    return (_is_quoted(before) and _is_quoted(after)) or not (before[-1:].isalnum() or after[:1].isspace())
+
+
+def _is_quoted(text: str) -> bool:
+    return bool(re.fullmatch(_STRING, text.strip()))
 
 
 def parse_grid(axes: Sequence[str]) -> dict[str, list[Any]]:

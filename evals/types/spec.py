@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -20,8 +21,12 @@ _WEB_KEYS = {
     *("sets", "grid", "common", "repeats", "seed", "scorers", "tune", *SHORTHANDS),
     *("until_sure", "margin", "budget", "judge", "checkpoints", "forgetting"),
     *("limit", "prompt_field", "reference_field", "id_field", "answer_as", "split", "skip_bad_rows"),
-    *("rows", "columns", "mapping"),
+    *("rows", "columns", "mapping", "cluster"),
 }
+
+
+_MAY_BE_URLS = ("endpoint", "model", "judge", "proposer")
+KEY_VARIABLE = "HANDLER_ENDPOINT_KEY"
 
 
 class Tune(BaseModel):
@@ -54,6 +59,7 @@ class Spec(BaseModel):
     split: str | None = None
     subset: str | None = None
     skip_bad_rows: bool = False
+    cluster: str | None = None
 
     sets: dict[str, Any] = {}
     grid: dict[str, list[Any]] = {}
@@ -98,9 +104,14 @@ class Spec(BaseModel):
             merged |= stated | {"common": common}
         _refuse_unknown(merged, {*cls.model_fields, *SHORTHANDS})
         try:
-            return cls.model_validate(merged)
+            spec = cls.model_validate(merged)
         except ValidationError as error:
             raise RequestError.from_validation(error) from None
+        layers = [vars(spec), spec.common, spec.grid, spec.tune.space if spec.tune else {}, *spec.sets.values()]
+        for layer in (layer for layer in layers if isinstance(layer, Mapping)):
+            for name in _MAY_BE_URLS:
+                _refuse_key_in_url(name, layer.get(name))
+        return spec
 
     @classmethod
     def from_web(cls, data: str | list[Any], options: Mapping[str, Any]) -> "Spec":
@@ -174,6 +185,14 @@ class Spec(BaseModel):
         return [scorers] if isinstance(scorers, str) or callable(scorers) else scorers
 
 
+def input_files(options: Mapping[str, Any]) -> list[Path]:
+    """Return the files that a spec's options name as data."""
+    layers = [options.get("common"), *(options.get("sets") or {}).values()]
+    shots = [layer.get("shots") for layer in layers if isinstance(layer, Mapping)]
+    names = [options.get("data"), options.get("train"), *shots, *(options.get("grid") or {}).get("shots", ())]
+    return [Path(path) for name in names if isinstance(name, str) for path in (name, name.rpartition(":")[0]) if path]
+
+
 def function_name(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", type(function).__name__).strip("<>")
 
@@ -185,6 +204,13 @@ def _set_of(name: str, model_or_url: str | None) -> EvalSet | None:
         return EvalSet(name=name, model=model_or_url, endpoint="")
     url, _, model = model_or_url.partition("#")
     return EvalSet(name=name, model=model or None, endpoint=url)
+
+
+def _refuse_key_in_url(name: str, value: object) -> None:
+    """A spec is stored whole, also the parts that no set uses. The error must not quote the URL either."""
+    for url in map(str, value if isinstance(value, list) else [value]):
+        if (name == "endpoint" or "://" in url) and ("?" in url or "@" in url.partition("://")[2].partition("/")[0]):
+            raise RequestError(f"give a plain http(s) URL, and its key in {KEY_VARIABLE}", name)
 
 
 def _with_text_paths(name: str, value: Any) -> Any:

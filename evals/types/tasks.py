@@ -35,6 +35,7 @@ class Task:
     keeps_token_ids: bool = False
     stored_reply: str | None = None  # of a set that takes its text from the data
     alternatives: int = 0  # of the first token, where the backend can tell them
+    unstated: frozenset[str] = frozenset()  # the parameters that are ours, and which a server may therefore refuse
 
     @property
     def needs_model(self) -> bool:

@@ -77,7 +77,18 @@ class Adapters:
     def merge(self, adapter: Adapter) -> None:
         """Add it to the model's own weights, and take all adapters out."""
         self.activate(adapter)
+        model = self._peft.get_base_model()
+        embeddings, head = (
+            _plain_layer(layer) for layer in (model.get_input_embeddings(), model.get_output_embeddings())
+        )
+        if is_tied := embeddings.weight is head.weight:  # or the update of one would be added to both
+            head.weight = torch.nn.Parameter(head.weight.detach().clone(), requires_grad=False)
         self._peft.merge_and_unload(adapter_names=[adapter.peft_name])
+        embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+        if is_tied:
+            stays_tied = torch.equal(embeddings.weight, head.weight)
+            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = stays_tied
+            head.weight = embeddings.weight if stays_tied else head.weight
 
     def _switch(self, adapter: Adapter | None) -> None:
         # peft's set_adapter also rewrites requires_grad on every weight: too slow to do between two passes.
@@ -160,6 +171,12 @@ class Adapters:
                 self._change_base(f"it would overwrite the base model's {key}")
             kept[key] = saved
         return kept
+
+
+def _plain_layer(layer: Any) -> Any:
+    """Return the model's own layer, which peft may have wrapped."""
+    layer = getattr(layer, "original_module", layer)
+    return getattr(layer, "base_layer", layer)
 
 
 def _unwrapped(key: str) -> str:

@@ -1,6 +1,8 @@
 """From an input to the prompt that is sent. An eval and the exported handler both call `render`."""
 
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -8,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from handler_core.errors import RequestError
 from handler_core.prompts import Chat
-from handler_core.prompts.fields import fill
+from handler_core.prompts.fields import field_name, fields_in, fill
 from handler_core.prompts.messages import Message
 from handler_core.wording import list_names
 
@@ -30,6 +32,7 @@ class Recipe(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     system: str | None = None
+    default_system: str | None = None  # for an input without a system prompt
     template: str | None = None
     examples: list[Example] = []
     prefill: str | None = None
@@ -58,6 +61,8 @@ def render(source: Input, recipe: Recipe) -> str | Chat:
         raise RequestError(f"has no prompt, and there is no template to make one of {list_names(source.fields)}")
     if recipe.system is not None:
         messages = with_system(messages, recipe.system)
+    elif recipe.default_system and messages[0]["role"] != "system":
+        messages = with_system(messages, recipe.default_system)
     prefill = source.chat.prefill if recipe.prefill is None else recipe.prefill
     start = next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
     is_raw = (recipe.mode or source.mode) == "raw"
@@ -66,6 +71,17 @@ def render(source: Input, recipe: Recipe) -> str | Chat:
     if is_raw:
         return "\n\n".join(message["content"] for message in messages) + prefill
     return Chat(messages, prefill, source.chat.tools)
+
+
+def fields_of_message(template: str, message: str) -> Mapping[str, Any]:
+    """Return what a message gives a template: a JSON object fills any, and other text one of a single field."""
+    names = fields_in(template)
+    with suppress(ValueError, RecursionError):
+        if isinstance(fields := json.loads(message), dict) and {*names} <= {*map(field_name, fields)}:
+            return fields
+    if len(names) > 1:
+        raise RequestError(f"should be a JSON object with the template's fields: {', '.join(names)}", "Message")
+    return dict.fromkeys(names, message)
 
 
 def with_system(messages: list[Message], system: str) -> list[Message]:

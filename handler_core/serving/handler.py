@@ -101,7 +101,8 @@ class HandlerCall(Call):
         """What a client should know before it uses the text."""
         remarks: dict[str, Any] = {}
         if (threshold := self.profile.abstain_below) is not None:
-            confidence = self._core.confidence(reply, given.prompt)
+            has_ended = reply.finish_reason != "length"
+            confidence = self._core.confidence(reply, given.prompt) if has_ended else None
             remarks = {"confidence": confidence, "abstain": confidence is None or confidence < threshold}
         warnings = [given.warning] if given.warning else []
         if reply.request.dropped_tokens and not reply.request.params.truncate:

@@ -100,10 +100,10 @@ def _input(item: object, profile: Profile, limits: Limits) -> Input:
     if isinstance(item, str):
         if recipe.template and len(names) != 1:
             raise RequestError(f"should be an object with the template's fields: {', '.join(names)}", "inputs")
-        return _text_input([{"role": "user", "content": item}], dict.fromkeys(names, item), profile)
+        return profile.text_input([{"role": "user", "content": item}], dict.fromkeys(names, item))
     fields = item if isinstance(item, Mapping) else {"messages": item}
     if recipe.template and "messages" not in fields:
-        return _text_input([], fields, profile)
+        return profile.text_input([], fields)
     if not isinstance(fields.get("messages"), list):
         raise RequestError("should be a string, a conversation, or a list of those", "inputs")
     chat = replace(Chat.parse(fields["messages"], limits=limits).continued(), tools=_tools(fields.get("tools")))
@@ -116,13 +116,6 @@ def _tools(tools: object) -> list[Any]:
     if not isinstance(tools or [], list):
         raise RequestError("should be a list of tool definitions", "tools")
     return tools or []  # type: ignore[return-value]
-
-
-def _text_input(messages: list[Message], fields: Mapping[str, Any], profile: Profile) -> Input:
-    if profile.string_input == "raw":
-        return Input(Chat(messages), "raw", fields)
-    system: list[Message] = [{"role": "system", "content": profile.system_prompt}] if profile.system_prompt else []
-    return Input(Chat([*system, *messages]), "chat", fields)
 
 
 def _replaced(chat: Chat, profile: Profile) -> str:

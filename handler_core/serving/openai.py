@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from handler_core.core import Core
-from handler_core.errors import HandlerError
+from handler_core.errors import HandlerError, LimitError
 from handler_core.serving import http
 from handler_core.serving.openai_calls import ChatCall, CompletionCall
 from handler_core.serving.openai_requests import model_names
@@ -44,5 +44,6 @@ def openai_routes(core: Core) -> list[Route]:
 
 def _error(error: HandlerError) -> dict[str, Any]:
     kind = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
-    details = {"type": kind.get(error.status, "invalid_request_error"), "param": error.field, "code": None}
+    details = {"type": kind.get(error.status, "invalid_request_error"), "param": error.field}
+    details["code"] = "context_length_exceeded" if isinstance(error, LimitError) and error.field == "prompt" else None
     return {"error": {"message": str(error), **details}}

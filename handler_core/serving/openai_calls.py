@@ -167,7 +167,8 @@ class CompletionCall(_OpenAiCall):
         if self.prompt_only:
             parameters["max_tokens"] = 1
         scored = options.echo and "logprobs" in parameters
-        self.requests = core.prepare_all([(prompt, parameters) for prompt in prompts], score_prompt=scored)
+        sent = prompts if options.echo or options.suffix else [*map(core.profile.with_recipe, prompts)]
+        self.requests = core.prepare_all([(prompt, parameters) for prompt in sent], score_prompt=scored)
         echoes = (
             prompt if isinstance(prompt, str) else core.vocabulary.decode(request.prompt_ids)
             for prompt, request in zip(prompts, self.requests, strict=True)

@@ -44,15 +44,17 @@ class Tools:
     def prepare(self, core: Core, chat: Chat, parameters: dict[str, Any]) -> Request:
         chat = replace(chat, tools=self.offered)
         if not self.required:
-            return core.prepare(chat, parameters)
+            return core.prepare(core.profile.with_recipe(chat), parameters)
         if chat.prefill or constraints_in(parameters):
             raise RequestError("cannot require a call beside a response format or the start of a reply", "tool_choice")
         # The grammar writes JSON, so the model's own opening tag helps only where it is trained on that.
         turn_format = core.encoder(core.prepare(chat, parameters).params.adapter).turn_format
         prefill = f"{tool_calls.OPEN}\n" if turn_format.shows_calls and turn_format.calls == CALL_TAGS else ""
+        prompt = core.profile.with_recipe(chat)
         try:
             return core.prepare(
-                replace(chat, prefill=prefill), parameters | {"json_schema": tool_calls.call_schema(self.required)}
+                replace(prompt, prefill=prefill) if isinstance(prompt, Chat) else prompt,
+                parameters | {"json_schema": tool_calls.call_schema(self.required)},
             )
         except RequestError as error:
             raise type(error)(error.message, "tools" if error.field == "json_schema" else error.field) from None

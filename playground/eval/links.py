@@ -12,6 +12,7 @@ from evals.runs.tasks import parameters_of
 from evals.types.records import RunSet
 from handler_core.core import Core
 from handler_core.errors import HandlerError
+from handler_core.params import constraints_in
 from handler_core.wording import list_names
 from playground.eval.selection import clicked_output
 from playground.eval.tab import EvalTab
@@ -20,7 +21,7 @@ from playground.tabs.base import GenerationTab
 from playground.tabs.chat import ChatTab
 from playground.tabs.completion import CompletionTab
 from playground.tabs.continuation import ContinuationTab
-from playground.widgets import Values, notice, on
+from playground.widgets import Values, notice, on, packed
 
 
 class Links:
@@ -41,7 +42,14 @@ class Links:
             added = self._data.added
             on(tab.to_eval.click, partial(self._add_exchange, tab), [*tab.inputs, added], [added, *tab.outputs])
         inputs = [*self._results.inputs, *(component for tab in playground for component in tab.inputs)]
-        outputs = [tabs, self._results.section_message, panel.presets.stored, *panel.components, chat.setup_fold]
+        outputs = [
+            tabs,
+            panel.open_tab,
+            self._results.section_message,
+            panel.presets.stored,
+            *panel.components,
+            chat.setup_fold,
+        ]
         outputs += [component for tab in playground for component in tab.outputs]
         on([self._results.sections.apply, self._results.section.apply], self._clicked, inputs, outputs)
 
@@ -98,7 +106,10 @@ class Links:
         case, chosen = results.cases[output.case_id], results.set_named(output.set)
         shown = self._parameters(chosen, chosen.info.defaults if chosen.info else {}, parameters_of(case, chosen))
         prompt = case.to_send(chosen.recipe)
-        tab = self._completion if isinstance(prompt, str) else self._continuation if prompt.prefill else self._chat
+        tab: GenerationTab = self._completion
+        if not isinstance(prompt, str):  # in Continuation, a constraint would cover the prefill too
+            is_constrained = constraints_in(parameters_of(case, chosen))
+            tab = self._continuation if prompt.prefill and not is_constrained else self._chat
         loaded = tab.apply(tab.loaded(prompt), values)
         tab.transcript(values).next_seed = output.seed
         return shown | loaded | self._select(tab)
@@ -109,4 +120,4 @@ class Links:
         return self._panel.show(*layers, {"seed": None})
 
     def _select(self, tab: GenerationTab) -> Values:
-        return {self._tabs: gr.Tabs(selected=tab.title)}
+        return {self._tabs: gr.Tabs(selected=tab.title), self._panel.open_tab: packed(tab.title)}

@@ -6,7 +6,6 @@ from typing import Any
 from evals.analysis.results import Results
 from evals.runs.plan import Plan
 from evals.store.folder import RunFolder
-from evals.strategies.tuning import halves
 from evals.types.cases import Case
 from evals.types.notes import Note
 from evals.types.records import TUNED, Manifest, Review
@@ -27,42 +26,32 @@ def mapping_after(earlier: RunFolder, prompt_field: str | None, reference_field:
 def as_rerun(plan: Plan, earlier: RunFolder) -> Plan:
     """Stored rows say neither which column was what, nor which of them were trained on, searched on or reviewed."""
     manifest, stated = earlier.manifest(), plan.spec.stated_mapping
-    cases = earlier.all_cases() if manifest.train_overlap or _is_tuned(manifest) else []  # this runs at every edit
-    seen = {_row_of(case): manifest.train_overlap[case.id] for case in cases if case.id in manifest.train_overlap}
-    if _is_tuned(manifest) and earlier.tuning_cases_file.exists():
-        is_recipe = manifest.spec["tune"].get("search") == "recipe"
-        searched, _ = halves(cases, manifest.seed, manifest.sets[0] if is_recipe else None)
-        seen |= {row: "searched" for row in map(_row_of, searched) if row not in seen}
-    if plan.spec.tune:  # it holds rows back anew
-        seen = {row: how for row, how in seen.items() if how != "searched"}
+    cases = earlier.all_cases() if manifest.train_overlap else []  # this runs at every edit
+    seen = {case.row_identity: manifest.train_overlap[case.id] for case in cases if case.id in manifest.train_overlap}
     notes = list(plan.notes)
     if decided := len(earlier.reviews()):
         kept = f"{len(carried_reviews(plan, earlier)):,} of the {counted(decided, 'decision')}"
         notes.append(Note(f"It keeps {kept} of the review of {earlier.path.name}."))
     return replace(
         plan,
+        reviews=carried_reviews(plan, earlier),
         notes=notes,
         mapping=plan.mapping if stated.prompt or stated.answer_paths else manifest.mapping,
-        train_overlap={case.id: how for case in plan.cases if seen and (how := seen.get(_row_of(case)))},
-    )
+        train_overlap={case.id: how for case in plan.cases if seen and (how := seen.get(case.row_identity))},
+    ).with_searched({row for eval_set in manifest.sets for row in eval_set.chosen_on})
 
 
 def carried_reviews(plan: Plan, earlier: RunFolder) -> list[Review]:
     """Those of rows whose references are still the ones that were reviewed, the newest last."""
     if not (reviews := earlier.reviews()):
         return []
-    old = {case.key: (_row_of(case), *case.references) for case in earlier.all_cases()}
-    new: dict[tuple[str, ...], Case] = {(_row_of(case), *case.references): case for case in plan.cases}
+    old = {case.key: (case.row_identity, *case.references) for case in earlier.all_cases()}
+    new: dict[tuple[str, ...], Case] = {(case.row_identity, *case.references): case for case in plan.cases}
     return [
         Review(case_id=case.id, case_key=case.key, references=references)
         for key, references in reviews.items()
         if (case := new.get(old.get(key, ())))
     ]
-
-
-def _row_of(case: Case) -> str:
-    """The same whichever of its columns are picked."""
-    return case.row_digest or case.key
 
 
 def rerun_notes(results: Results, name: str, model: str) -> list[str]:

@@ -9,6 +9,7 @@ import gradio as gr
 from markupsafe import Markup
 
 from evals.analysis.confidence import automation
+from evals.analysis.recommendation import set_to_ship
 from evals.analysis.results import Results
 from evals.backends import LoadedBackend
 from evals.context import EvalContext
@@ -100,7 +101,14 @@ class ResultsView:
         return {
             self.top: render("conclusion.html", **shared, conclusion=conclusion),
             self._overview: overview,
-            self.sections: render("sections.html", **shared, **tools, sections=sections, count=len(ids)),
+            self.sections: render(
+                "sections.html",
+                may_ship=recommendation_of(version, selection.score).may_ship,
+                **shared,
+                **tools,
+                sections=sections,
+                count=len(ids),
+            ),
             self.section: self._section(version, selection, selection.shown_set(leader), ids),
         }
 
@@ -135,6 +143,8 @@ class ResultsView:
     def _download(self, values: Values, click: Any) -> tuple[Path, str]:
         (results, selection), chosen = self.shown(values), self.chosen(values)[1].name
         if click.get("action") == "export":
+            if not selection.chosen:
+                set_to_ship(results, selection.score)
             return files.export(results, selection, chosen, self._settings)
         return files.download(results, selection, chosen, str(click.get("action")))
 
@@ -176,7 +186,7 @@ def _matrix(results: Results, selection: Selection, ids: list[str]) -> str:
         results=results,
         selection=selection,
         names=sorted(results.set_names, key=lambda name: name != selection.baseline)[:_MAX_SETS_SHOWN],
-        scores=results.per_case(selection.score).loc[shown],
+        scores=results.all_scores(selection.score).loc[shown],
         opened=Markup(opened or ""),
         page=page,
         pages=pages,

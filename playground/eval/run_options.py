@@ -37,6 +37,7 @@ class RunOptions:
                 )
                 self._add("repeats", gr.Number, "for-compare for-checkpoints", value=1, info="Samples of each prompt.")
                 self._add("seed", value="0", info="The same in every set.")
+                self._add("cluster", info="A column. Rows that share its value count as one.")
                 self._add("name", label="Run name", info="Empty: as the data.")
             with gr.Row(variant="compact"):
                 lines = {"max_lines": 6, "lines": 2, "scale": 3, "min_width": 280}
@@ -65,7 +66,7 @@ class RunOptions:
     def keys(self, values: Values, question: str, model: str) -> dict[str, Any]:
         """Of a spec, but for its data and sets. `model` is the one that judges."""
         given = {name: stated(values[field]) for name, field in self.fields.items()}
-        keys = {name: given[name] for name in ("scorers", "seed")}
+        keys = {name: given[name] for name in ("scorers", "seed", "cluster")}
         if _asks_a_judge(keys["scorers"] or []):
             keys["judge"] = model
         if question == TUNE:
@@ -85,6 +86,7 @@ class RunOptions:
         controls = {
             "repeats": manifest.repeats,
             "seed": str(manifest.seed),
+            "cluster": spec.get("cluster") or "",
             "scorers": [remedy["scorers"], *scorers] if "scorers" in remedy else scorers,
             "until_sure": bool(spec.get("until_sure")),
             "forgetting": bool(spec.get("forgetting") or not spec.get("checkpoints")),

@@ -117,8 +117,7 @@ class RunStore:
         return target.relative_to(self.root).as_posix()
 
     def delete(self, name: object) -> None:
-        with (folder := self.open(name)).locked(), explained(folder.path):
-            shutil.rmtree(folder.path)
+        self.open(name).delete()
 
     def check_quota(self, more_bytes: int) -> None:
         check_quota(self._settings, self.root, more_bytes)

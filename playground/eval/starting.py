@@ -9,16 +9,15 @@ from typing import Any
 
 from evals.analysis.results import Results
 from evals.runs.plan import Plan, make_plan
-from evals.store.folder import RunFolder, as_line
+from evals.store.folder import RunFolder
 from evals.types.spec import Spec
 from handler_core.core import Core
 from handler_core.errors import RequestError
 from playground.eval.jobs import EvalJob, EvalJobs
-from playground.eval.rerun import carried_reviews
 from playground.eval.run_store import RunStore
 
 _EARLIER_RUNS = 4  # on the same data, in which outputs are looked for
-_KEPT_OF_A_SPEC = ("scorers", "tune", "until_sure", "margin", "budget", "judge", "checkpoints", "forgetting")
+_KEPT_OF_A_SPEC = ("scorers", "tune", "until_sure", "margin", "budget", "judge", "checkpoints", "forgetting", "cluster")
 
 
 def start_new(jobs: EvalJobs, store: RunStore, plan: Plan, name: str, edited: RunFolder | None) -> EvalJob:
@@ -26,8 +25,6 @@ def start_new(jobs: EvalJobs, store: RunStore, plan: Plan, name: str, edited: Ru
     stem = re.sub(r"[^\w.-]+", "-", Path(plan.source).stem)[:40].strip(".-") or "run"
     folder = store.new_folder(name or (f"{stem}-tuned" if plan.spec.tune else stem))
     try:
-        if edited and (reviews := carried_reviews(plan, edited)):
-            folder.replace(folder.reviews_file, map(as_line, reviews))
         return _start(jobs, store, plan, folder, edited)
     finally:
         if not folder.exists:
@@ -55,7 +52,7 @@ def resume(core: Core, jobs: EvalJobs, store: RunStore, results: Results, budget
         keys |= {"tune": {**keys["tune"], "budget": budget}} if keys["tune"] else {"budget": budget}
     keys["sets"] = {eval_set.name: eval_set.values_on(loaded.model) for eval_set in manifest.sets}
     spec = Spec.from_web(str(results.folder.all_cases_file), keys)
-    plan = make_plan(spec, core.settings, from_web=True, source=manifest.source)
+    plan = make_plan(spec, core.settings, from_web=True, source=manifest.source, earlier=manifest)
     return _start(
         jobs,
         store,

@@ -23,6 +23,7 @@ LABELS = {
     "mode": "Send as",
     "score": "Score",
     "by": "Slice by",
+    "cluster": "Cluster by",
     "grid": "Grid",
     "repeats": "Repeats",
     "seed": "Run seed",
@@ -33,6 +34,7 @@ LABELS = {
     "budget": "Budget",
     "space": "Search these values instead",
     "to": "Export as",
+    "set": "Set",
     "prompt_budget": "Prompt budget",
     "max_new_tokens": "max_new_tokens",
 }

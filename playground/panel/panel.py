@@ -1,6 +1,7 @@
 """The parameter panel that the Chat, Completion and Continuation tabs share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from evals.types.records import RunSet
 from evals.types.sets import parse_values
 from handler_core.core import Core
 from handler_core.params import BASE, CONSTRAINTS, Params, clean, group_of, resolve
+from handler_core.prompts.recipe import Recipe
 from playground.exporting import exported
 from playground.panel.controls import Control
 from playground.panel.presets import DEFAULTS, Presets
@@ -65,7 +67,8 @@ class Panel:
         self.inputs = [*self.components, self._variants, *presets.inputs]
         with gr.Accordion("Export these values", open=False):
             self._target = gr.Radio(list(TARGETS), value="endpoint", label="Export as")
-            on_download(gr.Button("Export", size="md").click, self._export, [self._target, *self.inputs], view())
+            self.open_tab = stored("")  # whose recipe is exported
+            self._export_button, self._exported = gr.Button("Export", size="md"), view()
 
         changed = [presets.stored, self._preset, self._applied, self._message]
         applied = [*self.components, self._name, self._applied, problem]
@@ -182,8 +185,19 @@ class Panel:
             self._message: notice(f"Deleted {name}.", "info"),
         }
 
-    def _export(self, values: Values, click: object) -> tuple[Path, str]:
+    def export_with(self, recipe_of: Callable[[Values], tuple[Recipe, str]], inputs: Iterable[Any]) -> None:
+        """Wire the Export button. `recipe_of` gives the open tab's recipe, and what to say of it."""
+        inputs = [self._target, *self.inputs, *inputs]
+        on_download(self._export_button.click, partial(self._export, recipe_of), inputs, self._exported)
+
+    def _export(
+        self, recipe_of: Callable[[Values], tuple[Recipe, str]], values: Values, click: object
+    ) -> tuple[Path, str]:
+        recipe, said = recipe_of(values)
         parameters = {name: value for name, value in self.parameters(values).items() if name != "n"}
         model = {"info": self._backend.info, "origin": self._backend.origin}
-        spec = ExportSpec(RunSet.of("panel", parameters).model_copy(update=model))
-        return exported(spec, values[self._target], self._core.settings)
+        parts = {name: getattr(recipe, name) for name in ("template", "examples", "prefill", "mode")}
+        parts["system"] = recipe.default_system if recipe.system is None else recipe.system
+        spec = ExportSpec(RunSet.of("panel", parameters).model_copy(update=model | parts))
+        file, notes = exported(spec, values[self._target], self._core.settings)
+        return file, f"{said}\n{notes}"

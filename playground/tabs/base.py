@@ -14,6 +14,7 @@ from handler_core.core import Core
 from handler_core.errors import HandlerError, RequestError
 from handler_core.prompts import Chat
 from handler_core.prompts.messages import valid_text
+from handler_core.prompts.recipe import Recipe
 from handler_core.replies.reasoning import split_reasoning
 from handler_core.replies.tool_calls import as_one_text
 from playground.panel.panel import Panel
@@ -47,8 +48,14 @@ class GenerationTab:
         self.core, self.panel = core, panel
         self.fields: dict[str, Any] = {}  # the tab's own inputs
         self._actions: list[tuple[Any, Action]] = []
-        with gr.Tab(self.title, id=self.title, elem_id=self.title.lower(), render_children=True):
+        with gr.Tab(self.title, id=self.title, elem_id=self.title.lower(), render_children=True) as self.tab:
             self._state, self._press, self._snapshot = gr.State(Transcript()), gr.State(_Press()), stored({})
+            if core.profile.has_recipe:
+                view(
+                    notice(
+                        "This app puts its evaluated recipe around every input. “What the model saw” shows it.", "info"
+                    )
+                )
             self.build()
             with gr.Accordion("What the model saw", open=False):
                 self._prompt_view = view(prompt_view_html(core, None))
@@ -74,6 +81,10 @@ class GenerationTab:
 
     def loaded(self, prompt: str | Chat) -> ActionResult:
         """What puts a prompt into the tab, ready to send."""
+        raise NotImplementedError
+
+    def recipe(self, values: Values) -> Recipe:
+        """Return what the tab puts around an input."""
         raise NotImplementedError
 
     @property

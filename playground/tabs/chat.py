@@ -1,16 +1,16 @@
 """The Chat tab."""
 
-from contextlib import suppress
+from dataclasses import replace
 
 import gradio as gr
 
 from handler_core.errors import RequestError
 from handler_core.prompts import Chat
 from handler_core.prompts.fields import fields_in, fill
-from handler_core.prompts.recipe import Input, Recipe, render
+from handler_core.prompts.recipe import Input, Recipe, fields_of_message, render
 from playground.tabs.actions import ActionResult, clear, stop
 from playground.tabs.conversation import ConversationTab
-from playground.transcript.turns import Transcript, Turn
+from playground.transcript.turns import Setup, Transcript, Turn
 from playground.widgets import Values
 
 _EXAMPLES = {
@@ -52,9 +52,13 @@ class ChatTab(ConversationTab):
             )
             self.fields["prefill"] = gr.Textbox(label="Start of every reply", lines=2)
 
+    def setup(self, values: Values) -> Setup:
+        return replace(super().setup(values), prefill=values[self.fields["prefill"]] or "")
+
     def loaded(self, prompt: str | Chat) -> ActionResult:
+        assert isinstance(prompt, Chat)
         result = super().loaded(prompt)
-        result.updates |= {self.fields["template"]: "", self.fields["prefill"]: ""}
+        result.updates |= {self.fields["template"]: "", self.fields["prefill"]: prompt.prefill}
         return result
 
     def with_recipe(self, recipe: Recipe, tools: list[object]) -> ActionResult:
@@ -92,11 +96,6 @@ class ChatTab(ConversationTab):
         """As in an export, text fills a template of one field, and a JSON object fills any."""
         if not template:
             return message
-        if not (names := fields_in(template)):
+        if not fields_in(template):
             raise RequestError("has no place for the message. Write {text} in it.", "Template for each message")
-        with suppress(RequestError):
-            if isinstance(fields := self.core.settings.parse_json(message, "Message"), dict):
-                return fill(template, fields)
-        if len(names) > 1:
-            raise RequestError(f"should be a JSON object with the template's fields: {', '.join(names)}", "Message")
-        return fill(template, {names[0]: message})
+        return fill(template, fields_of_message(template, message))

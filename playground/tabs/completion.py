@@ -3,6 +3,7 @@
 import gradio as gr
 
 from handler_core.prompts import Chat
+from handler_core.prompts.fields import fields_in
 from handler_core.prompts.recipe import Input, Recipe, render
 from playground.tabs.actions import ActionResult, go_on, stop
 from playground.tabs.base import GenerationTab
@@ -46,6 +47,11 @@ class CompletionTab(GenerationTab):
         """The template's fields stay in the prompt, to be typed over."""
         given = Input(Chat([{"role": "user", "content": recipe.template or "{prompt}"}]), "raw")
         return self.loaded(render(given, recipe.model_copy(update={"template": None})))
+
+    def recipe(self, values: Values) -> Recipe:
+        """A prompt with a {field} in it is a template."""
+        text = values[self._prompt] or ""
+        return Recipe(template=text if fields_in(text) else None, mode="raw")
 
     def _complete(self, transcript: Transcript, values: Values) -> ActionResult:
         return ActionResult((Turn(RAW, values[self._prompt] or "", suffix=values[self._suffix] or ""),), generates=True)

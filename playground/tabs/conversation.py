@@ -15,6 +15,7 @@ from handler_core.core import Core
 from handler_core.errors import RequestError
 from handler_core.prompts import NO_TEMPLATE, Chat
 from handler_core.prompts.messages import Message
+from handler_core.prompts.recipe import Example, Recipe
 from handler_core.settings import Limits
 from handler_core.wording import list_names
 from playground.panel.panel import Panel
@@ -60,6 +61,18 @@ class ConversationTab(GenerationTab):
         if not isinstance(tools, list):
             raise RequestError("should be a JSON list of tool definitions", "Tools")
         return Setup(values[self.fields["system"]] or "", tools)
+
+    def recipe(self, values: Values) -> Recipe:
+        """The first exchanges that the model did not write are its examples."""
+        turns, examples = self.transcript(values).turns, []
+        for question, answer in zip(turns[::2], turns[1::2], strict=False):
+            if (question.role, answer.role) != ("user", "assistant") or answer.steps or answer.extras:
+                break
+            examples.append(Example(input=question.text, output=answer.text))
+        texts = {
+            name: values[self.fields[name]] or None for name in ("system", "template", "prefill") if name in self.fields
+        }
+        return Recipe(**texts, examples=examples, mode="chat")
 
     def loaded(self, prompt: str | Chat) -> ActionResult:
         assert isinstance(prompt, Chat)

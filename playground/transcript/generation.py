@@ -53,8 +53,15 @@ async def generate_turn(
     if seed is None:  # a turn keeps its seed, so that many short steps write what one long one would
         seed = last.steps[-1].reply.seed if last.steps else secrets.randbelow(2**31)
     fixed = {"token_healing": False} if isinstance(prompt, list) and variants["panel"].get("token_healing") else {}
-    sets = {label: {"seed": seed} | _going_on(parameters, last, core) | fixed for label, parameters in variants.items()}
-    items = [(prompt, {"logprobs": _ALTERNATIVES} | parameters) for parameters in sets.values()]
+    sets = {
+        label: {"seed": seed} | _going_on(parameters, last, setup, core) | fixed
+        for label, parameters in variants.items()
+    }
+    is_raw_text = last.role == RAW and isinstance(prompt, str) and not last.suffix
+    sent = core.profile.with_recipe(*((last.typed, last.text[len(last.typed) :]) if is_raw_text else (prompt, "")))
+    items = [
+        (prompt if last.suffix else sent, {"logprobs": _ALTERNATIVES} | parameters) for parameters in sets.values()
+    ]
     requests = await run_in_threadpool(core.prepare_all, items)
     if sum(request.params.n for request in requests) > _MAX_COLUMNS:
         raise RequestError(f"at most {_MAX_COLUMNS} replies fit side by side; the APIs and evals take more", "n")
@@ -81,10 +88,10 @@ async def generate_turn(
                 transcript.stream, transcript.error = None, ""
 
 
-def _going_on(parameters: dict[str, Any], turn: Turn, core: Core) -> dict[str, Any]:
-    """A constraint covers all of the reply so far. In raw text, that starts after what was typed."""
+def _going_on(parameters: dict[str, Any], turn: Turn, setup: Setup, core: Core) -> dict[str, Any]:
+    """A constraint covers the reply so far. As in an eval, that starts after raw text and after a recipe's prefill."""
     is_constrained = constraints_in(core.info.defaults | parameters)
-    reply = turn.text[len(turn.typed) :] if turn.role == RAW else turn.text
+    reply = turn.text[len(turn.typed) :] if turn.role == RAW else turn.text.removeprefix(setup.prefill)
     return parameters | {"constraint_prefix": reply} if is_constrained and (reply or turn.steps) else parameters
 
 

@@ -90,6 +90,8 @@ class Setup:
     system: str = ""
     tools: list[Any] = field(default_factory=list)
 
+    prefill: str = ""  # starts every reply
+
     def messages(self, turns: tuple[Turn, ...]) -> list[Message]:
         start: list[Message] = [{"role": "system", "content": self.system}] if self.system else []
         return start + [turn.message for turn in turns]

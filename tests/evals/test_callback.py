@@ -245,3 +245,19 @@ open({str(tmp_path)!r} + "/rank" + os.environ["RANK"], "w").write(json.dumps(sco
     )
     first, second = (json.loads((tmp_path / f"rank{rank}").read_text()) for rank in (0, 1))
     assert first == second and list(first) == ["0", "2", "4"]
+
+
+def test_a_second_training_keeps_the_first_ones_run_and_each_resumes_its_own(tmp_path, base):
+    def train(name, steps, rate, **options):
+        callback = evals.EvalCallback(ROWS, common=COMMON, out=tmp_path / "run")
+        trainer_of(model_of(base), tmp_path / name, callback, max_steps=steps, learning_rate=rate).train(**options)
+
+    def steps(name):
+        return list(evals.load_run(tmp_path / name).summary["step"])
+
+    train("first", 4, 0.02)
+    first = evals.load_run(tmp_path / "run").summary
+    train("second", 2, 0.05)
+    assert evals.load_run(tmp_path / "run-1").summary.equals(first) and steps("run") == [0, 2]
+    train("first", 6, 0.02, resume_from_checkpoint=True)
+    assert (steps("run-1"), steps("run")) == ([0, 2, 4, 6], [0, 2])

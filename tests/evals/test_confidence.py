@@ -58,7 +58,9 @@ def test_the_promised_accuracy_fails_at_most_5_times_in_100(rows, best, slope):
     rng, broken, covered = np.random.default_rng(0), 0, 0
     for _ in range(200):
         confidences = np.sort(rng.random(rows))[::-1]
-        if count := certified_count(Ranking(confidences, rng.random(rows) < best - slope * (1 - confidences)), 0.95):
+        if count := certified_count(
+            Ranking(confidences, rng.random(rows) < best - slope * (1 - confidences), np.arange(rows)), 0.95
+        ):
             broken += best - slope * (1 - confidences[count - 1]) / 2 < 0.95
             covered += count / rows
     assert broken <= 10 and (covered / 200 > 0.25 or (rows, best) != (2000, 1))
@@ -112,7 +114,10 @@ def test_an_exported_handler_abstains_below_the_threshold(tmp_path, tiny_dir):
     ]
     evals.evaluate(labelled, model=tiny_dir, common=common, scorers="exact", out=tmp_path / "run", progress=False)
     threshold = reported(tmp_path / "run", "--accuracy", 0.7)["automation"]["threshold"]
-    assert cli("export", tmp_path / "run", "--accuracy", 0.7, "--out", tmp_path / "ship").exit_code == 0
+    assert (
+        cli("export", tmp_path / "run", "--set", "default", "--accuracy", 0.7, "--out", tmp_path / "ship").exit_code
+        == 0
+    )
     replies = runpy.run_path(str(tmp_path / "ship/handler.py"))["EndpointHandler"](str(tmp_path / "ship"))(
         {"inputs": rows}
     )

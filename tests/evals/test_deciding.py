@@ -69,7 +69,13 @@ def test_picking_the_best_of_equal_sets_does_not_inflate_the_claim(sets, studies
         results = SimpleNamespace(
             per_case=lambda score, table=table: table, sign=lambda score: 1, max_looks=1, texts=table
         )
-        results.manifest, results.set_names, results.metrics = SimpleNamespace(sequential=None), list(table), {}
+        results.manifest, results.set_names = SimpleNamespace(sequential=None, train_overlap={}), list(table)
+        results.metrics, results.outputs, results.unseen, results.clusters = (
+            {},
+            [],
+            table.index,
+            table.index.to_series(),
+        )
         results.failures = lambda score, table=table: table * 0
         standings, best = Standings(results, "exact"), table.mean().idxmax()
         claims += any(standings.beats(best, other) for other in table)

@@ -6,7 +6,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from evals.backends import http
 from evals.backends.endpoint import EndpointBackend
 from evals.backends.local import LocalBackend
 from evals.types.cases import Case, FollowUp
@@ -14,11 +13,6 @@ from handler_core.errors import HandlerError, RequestError
 from tests.evals.fakes import questions, run_into, texts
 from tests.helpers import served, user
 from tests.models import tiny_core
-
-
-@pytest.fixture(autouse=True)
-def short_waits(monkeypatch):
-    monkeypatch.setattr(http, "_WAITS", (0.01,) * 3)
 
 
 @contextmanager

@@ -315,7 +315,7 @@ def test_constrain_holds_a_reply_to_what_the_file_allows(rows, options, constrai
 
 def test_an_export_has_the_classes_and_the_constraint(tmp_path):
     run(tmp_path / "run", lambda task: "tech", TICKETS, constrain=True, template="{text}: {classes}?")
-    assert cli("export", tmp_path / "run", "--out", tmp_path / "out").exit_code == 0
+    assert cli("export", tmp_path / "run", "--set", "default", "--out", tmp_path / "out").exit_code == 0
     profile = json.loads((tmp_path / "out/profile.json").read_text())
     assert profile["recipe"]["template"] == "{text}: billing, shipping, tech?"
     assert profile["parameters"]["choices"] == ["billing", "shipping", "tech"]

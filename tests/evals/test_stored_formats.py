@@ -46,7 +46,7 @@ def test_a_run_opens_whole_and_resumes_without_work(folder):
     sets = "greedy:temperature=0", "warm:top_k=5,system=Hi", "old:top_k=9"
     run_into(folder.path, backend := Scripted(), questions(2), *sets)
     assert not backend.asked and len(tallies(Results(folder))) == 1
-    assert json.loads(folder.manifest_file.read_text())["format_version"] == 3
+    assert json.loads(folder.manifest_file.read_text())["format_version"] == 4
 
 
 @pytest.mark.parametrize("name", sorted(f"stored/{path.name}" for path in (HERE / "stored").iterdir()))
@@ -107,7 +107,7 @@ def test_each_kind_resumes_without_work_and_says_the_same(tmp_path, name, sets, 
     run_into(path, backend := Scripted(), RunFolder(path).cases(), *sets, **options)
     assert not backend.asked and lines(path) == before
     assert load_run(path).to_dict() | {"notes": said["notes"]} == said
-    assert json.loads((path / "manifest.json").read_text())["format_version"] == 3
+    assert json.loads((path / "manifest.json").read_text())["format_version"] == 4
 
 
 def test_texts_become_turns(tmp_path):

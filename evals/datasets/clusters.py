@@ -1,0 +1,100 @@
+"""Finds the rows that are not independent of each other. Statistics count each such cluster once."""
+
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+
+from scipy.cluster.hierarchy import DisjointSet
+
+from evals.datasets.layouts import NAMES
+from evals.datasets.paths import value_at
+from evals.types.cases import Case
+from handler_core.errors import RequestError
+from handler_core.prompts.fields import as_text, fields_in
+from handler_core.wording import list_names
+
+ONLY_EQUAL_INPUTS = "none"  # as the value of `cluster`
+_NEARLY_ALL = 0.8  # of the inputs: a parent or a context that so many share is no cluster
+_INSTRUCTION_SHARE = 0.4  # other text that so many share is an instruction, of which a file may have two
+_PASSAGE_BYTES = 100
+_SENTENCE_END = re.compile(r"(?<=[.!?:])\s|(?<=[。！？：])")
+
+
+def clusters_of(cases: Sequence[Case], templates: Sequence[str | None], column: str | None = None) -> dict[str, str]:
+    """Map each case's id to the id of the first case of its cluster. `templates` are those of the sets."""
+    fields = fields_in("\n".join(filter(None, templates)))
+    texts = {case.id: _input_texts(case, fields, has_own_prompt=not all(templates)) for case in cases}
+    inputs = {id: " ".join("\n".join(parts).casefold().split()) for id, parts in texts.items()}
+    links: list[dict[str, Hashable]] = [dict(inputs)]
+    if column != ONLY_EQUAL_INPUTS:
+        links.append(_unless_nearly_all({case.id: case.parent for case in cases}, inputs))
+        links.append(_unless_nearly_all({case.id: _context(case) for case in cases}, inputs))
+        links.append(_passages(texts, inputs))
+    if column and column != ONLY_EQUAL_INPUTS:
+        links.append(_column_values(cases, column))
+
+    clusters = DisjointSet(inputs)
+    for link in links:
+        first_with: dict[Hashable, str] = {}
+        for id, shared in link.items():
+            if shared:
+                clusters.merge(first_with.setdefault(shared, id), id)
+    first_of: dict[str, str] = {}
+    return {id: first_of.setdefault(clusters[id], id) for id in inputs}
+
+
+def _input_texts(case: Case, fields: list[str], *, has_own_prompt: bool) -> list[str]:
+    """Return the parts of a row that some set sends. A template takes the place of the last turn."""
+    turns = [message["content"] for message in case.input.chat.messages]
+    columns = [as_text(value) for name in fields if (value := case.column(name)) is not None]
+    tools = [json.dumps(case.tools)] if case.tools else []
+    later = [turn.content for turn in case.follow_ups]
+    return [*(turns if has_own_prompt or not columns else turns[:-1]), *columns, *tools, case.prefill, *later]
+
+
+def _context(case: Case) -> str:
+    """A short `input` is an operand, which unrelated rows may share."""
+    named = (case.column(name) for name in NAMES.contexts if name != "input")
+    return case.context or "\n".join(as_text(value) for value in named if value)
+
+
+def _unless_nearly_all(values: dict[str, str], inputs: dict[str, str]) -> dict[str, Hashable]:
+    holders = Counter(value for value, _ in {(value, inputs[id]) for id, value in values.items()})
+    return {id: value for id, value in values.items() if holders[value] < _NEARLY_ALL * holders.total()}
+
+
+def _passages(texts: dict[str, list[str]], inputs: dict[str, str]) -> dict[str, Hashable]:
+    """Name each row's longest passage by the inputs that share it.
+
+    Only the longest counts, or rows that each hold several retrieved passages would all become one cluster.
+    """
+    pieces = {inputs[id]: _lines_and_sentences(parts) for id, parts in texts.items()}
+    holders: dict[str, list[int]] = defaultdict(list)
+    for number, (lines, sentences) in enumerate(pieces.values()):
+        for piece in {*lines, *sentences}:
+            holders[piece].append(number)
+    most = _INSTRUCTION_SHARE * len(pieces)
+    groups = {piece: str(hash(tuple(numbers))) for piece, numbers in holders.items() if 1 < len(numbers) <= most}
+
+    longest: dict[str, str] = {}
+    for text, splits in pieces.items():
+        sizes = [Counter[str]() for _ in splits]
+        for size, split in zip(sizes, splits, strict=True):
+            for piece in filter(groups.__contains__, split):
+                size[groups[piece]] += len(piece.encode())
+        for group, size_in_bytes in (sizes[0] | sizes[1]).most_common(1):
+            longest[text] = group if size_in_bytes >= _PASSAGE_BYTES else ""
+    return {id: longest.get(text) for id, text in inputs.items()}
+
+
+def _lines_and_sentences(texts: list[str]) -> tuple[list[str], list[str]]:
+    lines = [line.strip() for text in texts for line in text.splitlines()]
+    return lines, [sentence.strip() for line in lines for sentence in _SENTENCE_END.split(line)]
+
+
+def _column_values(cases: Sequence[Case], column: str) -> dict[str, Hashable]:
+    values = {case.id: value for case in cases if (value := value_at(case.columns, column)) is not None}
+    if not values:
+        raise RequestError(f"no row has {column[:60]!r}. The first has {list_names(cases[0].columns)}.", "cluster")
+    return {id: as_text(value).strip().casefold() for id, value in values.items()}

@@ -1,0 +1,118 @@
+"""Tells whether a server still has the model whose replies a run has stored. A name is no evidence of that."""
+
+import secrets
+import threading
+from dataclasses import replace
+
+from rapidfuzz.distance import Prefix
+
+from evals.backends import Backend
+from evals.store.folder import RunFolder
+from evals.types.outputs import Generated
+from evals.types.records import Server, ServerSample
+from evals.types.tasks import Task
+from handler_core.models.info import ModelInfo
+from handler_core.params import resolve
+
+_WEAKEST, _OTHERS = 3, 2  # samples of each adapter
+_SAME_START = 200  # characters; later on, rounding parts even one model's replies
+_SAME_LOGPROB = 0.15  # nats a token
+
+
+class ServerLog:
+    """Gives each server a revision, which stays for as long as its digest or its sampled replies do."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self.known = folder.servers()
+        self._identified: dict[str, ModelInfo] = {}
+        self._was_interrupted = _is_interrupted(folder)
+
+    def identified(self, backend: Backend) -> ModelInfo:
+        """Return the backend's info, with the revision under which its outputs are stored."""
+        info, digest = backend.info, backend.origin.digest
+        if not backend.origin.endpoint:
+            return info
+        if info.model not in self._identified:
+            earlier = self.known.get(info.model)
+            doubt = self._doubt(backend, earlier) if earlier else ""
+            if earlier and not doubt:
+                earlier.digest = digest
+            else:
+                self.known[info.model] = Server(revision=digest or secrets.token_hex(6), digest=digest)
+            said = (
+                [f"{info.model} {doubt}, so none of its replies was reused. spare.jsonl keeps them."] if doubt else []
+            )
+            revision = self.known[info.model].revision
+            self._identified[info.model] = replace(info, revision=revision, warnings=[*info.warnings, *said])
+        return self._identified[info.model]
+
+    def remember(self, info: ModelInfo | None, task: Task, generated: Generated, score: float = 1) -> None:
+        if info and info.model in self._identified and self.offer(info.model, task, generated, score):
+            self._folder.write_servers(self.known)
+
+    def offer(self, model: str, task: Task, generated: Generated, score: float) -> bool:
+        """Keep the reply if it is among the most telling of that server. Returns whether it is."""
+        if generated.error or task.follow_ups:
+            return False
+        server = self.known[model]
+        sample = ServerSample(
+            key=task.key,
+            prompt=task.prompt,
+            parameters=task.parameters,
+            unstated=task.unstated,
+            reply=Generated.model_validate(dict(generated)),
+            score=score,
+        )
+        by_adapter: dict[str | None, list[ServerSample]] = {}
+        for each in [*(other for other in server.samples if other.key != task.key), sample]:
+            by_adapter.setdefault(each.parameters.get("adapter"), []).append(each)
+        server.samples = [kept for samples in by_adapter.values() for kept in _most_telling(samples)]
+        return any(kept is sample for kept in server.samples)
+
+    def _doubt(self, backend: Backend, earlier: Server) -> str:
+        """Say why the server may have changed, or nothing where its replies can be reused."""
+        if earlier.digest and backend.origin.digest:
+            return "" if earlier.digest == backend.origin.digest else "has another model than before"
+        now = _ask(backend, earlier.samples)
+        differing = [
+            sample for sample in earlier.samples if sample.key in now and not _agree(sample.reply, now[sample.key])
+        ]
+        again = _ask(backend, differing)
+        # A reply that differs each time it is asked for shows nothing.
+        if any(sample.key in again and _agree(now[sample.key], again[sample.key]) for sample in differing):
+            return "answers otherwise than before"
+        has_evidence = len(now) > len(differing)
+        return "" if has_evidence or self._was_interrupted else "is not shown to have the same model as before"
+
+
+def _is_interrupted(folder: RunFolder) -> bool:
+    manifest = folder.manifest() if folder.exists else None
+    if manifest and manifest.state and manifest.state.open_phases:
+        return True
+    has_server = manifest and any(eval_set.origin.endpoint for eval_set in manifest.sets)
+    return bool(has_server) and any(output.error for output in folder.outputs())
+
+
+def _most_telling(samples: list[ServerSample]) -> list[ServerSample]:
+    """Choose the replies that a new training would change first, some others, and that to the longest prompt."""
+    samples = [sample for sample in samples if resolve(sample.parameters).greedy] or samples
+    weakest = sorted(samples, key=lambda sample: (sample.score, sample.reply.confidence or 1, sample.key))[:_WEAKEST]
+    others = sorted((sample for sample in samples if sample not in weakest), key=lambda sample: sample.key)[:_OTHERS]
+    longest = max(samples, key=lambda sample: sample.reply.prompt_tokens)
+    return [*{sample.key: sample for sample in [*weakest, *others, longest]}.values()]
+
+
+def _ask(backend: Backend, samples: list[ServerSample]) -> dict[str, Generated]:
+    tasks = [
+        Task(sample.key, sample.key, sample.prompt, sample.parameters, unstated=sample.unstated) for sample in samples
+    ]
+    return {task.key: reply for task, reply in backend.generate(tasks, threading.Event()) if not reply.error}
+
+
+def _agree(one: Generated, other: Generated) -> bool:
+    if one.text != other.text:
+        return Prefix.similarity(one.text, other.text) >= _SAME_START
+    if one.mean_logprob is None or other.mean_logprob is None:
+        return True
+    return abs(one.mean_logprob - other.mean_logprob) <= _SAME_LOGPROB

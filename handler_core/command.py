@@ -1,0 +1,19 @@
+"""What the two command lines share."""
+
+from collections import Counter
+from typing import Any
+
+from typer.core import TyperCommand
+
+from handler_core.errors import RequestError
+
+
+class StrictCommand(TyperCommand):
+    """Refuses a flag that is given twice, of which Click would silently keep the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(args=[*args])
+        for option, uses in Counter(given).items():
+            if uses > 1 and not (option.multiple or getattr(option, "is_flag", False)):
+                raise RequestError("is given twice; keep one", option.opts[0])
+        return super().parse_args(ctx, args)
