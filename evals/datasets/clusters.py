@@ -17,7 +17,7 @@ from handler_core.wording import list_names
 ONLY_EQUAL_INPUTS = "none"  # as the value of `cluster`
 _NEARLY_ALL = 0.8  # of the inputs: a parent or a context that so many share is no cluster
 _INSTRUCTION_SHARE = 0.4  # other text that so many share is an instruction, of which a file may have two
-_PASSAGE_BYTES = 100
+_SENTENCE_BYTES, _SENTENCES_BYTES = 100, 60  # the least that make a passage
 _SENTENCE_END = re.compile(r"(?<=[.!?:])\s|(?<=[。！？：])")
 
 
@@ -79,13 +79,18 @@ def _passages(texts: dict[str, list[str]], inputs: dict[str, str]) -> dict[str, 
 
     longest: dict[str, str] = {}
     for text, splits in pieces.items():
-        sizes = [Counter[str]() for _ in splits]
-        for size, split in zip(sizes, splits, strict=True):
+        shared: dict[tuple[int, str], list[int]] = defaultdict(list)  # by split and group, the pieces' bytes
+        for number, split in enumerate(splits):
             for piece in filter(groups.__contains__, split):
-                size[groups[piece]] += len(piece.encode())
-        for group, size_in_bytes in (sizes[0] | sizes[1]).most_common(1):
-            longest[text] = group if size_in_bytes >= _PASSAGE_BYTES else ""
+                shared[number, groups[piece]].append(len(piece.encode()))
+        passages = {key: sum(sizes) for key, sizes in shared.items() if _is_passage(sizes)}
+        longest[text] = max(passages, key=passages.__getitem__)[1] if passages else ""
     return {id: longest.get(text) for id, text in inputs.items()}
+
+
+def _is_passage(sizes: list[int]) -> bool:
+    """One short sentence is more likely a greeting or an instruction."""
+    return sum(sizes) >= (_SENTENCES_BYTES if len(sizes) > 1 else _SENTENCE_BYTES)
 
 
 def _lines_and_sentences(texts: list[str]) -> tuple[list[str], list[str]]:

@@ -18,6 +18,7 @@ from evals.scorers import Sample, Scoring, runs_code
 from evals.types.outputs import Generated, Output
 from handler_core.errors import HandlerError, RequestError
 from handler_core.params import BASE, FILTERS, Params, constraints_in
+from handler_core.wording import list_names
 
 if TYPE_CHECKING:
     from evals.export.evaluated import EvaluatedModel
@@ -46,6 +47,7 @@ class Verifier:
         self._spec, self._client, self._context = spec, client, context
         self._results: Results = spec.results
         self._params, self._notes = Params.model_validate(spec.parameters), list[str]()
+        self._unsent: set[str] = set()
         outputs = [
             output
             for output in self._results.by_set[spec.chosen.name]
@@ -66,6 +68,10 @@ class Verifier:
         if self._params.greedy and all(is_same(*pair) for pair in plain):
             warning = by_lengths(plain)
             return Verification(len(plain), len(plain), None, True, [f"But: {warning.evidence}"] if warning else [])
+        if self._unsent and self._params.greedy:
+            claim = f"The set was evaluated with {list_names(sorted(self._unsent))}, which this server cannot take."
+            return Verification(sum(is_same(*pair) for pair in plain), len(plain), "sampling", False, [claim])
+
         stated = self._served({name: getattr(self._params, name) for name in _SAMPLING} | {"temperature": 0})
         rendering = self._client.rendered(self._cases[-1])
         self._client.close()
@@ -102,6 +108,7 @@ class Verifier:
             constraint = {name: self._spec.parameters[name] for name in constraints_in(self._spec.parameters)}
             row_parameters = constraint | self._spec.parameters_of(case)
             unsent = [name for name, value in row_parameters.items() if not self._client.can_send(name, value)]
+            self._unsent.update(unsent)
             self._notes += [f"This server's API cannot carry {name}, so it was not sent." for name in unsent]
             length = output.new_tokens if self._params.greedy else self._params.max_new_tokens
             sendable = {

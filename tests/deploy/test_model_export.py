@@ -81,9 +81,11 @@ def test_a_recipe_is_written_into_each_familys_template(tmp_path, family):
 def test_every_export_has_a_card_and_names_what_it_cannot_carry(tmp_path, tiny_dir, to):
     values = {"template": "{topic}: {question}", "choices": ["yes", "no"]}
     evals.evaluate(ROWS, {"s": values}, model=tiny_dir, scorers="exact", out=tmp_path / "run")
-    said, card = export(tmp_path, to), ModelCard.load(tmp_path / to / "README.md")
+    said = cli("export", tmp_path / "run", "--to", to, "--out", tmp_path / to).stdout
+    card = ModelCard.load(tmp_path / to / "README.md")
     assert card.data.eval_results[0].metric_type == "exact" and "On 8 rows" in card.text and "zebra" not in card.content
-    assert to not in ("model", "ollama") or "cannot carry: choices; this template, filled in" in said
+    lost = {"model": "cannot carry: choices; this template, filled in", "ollama": "no way to take choices"}
+    assert lost.get(to, "Exported") in said
 
 
 def test_layers_keep_the_names_that_converters_know(tmp_path):
