@@ -45,7 +45,7 @@ def serve(
     print(f"Loading {settings.model}", flush=True)
     if on_zero_gpu():
         import spaces  # noqa: F401  It must come before anything touches CUDA.
-    from evals.training.trainer_folder import with_checkpoints
+    from evals.store.trainer_folder import with_checkpoints
     from handler_core.core import Core
     from playground.server import serving
 

@@ -25,7 +25,9 @@ def main(
     workload: Annotated[list[str] | None, Option(help=f"{', '.join(WORKLOADS)}. Default: all.")] = None,
     peer: Annotated[list[str] | None, Option(help=f"{', '.join(_TRANSFORMERS)}, or none. Default: all.")] = None,
     server: Annotated[list[str] | None, Option(help="An OpenAI-compatible server, as http://HOST:PORT/v1.")] = None,
-    variant: Annotated[list[str] | None, Option(help="Ours with other settings, as int8=true,draft=ID.")] = None,
+    variant: Annotated[
+        list[str] | None, Option(help="Ours with other settings, as quantization=int8,draft=ID.")
+    ] = None,
     checkout: Annotated[list[str] | None, Option(help="A folder that holds another commit of ours.")] = None,
     clients: Annotated[int | None, Option(help="Requests at one time in the sweep. Default: all.")] = None,
     rounds: int = 3,

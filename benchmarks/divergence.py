@@ -11,7 +11,7 @@ from handler_core.settings import Settings
 @torch.inference_mode()
 def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     """Over every position of each workload's last prompt and of the 16-bit model's greedy reply to it."""
-    whole, small = (Core(Settings(model=model, int8=int8)) for int8 in (False, True))
+    whole, small = (Core(Settings(model=model, quantization=kind)) for kind in (None, "int8"))
     divergences, agreements = [], []
     for name in ("solo", "sweep", "steps"):
         prompt = load_workload(name, whole.vocabulary.tokenizer, 1).requests[-1].ids

@@ -6,10 +6,13 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from evals.types.options import CONFIG_ONLY, OPTIONS, Options
+from evals.types.spec import WEB_OPTIONS
 from handler_core.params import ALIASES, Params, group_of, valid_range
 from handler_core.profiles import PROFILES, Profile
 from handler_core.prompts.recipe import Recipe
 from handler_core.settings import DEFAULT_MODEL, Limits, Settings, variable_of
+from handler_core.wording import flag_of
 
 _GENERATED = "<!-- Written by `make docs` from the code. -->"
 _GROUPS = {
@@ -28,7 +31,7 @@ _GROUPS = {
 
 def pages() -> dict[Path, str]:
     folder = Path(__file__).parent
-    parts = {"parameters.md": _parameters(), "settings.md": _settings()}
+    parts = {"parameters.md": _parameters(), "settings.md": _settings(), "options.md": _options()}
     return {folder / name: "\n\n".join([_GENERATED, *page]) + "\n" for name, page in parts.items()}
 
 
@@ -58,6 +61,27 @@ def _parameters() -> Iterable[str]:
         (f"`{name}`", ", ".join(f"{key} {_code(value)}" for key, value in own.items())) for name, own in stated.items()
     ]
     yield _table(("Built-in profile", "What it sets"), described)
+
+
+def _options() -> Iterable[str]:
+    yield "# The options of an eval"
+    yield (
+        "`evaluate`, a `--config` file, `/evaluate` and the Eval tab take these names, beside `data` and `sets`. "
+        "The web cannot set one that names a file, a model or code, and its `judge` is the loaded model."
+    )
+    for group, names in groupby(OPTIONS, key=lambda name: OPTIONS[name].group):
+        yield f"## {group}"
+        rows = [
+            (
+                f"`{name}`",
+                "" if group == CONFIG_ONLY else f"`{flag_of(name)}`",
+                _code(default) if type(default := Options.model_fields[name].default) in (int, float) else "",
+                "Yes" if name in WEB_OPTIONS else "",
+                OPTIONS[name].help,
+            )
+            for name in names
+        ]
+        yield _table(("Name", "Flag", "Default", "From the web", "Meaning"), rows)
 
 
 def _settings() -> Iterable[str]:

@@ -1,32 +1,39 @@
 """The Python API."""
 
+import inspect
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, Protocol
 
 import pandas as pd
 from tqdm.auto import tqdm
 
-from evals.analysis.results import Results
-from evals.analysis.summary import summary_of
+from evals.analysis import Report, analyze
 from evals.backends.loader import BackendLoader
 from evals.context import EvalContext
 from evals.datasets.frames import path_or_rows
-from evals.execution import execute, plan_for_folder
-from evals.reports import formats, report
+from evals.execution import execute
+from evals.reports import formats, html
+from evals.reports.columns import readable
 from evals.reports.downloads import output_rows
-from evals.reports.summary import readable
+from evals.runs.rerun import plan_in_folder
+from evals.runs.stored import StoredRun
 from evals.store.folder import RunFolder
+from evals.types.options import OPTIONS, Options
 from evals.types.progress import Progress
 from evals.types.spec import Spec
 from handler_core.errors import RequestError
+from handler_core.wording import as_key
 
 StrPath = str | os.PathLike[str]
 Scorer = str | Callable[[str, dict[str, Any]], Any]
+Data = StrPath | Iterable[Any]  # a DataFrame is one
+Sets = Mapping[str, Mapping[str, Any]] | None
+_Keywords = ParamSpec("_Keywords")
 
 
 class Run:
@@ -34,83 +41,108 @@ class Run:
 
     def __init__(self, folder: StrPath) -> None:
         self.folder = Path(folder)
-        self._results = Results(RunFolder(self.folder))
+        self._run = StoredRun(RunFolder(self.folder))
+        self._run.outputs  # noqa: B018  It is read now, since a later run may change the folder.
         self._scratch: object = None  # a temporary folder, which lives as long as this run
 
     @cached_property
     def outputs(self) -> pd.DataFrame:
-        """One row an output, with its scores, and then those of the data's columns whose names are free."""
-        cases = self._results.cases
-        rows = output_rows(self._results)
-        return pd.DataFrame([row | cases[row["case_id"]].columns | row for row in rows])
+        """Return one row for each output, with its scores and the data's columns."""
+        return pd.DataFrame([row | self._run.cases[row["case_id"]].columns | row for row in output_rows(self._run)])
 
-    @cached_property
+    @property
     def summary(self) -> pd.DataFrame:
-        """One row a set. `mean`, `low` and `high` are the deciding score and its 95% interval."""
-        return summary_of(self._results, self._results.score_named(None)).rename_axis("set")
+        """Return one row for each set. `mean`, `low` and `high` are the deciding score and its 95% interval."""
+        return self._report.whole.summary.rename_axis("set")
 
     def by(self, column: str) -> pd.DataFrame:
-        """The summary for each value of one of the data's columns."""
-        score, slices = self._results.score_named(None), self._results.slices(column)
-        return pd.concat({label: summary_of(part, score) for label, part in slices.items()}, names=[column, "set"])
+        """Return the summary for each value of one of the data's columns."""
+        slices = analyze(self._run, by=column).slices
+        return pd.concat({label: part.summary for label, part in slices.items()}, names=[column, "set"])
 
     def to_dict(self) -> dict[str, Any]:
-        """What `report --format json` prints: the recommendation, findings, summary, verdicts and notes."""
-        return formats.as_dict(self._results)
+        """Return what `report --format json` prints: the recommendation, findings, summary, verdicts and notes."""
+        return formats.as_dict(self._report)
+
+    @cached_property
+    def _report(self) -> Report:
+        return analyze(self._run)
 
     def __repr__(self) -> str:
-        found, score = self.to_dict(), self._results.score_named(None)
-        messages = [finding["message"] for finding in found["findings"]]
-        table = readable(summary_of(self._results, score), score).to_string()
-        return "\n".join([found["recommendation"], *messages, table, *found["notes"]])
+        report = self._report
+        table = readable(report.whole.summary, report.score).to_string()
+        return "\n".join(map(str, [report.sentence, *report.findings, table, *self.to_dict()["notes"]]))
 
     def _repr_html_(self) -> str:
-        style = (report.TEMPLATES / "results.css").read_text(encoding="utf-8")
-        return f"<style>{style}</style>{report.summary_page(self._results)}"
+        style = (html.TEMPLATES / "results.css").read_text(encoding="utf-8")
+        return f"<style>{style}</style>{html.all_parts(self._report, as_key)}"
 
 
-def evaluate(
-    data: StrPath | Iterable[Any] | pd.DataFrame,
-    sets: Mapping[str, Mapping[str, Any]] | None = None,
-    *,
-    model: Any = None,
-    tokenizer: Any = None,
-    dtype: str | None = None,
-    common: Mapping[str, Any] | None = None,
-    scorers: Scorer | Sequence[Scorer] | None = None,
-    out: StrPath | None = None,
-    progress: bool = True,
-    **options: Any,
-) -> Run:
+class Keywords(Options):
+    """The keywords of `evaluate`: the options, some of which take more in Python than they can in a file."""
+
+    model: Any = None
+    tokenizer: Any = None
+    progress: bool = True
+    dtype: Any = None
+    out: StrPath | None = None  # type: ignore[assignment]
+    train: StrPath | None = None  # type: ignore[assignment]
+    adapters: Mapping[str, StrPath] = {}  # type: ignore[assignment]
+    mapping: Mapping[str, Any] = {}  # type: ignore[assignment]
+    scorers: Scorer | Sequence[Scorer] = ()  # type: ignore[assignment]
+    tune: bool | Mapping[str, Any] = False  # type: ignore[assignment]
+    model_config = Options.model_config | {"arbitrary_types_allowed": True, "defer_build": True}
+
+
+class _Evaluate(Protocol[_Keywords]):
+    def __call__(self, data: Data, sets: Sets = None, *_: _Keywords.args, **options: _Keywords.kwargs) -> Run: ...
+
+
+def _with_keywords(keywords: Callable[_Keywords, Any]) -> Callable[[Any], _Evaluate[_Keywords]]:
+    """Show a function's `**options` one by one: to an editor through the types, and to `help` through the signature."""
+
+    def declared(function: Any) -> Any:
+        *own, _ = (signature := inspect.signature(function)).parameters.values()
+        options = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=field.annotation)
+            for name, field in Keywords.model_fields.items()
+        ]
+        function.__signature__ = signature.replace(parameters=[*own, *options])
+        lines = [f"{name}: {option.help}" for name, option in OPTIONS.items()]
+        function.__doc__ = "\n".join([inspect.getdoc(function) or "", "", *lines])
+        return function
+
+    return declared
+
+
+@_with_keywords(Keywords)
+def evaluate(data: Data, sets: Sets = None, **options: Any) -> Run:
     """Replay `data` under each of the `sets`, and compare them with the first.
 
     `data` is a file, a list of rows or a DataFrame. A set maps names to values: any decoding parameter, and `model`,
-    `endpoint`, `system`, `template`, `shots`, `prefill` and `mode`. `common` goes under every set. A scorer is a name,
-    or a function of the reply and its row. With `out` the run is stored, and a later call generates only what is new.
-
-    `model` is a Hub id, a folder, or a model of transformers or peft in memory, which is left as it was. That one
-    takes a `tokenizer`.
-
-    `options` are the other flags of `handler-eval run`, such as `grid={"temperature": [0, 1]}`, `repeats`, `seed`,
-    `limit`, `until_sure`, `judge`, `train`, `adapters` or `endpoint`, and `tune={"budget": ..., "space": ...}`.
+    `endpoint`, `system`, `template`, `shots`, `prefill` and `mode`. A scorer is a name, or a function of the reply and
+    its row. Without `out`, nothing is kept. `model` may be a model of transformers or peft in memory, which is left as
+    it was and takes a `tokenizer`. `progress=False` hides the bar.
     """
-    keys = {"sets": sets, "model": model, "dtype": dtype and str(dtype).removeprefix("torch."), "common": common}
+    model, tokenizer, progress = options.get("model"), options.pop("tokenizer", None), options.pop("progress", True)
+    options["dtype"] = options.get("dtype") and str(options["dtype"]).removeprefix("torch.")
     host: AbstractContextManager[None] = nullcontext()
     borrow = None
     if model is not None and not isinstance(model, str | os.PathLike):
         from evals.training.host import refuse_loading_keys, unnoticed  # these import torch, which takes seconds
         from handler_core.models.live import LiveModel
 
-        refuse_loading_keys(options | keys)
+        refuse_loading_keys(options)
         live = LiveModel(model, tokenizer)
-        keys["model"], host = live.name, unnoticed()
-        borrow = partial(live.borrow, version=live.digest() if out else "")
+        options["model"], host = live.name, unnoticed()
+        borrow = partial(live.borrow, version=live.digest() if options.get("out") else "")
     elif tokenizer is not None:
         raise RequestError("goes with a model in memory; one that is loaded by name has its own", "tokenizer")
-    spec = Spec.of(options | keys | {"data": path_or_rows(data), "scorers": scorers})
+    spec = Spec.of(options | {"data": path_or_rows(data), "sets": sets})
+
     scratch = tempfile.TemporaryDirectory(prefix="eval-")
-    folder = RunFolder(Path(out or scratch.name))
-    plan = plan_for_folder(spec, folder)
+    folder = RunFolder(Path(spec.out or scratch.name))
+    plan = plan_in_folder(spec, folder)
     with (
         host,
         BackendLoader(plan.spec, borrow=borrow) as backends,
@@ -123,7 +155,7 @@ def evaluate(
 
         execute(plan, EvalContext(backends, folder, on_progress=show), keep_other_sets=True)
     run = Run(folder.path)
-    run._results.raise_if_all_failed()
+    run._run.raise_if_all_failed()
     run._scratch = scratch
     return run
 

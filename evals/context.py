@@ -51,17 +51,13 @@ class EvalContext:
 
     @cached_property
     def judgements(self) -> dict[str, Judgement]:
-        """All that scorers' models have said so far, by key."""
+        """Return the stored answers of judges and other scoring models, by key."""
         folders = (*self.earlier_runs, self.folder)
         return {judgement.key: judgement for folder in folders for judgement in folder.judgements()}
 
     @cached_property
     def servers(self) -> ServerLog:
         return ServerLog(self.folder)
-
-    @cached_property
-    def reviews(self) -> dict[str, list[str]]:
-        return self.folder.reviews()
 
     def keep_judgement(self, judgement: Judgement) -> None:
         self.folder.append(self.folder.judgements_file, judgement)

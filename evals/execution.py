@@ -1,68 +1,54 @@
-"""Chooses the strategy for a plan, and carries it out in a folder."""
+"""Carries a plan out in a folder. A strategy says what to evaluate and what it found, and only the writer writes."""
 
 from contextlib import suppress
-from dataclasses import replace
+from functools import partial
 
 from evals.context import EvalContext, StoppedError
-from evals.runs.plan import Plan, make_plan
-from evals.runs.rescoring import stored_scorers
+from evals.runs.forgetting import Forgetting, with_step
+from evals.runs.plan import Plan
+from evals.runs.stored import StoredRun
 from evals.runs.writer import RunWriter
-from evals.store.folder import RunFolder
-from evals.store.guard import check_inputs
-from evals.strategies.everything import run_everything
-from evals.strategies.tuning import tune
-from evals.strategies.until_sure import run_until_sure
-from evals.training.forgetting import Forgetting, with_step
-from evals.types.notes import Note
+from evals.store.folder import case_line
+from evals.strategies import tuning
+from evals.strategies.until_sure import until_sure
 from evals.types.progress import Progress
-from evals.types.spec import Spec, input_files
-from handler_core.errors import RequestError
-from handler_core.wording import Hint
+from evals.types.records import Checkpoint
 
 
-def execute(plan: Plan, context: EvalContext, *, keep_other_sets: bool = False) -> Progress:
-    """Returns when the run has ended or was stopped. The folder says which."""
-    run = RunWriter(plan, context)
-    if plan.spec.compares_checkpoints:
-        run.measure = Forgetting(run).measured if plan.spec.forgetting else with_step
-    with suppress(StoppedError):
-        if plan.spec.tune:
-            tune(run)
-        elif plan.spec.until_sure:
-            run_until_sure(run)
+def execute(
+    plan: Plan, context: EvalContext, *, keep_other_sets: bool = False, checkpoint: Checkpoint | None = None
+) -> Progress:
+    """Return when the run has ended or was stopped. `checkpoint` describes a model that is being trained."""
+    spec = plan.spec
+    writer = RunWriter(tuning.prepared(plan) if spec.tune else plan, context)
+    with suppress(StoppedError), writer.opened(keep_other_sets=keep_other_sets and not (spec.tune or spec.until_sure)):
+        if checkpoint:
+            writer.measure = lambda eval_set: eval_set.model_copy(update={"checkpoint": checkpoint})
+        elif spec.forgetting:
+            writer.measure = Forgetting(writer.evaluator, [*writer.earlier.values()]).measured
+        elif spec.checkpoints:
+            writer.measure = with_step
+
+        if spec.tune:
+            _tune(writer)
+        elif spec.until_sure:
+            writer.sequential = until_sure(plan, writer.evaluate_round)
+            writer.progress.total = writer.progress.done
         else:
-            run_everything(run, keep_other_sets=keep_other_sets)
-    return run.progress
+            writer.evaluate_all()
+    return writer.progress
 
 
-def plan_for_folder(spec: Spec, folder: RunFolder) -> Plan:
-    """Where the spec names no scorer or dtype, the folder's own stay."""
-    check_inputs(folder, input_files(vars(spec)))
-    spec = _in_recorded_dtype(spec, folder)
-    if spec.scorers or not folder.exists:
-        return make_plan(spec, spec.settings())
-    kept = stored_scorers(folder)
-    try:
-        plan = make_plan(spec.model_copy(update={"scorers": kept}), spec.settings(), earlier=folder.manifest())
-    except RequestError as error:
-        if error.field != "scorer":
-            raise
-        plan = make_plan(spec, spec.settings())
-        note = Note(
-            f"The run was scored by {', '.join(kept or folder.manifest().scores)} before.",
-            Hint("To keep that, name them again", "scorers"),
-        )
-        return replace(plan, notes=[*plan.notes, note])
-    return plan
-
-
-def _in_recorded_dtype(spec: Spec, folder: RunFolder) -> Spec:
-    """What `auto` means depends on the machine and the release, and another dtype would repeat all the work."""
-    settings = spec.settings()
-    if settings.dtype != "auto" or spec.endpoint or not folder.exists:
-        return spec
-    models = {eval_set.model or settings.model for eval_set in spec.all_sets}
-    recorded = {
-        eval_set.info.dtype for eval_set in folder.manifest().sets if eval_set.info and eval_set.info.model in models
-    }
-    return spec.model_copy(update={"dtype": recorded.pop()}) if len(recorded) == 1 else spec
+def _tune(writer: RunWriter) -> None:
+    folder = writer.context.folder
+    store_cases = partial(folder.replace, folder.tuning_cases_file, [*map(case_line, writer.plan.cases)])
+    if not (folder.exists and StoredRun(folder).is_finished):  # a finished run stays until there is a better one
+        writer.commit()
+        store_cases()
+    found = tuning.search(writer.plan, writer.evaluator)
+    writer.state.phases["search"] = True
+    writer.start_over(found.confirmation)
+    store_cases()
+    writer.evaluate_all()
+    record = found.record([output for outputs in writer.outputs.values() for output in outputs.values()])
+    folder.replace(folder.tuning_file, [record.model_dump_json(indent=2), "\n"])

@@ -48,14 +48,10 @@ class ServerLog:
         return self._identified[info.model]
 
     def remember(self, info: ModelInfo | None, task: Task, generated: Generated, score: float = 1) -> None:
-        if info and info.model in self._identified and self.offer(info.model, task, generated, score):
-            self._folder.write_servers(self.known)
-
-    def offer(self, model: str, task: Task, generated: Generated, score: float) -> bool:
-        """Keep the reply if it is among the most telling of that server. Returns whether it is."""
-        if generated.error or task.follow_ups:
-            return False
-        server = self.known[model]
+        """Keep the reply as a sample, if it is among the most telling of its server."""
+        if not info or info.model not in self._identified or generated.error or task.follow_ups:
+            return
+        server = self.known[info.model]
         sample = ServerSample(
             key=task.key,
             prompt=task.prompt,
@@ -68,7 +64,8 @@ class ServerLog:
         for each in [*(other for other in server.samples if other.key != task.key), sample]:
             by_adapter.setdefault(each.parameters.get("adapter"), []).append(each)
         server.samples = [kept for samples in by_adapter.values() for kept in _most_telling(samples)]
-        return any(kept is sample for kept in server.samples)
+        if any(kept is sample for kept in server.samples):
+            self._folder.write_servers(self.known)
 
     def _doubt(self, backend: Backend, earlier: Server) -> str:
         """Say why the server may have changed, or nothing where its replies can be reused."""
@@ -88,7 +85,7 @@ class ServerLog:
 
 def _is_interrupted(folder: RunFolder) -> bool:
     manifest = folder.manifest() if folder.exists else None
-    if manifest and manifest.state and manifest.state.open_phases:
+    if manifest and manifest.state.open_phases:
         return True
     has_server = manifest and any(eval_set.origin.endpoint for eval_set in manifest.sets)
     return bool(has_server) and any(output.error for output in folder.outputs())

@@ -12,8 +12,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from handler_core.errors import LoadError, RequestError
 from handler_core.params import clean
 from handler_core.prompts import Chat, Prompt
-from handler_core.prompts.messages import Message
 from handler_core.prompts.recipe import Input, Recipe, fields_of_message, render
+from handler_core.turns.messages import Message
 
 
 class Profile(BaseModel):

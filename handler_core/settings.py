@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
+from pydantic import Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from handler_core.errors import LimitError, LoadError, RequestError
@@ -128,7 +128,6 @@ class Settings(Limits):
     quantization: Literal["int8", "4bit"] | None = _setting(
         None, "Keep linear weights in 8 bits (on a GPU, the `int8` extra), or in QLoRA's 4 (the `4bit` extra)."
     )
-    int8: bool = _setting(False, "The same as the quantization `int8`.")
     trust_remote_code: bool = _setting(False, "Run the Python code in the model's repository.")
 
     host: str | None = _setting(None, "Address to listen on; loopback, or every address on a Space.")
@@ -156,10 +155,6 @@ class Settings(Limits):
     lean_layers: bool = _setting(True, "Run the common families of models in one fused pass.")
     speculation: bool = _setting(True, "Draft tokens from earlier text, and verify them in the same pass.")
     cuda_graphs: bool = _setting(True, "On one CUDA device, replay decode steps from captured graphs.")
-    # Programs may still pass these. They do nothing, and the manual lists only settings with a description.
-    shared_attention: bool = True
-    packed_weights: bool = True
-    plain_copies: bool = True
 
     @property
     def address(self) -> str:
@@ -172,12 +167,6 @@ class Settings(Limits):
     @property
     def is_on_loopback(self) -> bool:
         return self.address in LOOPBACK
-
-    @model_validator(mode="after")
-    def _int8_is_a_quantization(self) -> "Settings":
-        if self.int8 and not self.quantization:
-            object.__setattr__(self, "quantization", "int8")
-        return self
 
     @field_validator("adapters", mode="before")
     @classmethod

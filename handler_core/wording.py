@@ -1,5 +1,6 @@
 """The parts of messages. A hint names an option, which each way in words in its own terms."""
 
+import json
 import shlex
 import sys
 from collections.abc import Callable, Iterable
@@ -10,12 +11,23 @@ Wording = Callable[[str, Any], str]  # of an option, and its value or None
 
 
 def as_key(option: str, value: Any) -> str:
+    """Word an option as a keyword of Python."""
     return f"{option}={'…' if value is None else repr(value)}"
 
 
+def flag_of(option: str) -> str:
+    return {"scorers": "--scorer", "adapters": "--adapter", "sets": "--set"}.get(
+        option, f"--{option}".replace("_", "-")
+    )
+
+
 def as_flag(option: str, value: Any) -> str:
-    flag = {"scorers": "--scorer", "adapters": "--adapter", "sets": "--set"}.get(option, f"--{option}")
-    return flag.replace("_", "-") + ("" if value is None or value is True else f" {_as_argument(value)}")
+    """Word an option as it is typed on the command line."""
+    if isinstance(value, dict):
+        value = (
+            ",".join(f"{name}={inner}" for name, inner in value.items()) if option == "common" else json.dumps(value)
+        )
+    return flag_of(option) + ("" if value is None or value is True else f" {_as_argument(value)}")
 
 
 def program() -> str:
@@ -39,7 +51,10 @@ class Hint:
 
     def worded(self, wording: Wording) -> str:
         options = " or ".join(wording(self.option, value) for value in self.values)
-        if self.command and wording is as_flag:
+        if self.command and (
+            wording is as_flag or (wording is as_key and self.option == "set")
+        ):  # Python has no export
+            options = " or ".join(as_flag(self.option, value) for value in self.values)
             options = f"`{program()} {shlex.join(self.command)} {options}`"
         sentence = f"{self.action} with {options}."
         return with_hint(sentence, self.otherwise, wording)

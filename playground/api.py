@@ -11,18 +11,19 @@ from typing import Any
 import gradio as gr
 from starlette.concurrency import run_in_threadpool
 
-from evals.analysis.results import Results
-from evals.reports.formats import as_dict
+from evals.analysis import analyze
+from evals.reports import as_dict
 from evals.runs.plan import Plan, make_plan
+from evals.runs.stored import StoredRun
 from evals.store.folder import RunFolder
-from evals.types.spec import Spec
+from evals.types import Spec
 from handler_core.core import Core
 from handler_core.engine.types import Token
 from handler_core.errors import HandlerError, RequestError
 from handler_core.prompts import Chat, Prompt
-from handler_core.prompts.messages import valid_text
 from handler_core.serving.handler import HandlerCall, returned_or_raised
 from handler_core.stream import Reply
+from handler_core.turns.messages import valid_text
 from playground.eval.jobs import EvalJob, EvalJobs
 from playground.eval.run_store import check_quota
 from playground.transcript.generation import HEARTBEAT_SECONDS
@@ -134,10 +135,8 @@ def _plan(core: Core, scratch: Path, prompts: object, sets: object, options: obj
 
 
 def _eval_result(folder: RunFolder) -> dict[str, Any]:
-    results = Results(folder)
+    run = StoredRun(folder)
     outputs = [
-        output.model_dump(mode="json", exclude={"key", "case_key", "score_key", "token_ids"})
-        | {"earlier_texts": [turn.text for turn in output.turns[:-1]]}
-        for output in results.outputs
+        output.model_dump(mode="json", exclude={"key", "case_key", "score_key", "token_ids"}) for output in run.outputs
     ]
-    return as_dict(results) | {"outputs": outputs}
+    return as_dict(analyze(run)) | {"outputs": outputs}

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import gradio as gr
 from starlette.middleware import Middleware
 
-from evals.reports.report import TEMPLATES
+from evals.reports import TEMPLATES
 from handler_core.core import Core
 from handler_core.errors import LoadError
 from handler_core.serving.http import is_key

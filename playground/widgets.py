@@ -15,7 +15,7 @@ import jinja2
 from gradio.context import LocalContext
 from gradio.utils import get_upload_folder
 
-from evals.reports import report
+from evals.reports import templates
 from handler_core.errors import HandlerError
 from handler_core.serving.http import address_of
 from playground.eval.wording import error_text
@@ -28,7 +28,7 @@ _SAVE = """file => {
 _KEPT_DOWNLOADS = 32
 _downloads: deque[Path] = deque()
 
-_templates = report.templates.overlay(loader=jinja2.FileSystemLoader(ASSETS))
+_templates = templates.overlay(loader=jinja2.FileSystemLoader(ASSETS))
 
 
 def render(template: str, **values: Any) -> str:

@@ -1,1 +1,146 @@
-"""What a stored run says: statistics, verdicts, findings and the recommendation. Needs no model."""
+"""Decides what a stored run says, and gives that as one Report. It needs no model."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from evals.analysis.basis import basis_of
+from evals.analysis.confidence import Automation, accuracy_by_coverage, automation, confidence_notes
+from evals.analysis.evidence import doubts_about
+from evals.analysis.gates import Check, checks_of
+from evals.analysis.mistakes import Group, Suspect, answer_of, groups_of, mistakes_of, suspect_references
+from evals.analysis.recommendation import Recommendation, recommend
+from evals.analysis.sentences import sentence_of
+from evals.analysis.summary import breakdowns_of, summary_of
+from evals.analysis.verdicts import Verdict, within
+from evals.analysis.voting import next_pair, preference_pairs, tallies, vote_notes
+from evals.runs.stored import StoredRun
+from evals.scorers.aggregates import Breakdown
+from evals.types.notes import Kind, Note
+from evals.types.records import TUNED, Manifest, RunState
+
+# Beside the report: what a review, a vote and a threshold ask for, one step at a time.
+__all__ = [
+    "Report",
+    "analyze",
+    "answer_of",
+    "automation",
+    "headline",
+    "mistakes_of",
+    "next_pair",
+    "preference_pairs",
+    "tallies",
+]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The sets on all rows, or on one slice."""
+
+    summary: pd.DataFrame  # one row a set
+    verdicts: list[Verdict]
+    checks: list[Check]  # where they were asked for
+
+
+@dataclass(frozen=True)
+class Report:
+    name: str
+    manifest: Manifest
+    state: RunState
+    score: str
+    baseline: str
+    recommendation: Recommendation
+    sentence: str
+    notes: list[Note]
+    whole: Comparison
+    by: str | None
+    slices: dict[str, Comparison]
+    breakdowns: list[Breakdown]
+    coverage: Breakdown
+    suspects: list[Suspect]
+    set: str  # which the next two are about: the leader, unless another was named
+    failures: list[Group]
+    automation: Automation | None
+    tuned_prompt: str  # on one row, where a search found it
+    tuned_parts: list[dict[str, object]]
+
+    @property
+    def findings(self) -> list[Note]:
+        return [note for note in self.notes if note.is_finding]
+
+    def comparisons(self, title_of_whole: str) -> dict[str, Comparison]:
+        return {title_of_whole: self.whole} | {f"{self.by}: {label}": part for label, part in self.slices.items()}
+
+    def notes_of(self, *kinds: Kind) -> list[Note]:
+        return [note for note in self.notes if note.kind in kinds]
+
+
+def analyze(
+    run: StoredRun,
+    score: str | None = None,
+    baseline: str | None = None,
+    by: str | None = None,
+    *,
+    chosen: str | None = None,
+    accuracy: float | None = None,
+    with_checks: bool = False,
+) -> Report:
+    score, baseline, by = run.score_named(score), run.set_named(baseline).name, by or run.spec.by
+    slices, recommendation = run.slices(by) if by else {}, recommend(run, score)
+    chosen = run.set_named(chosen or recommendation.leader).name
+    automated = None if accuracy is None else automation(run, chosen, score, accuracy)
+    suspects, suspect_notes = suspect_references(run, score)
+    texts: dict[Kind, list[str]] = {
+        "conclusion": [*_tuning_conclusion(run), *([automated.message] if automated else [])],
+        "votes": vote_notes(run),
+        "confidence": confidence_notes(run, score),
+        "suspects": suspect_notes,
+    }
+    notes = [*recommendation.findings, *(Note(text, kind=kind) for kind, lines in texts.items() for text in lines)]
+    notes += doubts_about(run, score, chosen, []) if chosen != recommendation.leader else []
+    notes += [note for note in run.manifest.notes if note.kind != "scoring" or score == run.deciding] + basis_of(run)
+
+    def compared(part: StoredRun) -> Comparison:
+        verdicts = within(part, score, baseline)
+        checks = checks_of(part, score, verdicts, with_findings=part is run) if with_checks else []
+        return Comparison(summary_of(part, score), verdicts, checks)
+
+    has_prompt = run.tuning and run.manifest.search == "recipe"
+    return Report(
+        name=run.name,
+        manifest=run.manifest,
+        state=run.state,
+        score=score,
+        baseline=baseline,
+        recommendation=recommendation,
+        sentence=sentence_of(recommendation),
+        notes=[*{(note.kind, note.set, note.text): note for note in notes}.values()],
+        whole=compared(run),
+        by=by,
+        slices={label: compared(part) for label, part in slices.items()},
+        breakdowns=breakdowns_of(run),
+        coverage=Breakdown("Accuracy among the most confident answers", accuracy_by_coverage(run, score), False),
+        suspects=suspects,
+        set=chosen,
+        failures=groups_of(run, chosen, score),
+        automation=automated,
+        tuned_prompt=run.as_sent(next(iter(run.cases)), TUNED).transcript if has_prompt else "",
+        tuned_parts=run.tuning.parts if run.tuning else [],
+    )
+
+
+def headline(run: StoredRun) -> str:
+    """Return the one sentence that a list of runs shows."""
+    return next(iter(_tuning_conclusion(run)), "") or sentence_of(recommend(run))
+
+
+def _tuning_conclusion(run: StoredRun) -> list[str]:
+    if not run.tuning:
+        return []
+    (verdict,) = within(run, run.deciding, only=TUNED)
+    if verdict.outcome != "better":
+        return [
+            f"Nothing beat the baseline on prompts that the search never saw. Its best try was {run.tuning.winner}."
+        ]
+    what = "a better prompt" if run.manifest.search == "recipe" else "better parameters"
+    return [f"Found {what}, confirmed on prompts that the search never saw: {run.tuning.winner}."]

@@ -12,8 +12,8 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import stats
 
-from evals.analysis.results import Automation, Results
-from evals.analysis.statistics import ALPHA
+from evals.runs.stored import StoredRun
+from evals.statistics.intervals import ALPHA
 from handler_core.errors import RequestError
 from handler_core.wording import counted, list_names
 
@@ -21,6 +21,18 @@ _COVERAGES = (0.25, 0.5, 0.75, 1.0)
 _IN_PARTS = ("fields", "several_classes")
 _MIN_ROWS = 8
 _MAX_ROWS = 1_000_000  # that advice may ask for
+
+
+@dataclass(frozen=True)
+class Automation:
+    """The confidence threshold above which a set's answers need no review."""
+
+    set: str
+    accuracy: float
+    threshold: float | None  # None where none is shown to keep the accuracy
+    coverage: float
+    more_rows: int | None
+    message: str
 
 
 @dataclass(frozen=True)
@@ -32,21 +44,21 @@ class Ranking:
     clusters: NDArray[Any]
 
     @classmethod
-    def of(cls, results: Results, name: str, score: str) -> "Ranking":
+    def of(cls, run: StoredRun, name: str, score: str) -> "Ranking":
         """An answer with several fields or classes is right only if all of them are."""
-        score = results.of_rows(score)
-        info = results.scores[score]
+        score = run.of_rows(score)
+        info = run.scores[score]
         outputs = [
             output
-            for output in results.by_set[name]
+            for output in run.by_set[name]
             if not output.repeat
             and (output.error or score in output.scores)
-            and output.case_id not in results.manifest.train_overlap
+            and output.case_id not in run.manifest.train_overlap
         ]
         is_binary = {output.scores.get(score, 0) for output in outputs} <= {0, 1}
         if info.evidence == "faults" or info.sign < 0 or not (is_binary or info.aggregate in _IN_PARTS):
             raise RequestError(f"needs a score that says right or wrong, and {score} does not", "accuracy")
-        if not outputs and results.manifest.train_overlap:
+        if not outputs and run.manifest.train_overlap:
             raise RequestError("needs rows that no model was trained on and no search saw", "accuracy")
         if all(output.confidence is None for output in outputs):
             raise RequestError(
@@ -66,12 +78,12 @@ class Ranking:
         return cls(
             confidences[order],
             is_right[order],
-            results.clusters[[output.case_id for output in outputs]].to_numpy()[order],
+            run.clusters[[output.case_id for output in outputs]].to_numpy()[order],
         )
 
     @cached_property
     def trials(self) -> NDArray[np.int64]:
-        """For each rank, the effective number of clusters among the answers up to it."""
+        """Return the effective number of clusters among the answers up to each rank."""
         earlier_in_cluster = pd.Series(self.clusters).groupby(self.clusters).cumcount().to_numpy()
         return np.arange(1, len(self.clusters) + 1) ** 2 // np.cumsum(2 * earlier_in_cluster + 1)
 
@@ -83,7 +95,7 @@ class Ranking:
         return float(stats.binom.cdf(-(-mistakes * trials // count), trials, 1 - accuracy))
 
     def covered(self, rank: int) -> int:
-        """How many are at least as confident as the one at this rank, which counts from 1."""
+        """Count the answers that are at least as confident as the one at this rank, which starts at 1."""
         return int((self.confidences >= max(self.confidences[rank - 1], 0)).sum())
 
     @property
@@ -95,34 +107,34 @@ class Ranking:
         )
 
 
-def _rankings(results: Results, score: str) -> dict[str, Ranking]:
+def _rankings(run: StoredRun, score: str) -> dict[str, Ranking]:
     rankings = {}
-    for name in results.set_names:
+    for name in run.set_names:
         with suppress(RequestError):
-            rankings[name] = Ranking.of(results, name, score)
+            rankings[name] = Ranking.of(run, name, score)
     return {name: ranking for name, ranking in rankings.items() if len(ranking.is_right) >= _MIN_ROWS}
 
 
-def accuracy_by_coverage(results: Results, score: str) -> pd.DataFrame:
-    """Sets by coverages: the share that is right among the most confident answers."""
+def accuracy_by_coverage(run: StoredRun, score: str) -> pd.DataFrame:
+    """Return each set's accuracy on its most confident answers, with one column for each share of the rows."""
     rows = {
         name: [ranking.is_right[: math.ceil(share * len(ranking.is_right))].mean() for share in _COVERAGES]
-        for name, ranking in _rankings(results, score).items()
+        for name, ranking in _rankings(run, score).items()
     }
     return pd.DataFrame(rows.values(), index=[*rows], columns=[f"{share:.0%}" for share in _COVERAGES])
 
 
-def confidence_notes(results: Results, score: str) -> list[str]:
-    names = [name for name, ranking in _rankings(results, score).items() if ranking.tells_nothing]
+def confidence_notes(run: StoredRun, score: str) -> list[str]:
+    names = [name for name, ranking in _rankings(run, score).items() if ranking.tells_nothing]
     return [f"Confidence is not shown to tell right from wrong answers of {list_names(names)}."] if names else []
 
 
-def automation(results: Results, name: str, score: str, accuracy: float) -> Automation:
+def automation(run: StoredRun, name: str, score: str, accuracy: float) -> Automation:
     if not 0 < accuracy < 1:
         raise RequestError("is a share between 0 and 1, such as 0.95", "accuracy")
-    if not results.is_finished:
+    if not run.is_finished:
         raise RequestError("needs a finished run, since short replies finish first", "accuracy")
-    ranking = Ranking.of(results, name, score)
+    ranking = Ranking.of(run, name, score)
     rows, promise = len(ranking.is_right), f"at least {100 * accuracy:g}% right, with {1 - ALPHA:.0%} confidence"
     clusters = len({*ranking.clusters})
     rests_on = f" That rests on {counted(rows, 'row')} in {counted(clusters, 'cluster')}." if clusters < rows else ""
@@ -142,7 +154,7 @@ def automation(results: Results, name: str, score: str, accuracy: float) -> Auto
 
 
 def certified_count(ranking: Ranking, accuracy: float) -> int:
-    """How many of the most confident answers keep the accuracy, by fixed-sequence testing (Learn then Test).
+    """Count the most confident answers that keep the accuracy, by fixed-sequence testing (Learn then Test).
 
     A sequence ends at its first failed test, so one early mistake would end it for good. With many rows, a second
     starts further down, and each gets half of the level. No start and no step depends on which answers are right.
@@ -168,7 +180,7 @@ def _steps(start: int, trials: NDArray[np.int64], accuracy: float, level: float)
 
 
 def _rows_needed(ranking: Ranking, accuracy: float) -> int | None:
-    """Were the most confident answers to stay as right as they are."""
+    """Estimate how many more rows would show the accuracy, if the most confident answers stay as right."""
     rows, trials, needs = len(ranking.is_right), int(ranking.trials[-1]), []
     for share in _COVERAGES:
         error, size = (~ranking.is_right[: math.ceil(share * rows)]).mean(), float(trials)

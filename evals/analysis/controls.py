@@ -8,17 +8,16 @@ from statistics import fmean
 
 from rapidfuzz.distance import LCSseq
 
-from evals.analysis.results import Results
-from evals.scorers import Sample, registry
+from evals.runs.stored import StoredRun
+from evals.scorers import Sample
 from evals.scorers.matching import contains, words
-from evals.scorers.types import Answer, Score, TurnScorer
+from evals.scorers.types import Answer, Score
 from handler_core.errors import RequestError
 
 _ROWS = 200  # drawn from a larger run
 _ABOUT_AS_WELL = 0.1
 _MANY = 0.3  # of a set's replies
 _MAX_CLASSES = 100
-_COSTLY = ("tests", "math")  # they start processes
 
 
 @dataclass(frozen=True)
@@ -28,14 +27,14 @@ class Control:
     is_like: Callable[[int], bool]  # whether the set's own reply there resembles it
 
 
-def weakness(results: Results, score: str, name: str) -> str:
-    """How a reply that knows nothing gets this set's score, where the set's replies resemble it."""
-    score, eval_set = results.of_rows(score), results.set_named(name)
-    outputs = [output for output in results.by_set[name] if score in output.scores and not output.repeat]
+def weakness(run: StoredRun, score: str, name: str) -> str:
+    """Describe a control reply that scores like this set and resembles its replies, if there is one."""
+    score, eval_set = run.of_rows(score), run.set_named(name)
+    outputs = [output for output in run.by_set[name] if score in output.scores and not output.repeat]
     outputs = random.Random(0).sample(outputs, min(_ROWS, len(outputs)))
-    if not (outputs and (scorer := _scorer(results, score))):
+    if not (outputs and (scorer := run.plain_scorer(score))):
         return ""
-    answers = [Sample(output, results.cases[output.case_id], eval_set).answers[0] for output in outputs]
+    answers = [Sample(output, run.cases[output.case_id], eval_set).answers[0] for output in outputs]
     places = range(len(answers))
 
     def value(at: int, text: str | None = None, references: list[str] | None = None) -> float:
@@ -64,17 +63,6 @@ def weakness(results: Results, score: str, name: str) -> str:
                 f"{share:.0%} of the replies of {name} are like that."
             )
     return ""
-
-
-def _scorer(results: Results, score: str) -> TurnScorer | None:
-    """None for a user's own code, and for a scorer that needs a model."""
-    if results.scores[score].evidence not in ("class", "match", "overlap", "check") or score in _COSTLY:
-        return None
-    specs = [spec for spec in results.manifest.spec.get("scorers", ()) if spec.partition(":")[0] == score]
-    with suppress(RequestError):
-        scorer = registry.load(next(iter(specs), score), [*results.cases.values()], results.manifest.mapping.classes)
-        return scorer if isinstance(scorer, TurnScorer) and not scorer.continuations else None
-    return None
 
 
 def _controls(answers: list[Answer], firsts: list[str], value: Callable[..., float]) -> list[Control]:

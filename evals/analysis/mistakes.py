@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
+from rapidfuzz.distance import Prefix
 
-from evals.analysis.results import Results
+from evals.runs.stored import StoredRun
 from evals.scorers.matching import words
 from evals.scorers.structure import json_values, whole_json
 from evals.types.outputs import Output
@@ -26,9 +27,7 @@ class Group:
     label: str
     case_ids: list[str]
 
-    @property
-    def examples(self) -> list[str]:
-        return self.case_ids[:_EXAMPLES]
+    examples: list[str]  # the prompts of its first cases, without the lines that all rows start with
 
 
 @dataclass(frozen=True)
@@ -40,27 +39,30 @@ class Suspect:
     sets: list[str]
 
 
-def mistakes_of(results: Results, name: str, score: str) -> list[Output]:
-    score = results.of_rows(score)
-    if results.sign(score) < 0:
+def mistakes_of(run: StoredRun, name: str, score: str) -> list[Output]:
+    score = run.of_rows(score)
+    if run.sign(score) < 0:
         return []
-    is_graded = any(0 < output.scores.get(score, 0) < 1 for output in results.outputs)
-    limit = 1 if results.scores[score].aggregate or not is_graded else 0.5
-    return [output for output in results.by_set[name] if output.error or output.scores.get(score, 1) < limit]
+    is_graded = any(0 < output.scores.get(score, 0) < 1 for output in run.outputs)
+    limit = 1 if run.scores[score].aggregate or not is_graded else 0.5
+    return [output for output in run.by_set[name] if output.error or output.scores.get(score, 1) < limit]
 
 
-def groups_of(results: Results, name: str, score: str) -> list[Group]:
+def groups_of(run: StoredRun, name: str, score: str) -> list[Group]:
     """The largest first. A reply with several wrong fields is in several."""
     ids: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
-    for output in mistakes_of(results, name, score):
-        for key in _keys(results, output, results.of_rows(score)):
+    for output in mistakes_of(run, name, score):
+        for key in _keys(run, output, run.of_rows(score)):
             ids[key][output.case_id] = None
-    groups = [Group(by, label, [*case_ids]) for (by, label), case_ids in ids.items()]
-    return sorted(groups, key=lambda group: -len(group.case_ids))[:_MAX_GROUPS]
+    headlines = {id: run.headline(id) for id in run.cases} if ids else {"": ""}
+    first, last = min(headlines.values()), max(headlines.values())  # what these two share, all do
+    start = first.rfind("\n", 0, Prefix.similarity(first, last)) + 1 if first != last else 0
+    largest = sorted(ids.items(), key=lambda group: -len(group[1]))[:_MAX_GROUPS]
+    return [Group(by, label, [*of], [headlines[id][start:] for id in [*of][:_EXAMPLES]]) for (by, label), of in largest]
 
 
-def _keys(results: Results, output: Output, score: str) -> list[tuple[str, str]]:
-    aggregate, detail = results.scores[score].aggregate, output.details.get(score)
+def _keys(run: StoredRun, output: Output, score: str) -> list[tuple[str, str]]:
+    aggregate, detail = run.scores[score].aggregate, output.details.get(score)
     if output.error:
         return [("reason", "failed to generate")]
     if score in output.unclear:
@@ -76,52 +78,52 @@ def _keys(results: Results, output: Output, score: str) -> list[tuple[str, str]]
         return [("field", f"{path} is wrong") for path in wrong]
     if output.faults:
         return [("reason", output.faults[0].replace("_", " "))]
-    reasons_repeat = results.scores[score].evidence in ("check", "unknown")  # the others quote the row
+    reasons_repeat = run.scores[score].evidence in ("check", "unknown")  # the others quote the row
     reason = output.reasons.get(score) if reasons_repeat else None
     return [("reason", reason or "another answer")]
 
 
-def answer_of(results: Results, output: Output, score: str) -> str:
-    """As it would stand in a reference."""
+def answer_of(run: StoredRun, output: Output, score: str) -> str:
+    """Return an output's answer in the form of a reference."""
     text = output.turns[-1].answer_with_calls.strip()
     match output.details.get(score):
         case [_, named] if score not in output.unclear:  # what was wanted, and the class, classes or option it names
             return named if isinstance(named, str) else ", ".join(named)
-    values = chain(whole_json(text), json_values(text)) if results.scores[score].aggregate == "fields" else ()
+    values = chain(whole_json(text), json_values(text)) if run.scores[score].aggregate == "fields" else ()
     return next((json.dumps(value, ensure_ascii=False) for value in values), text)
 
 
-def suspect_references(results: Results, score: str) -> tuple[list[Suspect], list[str]]:
-    """Rows where all of the best sets give one other answer, each as confidently as it gives most right ones.
+def suspect_references(run: StoredRun, score: str) -> tuple[list[Suspect], list[str]]:
+    """Find the rows on which all of the best sets confidently give one other answer.
 
     The notes name the listed rows, and those that are more likely the model's own mistakes.
     """
-    score = results.of_rows(score)
-    means = results.means(score).dropna()
-    if results.scores[score].evidence not in ("class", "match") or not len(means):
+    score = run.of_rows(score)
+    means = run.means(score).dropna()
+    if run.scores[score].evidence not in ("class", "match") or not len(means):
         return [], []
-    least = 0.75 if len(results.manifest.mapping.classes) == 2 else 0.5  # well above chance
+    least = 0.75 if len(run.manifest.mapping.classes) == 2 else 0.5  # well above chance
     if means.max() < least:
         return [], [f"No reference is listed as suspect, since no set gets {least:.0%} of the rows right."]
     best = [name for name in means.index if means[name] >= means.max() - _AS_GOOD]
-    bars = {name: bar for name in best if (bar := _confident(results.by_set[name], score)) is not None}
+    bars = {name: bar for name in best if (bar := _confident(run.by_set[name], score)) is not None}
     if not bars:
         return [], ["No reference is listed as suspect, since the outputs of the best sets have no confidence."]
     suspects = []
-    for id, case in results.cases.items():
-        outputs = [output for output in results.by_case.get(id, ()) if output.set in bars]
+    for id, case in run.cases.items():
+        outputs = [output for output in run.by_case.get(id, ()) if output.set in bars]
         is_against = all(
             output.scores.get(score) == 0
             and score not in output.unclear
             and (output.confidence or 0) >= bars[output.set]
             for output in outputs
         )
-        if outputs and is_against and case.references and id not in results.reviewed:
-            answers = [answer_of(results, output, score) for output in outputs]
+        if outputs and is_against and case.references and id not in run.reviewed:
+            answers = [answer_of(run, output, score) for output in outputs]
             if len({tuple(words(answer)) for answer in answers}) == 1:
                 confidence = min(output.confidence or 0 for output in outputs)
                 suspects.append(Suspect(id, case.references[0], answers[0], confidence, [*bars]))
-    habits = {id for name, bar in bars.items() for id in _habits(results, name, score, bar)}
+    habits = {id for name, bar in bars.items() for id in _habits(run, name, score, bar)}
     listed = sorted((found for found in suspects if found.case_id not in habits), key=lambda found: -found.confidence)
     return listed, _suspect_notes(listed, [found for found in suspects if found.case_id in habits])
 
@@ -136,13 +138,13 @@ def _suspect_notes(listed: list[Suspect], habitual: list[Suspect]) -> list[str]:
     ]
 
 
-def _habits(results: Results, name: str, score: str, bar: float) -> list[str]:
+def _habits(run: StoredRun, name: str, score: str, bar: float) -> list[str]:
     """The rows of each confusion that recurs, where its answer is often wrong however confident. It is the model's."""
     are_right: dict[str, list[bool]] = defaultdict(list)
     confusions: dict[tuple[str, str], set[str]] = defaultdict(set)
-    for output in results.by_set[name]:
-        if score in output.scores and (references := results.cases[output.case_id].references):
-            answer = answer_of(results, output, score)
+    for output in run.by_set[name]:
+        if score in output.scores and (references := run.cases[output.case_id].references):
+            answer = answer_of(run, output, score)
             if (output.confidence or 0) >= bar:
                 are_right[answer].append(output.scores[score] == 1)
             if not output.scores[score]:

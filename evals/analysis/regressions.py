@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import pandas as pd
 from scipy import special
 
-from evals.analysis.results import Results, slice_labels
+from evals.runs.stored import StoredRun, slice_labels
 from handler_core.prompts.fields import field_name
 
 _CLASSES_LEVEL, _SLICES_LEVEL = 0.03, 0.015  # the chances of a false alarm among all classes, and among all slices
@@ -15,13 +15,13 @@ _SHOWN = 3
 Groups = dict[str, list[str]]  # each one's description, to its cases
 
 
-def losses(results: Results, scores: pd.Series, baseline_scores: pd.Series, margin: float = 0) -> str:
+def losses(run: StoredRun, scores: pd.Series, baseline_scores: pd.Series, margin: float = 0) -> str:
     """Describe the groups that have lost more than the margin. Scores are by case, and higher is better."""
     both = pd.concat([scores, baseline_scores], axis=1, keys=["now", "before"]).dropna()
-    both = both.loc[both.index.intersection(results.unseen)]
-    classes = _classes(results)
-    slices = {name: ids for name, ids in _slices(results).items() if ids not in classes.values()}
-    clusters = results.clusters.to_dict()
+    both = both.loc[both.index.intersection(run.unseen)]
+    classes = _classes(run)
+    slices = {name: ids for name, ids in _slices(run).items() if ids not in classes.values()}
+    clusters = run.clusters.to_dict()
     lost = [
         *_lost(classes, both, clusters, _CLASSES_LEVEL, margin),
         *_lost(slices, both, clusters, _SLICES_LEVEL, margin),
@@ -30,7 +30,10 @@ def losses(results: Results, scores: pd.Series, baseline_scores: pd.Series, marg
 
 
 def _lost(groups: Groups, both: pd.DataFrame, clusters: dict[str, str], level: float, margin: float) -> Iterator[str]:
-    """By exact sign tests. Tarone's correction counts only the groups in which enough rows differ to show anything."""
+    """Describe the groups that got worse, by exact sign tests.
+
+    Tarone's correction counts only the groups in which enough rows differ to show anything.
+    """
     changes = (both["now"] - both["before"]).round(9).to_dict()
     tests = {}
     for name, ids in groups.items():
@@ -50,22 +53,22 @@ def _lost(groups: Groups, both: pd.DataFrame, clusters: dict[str, str], level: f
             yield f"on {name}, from {rows['before'].mean():.3f} to {rows['now'].mean():.3f} over {len(rows)} rows"
 
 
-def _classes(results: Results) -> Groups:
+def _classes(run: StoredRun) -> Groups:
     """Short references that recur."""
     groups = defaultdict(list)
-    for case in results.cases.values():
+    for case in run.cases.values():
         for name in () if case.options else case.labels or case.references[:1]:
             if len(name.split()) <= 5:
                 groups[f"the class {name.strip()!r}"].append(case.id)
-    return {name: ids for name, ids in groups.items() if 1 < len(ids) < len(results.cases)}
+    return {name: ids for name, ids in groups.items() if 1 < len(ids) < len(run.cases)}
 
 
-def _slices(results: Results) -> Groups:
+def _slices(run: StoredRun) -> Groups:
     """A column of replies is no slice: it would gather the rows that its set has wrong."""
-    replies = {field_name(eval_set.replies) for eval_set in results.manifest.sets if eval_set.replies}
+    replies = {field_name(eval_set.replies) for eval_set in run.sets if eval_set.replies}
     groups = defaultdict(list)
-    for column in (column for column in results.slice_columns if field_name(column) not in replies):
-        for case in results.cases.values():
+    for column in (column for column in run.slice_columns if field_name(column) not in replies):
+        for case in run.cases.values():
             for label in slice_labels(case.columns.get(column)):
                 groups[f"{column} = {label[:60]!r}"].append(case.id)
     return groups

@@ -9,47 +9,47 @@ import numpy as np
 import pandas as pd
 from rapidfuzz.distance import Indel
 
-from evals.analysis.results import Results
-from evals.analysis.statistics import estimate, pass_at
+from evals.runs.stored import StoredRun
 from evals.scorers.aggregates import AGGREGATES, Aggregate, Breakdown
 from evals.scorers.faults import FAULTS
 from evals.scorers.matching import words
 from evals.scorers.types import Score
+from evals.statistics.intervals import estimate, pass_at
 from evals.types.records import Checkpoint
 
 
-def summary_of(results: Results, score: str) -> pd.DataFrame:
-    """One row a set. `mean`, `low` and `high` are of `score`."""
+def summary_of(run: StoredRun, score: str) -> pd.DataFrame:
+    """Build the table with one row for each set. `mean`, `low` and `high` belong to `score`."""
     intervals = {
-        name: results.counts(score, name).estimate()
-        if score in results.metrics
-        else estimate(values.dropna(), results.clusters[values.dropna().index], is_share=results.sign(score) > 0)
-        for name, values in results.per_case(score).items()
+        name: run.counts(score, name).estimate()
+        if score in run.metrics
+        else estimate(values.dropna(), run.clusters[values.dropna().index], is_share=run.sign(score) > 0)
+        for name, values in run.per_case(score).items()
     }
-    summary = pd.DataFrame([vars(interval) for interval in intervals.values()], index=results.set_names)
+    summary = pd.DataFrame([vars(interval) for interval in intervals.values()], index=run.set_names)
     if summary["clusters"].equals(summary["count"]):
         del summary["clusters"]
-    summary = summary.rename(columns={"count": "prompts"}).join(_pass_rates(results, score))
-    for other, info in results.scores.items():
+    summary = summary.rename(columns={"count": "prompts"}).join(_pass_rates(run, score))
+    for other, info in run.scores.items():
         if other != score and info.evidence != "faults":
-            summary[other if other not in summary else f"{other} score"] = results.per_case(other).mean()
+            summary[other if other not in summary else f"{other} score"] = run.per_case(other).mean()
     summary = _joined(
-        summary, pd.DataFrame({name: results.means(name) for name in results.metrics if name != score}).to_dict("index")
+        summary, pd.DataFrame({name: run.means(name) for name in run.metrics if name != score}).to_dict("index")
     )
-    for aggregate, by_set in _aggregates(results):
+    for aggregate, by_set in _aggregates(run):
         summary = _joined(summary, {name: aggregate.metrics(scores) for name, scores in by_set.items() if scores})
-    checkpoints = {eval_set.name: eval_set.checkpoint for eval_set in results.manifest.sets}
+    checkpoints = {eval_set.name: eval_set.checkpoint for eval_set in run.sets}
     summary = _joined(summary, {name: _measures(checkpoint) for name, checkpoint in checkpoints.items() if checkpoint})
-    return _joined(summary, _health(results, score))
+    return _joined(summary, _health(run, score))
 
 
-def breakdowns_of(results: Results) -> list[Breakdown]:
-    return [table for aggregate, by_set in _aggregates(results) for table in aggregate.breakdowns(by_set)]
+def breakdowns_of(run: StoredRun) -> list[Breakdown]:
+    return [table for aggregate, by_set in _aggregates(run) for table in aggregate.breakdowns(by_set)]
 
 
-def _aggregates(results: Results) -> Iterator[tuple[Aggregate, dict[str, list[Score]]]]:
-    """Those that the run's scorers declare, each with its scores by set."""
-    for score, info in results.scores.items():
+def _aggregates(run: StoredRun) -> Iterator[tuple[Aggregate, dict[str, list[Score]]]]:
+    """Yield each aggregate metric that the scorers declare, with its scores by set."""
+    for score, info in run.scores.items():
         if info.aggregate:
             by_set = {
                 name: [
@@ -57,19 +57,19 @@ def _aggregates(results: Results) -> Iterator[tuple[Aggregate, dict[str, list[Sc
                     for output in outputs
                     if score in output.scores
                 ]
-                for name, outputs in results.by_set.items()
+                for name, outputs in run.by_set.items()
             }
             yield AGGREGATES[info.aggregate], by_set
 
 
-def _scores(results: Results, score: str) -> pd.DataFrame:
-    rows = [(output.case_id, output.set, output.scores[score]) for output in results.outputs if score in output.scores]
+def _scores(run: StoredRun, score: str) -> pd.DataFrame:
+    rows = [(output.case_id, output.set, output.scores[score]) for output in run.outputs if score in output.scores]
     return pd.DataFrame(rows, columns=["case_id", "set", "value"])
 
 
-def _pass_rates(results: Results, score: str) -> pd.DataFrame:
-    repeats, scores = results.manifest.repeats, _scores(results, score)
-    rates = pd.DataFrame(index=results.set_names)
+def _pass_rates(run: StoredRun, score: str) -> pd.DataFrame:
+    repeats, scores = run.spec.repeats, _scores(run, score)
+    rates = pd.DataFrame(index=run.set_names)
     if repeats > 1 and len(scores) and scores["value"].isin((0, 1)).all():
         counts = scores.groupby(["set", "case_id"])["value"].agg(["count", "sum"]).astype(int)
         for k in sorted({k for k in (5, 10, 100) if k < repeats} | {repeats}):
@@ -78,26 +78,26 @@ def _pass_rates(results: Results, score: str) -> pd.DataFrame:
     return rates
 
 
-def _health(results: Results, score: str) -> dict[str, dict[str, float]]:
-    has_thinking = any("still_thinking" in output.faults for output in results.outputs)
+def _health(run: StoredRun, score: str) -> dict[str, dict[str, float]]:
+    has_thinking = any("still_thinking" in output.faults for output in run.outputs)
     faults = [name for name in FAULTS if name != "still_thinking" or has_thinking]
     rows = {}
-    for name, outputs in results.by_set.items():
+    for name, outputs in run.by_set.items():
         done, row = [output for output in outputs if not output.error], {}
-        if results.score_by("faults"):  # otherwise no reply was wanted
+        if run.score_by("faults"):  # otherwise no reply was wanted
             row = {fault: _mean([fault in output.faults for output in done]) for fault in faults}
-            if results.manifest.repeats > 1:
+            if run.spec.repeats > 1:
                 repeats = [(one, other) for one, other in pairwise(done) if one.case_id == other.case_id]
                 row["diversity"] = _mean([Indel.normalized_distance(words(a.text), words(b.text)) for a, b in repeats])
             for field in ("mean_logprob", "prompt_tokens", "new_tokens", "tokens_per_second"):
                 row[field] = _mean([getattr(output, field) for output in done])
-        eval_set = results.set_named(name)
+        eval_set = run.set_named(name)
         if eval_set.info and eval_set.info.weight_bytes:
             row["weights_mb"] = eval_set.info.weight_bytes / 1e6
         if seconds := eval_set.seconds_alone:
             row |= {"median_seconds": float(np.median(seconds)), "p95_seconds": float(np.quantile(seconds, 0.95))}
-        if results.unclear_count:
-            row["unclear"] = _mean([results.of_rows(score) in output.unclear for output in done])
+        if run.unclear_count:
+            row["unclear"] = _mean([run.of_rows(score) in output.unclear for output in done])
         rows[name] = row | {"errors": len(outputs) - len(done)}
     return rows
 

@@ -1,20 +1,21 @@
 """Which set is better, in a sentence."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import pandas as pd
 
-from evals.analysis.metrics import RowCounts
-from evals.analysis.results import Results
-from evals.analysis.statistics import ALPHA, Difference, Estimate, holm, paired, prompts_needed
 from evals.runs.room import loops
+from evals.runs.stored import StoredRun
 from evals.runs.tasks import has_stated_limit
-from evals.types.cases import Case
+from evals.statistics.bootstrap import RowCounts
+from evals.statistics.intervals import ALPHA, Difference, Estimate, holm, paired, prompts_needed
+from evals.types.cases import digest
 from evals.types.notes import Note
 from evals.types.outputs import Output
+from evals.types.sets import sent_fields
 from handler_core.errors import RequestError
 from handler_core.wording import Hint, counted, list_names
 
@@ -102,7 +103,7 @@ def sample_size(estimate: Estimate) -> str:
 
 @dataclass(frozen=True)
 class Side:
-    """One set's results, by a key that pairs its rows with another's."""
+    """The results of one set, keyed so that its rows pair with those of another."""
 
     label: str
     name: str  # in its own run
@@ -137,20 +138,18 @@ class Side:
         return f"{self.label} was cut off {', and '.join(ways)}."
 
 
-def sides_of(results: Results, score: str, keys: dict[str, str] | None = None, prefix: str = "") -> dict[str, Side]:
+def sides_of(run: StoredRun, score: str, keys: dict[str, str] | None = None, prefix: str = "") -> dict[str, Side]:
     """Return each set's side. Rows are known by their ids, or else by these keys."""
-    unseen, seen = results.unseen, results.manifest.train_overlap
+    unseen, seen = run.unseen, run.manifest.train_overlap
     keys = {id: id for id in unseen} if keys is None else {id: key for id, key in keys.items() if id not in seen}
-    scores, failures = (table.groupby(keys).mean() for table in (results.per_case(score), results.failures(score)))
-    texts, clusters = results.texts.groupby(keys).first(), results.clusters.groupby(keys).first()
-    counts = {name: results.counts(score, name).keyed(keys) for name in results.set_names if score in results.metrics}
+    scores, failures = (table.groupby(keys).mean() for table in (run.per_case(score), run.failures(score)))
+    texts, clusters = run.texts.groupby(keys).first(), run.clusters.groupby(keys).first()
+    counts = {name: run.counts(score, name).keyed(keys) for name in run.set_names if score in run.metrics}
     kinds = {
-        output.place: _cut_off_kind(results, output, score)
-        for output in results.outputs
-        if output.finish_reason == "length"
+        output.place: _cut_off_kind(run, output, score) for output in run.outputs if output.finish_reason == "length"
     }
     cut_offs = {
-        kind: results.share(lambda output, kind=kind: kinds.get(output.place) == kind).groupby(keys).mean()  # type: ignore[misc]
+        kind: run.share(lambda output, kind=kind: kinds.get(output.place) == kind).groupby(keys).mean()  # type: ignore[misc]
         for kind in {*kinds.values()} & CUT_OFFS.keys()
     }
     return {
@@ -166,31 +165,37 @@ def sides_of(results: Results, score: str, keys: dict[str, str] | None = None, p
                 columns=[*CUT_OFFS]
             ),
         )
-        for name in results.set_names
+        for name in run.set_names
     }
 
 
-def _cut_off_kind(results: Results, output: Output, score: str) -> str:
+def _cut_off_kind(run: StoredRun, output: Output, score: str) -> str:
     """A reply that loops would end under no limit, and a likelihood does not depend on the reply."""
-    if results.sign(score) < 0 or loops(output):
+    if run.sign(score) < 0 or loops(output):
         return ""
     if output.turns[-1].is_unfinished:
         return "thinking"
-    return "stated" if has_stated_limit(results.cases[output.case_id], results.set_named(output.set)) else "unstated"
+    return "stated" if has_stated_limit(run.cases[output.case_id], run.set_named(output.set)) else "unstated"
 
 
 class Standings:
-    """Which set of a run is shown to beat which. The verdicts and the recommendation both ask here, so they agree."""
+    """The pairs of sets in which one is shown to beat the other.
 
-    def __init__(self, results: Results, score: str) -> None:
-        self.sides, self._sign = sides_of(results, score), results.sign(score)
-        self._first, sequential = results.set_names[0], results.manifest.sequential
-        self._against_first = {verdict.set: verdict for verdict in _against(results, score, self.sides, self._first)}
-        self._tests = max(1, math.comb(results.per_case(score).count().astype(bool).sum(), 2)) * results.max_looks
-        self.dropped = sequential.dropped if sequential and score == results.score_named(None) else {}
+    The verdicts and the recommendation both ask here, so they agree.
+    """
+
+    def __init__(self, run: StoredRun, score: str) -> None:
+        self.sides, self._sign = sides_of(run, score), run.sign(score)
+        self._first, sequential = run.set_names[0], run.manifest.sequential
+        self._against_first = {verdict.set: verdict for verdict in _against(run, score, self.sides, self._first)}
+        self._tests = max(1, math.comb(run.per_case(score).count().astype(bool).sum(), 2)) * run.max_looks
+        self.dropped = sequential.dropped if sequential and score == run.deciding else {}
 
     def beats(self, one: str, other: str) -> bool:
-        """Sets are tested against the first as planned. Other pairs are picked after looking, so all pairs count."""
+        """Tell whether one set is shown to beat another.
+
+        Comparisons with the first set were planned. Other pairs are picked after looking, so all pairs count.
+        """
         is_last_left = one not in self.dropped and len(self.dropped) == len(self.sides) - 1
         if one == other:
             return False
@@ -219,36 +224,31 @@ def _caveat(winner: Side, loser: Side) -> str:
 
 
 def within(
-    results: Results, score: str | None = None, baseline: str | None = None, only: str | None = None
+    run: StoredRun, score: str | None = None, baseline: str | None = None, only: str | None = None
 ) -> list[Verdict]:
-    """Each set against the baseline, which is the first unless it is named. A lone pair needs no correction."""
-    score, baseline = results.score_named(score), results.set_named(baseline).name
+    """Compare each set with the baseline, which is the first set unless one is named."""
+    score, baseline = run.score_named(score), run.set_named(baseline).name
     if only:
-        sides = sides_of(results, score)
-        return _against(
-            results, score, {name: sides[name] for name in (baseline, results.set_named(only).name)}, baseline
-        )
-    standings = Standings(results, score)
+        sides = sides_of(run, score)
+        return _against(run, score, {name: sides[name] for name in (baseline, run.set_named(only).name)}, baseline)
+    standings = Standings(run, score)
     return [
         replace(verdict, is_shown=standings.beats(verdict.set, baseline) or standings.beats(baseline, verdict.set))
-        for verdict in _against(results, score, standings.sides, baseline)
+        for verdict in _against(run, score, standings.sides, baseline)
     ]
 
 
-def _against(results: Results, score: str, sides: dict[str, Side], baseline: str) -> list[Verdict]:
+def _against(run: StoredRun, score: str, sides: dict[str, Side], baseline: str) -> list[Verdict]:
     pairs = [(side, sides[baseline]) for name, side in sides.items() if name != baseline]
-    return _verdicts(pairs, score, results.sign(score), results.max_looks)
+    return _verdicts(pairs, score, run.sign(score), run.max_looks)
 
 
 def between(
-    old: Results, new: Results, score: str | None = None, baseline: str | None = None, only: str | None = None
+    old: StoredRun, new: StoredRun, score: str | None = None, baseline: str | None = None, only: str | None = None
 ) -> list[Verdict]:
     """The new run's sets against the old run's of the same name, or against one baseline. Rows pair by content."""
     score = new.score_named(old.score_named(score))
-    rules = [
-        {scorer for scorer in run.manifest.spec.get("scorers", ()) if scorer.startswith(f"{score}:")}
-        for run in (old, new)
-    ]
+    rules = [{spec for spec in run.scorer_specs if spec.startswith(f"{score}:")} for run in (old, new)]
     if all(rules) and rules[0] != rules[1]:
         one, other = map(list_names, rules)
         raise RequestError(f"{old.name} was scored by {one}, and {new.name} by {other}. Rescore one of them.")
@@ -264,7 +264,7 @@ def between(
     return _verdicts(compared, score, new.sign(score), max(old.max_looks, new.max_looks))
 
 
-def left_out(old: Results, new: Results, verdicts: list[Verdict], names: list[str]) -> list[Note]:
+def left_out(old: StoredRun, new: StoredRun, verdicts: list[Verdict], names: list[str]) -> list[Note]:
     """Notes on the prompts, and on those of the named sets, that `between` did not cover."""
     notes = []
     if (count := min(verdict.difference.count for verdict in verdicts)) < len({*pairing(old, new)[1].values()}):
@@ -279,24 +279,23 @@ def left_out(old: Results, new: Results, verdicts: list[Verdict], names: list[st
     return notes
 
 
-def pairing(old: Results, new: Results) -> list[dict[str, str]]:
-    """For each run, every case's id to a key that its partner has too: of the kind that pairs the most."""
-    kinds: list[Callable[[Results, Case], str | None]] = [
-        lambda run, case: case.row_digest,
-        lambda run, case: case.content_digest,  # another file format, or other columns
-        lambda run, case: run.as_sent(case.id).content_digest,  # format 1 kept only the prompt as it was sent
+def pairing(old: StoredRun, new: StoredRun) -> list[dict[str, str]]:
+    """Return, for each run, each case's id to a key that its partner has too: its input and the file's references.
+
+    One file may hold as its input what the other run made by a template. Then the prompts pair as they were sent.
+    """
+    cases = [next(iter(run.cases.values())) for run in (old, new)]
+    fields = [
+        name for name in sent_fields([*old.sets, *new.sets]) if all(case.column(name) is not None for case in cases)
     ]
-    best: list[dict[str, str]] = []
-    most = 0
-    for kind in kinds:
-        keys = [{id: key for id, case in run.cases.items() if (key := kind(run, case))} for run in (old, new)]
-        if (shared := len({*keys[0].values()} & {*keys[1].values()})) > most:
-            best, most = keys, shared
-        if most == min(len(old.cases), len(new.cases)):
-            break
-    if not most:
-        raise RequestError("The two runs have no prompt in common.")
-    return best
+    for identity in (lambda run, case: case.identity(fields), lambda run, case: run.as_sent(case.id).identity()):
+        keys = [
+            {id: digest(identity(run, case), case.as_in_file.references) for id, case in run.cases.items()}
+            for run in (old, new)
+        ]
+        if {*keys[0].values()} & {*keys[1].values()}:
+            return keys
+    raise RequestError("The two runs have no prompt in common.")
 
 
 def _in_both(values: pd.Series, others: pd.Series) -> Any:

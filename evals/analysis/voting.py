@@ -11,8 +11,8 @@ from typing import Any
 
 import pandas as pd
 
-from evals.analysis.results import Results
-from evals.analysis.statistics import Difference, Estimate, corrected_rate, estimate, sign_test
+from evals.runs.stored import StoredRun
+from evals.statistics.intervals import Difference, Estimate, corrected_rate, estimate, sign_test
 from evals.types.records import Vote
 from handler_core.errors import RequestError
 from handler_core.wording import counted
@@ -67,38 +67,36 @@ class Tally:
         return text
 
 
-def next_pair(results: Results, first: str, second: str) -> Vote | None:
+def next_pair(run: StoredRun, first: str, second: str) -> Vote | None:
     """A prompt without a vote, on which the two sets wrote different texts. It stays the next until it has one."""
-    if results.set_named(first) == results.set_named(second):
+    if run.set_named(first) == run.set_named(second):
         raise RequestError("Choose two different sets to vote on.")
-    voted = {vote.case_id for vote in _current_votes(results) if set(vote.sets) == {first, second}}
-    ids = random.Random(results.manifest.seed).sample(list(results.by_case), len(results.by_case))
-    return next(filter(None, (_pair(results, id, first, second) for id in ids if id not in voted)), None)
+    voted = {vote.case_id for vote in _current_votes(run) if set(vote.sets) == {first, second}}
+    ids = random.Random(run.spec.seed).sample(list(run.by_case), len(run.by_case))
+    return next(filter(None, (_pair(run, id, first, second) for id in ids if id not in voted)), None)
 
 
-def _pair(results: Results, id: str, first: str, second: str) -> Vote | None:
+def _pair(run: StoredRun, id: str, first: str, second: str) -> Vote | None:
     outputs = [
-        output
-        for output in results.by_case[id]
-        if output.set in (first, second) and not (output.repeat or output.error)
+        output for output in run.by_case[id] if output.set in (first, second) and not (output.repeat or output.error)
     ]
     outputs.sort(key=lambda output: output.key)  # a hash, so the sides are as good as shuffled
     # Only first turns: after them, the two no longer answer the same conversation.
-    texts = [results.as_sent(id, output.set).prefill + output.turns[0].text for output in outputs]
+    texts = [run.as_sent(id, output.set).prefill + output.turns[0].text for output in outputs]
     if len(set(texts)) < 2:
         return None
-    prompts = [_prompt(results, id, output.set) for output in outputs]
+    prompts = [_prompt(run, id, output.set) for output in outputs]
     sides = {"sets": [output.set for output in outputs], "keys": [output.key for output in outputs], "texts": texts}
-    return Vote.model_validate(sides | {"case_id": id, "winner": None} | _shared(results.headline(id), *prompts))
+    return Vote.model_validate(sides | {"case_id": id, "winner": None} | _shared(run.headline(id), *prompts))
 
 
-def _prompt(results: Results, id: str, name: str) -> Any:
-    case = results.as_sent(id, name)
+def _prompt(run: StoredRun, id: str, name: str) -> Any:
+    case = run.as_sent(id, name)
     return case.messages or case.prompt
 
 
 def _shared(headline: str, one: Any, other: Any) -> dict[str, Any]:
-    """What both sets were sent. Where even the last turn differs, that is the row's own text."""
+    """Return the part of the prompt that both sets were sent, or else the row's own text."""
     if one == other:
         return {"prompt": one, "is_one_prompt": True}
     are_chats = isinstance(one, list) and isinstance(other, list)
@@ -107,59 +105,52 @@ def _shared(headline: str, one: Any, other: Any) -> dict[str, Any]:
     return {"prompt": [*turns, last], "is_one_prompt": False}
 
 
-def _answers_one_prompt(vote: Vote, results: Results) -> bool:
-    """Votes of earlier releases do not say, so the run must show it."""
-    if vote.is_one_prompt is not None:
-        return vote.is_one_prompt
-    if vote.case_id not in results.cases or not {*vote.sets} <= {*results.set_names}:
-        return True
-    return _prompt(results, vote.case_id, vote.sets[0]) == _prompt(results, vote.case_id, vote.sets[1])
-
-
-def tallies(results: Results) -> list[Tally]:
+def tallies(run: StoredRun) -> list[Tally]:
     points: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
-    for vote in _current_votes(results):
-        first, second = sorted(vote.sets, key=results.set_names.index)
+    keys: dict[tuple[str, str], set[tuple[str, str]]] = defaultdict(set)  # equal rows share a vote
+    for vote in _current_votes(run):
+        first, second = sorted(vote.sets, key=run.set_names.index)
+        keys[first, second].add(vote.keys)
         points[first, second][vote.case_id] = 0.5 if vote.winner is None else float(vote.sets[vote.winner] == first)
     found = []
     for (first, second), by_case in points.items():
-        judged = _judges_points(results, second) if first == results.set_names[0] else {}
+        judged = _judges_points(run, second) if first == run.set_names[0] else {}
         shared = [id for id in by_case if id in judged]
-        both = zip(*(_by_cluster(results, {id: side[id] for id in shared}) for side in (by_case, judged)), strict=True)
+        both = zip(*(_by_cluster(run, {id: side[id] for id in shared}) for side in (by_case, judged)), strict=True)
         found.append(
-            Tally(first, second, _by_cluster(results, by_case), [*both], _by_cluster(results, judged), len(by_case))
+            Tally(first, second, _by_cluster(run, by_case), [*both], _by_cluster(run, judged), len(keys[first, second]))
         )
     return found
 
 
-def _by_cluster(results: Results, points: dict[str, float]) -> list[float]:
-    return pd.Series(points, dtype=float).groupby(results.clusters, sort=False).mean().tolist()
+def _by_cluster(run: StoredRun, points: dict[str, float]) -> list[float]:
+    return pd.Series(points, dtype=float).groupby(run.clusters, sort=False).mean().tolist()
 
 
-def vote_notes(results: Results) -> list[str]:
+def vote_notes(run: StoredRun) -> list[str]:
     """The tallies, and why preferences.jsonl has another number of rows."""
-    votes, current = _last_votes(results), _current_votes(results)
-    notes = [*map(str, tallies(results))]
-    if outdated := len(votes) - len(current):
+    votes, current = _last_votes(run), _current_votes(run)
+    notes = [*map(str, tallies(run))]
+    if outdated := len(votes) - len({(vote.sets, vote.keys) for vote in current}):
         notes.append(
             f"{counted(outdated, 'more vote is', 'more votes are')} on replies that the run no longer has. "
             "They count in no win rate, but preferences.jsonl has them, with their texts."
         )
     if ties := sum(vote.winner is None for vote in votes):
         notes.append(f"{counted(ties, 'tie')}: each counts as a half, and makes no row of preferences.jsonl.")
-    if apart := sum(vote.winner is not None and not _answers_one_prompt(vote, results) for vote in votes):
+    if apart := sum(vote.winner is not None and not vote.is_one_prompt for vote in votes):
         notes.append(f"preferences.jsonl leaves out {counted(apart, 'vote')} on replies to two different prompts.")
-    if repeated := len(results.folder.votes()) - len({*map(_pair_of_texts, votes)}):
+    if repeated := len(run.folder.votes()) - len({*map(_pair_of_texts, votes)}):
         notes.append(
             f"{counted(repeated, 'vote was', 'votes were')} on texts that got a later vote. Only the last counts."
         )
     return notes
 
 
-def preference_pairs(results: Results) -> Iterator[dict[str, Any]]:
-    """In the shape that TRL's DPO trainer reads."""
-    for vote in {_pair_of_texts(vote): vote for vote in _last_votes(results)}.values():
-        if vote.winner is not None and _answers_one_prompt(vote, results):
+def preference_pairs(run: StoredRun) -> Iterator[dict[str, Any]]:
+    """Yield the votes as rows for TRL's DPO trainer."""
+    for vote in {_pair_of_texts(vote): vote for vote in _last_votes(run)}.values():
+        if vote.winner is not None and vote.is_one_prompt:
             texts = {"chosen": vote.texts[vote.winner], "rejected": vote.texts[1 - vote.winner]}
             raw = isinstance(vote.prompt, str)
             yield {"prompt": vote.prompt} | {
@@ -167,24 +158,17 @@ def preference_pairs(results: Results) -> Iterator[dict[str, Any]]:
             }
 
 
-def _is_current(vote: Vote, results: Results) -> bool:
-    """Whether the run still has both outputs."""
-    return {*zip(vote.sets, vote.keys, strict=True)} <= {
-        (output.set, output.key) for output in results.by_case.get(vote.case_id, ())
-    }
-
-
 def _share(rate: Estimate) -> str:
     return f"{rate.mean:.0%}" + (f" (95%: {rate.low:.0%} to {rate.high:.0%})" if rate.count > 1 else "")
 
 
-def _judges_points(results: Results, other: str) -> dict[str, float]:
-    """For the first set, on the pairs that votes are drawn from."""
-    score = results.score_by("preference") or ""
-    first = {output.case_id: output.text for output in results.by_set[results.set_names[0]] if not output.repeat}
+def _judges_points(run: StoredRun, other: str) -> dict[str, float]:
+    """Return the judge's points for the first set, on the pairs that votes are drawn from."""
+    score = run.score_by("preference") or ""
+    first = {output.case_id: output.text for output in run.by_set[run.set_names[0]] if not output.repeat}
     return {
         output.case_id: 1 - output.scores[score]
-        for output in results.by_set[other]
+        for output in run.by_set[other]
         if not output.repeat and score in output.scores and output.text != first.get(output.case_id)
     }
 
@@ -193,11 +177,11 @@ def _pair_of_texts(vote: Vote) -> tuple[str, frozenset[str]]:
     return json.dumps(vote.prompt), frozenset(vote.texts)
 
 
-def _last_votes(results: Results) -> list[Vote]:
-    """One for each pair of outputs, with the last word on its two texts."""
-    votes = results.folder.votes()
+def _last_votes(run: StoredRun) -> list[Vote]:
+    """Return one vote for each pair of outputs, with the latest decision on its two texts."""
+    votes = run.folder.votes()
     winners = {_pair_of_texts(vote): None if vote.winner is None else vote.texts[vote.winner] for vote in votes}
-    last = {(vote.case_id, frozenset(zip(vote.sets, vote.keys, strict=True))): vote for vote in votes}
+    last = {frozenset(zip(vote.sets, vote.keys, strict=True)): vote for vote in votes}
 
     def with_last_word(vote: Vote) -> Vote:
         text = winners[_pair_of_texts(vote)]
@@ -206,5 +190,14 @@ def _last_votes(results: Results) -> list[Vote]:
     return [*map(with_last_word, last.values())]
 
 
-def _current_votes(results: Results) -> list[Vote]:
-    return [vote for vote in _last_votes(results) if _is_current(vote, results)]
+def _current_votes(run: StoredRun) -> list[Vote]:
+    """Return the votes on outputs that the run still has, each under the id that its case has now."""
+    ids: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for output in run.outputs if (votes := _last_votes(run)) else ():
+        ids[output.set, output.key].append(output.case_id)
+    return [
+        vote.model_copy(update={"case_id": id})
+        for vote in votes
+        for id in ids[vote.sets[0], vote.keys[0]]
+        if id in ids[vote.sets[1], vote.keys[1]]
+    ]

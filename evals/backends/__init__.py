@@ -20,7 +20,7 @@ class Backend(Protocol):
         """Raise if no prompt could run with these parameters."""
 
     def generate(self, tasks: Sequence[Task], stop: threading.Event) -> Generator[tuple[Task, Generated]]:
-        """Each task's result as it finishes. A task that fails alone gives a result with an error."""
+        """Yield each task's result as it finishes. A task that fails alone gives a result with an error."""
 
     def close(self) -> None:
         """Free the model."""
@@ -31,7 +31,7 @@ class OpenWeights(Protocol):
     """A backend that can give whole distributions, which no server's API does."""
 
     def forget_prompts(self) -> None:
-        """Empty the prefix cache. Nothing may be running."""
+        """Clear the prefix cache. Nothing may be running."""
 
     def distributions(
         self, texts: Sequence[tuple[list[int], int]], among: Sequence[Any], parameters: dict[str, Any]
@@ -43,7 +43,7 @@ class Backends(Protocol):
     """The models that an eval may use."""
 
     def target(self, eval_set: EvalSet) -> Hashable:
-        """Equal for sets that one loaded model serves."""
+        """Return a key that is equal for the sets that one loaded model serves."""
 
     def is_server(self, eval_set: EvalSet) -> bool: ...
 
@@ -58,7 +58,7 @@ class Backends(Protocol):
 
 
 class LoadedBackend:
-    """Only the model that its owner has loaded, which is all that the web may use."""
+    """A provider of one model that is already loaded, which is all that the web may use."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend

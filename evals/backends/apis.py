@@ -12,8 +12,8 @@ from evals.types.outputs import Generated, Turn
 from handler_core.errors import RequestError
 from handler_core.params import BASE, FILTERS, Params, resolve
 from handler_core.prompts import Chat
-from handler_core.prompts.messages import parse_tool_call
-from handler_core.replies.tool_calls import as_one_text
+from handler_core.turns.messages import parse_tool_call
+from handler_core.turns.tool_calls import as_one_text
 
 _NEUTRAL = Params().model_dump(mode="json")
 _VERY_UNLIKELY = -9999.0  # OpenAI's logprob for it
@@ -104,7 +104,7 @@ class OpenAiApi:
         return {"response_format": {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}}
 
     def ask_plainly(self, chat: Chat, parameters: dict[str, Any]) -> Generated:
-        """As a client that states only these parameters, and leaves all others to the server."""
+        """Ask as a client would that states only these parameters."""
         body, _ = self.parameters(parameters)
         unasked = self.parameters({})[0].keys() - {self.names.get(name) for name in stated_values(parameters)}
         kept = {name: value for name, value in body.items() if name not in unasked}
@@ -218,7 +218,10 @@ class VllmApi(OpenAiApi):
 
 
 class LlamaCppApi(OpenAiApi):
-    """Its own defaults filter the tokens, and its temperature comes last. So all is stated, in transformers' order."""
+    """The API of llama-server.
+
+    Its defaults filter the tokens and apply the temperature last, so every parameter is stated, in transformers' order.
+    """
 
     names: ClassVar = (
         OpenAiApi.names

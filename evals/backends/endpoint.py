@@ -56,7 +56,7 @@ def choose_api(connection: Connection, model: str | None) -> OpenAiApi | Handler
 
 
 def _is_ollama(connection: Connection, owners: dict[str, str]) -> bool:
-    """Under /v1, only a server whose models have tags, as all of Ollama's do, is asked."""
+    """Ask the server whether it is Ollama. Under /v1, only one whose models all have tags is asked."""
     may_be = all(":" in name for name in owners) if connection.url.endswith("/v1") else True
     return may_be and isinstance(found := connection.probe("/api/version"), dict) and "version" in found
 
@@ -126,7 +126,7 @@ class EndpointBackend:
         return result
 
     def _reply(self, task: Task) -> Generated:
-        """What we added to the request ourselves, and the server refuses by name, is left out from then on."""
+        """Ask for one reply. A parameter that we added, and the server refuses by name, is left out from then on."""
         while True:
             sent = {name: value for name, value in task.parameters.items() if name not in task.unstated & self._refused}
             if resolve(sent).greedy:  # filters change nothing then, and some servers refuse them beside a temperature

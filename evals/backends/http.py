@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 import httpx
 
-from evals.types.spec import KEY_VARIABLE
+from evals.types.options import KEY_VARIABLE
 from handler_core.errors import HandlerError, LoadError, RequestError
 from handler_core.wording import Hint
 
@@ -46,7 +46,7 @@ def host_of(url: str) -> str:
 
 class Connection:
     def __init__(self, url: str, *, only_host: bool = True) -> None:
-        """Among several hosts each has its own key, so that none is sent another's."""
+        """Connect to a server. Among several hosts each has its own key, so that none is sent another's."""
         self.url = url.rstrip("/")
         self.root = self.url.removesuffix("/v1")
         self.stopped, self._thread = threading.Event(), threading.local()

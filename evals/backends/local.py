@@ -15,8 +15,8 @@ from evals.types.tasks import Continuation, Task
 from handler_core.core import Core
 from handler_core.engine.types import Request
 from handler_core.errors import BusyError, RequestError
-from handler_core.prompts.messages import ToolCall
 from handler_core.stream import Reply, Stream
+from handler_core.turns.messages import ToolCall
 
 
 class LocalBackend:

@@ -11,8 +11,8 @@ from evals.types.outputs import Generated
 from handler_core.errors import HandlerError, RequestError
 from handler_core.params import BASE
 from handler_core.prompts import Chat
-from handler_core.prompts.messages import parse_tool_call
-from handler_core.replies.tool_calls import as_one_text
+from handler_core.turns.messages import parse_tool_call
+from handler_core.turns.tool_calls import as_one_text
 
 _LEAST_CONTEXT = 2048  # that any version gives unasked
 

@@ -31,4 +31,4 @@ class StoredReplies:
                 yield task, Generated(turns=[Turn.parse(task.stored_reply)], finish_reason="unknown")
 
     def close(self) -> None:
-        """It holds no model."""
+        """Do nothing, since no model is loaded."""

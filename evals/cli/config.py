@@ -9,9 +9,10 @@ from typing import Any
 
 from evals.datasets import promptfoo
 from evals.datasets.text import parse_yaml, read_text
+from evals.types.options import OPTIONS
 from handler_core.errors import RequestError
 
-_PATH_KEYS = ("data", "model", "base", "draft", "profile", "shots", "scorers", "train", "judge", "proposer")
+_PATH_KEYS = {"data", *(name for name, option in OPTIONS.items() if option.is_path)}
 
 
 def read_mapping(path: Path) -> dict[str, Any]:

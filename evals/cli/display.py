@@ -3,7 +3,7 @@
 import re
 import textwrap
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import pandas as pd
@@ -13,15 +13,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from evals.analysis.findings import Finding
-from evals.analysis.recommendation import recommend
-from evals.analysis.remarks import conclusions_of, remarks_of
-from evals.analysis.results import Results
-from evals.analysis.summary import breakdowns_of, summary_of
-from evals.analysis.verdicts import Verdict, within
-from evals.analysis.voting import vote_notes
-from evals.reports.insights import Insights
-from evals.reports.summary import readable
+from evals.analysis import Report
+from evals.analysis.verdicts import Verdict
+from evals.reports.columns import readable, tuned_parts
+from evals.reports.formats import OTHER_NOTES
 from evals.scorers.types import quoted
 from evals.types.notes import Note
 from evals.types.progress import Progress
@@ -38,7 +33,9 @@ _out = Console(highlight=False, soft_wrap=True)
 _err = Console(highlight=False, soft_wrap=True, stderr=True)
 
 
-def say(text: str, style: str = "") -> None:
+def say(text: str | Note, style: str = "") -> None:
+    if isinstance(text, Note):
+        text = (f"{text.kind}: " if text.is_finding else "") + text.worded(as_flag)
     _out.print(_plain(text, style))
 
 
@@ -68,64 +65,41 @@ def progress_line() -> Iterator[Callable[[Progress], None]]:
             raise
 
 
-def show_results(
-    results: Results,
-    score: str | None = None,
-    baseline: str | None = None,
-    by: str | None = None,
-    noted: Sequence[Note] = (),
-) -> None:
-    """`noted` were printed before the run."""
-    score = results.score_named(score)
-    slices = results.slices(by) if by else {}
-    recommendation = recommend(results, score)
-    say(recommendation.sentence, "bold")
-    show_findings(recommendation.findings)
-    for line in conclusions_of(results):
-        say(line, "bold")
-    _show_summary(results, score)
-    _show_insights(results, Insights(results, score, recommendation.leader))
-    for breakdown in breakdowns_of(results)[:_BREAKDOWNS]:
+def show_report(report: Report, *, with_columns: bool = True) -> None:
+    """A command that has just run has printed the columns already."""
+    say(report.sentence, "bold")
+    _say_all(report.findings, "yellow")
+    _say_all(report.notes_of("conclusion"), "bold")
+    _show_table(readable(report.whole.summary, report.score).T)  # sets as columns, since the measures do not fit across
+    if report.tuned_prompt:
+        say("The prompt of tuned, on one row:", "bold")
+        say(textwrap.indent(report.tuned_prompt, "    "))
+    if report.tuned_parts:
+        say("What each part adds, on the searched rows")
+        _show_table(tuned_parts(report.tuned_parts))
+    if len(report.coverage.table):
+        say(report.coverage.title)
+        _show_table(report.coverage.cells)
+    _say_all(report.notes_of("confidence"))
+    if report.failures:
+        say(f"What {report.set} gets wrong")
+    for group in report.failures[:_GROUPS]:
+        say(f"  {len(group.case_ids):,} × {group.label}, such as case {group.case_ids[0]}: {quoted(group.examples[0])}")
+    _say_all(report.notes_of("suspects"))
+    for breakdown in report.breakdowns[:_BREAKDOWNS]:
         if len(breakdown.table.columns) <= _MAX_BREAKDOWN_COLUMNS:  # the report has the others
             say(breakdown.title)
             _show_table(breakdown.cells)
-    for line in [*remarks_of(results), *vote_notes(results)]:
-        if line not in (earlier.worded(as_flag) for earlier in noted if earlier.kind == "columns"):
-            say(line)
-    show_verdicts(within(results, score, baseline))
-    for label, part in slices.items():
-        say(f"\n{by}: {label}", "bold")
-        _show_summary(part, score)
+    _say_all(note for note in report.notes_of(*OTHER_NOTES, "votes") if with_columns or note.kind != "columns")
+    show_verdicts(report.whole.verdicts)
+    for label, part in report.slices.items():
+        say(f"\n{report.by}: {label}", "bold")
+        _show_table(readable(part.summary, report.score).T)
 
 
-def show_findings(findings: Iterable[Finding]) -> None:
-    for finding in findings:
-        say(f"{finding.kind}: {finding.message}", "yellow")
-
-
-def _show_insights(results: Results, insights: Insights) -> None:
-    if insights.winning_prompt:
-        say("The prompt of tuned, on one row:", "bold")
-        say(textwrap.indent(insights.winning_prompt, "    "))
-    if len(insights.parts):
-        say("What each part adds, on the searched rows")
-        _show_table(insights.parts)
-    if len(insights.coverage.table):
-        say(insights.coverage.title)
-        _show_table(insights.coverage.cells)
-    for line in insights.confidence_notes:
-        say(line)
-    if insights.groups:
-        say(f"What {insights.leader} gets wrong")
-    for group in insights.groups[:_GROUPS]:
-        id = group.case_ids[0]
-        say(f"  {len(group.case_ids):,} × {group.label}, such as case {id}: {quoted(insights.excerpt(id))}")
-    for line in insights.suspect_notes:
-        say(line)
-
-
-def _show_summary(results: Results, score: str) -> None:
-    _show_table(readable(summary_of(results, score), score).T)  # sets as columns, since the measures do not fit across
+def _say_all(notes: Iterable[Note], style: str = "") -> None:
+    for line in notes:
+        say(line, style)
 
 
 def _show_table(cells: pd.DataFrame) -> None:

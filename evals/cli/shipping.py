@@ -1,7 +1,7 @@
 """The commands that ship a set, and check what was shipped."""
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,24 +9,19 @@ from rapidfuzz.distance import Prefix
 from typer import Exit, Option
 
 from evals import export as exporting
-from evals.analysis.confidence import automation
-from evals.analysis.recommendation import findings_on, recommend, set_to_ship
-from evals.analysis.results import Results
-from evals.backends.loader import BackendLoader
-from evals.cli.display import note, say, show_findings
-from evals.cli.options import Accuracy, Chosen, Folder, Score
-from evals.context import EvalContext
-from evals.export import live
+from evals.analysis.recommendation import recommend
+from evals.cli.display import note, say
+from evals.cli.flags import Accuracy, Chosen, Folder, Score
+from evals.export import server_check
 from evals.export.carried import CarriedRecipe
-from evals.export.clients import Client, FolderClient, HttpClient
+from evals.export.clients import FolderClient, HttpClient
+from evals.export.handler_check import verify as replay
 from evals.export.ollama import ollama_takes, untaken_parameters
-from evals.export.verify import verify as replay
-from evals.reports.datasets import Kind, write_dataset
+from evals.reports.training_rows import DatasetKind, write_dataset
+from evals.runs.stored import StoredRun
 from evals.store.folder import RunFolder, explained
 from evals.store.guard import check_target
-from evals.types.spec import Spec
 from handler_core.errors import RequestError
-from handler_core.wording import as_flag
 
 
 def export(
@@ -43,37 +38,25 @@ def export(
     """Turn a set into a handler, a Space, a model folder, an Ollama model or a generation config."""
     if verify and to == "generation-config":
         raise RequestError("needs a model or a handler to replay through", "--verify")
-    results = Results(RunFolder(folder), as_flag)
-    if not chosen:
-        recommendation = set_to_ship(results, score)
-        chosen = recommendation.leader
-        say(recommendation.sentence)
-    spec = exporting.ExportSpec.of(results, chosen)
-    if accuracy is not None:
-        if to not in ("endpoint", "space"):
-            raise RequestError("needs our handler, which only the targets endpoint and space have", "--accuracy")
-        found = automation(results, chosen, results.score_named(score), accuracy)
-        if found.threshold is None:
-            raise RequestError(found.message)
-        say(found.message)
-        spec = replace(spec, abstain_below=found.threshold)
-    check_target(out)
-    notes = exporting.export(spec, to, out)
-    say(f"Exported the set {chosen} to {out}.", "bold")
-    for remark in notes:
-        say(remark.worded(as_flag))
-    show_findings(findings_on(results, chosen, score))
+    run = StoredRun(RunFolder(folder))
+    spec, notes = exporting.choose(run, to, chosen, score, accuracy)
+    notes += exporting.export(spec, to, out)
+    say(f"Exported the set {spec.chosen.name} to {out}.", "bold")
+    for line in notes:
+        say(line, "yellow" if line.is_finding else "")
     if to == "ollama" and (verify or untaken_parameters(spec)):
-        _show(_verified(spec, results, FolderClient(CarriedRecipe(spec), out, ollama_takes)))
+        _show(server_check.Verifier(spec, FolderClient(CarriedRecipe(spec), out, ollama_takes)).verify())
     elif verify and to == "model":
-        _show(_verified(spec, results, FolderClient(CarriedRecipe(spec), out)))
+        _show(server_check.Verifier(spec, FolderClient(CarriedRecipe(spec), out)).verify())
     elif verify:
-        _replay_through_handler(results, spec, out)
+        _replay_through_handler(run, spec, out)
 
 
 def dataset(
     folder: Folder,
-    to: Annotated[Kind, Option(help="The rows with corrected references, or rows for TRL's SFTTrainer or DPOTrainer.")],
+    to: Annotated[
+        DatasetKind, Option(help="The rows with corrected references, or rows for TRL's SFTTrainer or DPOTrainer.")
+    ],
     out: Annotated[Path, Option(metavar="FILE", help="A new .jsonl file.")],
     chosen: Chosen = None,
 ) -> None:
@@ -81,9 +64,9 @@ def dataset(
     if out.exists() or out.suffix.lower() != ".jsonl":
         raise RequestError("should be a .jsonl file that does not exist yet", "--out")
     check_target(out)
-    results = Results(RunFolder(folder), as_flag)
+    run = StoredRun(RunFolder(folder))
     with explained(out.parent):
-        for line in write_dataset(results, to, chosen or recommend(results).leader, out):
+        for line in write_dataset(run, to, chosen or recommend(run).leader, out):
             say(line)
 
 
@@ -92,29 +75,24 @@ def verify(
     endpoint: Annotated[str, Option(metavar="URL", help="The server. For OpenAI's API, it ends in /v1.")],
     model: Annotated[str | None, Option(help="The server's name for the model.")] = None,
     chosen: Chosen = None,
-    rows: Annotated[int, Option(min=1, help="How many rows to replay.")] = live.ROWS,
-    margin: Annotated[float, Option(min=0, help="The drop of the score that near ties may cause.")] = live.MARGIN,
+    rows: Annotated[int, Option(min=1, help="How many rows to replay.")] = server_check.ROWS,
+    margin: Annotated[
+        float, Option(min=0, help="The drop of the score that near ties may cause.")
+    ] = server_check.MARGIN,
     format: Annotated[Literal["text", "json"], Option(help="How to print the result.")] = "text",
 ) -> None:
     """Check that a live server answers as a set was evaluated. If not, exit with 1 and say why."""
-    results = Results(RunFolder(folder), as_flag)
-    spec = exporting.ExportSpec.of(results, chosen or recommend(results).leader)
+    run = StoredRun(RunFolder(folder))
+    spec = exporting.ExportSpec.of(run, chosen or recommend(run).leader)
     note(f"Replaying the set {spec.chosen.name}")
-    found = _verified(spec, results, HttpClient(CarriedRecipe(spec), endpoint, model), rows, margin)
+    found = server_check.Verifier(spec, HttpClient(CarriedRecipe(spec), endpoint, model), rows).verify(margin)
     if format == "json":
         print(json.dumps(asdict(found), indent=2))
         raise Exit(0 if found.passed else 1)
     _show(found)
 
 
-def _verified(
-    spec: exporting.ExportSpec, results: Results, client: Client, rows: int = live.ROWS, margin: float = live.MARGIN
-) -> live.Verification:
-    context = EvalContext(BackendLoader(Spec(data=[])), results.folder)
-    return live.Verifier(spec, client, context, rows).verify(margin)
-
-
-def _show(found: live.Verification) -> None:
+def _show(found: server_check.Verification) -> None:
     cause = f" The cause: {found.cause}." if found.cause else ""
     say(
         f"{found.same} of {found.of} replayed outputs match the run.{cause}",
@@ -126,8 +104,8 @@ def _show(found: live.Verification) -> None:
         raise Exit(1)
 
 
-def _replay_through_handler(results: Results, spec: exporting.ExportSpec, out: Path) -> None:
-    replays = replay(results, spec, out)
+def _replay_through_handler(run: StoredRun, spec: exporting.ExportSpec, out: Path) -> None:
+    replays = replay(run, spec, out)
     differing = [replayed for replayed in replays if not replayed.is_same]
     say(f"{len(replays) - len(differing)} of {len(replays)} replayed outputs match the run.", "bold")
     for replayed in differing:

@@ -8,13 +8,14 @@ from typing import Any
 
 from evals.datasets.cells import is_filled, texts_in_cell
 from evals.datasets.choices import AnswerReader, letters_of
+from evals.datasets.conversations import answer_of, is_message, read_history
 from evals.datasets.doubts import doubts_about
 from evals.datasets.formats import Reading, Understood, is_stored_case, understand
 from evals.datasets.layouts import NAMES, layout_of
 from evals.datasets.options import ReadOptions
 from evals.datasets.paths import has
-from evals.datasets.row import LEFT_OUT, OPTIONS, REFERENCE, SYSTEM, VERDICT
-from evals.datasets.rows import read_rows, rows_under
+from evals.datasets.roles import LEFT_OUT, OPTIONS, REFERENCE, SYSTEM, VERDICT
+from evals.datasets.sources import read_rows, rows_under
 from evals.datasets.tables import UnknownHeaderError
 from evals.datasets.text import Rows, display_name
 from evals.types.cases import Case
@@ -25,7 +26,17 @@ from handler_core.prompts.fields import field_name, fields_in
 from handler_core.settings import Limits
 from handler_core.wording import Hint, counted, list_names
 
-__all__ = ["BUILT_IN_SETS", "PromptSet", "ReadOptions", "column_names", "read_cases"]
+__all__ = [
+    "BUILT_IN_SETS",
+    "PromptSet",
+    "ReadOptions",
+    "answer_of",
+    "column_names",
+    "is_message",
+    "read_cases",
+    "read_history",
+    "read_rows",
+]
 
 BUILT_IN_SETS = {name: Path(__file__).with_name(f"{name}.jsonl") for name in ("example", "general")}
 _SHOWN_FAULTS = 10
@@ -100,7 +111,7 @@ def read_cases(data: Path | list[Any], options: ReadOptions, limits: Limits) -> 
 
 
 def column_names(data: Path, options: ReadOptions, limits: Limits) -> list[str]:
-    """Of the first rows, also where their roles are unclear."""
+    """List the columns of the first rows, even where their roles are unclear."""
     try:
         rows, _ = _recognised(read_rows(data, options, limits, []), options, limits)
     except UnknownHeaderError as error:
@@ -125,7 +136,7 @@ def _recognised(rows: Rows, options: ReadOptions, limits: Limits) -> tuple[Rows,
 
 
 def _list_columns(sample: list[dict[str, Any]]) -> frozenset[str]:
-    """Those that pandas saved from lists of texts. An answer may be meant as that very list."""
+    """Find the columns that pandas saved from lists of texts. An answer may be meant as that very list."""
     if not all(isinstance(cell, str) for row in sample for cell in row.values()):
         return frozenset()
     lists: dict[str, list[list[str] | None]] = defaultdict(list)
@@ -186,7 +197,7 @@ class _Reader:
             found.notes += doubts_about(self._rows, stated, has_template=None not in options.templates)
 
     def _mapping(self, ways: list[str]) -> FieldMapping:
-        """With the roles that were found by name, where all rows agree on them, so that it can be given as it is."""
+        """Return the mapping with the roles that were found by name, so that a user can state it as it is."""
         rows = [read.row for read in self._rows]
         by_role = defaultdict(list)
         for name, role in self._found.roles.items():

@@ -8,7 +8,7 @@ from typing import Any
 
 from evals.datasets.cells import is_filled, parse_cell
 from evals.datasets.layouts import NAMES
-from evals.datasets.row import OPTIONS, REFERENCE, Row
+from evals.datasets.roles import OPTIONS, REFERENCE, Row
 from evals.types.cases import Case
 from evals.types.mapping import AnswerAs
 from evals.types.notes import Note
@@ -101,7 +101,10 @@ def read_choices(row: Row, mapped: list[str]) -> Choices | None:
 
 
 class AnswerReader:
-    """One reading holds for a whole file, so each row narrows down those that are possible."""
+    """The ways in which a file's answers may point to its options.
+
+    One way holds for a whole file, so each row narrows them down.
+    """
 
     def __init__(self, stated: AnswerAs | None, usual: AnswerAs | None) -> None:
         """`usual` is how the file's layout writes answers, which counts where the rows allow it."""

@@ -10,8 +10,9 @@ from scipy.cluster.hierarchy import DisjointSet
 from evals.datasets.layouts import NAMES
 from evals.datasets.paths import value_at
 from evals.types.cases import Case
+from evals.types.sets import EvalSet, sent_fields
 from handler_core.errors import RequestError
-from handler_core.prompts.fields import as_text, fields_in
+from handler_core.prompts.fields import as_text
 from handler_core.wording import list_names
 
 ONLY_EQUAL_INPUTS = "none"  # as the value of `cluster`
@@ -21,10 +22,10 @@ _SENTENCE_BYTES, _SENTENCES_BYTES = 100, 60  # the least that make a passage
 _SENTENCE_END = re.compile(r"(?<=[.!?:])\s|(?<=[。！？：])")
 
 
-def clusters_of(cases: Sequence[Case], templates: Sequence[str | None], column: str | None = None) -> dict[str, str]:
-    """Map each case's id to the id of the first case of its cluster. `templates` are those of the sets."""
-    fields = fields_in("\n".join(filter(None, templates)))
-    texts = {case.id: _input_texts(case, fields, has_own_prompt=not all(templates)) for case in cases}
+def clusters_of(cases: Sequence[Case], sets: Sequence[EvalSet], column: str | None = None) -> dict[str, str]:
+    """Map each case's id to the id of the first case of its cluster."""
+    fields, has_own_prompt = sent_fields(sets), not all(eval_set.template for eval_set in sets)
+    texts = {case.id: _input_texts(case, fields, has_own_prompt=has_own_prompt) for case in cases}
     inputs = {id: " ".join("\n".join(parts).casefold().split()) for id, parts in texts.items()}
     links: list[dict[str, Hashable]] = [dict(inputs)]
     if column != ONLY_EQUAL_INPUTS:
@@ -89,7 +90,7 @@ def _passages(texts: dict[str, list[str]], inputs: dict[str, str]) -> dict[str, 
 
 
 def _is_passage(sizes: list[int]) -> bool:
-    """One short sentence is more likely a greeting or an instruction."""
+    """Tell whether shared text is a passage. One short sentence is more likely a greeting or an instruction."""
     return sum(sizes) >= (_SENTENCES_BYTES if len(sizes) > 1 else _SENTENCE_BYTES)
 
 

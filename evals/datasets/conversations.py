@@ -7,7 +7,7 @@ from typing import Any
 from handler_core.errors import RequestError
 from handler_core.prompts import Chat
 from handler_core.prompts.fields import as_text, field_name
-from handler_core.prompts.messages import Message
+from handler_core.turns.messages import Message
 
 _ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),

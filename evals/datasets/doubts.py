@@ -9,7 +9,7 @@ from typing import Any
 from evals.datasets.formats import Understood
 from evals.datasets.layouts import NAMES
 from evals.datasets.references import is_bare_text, texts_of
-from evals.datasets.row import PROMPT, REFERENCE
+from evals.datasets.roles import PROMPT, REFERENCE
 from evals.types.mapping import FieldMapping
 from evals.types.notes import Note
 from handler_core.errors import RequestError
@@ -170,7 +170,7 @@ def _unused_texts(rows: list[Understood]) -> Iterator[Note]:
             yield Note(
                 f"The rows' checks in {name} were not applied, so no score says whether a reply passes them.",
                 Hint("Apply them by a function of your own", "scorers"),
-                "unused_column",
+                "unapplied_checks",
             )
         elif _may_be_input(name) and (len({*texts}) > 1 or len(rows) == 1) and _looks_like_input(name, found):
             claim = f"The field {name} holds a text that differs by row, and is not sent: {texts[0][:60]!r}."

@@ -14,7 +14,7 @@ from evals.datasets.layouts import NAMES, Layout
 from evals.datasets.options import ReadOptions
 from evals.datasets.paths import NestedRow, has, root_of
 from evals.datasets.references import read_assertions, read_references, read_tests, texts_of
-from evals.datasets.row import LEFT_OUT, PROMPT, PROMPT_AND_REFERENCE, REFERENCE, REPLIES, SYSTEM, Row
+from evals.datasets.roles import LEFT_OUT, PROMPT, PROMPT_AND_REFERENCE, REFERENCE, REPLIES, SYSTEM, Row
 from evals.datasets.user_turn import mapped_user_turn, read_user_turn
 from evals.types.cases import ID_FIELDS, Case, fields_of
 from evals.types.mapping import FieldMapping
@@ -22,11 +22,11 @@ from evals.types.sets import CLASSES
 from handler_core.errors import RequestError
 from handler_core.params import ALIASES, Params, clean, group_of, is_parameter
 from handler_core.prompts.fields import as_text, field_name, fields_in, fill
-from handler_core.prompts.messages import valid_text
 from handler_core.prompts.recipe import with_system
 from handler_core.serving.handler_requests import read_inputs
 from handler_core.serving.openai_format import constraint_of_format
 from handler_core.settings import Limits
+from handler_core.turns.messages import valid_text
 from handler_core.wording import list_names
 
 Parts = dict[str, Any]  # some fields of a case
@@ -46,7 +46,7 @@ class Understood:
 
 @dataclass(frozen=True)
 class Reading:
-    """What holds for all rows of a file."""
+    """The options and findings that hold for all rows of a file."""
 
     options: ReadOptions
     limits: Limits
@@ -156,7 +156,7 @@ def _without_batch_body(columns: dict[str, Any]) -> dict[str, Any]:
 
 
 def _prompts(row: Row, reading: Reading) -> list[Parts]:
-    """Each has `messages`, a raw `prompt`, or a `text` that is yet to become one of them."""
+    """Return a row's prompts. Each has `messages`, a raw `prompt`, or a `text` that will become one of them."""
     try:
         return _own_prompts(row, reading)
     except RequestError:
@@ -225,7 +225,10 @@ def _is_conversation(value: object) -> bool:
 
 
 def _add_choices(parts: Parts, row: Row, mapping: FieldMapping) -> Readings | None:
-    """Without a question, only a list counts as options: columns named a and b may be anything."""
+    """Add a row's options to its prompt.
+
+    Without a question only a list counts, since columns named a and b may be anything.
+    """
     mapped = [*map(field_name, mapping.options)]
     choices = read_choices(row, mapped) if parts["text"] or row.find([*mapped, "choices", "options"]) else None
     if choices is None:

@@ -16,7 +16,9 @@ _MIN_ROWS = 5  # fewer may share a start by chance
 
 
 def overlap(test: list[Case], train: list[Case]) -> dict[str, Overlap]:
-    """By the test row's id. Case, punctuation and an instruction that a whole file repeats do not count.
+    """Find the test rows that repeat a training row.
+
+    Case, punctuation and an instruction that a whole file repeats do not count.
 
     Rows with other numbers are other questions, however alike their words are.
     """

@@ -24,7 +24,7 @@ _SELECTING = {
 
 
 def value_at(fields: Mapping[str, Any], path: str) -> Any:
-    """None where the row lacks it. The first name matches in any letter case, and a column may be named `a.b`."""
+    """Return the value at a path, or None. The first name matches in any letter case, and may hold dots."""
     by_name = {field_name(name): value for name, value in fields.items()}
     if field_name(path) in by_name:
         return by_name[field_name(path)]
@@ -52,7 +52,7 @@ class NestedRow(dict[str, Any]):
 
 
 def nested_rows(parent: dict[str, Any], path: str) -> Iterator[NestedRow]:
-    """Each has its parents' fields under its own, without the lists of other rows like itself."""
+    """Yield the rows that lie inside a row. Each inherits its parents' fields, without their lists of rows."""
     step, _, rest = path.partition(".")
     found = value_at(parent, step.removesuffix("[]"))
     if found is None:

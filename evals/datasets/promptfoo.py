@@ -10,7 +10,7 @@ from typing import Any
 
 from evals.datasets.cells import is_list_of_texts
 from evals.datasets.options import ReadOptions
-from evals.datasets.rows import YAML_GROWTH, read_rows
+from evals.datasets.sources import YAML_GROWTH, read_rows
 from evals.datasets.text import parse_yaml, read_text
 from evals.types.mapping import FieldMapping
 from evals.types.notes import Note
@@ -37,7 +37,7 @@ def is_config(value: object) -> bool:
 
 
 def read_config(path: Path, limits: Limits, *, may_read_files: bool) -> PromptfooConfig | None:
-    """None for a file that is none."""
+    """Read a promptfoo config, or return None if the file is something else."""
     if path.suffix.lower() not in (".yaml", ".yml", ".json") or not path.is_file():
         return None
     notes: list[Note] = []
@@ -87,7 +87,7 @@ class _Reader:
         return path
 
     def _prompts(self, prompts: Any) -> list[tuple[str, str]]:
-        """Each with its label. A text file may hold several, between lines of dashes."""
+        """Return the prompts with their labels. A text file may hold several, between lines of dashes."""
         if isinstance(prompts, dict):
             prompts = [{"raw": source, "label": label} for source, label in prompts.items()]
         found = []
@@ -117,7 +117,7 @@ class _Reader:
         return found
 
     def _rows(self, test: dict[str, Any], default: dict[str, Any]) -> list[dict[str, Any]]:
-        """As in promptfoo, a list of texts makes a test of each."""
+        """Turn a test into rows. As in promptfoo, a list of texts makes one row for each."""
         merged = default | test
         options = (default.get("options") or {}) | (test.get("options") or {})
         if changing := sorted({*options.keys() - {"provider"}, *merged.keys() & {"prompts", "provider"}}):

@@ -6,7 +6,7 @@ from typing import Any
 from evals.datasets.cells import is_filled, parse_cell, texts_in_cell
 from evals.datasets.conversations import answer_of, is_message
 from evals.datasets.layouts import NAMES
-from evals.datasets.row import REFERENCE, VERDICT, Row
+from evals.datasets.roles import REFERENCE, VERDICT, Row
 from evals.types.mapping import FieldMapping
 from handler_core.errors import RequestError
 from handler_core.prompts.fields import as_text, field_name
@@ -98,7 +98,7 @@ def read_tests(row: Row) -> tuple[str, list[str]]:
 
 
 def read_assertions(row: Row) -> list[dict[str, Any]]:
-    """As promptfoo has them: an `assert` list, and `__expected` cells. The scorer checks their kinds."""
+    """Read promptfoo's `assert` list and `__expected` cells. The scorer checks their kinds."""
     listed = row.take_structure("assertions", "assert", "assertions") or []
     if not isinstance(listed, list) or not all(isinstance(assertion, dict) for assertion in listed):
         raise RequestError("should be a list of {type, value} objects", "assert")

@@ -7,7 +7,7 @@ from pathlib import Path
 from evals.datasets import ReadOptions, read_cases
 from evals.types.cases import Case
 from evals.types.notes import Note
-from evals.types.sets import EvalSet
+from evals.types.sets import EvalSet, sent_fields
 from handler_core.errors import RequestError
 from handler_core.settings import Limits
 from handler_core.wording import counted
@@ -34,8 +34,9 @@ class Shots:
             notes.append(
                 Note(f"The first {count} rows with a reference are few-shot examples, and are left out: {ids}.")
             )
-        shown = {_question(case) for eval_set in sets for case in self.cases_for(eval_set)}
-        left = [case for case in cases if _question(case) not in shown] if shown else cases
+        fields = sent_fields(sets)
+        shown = {case.identity(fields) for eval_set in sets for case in self.cases_for(eval_set)}
+        left = [case for case in cases if case.identity(fields) not in shown] if shown else cases
         if (repeated := len(cases) - len(left) - count) > 0:
             notes.append(
                 Note(f"{counted(repeated, 'row is', 'rows are')} left out: the few-shot examples hold their answers.")
@@ -92,7 +93,3 @@ def own_rows_needed(sets: list[EvalSet]) -> int:
     if count > MAX_SHOTS:
         raise RequestError(f"a prompt takes at most {MAX_SHOTS} examples", "shots")
     return count
-
-
-def _question(case: Case) -> str | None:
-    return case.content_digest or case.row_digest

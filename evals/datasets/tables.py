@@ -1,7 +1,7 @@
 """Tables with a header: CSV, TSV and xlsx."""
 
-import csv
 import datetime
+import importlib.util
 import io
 import re
 import zipfile
@@ -23,7 +23,17 @@ SEPARATORS = ",;\t|"
 _ROWS_ABOVE_HEADER = 20
 _NAMES_OFFERED = 6
 
-csv.field_size_limit(2**31 - 1)  # the limits on files and prompts are ours to state
+
+def _own_csv() -> Any:
+    """Load a private copy of the reader. Its limit on a cell's size is global, and ours are stated elsewhere."""
+    spec = importlib.util.find_spec("_csv")
+    assert spec and spec.loader
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    module.field_size_limit(2**31 - 1)
+    return module
+
+
+csv = _own_csv()
 
 
 class UnknownHeaderError(RequestError):
@@ -33,7 +43,7 @@ class UnknownHeaderError(RequestError):
 
 
 def top_rows(text: str) -> dict[str, list[list[str]]]:
-    """Those among which a header may stand, by separator."""
+    """Return the first rows of the file, split by each candidate separator."""
     lines, tables = io.StringIO(text), {}
     for separator in SEPARATORS:
         lines.seek(0)
@@ -71,7 +81,7 @@ def no_header(name: str, tables: Iterable[list[list[str]]], names: Collection[st
 
 
 def _likely_header(tables: Iterable[list[list[str]]]) -> list[str]:
-    """In the table with the most cells in rows of one width, the first row as wide. A title has fewer."""
+    """Pick the first row of full width, under the separator that gives the most cells. A title is narrower."""
     candidates = []
     for rows in tables:
         for width, count in Counter(filter(None, map(_filled, rows))).most_common(1):
@@ -169,7 +179,7 @@ def _cells(sheet: Any, limits: Limits) -> Iterator[list[str]]:
 
 
 def _cell_text(value: object) -> str:
-    """As a CSV file would hold it."""
+    """Write a spreadsheet's cell as a CSV file would hold it."""
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date().isoformat()
     return "" if value is None else f"{value:.15g}" if isinstance(value, float) else str(value)
@@ -190,7 +200,7 @@ def _filled(cells: list[str]) -> int:
 
 
 def _records(lines: list[str], separator: str, spaced: bool) -> Iterator[tuple[int, list[str] | RequestError]]:
-    """After a stray quote, reading goes on at the next line."""
+    """Yield each record with its line number. After a stray quote, reading goes on at the next line."""
     start = 0
     while start < len(lines):
         rest = (lines[at] for at in range(start, len(lines)))

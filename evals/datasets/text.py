@@ -59,7 +59,7 @@ def _text_in(encoding: str, data: bytes) -> str | None:
 
 
 class _YamlLoader(yaml.SafeLoader):
-    """Only what JSON would also read as a number, a boolean or null is one. So `No`, `010` and `12:30` stay text."""
+    """A YAML loader that types values as JSON would, so `No`, `010` and `12:30` stay text."""
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}
 

@@ -8,7 +8,7 @@ from evals.datasets.cells import as_prose, is_filled, is_list_of_texts
 from evals.datasets.conversations import split_rendered
 from evals.datasets.layouts import NAMES, PROMPT_NAMES
 from evals.datasets.paths import lists_of_rows
-from evals.datasets.row import LEFT_OUT, PROMPT, PROMPT_AND_REFERENCE, Row
+from evals.datasets.roles import LEFT_OUT, PROMPT, PROMPT_AND_REFERENCE, Row
 from evals.types.mapping import FieldMapping
 from handler_core.errors import RequestError
 from handler_core.prompts.fields import as_text, field_name, fields_in, fill
@@ -16,7 +16,7 @@ from handler_core.wording import Hint
 
 
 def mapped_user_turn(row: Row, mapping: FieldMapping) -> str:
-    """Of the parts that the mapping names. Those that the row lacks are left out."""
+    """Join the parts that the mapping names into one user turn, without those that the row lacks."""
     texts = []
     for part in mapping.prompt:
         if names := fields_in(part):
@@ -30,7 +30,7 @@ def mapped_user_turn(row: Row, mapping: FieldMapping) -> str:
 
 
 def read_user_turn(row: Row, mapping: FieldMapping) -> dict[str, Any]:
-    """One user turn of every field that is named as a part of the input."""
+    """Join every field that is named as a part of the input into one user turn."""
     answers = {*map(field_name, mapping.answer_paths)}
     names = [name for name in NAMES.turn_parts if row.find([name]) and name not in answers]
     pair = next((pair for pair in NAMES.pairs if all(row.find([name]) for name in pair)), ())

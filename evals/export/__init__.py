@@ -2,19 +2,24 @@
 
 import shutil
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
+from evals.analysis import analyze
+from evals.export.contents import ExportSpec
 from evals.export.folders import write_endpoint, write_space
 from evals.export.generation_config import write_generation_config
 from evals.export.model import write_model
 from evals.export.ollama import write_ollama
-from evals.export.spec import ExportSpec
 from evals.export.weights import check_unchanged
+from evals.runs.stored import StoredRun
 from evals.store.folder import StorageError
+from evals.store.guard import check_target
 from evals.types.notes import Note
 from handler_core.errors import RequestError
+from handler_core.wording import Hint
 
-__all__ = ["TARGETS", "ExportSpec", "export"]
+__all__ = ["TARGETS", "ExportSpec", "choose", "export"]
 
 # Each writes into a folder, and returns what its reader should know.
 TARGETS: dict[str, Callable[[ExportSpec, Path], list[Note]]] = {
@@ -26,9 +31,28 @@ TARGETS: dict[str, Callable[[ExportSpec, Path], list[Note]]] = {
 _WITH_WEIGHTS = {"model": write_model, "ollama": write_ollama}
 
 
+def choose(
+    run: StoredRun, target: str, name: str | None, score: str | None, accuracy: float | None
+) -> tuple[ExportSpec, list[Note]]:
+    """Return what to export of a run, and what to say of it. Without a name it is the recommended set, if any is."""
+    report = analyze(run, score, chosen=name, accuracy=accuracy)
+    if not (name or report.recommendation.may_ship):
+        raise RequestError(report.sentence, hint=Hint("Export one anyway", "set", (report.set,)))
+    notes = [] if name else [Note(report.sentence)]
+    if found := report.automation:
+        if target not in ("endpoint", "space"):
+            raise RequestError("needs our handler, which only the targets endpoint and space have", "accuracy")
+        if found.threshold is None:
+            raise RequestError(found.message)
+        notes.append(Note(found.message))
+    spec = replace(ExportSpec.of(run, report.set), abstain_below=found.threshold if found else None)
+    return spec, notes + [note for note in report.findings if note.set in (report.set, None)]
+
+
 def export(spec: ExportSpec, target: str, folder: Path) -> list[Note]:
     if folder.is_dir() and any(folder.iterdir()):
         raise StorageError(f"{folder} is not empty. Export into a new folder, so that nothing is overwritten.")
+    check_target(folder)
     notes = check_unchanged(spec)
     try:
         folder.mkdir(parents=True, exist_ok=True)

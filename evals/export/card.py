@@ -10,7 +10,7 @@ import jinja2
 import yaml
 
 from evals.analysis.summary import summary_of
-from evals.export.spec import ExportSpec
+from evals.export.contents import ExportSpec
 
 TEMPLATES = Path(__file__).with_name("templates")
 _templates = jinja2.Environment(loader=jinja2.FileSystemLoader(TEMPLATES), trim_blocks=True, keep_trailing_newline=True)
@@ -36,15 +36,13 @@ def _card(spec: ExportSpec) -> dict[str, Any]:
     metadata: dict[str, Any] = {"tags": ["handler-lab"]}
     if spec.hub_revision is not None:
         metadata["base_model"] = spec.model.base or spec.model.model
-    if results := spec.results:
-        rows = {
-            score: summary_of(results, score).loc[spec.chosen.name] for score in [*results.scores, *results.metrics]
-        }
+    if run := spec.run:
+        rows = {score: summary_of(run, score).loc[spec.chosen.name] for score in [*run.scores, *run.metrics]}
         card["scores"] = [(score, row) for score, row in rows.items() if not math.isnan(row["mean"])]
-        scored = {output.case_id for output in results.by_set[spec.chosen.name] if output.scores}
-        card["data"] = {"name": results.manifest.source, "rows": len(scored), "precision": spec.model.precision}
+        scored = {output.case_id for output in run.by_set[spec.chosen.name] if output.scores}
+        card["data"] = {"name": run.manifest.source, "rows": len(scored), "precision": spec.model.precision}
         metrics = [{"type": score, "value": round(float(row["mean"]), 4)} for score, row in card["scores"]]
-        dataset = {"name": results.manifest.source, "type": results.manifest.source}
+        dataset = {"name": run.manifest.source, "type": run.manifest.source}
         result = {"task": {"type": "text-generation"}, "dataset": dataset, "metrics": metrics}
         metadata["model-index"] = [{"name": spec.chosen.name, "results": [result]}] if metrics else []
     return card | {

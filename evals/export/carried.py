@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from evals.export.spec import ExportSpec
+from evals.export.contents import ExportSpec
 from evals.types.cases import Case
 from handler_core.errors import RequestError
 from handler_core.prompts import Chat
 from handler_core.prompts.fields import fields_in, fill
-from handler_core.prompts.messages import Message
 from handler_core.prompts.recipe import Input, Recipe, render, with_system
+from handler_core.turns.messages import Message
 
 MARK = "MESSAGE7MARK"  # stands for a client's text, to find it in a rendering
 IN_THE_FOLDER = ("adapter", "adapter_scale", "chat_template_kwargs")  # merged, or written into the template
@@ -35,7 +35,7 @@ class CarriedRecipe:
         return self.spec.recipe.model_copy(update={"template": None, "mode": self.spec.mode})
 
     def prompt_for(self, messages: list[Message], *, with_template: bool = True) -> str | Chat:
-        """What the server should make of a client's messages."""
+        """Return the prompt that the server should make of a client's messages."""
         *earlier, last = messages
         text = last["content"].join(self.around_message or ["", ""]) if with_template else last["content"]
         messages = [*earlier, {**last, "content": text}]
@@ -44,7 +44,7 @@ class CarriedRecipe:
         return render(Input(Chat(messages)), self.recipe)
 
     def sent_by_client(self, case: Case) -> Chat:
-        """Only what the server cannot know."""
+        """Return the part of a row that a client must send, because the server cannot know it."""
         recipe, row_chat = self.spec.recipe, case.input.chat
         messages = [message for message in row_chat.messages if message["role"] != "system"]
         if recipe.template:
@@ -62,7 +62,7 @@ class CarriedRecipe:
         return Chat(messages, "" if recipe.prefill is not None else row_chat.prefill, row_chat.tools)
 
     def duties(self, lost_parameters: list[str]) -> dict[str, Any]:
-        """What a client must send."""
+        """List what a client must send itself."""
         spec = self.spec
         duties: dict[str, Any] = {name: spec.parameters[name] for name in lost_parameters if name not in IN_THE_FOLDER}
         if self.around_message is None:

@@ -9,11 +9,11 @@ from evals.export.carried import MARK, CarriedRecipe
 from handler_core.errors import RequestError
 from handler_core.params import constraints_in
 from handler_core.prompts import Chat
-from handler_core.prompts.messages import Message
+from handler_core.turns.messages import Message
 from handler_core.wording import Hint
 
 if TYPE_CHECKING:  # it imports torch, which takes seconds
-    from handler_core.prompts.encoder import PromptEncoder
+    from handler_core.encoder import PromptEncoder
 
 ONE_MESSAGE: list[Message] = [{"role": "user", "content": MARK}]
 # Servers hand over a message's text as a string, or as a list of parts.
@@ -25,7 +25,7 @@ _TEXT_OF_LAST = (
 
 
 def evaluated_text(encoder: "PromptEncoder", prompt: str | Chat, parameters: dict[str, Any]) -> str:
-    """All that the model saw, special tokens too."""
+    """Render the whole text that the model saw, with its special tokens."""
     if isinstance(prompt, str):
         return encoder.vocabulary.tokenizer.decode(encoder.vocabulary.start_ids) + prompt
     is_constrained = bool(constraints_in(parameters))

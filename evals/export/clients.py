@@ -24,7 +24,7 @@ class Client(Protocol):
         """The server decides all but these parameters."""
 
     def state(self, case: Case, parameters: dict[str, Any]) -> Generated:
-        """With all other parameters neutral, where the API allows that."""
+        """Ask with these parameters, and all others neutral where the API allows that."""
 
     def can_send(self, name: str, value: Any) -> bool: ...
 
@@ -80,7 +80,7 @@ class HttpClient:
 
 
 class FolderClient:
-    """It sends what the folder's README asks of a client, so that only the weights and the template are tested."""
+    """A client of an exported folder that follows its README, so that only weights and template are tested."""
 
     def __init__(self, carried: CarriedRecipe, folder: Path, takes: Callable[[str], bool] = lambda name: True) -> None:
         """`takes` says which parameters the folder's server has."""

@@ -10,7 +10,7 @@ from rapidfuzz.distance import Prefix
 
 from evals.backends.local import LocalBackend
 from evals.export.chat_templates import evaluated_text
-from evals.export.spec import ExportSpec
+from evals.export.contents import ExportSpec
 from evals.export.weights import check_unchanged, settings_of
 from evals.types.cases import Case
 from evals.types.outputs import Generated
@@ -44,7 +44,7 @@ class EvaluatedModel:
         return [found[case.id] for case in cases]
 
     def gap(self, case: Case, ours: Generated, served: Generated) -> float:
-        """Where two replies part: how much likelier our token is than the served one, in nats."""
+        """Measure how much likelier our token is than the served one where two replies part, in nats."""
         shared = Prefix.similarity(ours.text.strip(), served.text.strip())
         indent = ours.text[: len(ours.text) - len(ours.text.lstrip())]  # a server may have trimmed it
         logprobs = []
@@ -56,7 +56,7 @@ class EvaluatedModel:
         return logprobs[0] - logprobs[1]
 
     def surprise(self, case: Case, reply: Generated) -> float:
-        """By how many nats its tokens are less likely than the likeliest, on average."""
+        """Measure by how many nats a reply's tokens are less likely than the likeliest, on average."""
         tokens = self._scored(case, reply.text)[:-1]
         return fmean([token.alternatives[0].logprob - (token.logprob or 0) for token in tokens] or [0])
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from evals.export.card import TEMPLATES, write_file
-from evals.export.spec import ExportSpec
+from evals.export.contents import ExportSpec
 from evals.export.weights import folder_of, full_model
 from evals.types.notes import Note
 from handler_core.prompts.fields import fields_in
@@ -133,7 +133,7 @@ def _request_notes(spec: ExportSpec) -> list[Note]:
     sent = "a user's message" if spec.mode == "chat" else "raw text"
     notes.append(
         Note(
-            f"A string is sent as {sent}{', as it was evaluated' if spec.results else ''}"
+            f"A string is sent as {sent}{', as it was evaluated' if spec.run else ''}"
             + (f", with the {carried}." if carried else ".")
         )
     )
@@ -165,7 +165,7 @@ def _request_notes(spec: ExportSpec) -> list[Note]:
 
 
 def _example_input(spec: ExportSpec) -> Any:
-    """In the shape of the first row's, without its text."""
+    """Make an example input in the shape of the first row's, without its text."""
     if not spec.recipe.template:
         return "Your text"
     inputs = spec.inputs_of(spec.cases[0]) if spec.cases else dict.fromkeys(fields_in(spec.recipe.template), "")

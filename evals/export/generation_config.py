@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from evals.export.card import write_file
-from evals.export.spec import ExportSpec
+from evals.export.contents import ExportSpec
 from evals.types.notes import Note
 from handler_core.params import BASE, FILTERS, Params, group_of
 
@@ -24,7 +24,7 @@ def write_generation_config(spec: ExportSpec, folder: Path) -> list[Note]:
 
 
 def save_generation_config(spec: ExportSpec, folder: Path) -> list[str]:
-    """Returns the parameters that it cannot express."""
+    """Write generation_config.json, and return the parameters that it cannot express."""
     params = Params.model_validate(spec.parameters)
     values = dict(spec.parameters)
     # The file replaces the model's own, so it must hold the token ids too.

@@ -15,7 +15,7 @@ def is_assembled(case: Case) -> bool:
 
 
 def shared_template(cases: list[Case]) -> str | None:
-    """Where assembled prompts differ in one column alone, the rest is a template that an export can ship."""
+    """Find the template of assembled prompts that differ in one column alone, so that an export can ship it."""
     if len({case.question for case in cases}) < 2 or not all(map(is_assembled, cases)):
         return None
     for name in cases[0].columns:

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 
 from evals.export.card import edit_json
-from evals.export.spec import ExportSpec
+from evals.export.contents import ExportSpec
 from evals.export.weights import settings_of
 from evals.types.notes import Note
+from handler_core.encoder import PromptEncoder
 from handler_core.models.loading import load, stored_dtype
 from handler_core.models.sources import fetch
 from handler_core.models.vocabulary import Vocabulary
-from handler_core.prompts.encoder import PromptEncoder
 
 
 def save_merged(spec: ExportSpec, folder: Path) -> tuple[PromptEncoder, list[Note]]:
-    """In the type that the base is stored in, and merged in place. The encoder is that of the evaluated set."""
+    """Merge the adapter into its base and save it in the base's type. Return the evaluated set's encoder."""
     settings, notes = settings_of(spec), []
     base = settings.base or settings.model, settings.base_revision or settings.revision
     dtype = stored_dtype(*base)

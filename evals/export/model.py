@@ -9,13 +9,13 @@ from evals.backends.apis import LlamaCppApi, VllmApi
 from evals.export.card import edit_json, write_file
 from evals.export.carried import CarriedRecipe
 from evals.export.chat_templates import jinja_template
+from evals.export.contents import ExportSpec
 from evals.export.generation_config import save_generation_config
-from evals.export.spec import ExportSpec
 from evals.types.notes import Note
 from handler_core.params import Params, constraints_in, group_of
 
 if TYPE_CHECKING:
-    from handler_core.prompts.encoder import PromptEncoder
+    from handler_core.encoder import PromptEncoder
 
 _LEAST_CONTEXT = 4096
 _LLAMA_FLAGS = {
@@ -59,7 +59,7 @@ def write_model(spec: ExportSpec, folder: Path) -> list[Note]:
 
 
 def save_model(carried: CarriedRecipe, folder: Path) -> tuple["PromptEncoder", list[str], list[Note]]:
-    """Returns the evaluated encoder, the parameters that no file holds, and notes."""
+    """Save the model. Return the evaluated encoder, the parameters that no file holds, and notes."""
     from evals.export.merging import save_merged  # it imports torch, which takes seconds
 
     encoder, notes = save_merged(carried.spec, folder)
@@ -81,7 +81,7 @@ def notes_on(duties: dict[str, Any]) -> list[Note]:
 
 def context_of(spec: ExportSpec) -> int:
     """Room for twice the longest row with its reply. The model's whole context could take gigabytes."""
-    outputs = spec.results.by_set[spec.chosen.name] if spec.results else []
+    outputs = spec.run.by_set[spec.chosen.name] if spec.run else []
     needed = max((output.prompt_tokens for output in outputs), default=0) + spec.parameters["max_new_tokens"]
     return min(spec.model.context or _LEAST_CONTEXT, max(_LEAST_CONTEXT, 2 ** math.ceil(math.log2(2 * needed))))
 

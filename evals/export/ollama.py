@@ -8,14 +8,14 @@ from evals.backends.ollama import OllamaApi
 from evals.export.card import write_file
 from evals.export.carried import IN_THE_FOLDER, MARK, CarriedRecipe
 from evals.export.chat_templates import ONE_MESSAGE, evaluated_text
+from evals.export.contents import ExportSpec
 from evals.export.model import context_of, edit_json, notes_on, save_model
-from evals.export.spec import ExportSpec
 from evals.types.notes import Note
 from handler_core.params import Params
-from handler_core.prompts.messages import Message
+from handler_core.turns.messages import Message
 
 if TYPE_CHECKING:
-    from handler_core.prompts.encoder import PromptEncoder
+    from handler_core.encoder import PromptEncoder
 
 # Those that its converter reads from the files that we write.
 _CONVERTED = ("LlamaForCausalLM", "Qwen2ForCausalLM", "GemmaForCausalLM", "Gemma2ForCausalLM", "MixtralForCausalLM")

@@ -3,26 +3,23 @@
 from pathlib import Path
 from typing import Any
 
-from evals.export.spec import ExportSpec
+from evals.export.contents import ExportSpec
 from evals.types.notes import Note
 from handler_core.errors import RequestError
-from handler_core.models.adapter_files import base_model_of
 from handler_core.models.fingerprints import adapter_fingerprint, model_fingerprint
 from handler_core.settings import Settings
 
 
 def folder_of(spec: ExportSpec, source: str) -> Path | None:
-    """None for a Hub id. Format 1 kept a folder's name only as it was typed."""
-    recorded = spec.chosen.origin.folders.get(source)
-    return Path(recorded) if recorded else Path(source).resolve() if Path(source).is_dir() else None
+    """Return the source's absolute path, or None for a Hub id."""
+    return Path(recorded) if (recorded := spec.chosen.origin.folders.get(source)) else None
 
 
 def full_model(spec: ExportSpec) -> str:
-    """The model itself, or the base of one that is an adapter."""
-    model = spec.model
-    if model.base or not model.default_adapter:
-        return model.base or model.model
-    return base_model_of(_adapter_folder(spec, model.model))[0]  # format 1 did not record it
+    """Name the model itself, or the base of one that is an adapter."""
+    if spec.model.default_adapter and not spec.model.base:
+        raise _changed(spec.model.model)
+    return spec.model.base or spec.model.model
 
 
 def check_unchanged(spec: ExportSpec) -> list[Note]:
@@ -63,7 +60,7 @@ def _changed(source: str) -> RequestError:
 
 
 def settings_of(spec: ExportSpec) -> Settings:
-    """Those that load the evaluated weights, and no others."""
+    """Return the settings that load the evaluated weights, and no others."""
     model, full = spec.model, full_model(spec)
     base, revision = str(folder_of(spec, full) or full), spec.hub_revision
     source = model.model if spec.is_the_adapter else spec.adapter[1] if spec.adapter else None

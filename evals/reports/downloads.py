@@ -7,13 +7,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from evals.analysis.results import Results
+from evals.analysis import Report
 from evals.analysis.voting import preference_pairs
-from evals.reports.report import report
+from evals.reports import html
+from evals.reports.formats import FORMATS
+from evals.runs.stored import StoredRun
 from evals.store.folder import as_line
 from evals.store.guard import check_target
 from evals.types.cases import Case
-from evals.types.spec import input_files
+from handler_core.wording import Wording
 
 _SIGNED_NUMBER = re.compile(r" *[+-](?:[0-9][0-9,]*(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?%? *")
 _PLAIN_FIELDS = (
@@ -33,32 +35,46 @@ _SIGNATURES = {
     "html": ("<!doctype html>", " · Handler Lab</title>"),
     "csv": ('"case_id","set","repeat",', '"finish_reason"'),
     "json": ('{\n  "recommended": ', '"recommendation": '),
-    "md": ("# ", "| 95% interval |"),
+    "md": ("# ", "| 95% interval "),
     "junit": ('<?xml version="1.0" encoding="utf-8"?>\n<testsuites>\n  <testsuite tests=', ': complete"'),
     "preferences": ('{"prompt": ', '"rejected": '),
 }
 
 
-def check_report_target(results: Results, path: Path, kind: str) -> None:
+def check_report_target(run: StoredRun, path: Path, kind: str) -> None:
     start, part = _SIGNATURES[kind]
-    check_target(path, lambda head: head.startswith(start) and part in head, input_files(results.manifest.spec))
+    check_target(path, lambda head: head.startswith(start) and part in head, run.spec.input_files)
 
 
-def write_jsonl(results: Results, path: Path) -> None:
-    with path.open("w", encoding="utf-8", newline="\n") as file:
-        file.writelines(map(as_line, results.outputs))
+def write_file(
+    kind: str, report: Report, run: StoredRun, path: Path, wording: Wording, listed: list[str] | None = None
+) -> None:
+    """Write a file of one kind. `listed` are the cases that it shows one by one, if not all."""
+    shown = run if listed is None else run.only(listed)
+    if kind == "csv":
+        _write_csv(shown, path, report.score)
+        return
+    if kind == "html":
+        text = html.page(report, run, wording, listed)
+    elif kind == "jsonl":
+        text = "".join(map(as_line, shown.outputs))
+    elif kind == "preferences":
+        text = "".join(json.dumps(pair) + "\n" for pair in preference_pairs(run))
+    else:
+        text = FORMATS[kind](report, wording) + "\n"
+    path.write_text(text, encoding="utf-8", errors="replace", newline="\n")
 
 
-def output_rows(results: Results, score: str | None = None) -> Iterator[dict[str, Any]]:
-    """One flat row an output. Later turns have columns of their own: `prompt_2`, `reference_2`, `text_2`."""
-    turns = 1 + max((len(case.follow_ups) for case in results.cases.values()), default=0)
-    deciding = results.of_rows(results.score_named(score))
-    has_history = any(_history(case) for case in results.cases.values())
-    for output in results.outputs:
-        case = results.as_sent(output.case_id, output.set)
+def output_rows(run: StoredRun, score: str | None = None) -> Iterator[dict[str, Any]]:
+    """Yield one flat row for each output. Later turns get `prompt_2`, `reference_2` and `text_2`."""
+    turns = 1 + max((len(case.follow_ups) for case in run.cases.values()), default=0)
+    deciding = run.of_rows(run.score_named(score))
+    has_history = any(_history(case) for case in run.cases.values())
+    for output in run.outputs:
+        case = run.as_sent(output.case_id, output.set)
         row: dict[str, Any] = {"case_id": output.case_id, "set": output.set, "repeat": output.repeat}
         if has_history:
-            row["history"] = _history(results.cases[output.case_id])
+            row["history"] = _history(run.cases[output.case_id])
         prompts = [case.question, *(turn.content for turn in case.follow_ups)]
         references = [" | ".join(texts) for texts in case.references_by_turn]
         columns = {"prompt": prompts, "reference": references, "text": [turn.text for turn in output.turns]}
@@ -66,33 +82,18 @@ def output_rows(results: Results, score: str | None = None) -> Iterator[dict[str
             for name, cells in columns.items():
                 row[f"{name}_{turn + 1}" if turn else name] = cells[turn] if turn < len(cells) else ""
         others = {"faults": " ".join(output.faults)} | {name: getattr(output, name) for name in _PLAIN_FIELDS}
-        for name in results.scores:
+        for name in run.scores:
             row[f"{name} score" if name in row or name in others else name] = output.scores.get(name)
         yield row | {"reason": output.reasons.get(deciding, ""), "unclear": deciding in output.unclear} | others
 
 
-def write_csv(results: Results, path: Path, score: str | None = None) -> None:
+def _write_csv(run: StoredRun, path: Path, score: str | None = None) -> None:
     with path.open("w", encoding="utf-8-sig", newline="") as file:  # without the mark, Excel guesses the encoding
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        for number, row in enumerate(output_rows(results, score)):
+        for number, row in enumerate(output_rows(run, score)):
             if number == 0:
                 writer.writerow(map(_escape_formula, row))
             writer.writerow(map(_escape_formula, row.values()))
-
-
-def write_report(
-    results: Results,
-    path: Path,
-    score: str | None = None,
-    baseline: str | None = None,
-    by: str | None = None,
-    listed: list[str] | None = None,
-) -> None:
-    path.write_text(report(results, score, baseline, by, listed), encoding="utf-8", errors="replace")
-
-
-def write_preferences(results: Results, path: Path) -> None:
-    path.write_text("".join(json.dumps(pair) + "\n" for pair in preference_pairs(results)), encoding="utf-8")
 
 
 def _history(case: Case) -> str:

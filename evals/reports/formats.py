@@ -3,114 +3,95 @@
 import json
 import re
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 from xml.etree import ElementTree
 
 import pandas as pd
+from tabulate import tabulate
 
-from evals.analysis.gates import completeness_check, finding_checks, verdict_check
-from evals.analysis.recommendation import recommend
-from evals.analysis.remarks import notes_of
-from evals.analysis.results import Results
-from evals.analysis.summary import breakdowns_of, summary_of
-from evals.analysis.verdicts import Verdict, within
-from evals.analysis.voting import vote_notes
-from evals.reports.insights import Insights
-from evals.reports.summary import readable
+from evals.analysis import Comparison, Report
+from evals.analysis.verdicts import Verdict
+from evals.reports.columns import readable
+from evals.types.notes import Kind, Note
+from handler_core.wording import Wording, as_key
+
+OTHER_NOTES: tuple[Kind, ...] = ("columns", "scoring", "setup", "basis", "incomplete", "outputs")
 
 
-def as_dict(
-    results: Results, score: str | None = None, baseline: str | None = None, by: str | None = None
-) -> dict[str, Any]:
-    score = results.score_named(score)
-    recommendation = recommend(results, score)
-    found = {
-        "recommended": recommendation.set,
-        "recommendation": recommendation.sentence,
-        "findings": [
-            {"kind": finding.kind, "set": finding.set, "message": finding.message}
-            for finding in recommendation.findings
-        ],
-        "score": score,
-        "mapping": results.manifest.mapping.stated,
-        "state": results.state.model_dump(include={"phases", "ending"}),
-        **_comparison(results, score, baseline),
-        "breakdowns": {
-            breakdown.title: json.loads(breakdown.table.to_json(orient="index")) for breakdown in breakdowns_of(results)
+def as_dict(report: Report, wording: Wording = as_key) -> dict[str, Any]:
+    def texts(notes: list[Note]) -> list[str]:
+        return [note.worded(wording) for note in notes]
+
+    def comparison(part: Comparison) -> dict[str, Any]:
+        return {"summary": _plain(part.summary), "verdicts": [*map(_verdict_fields, part.verdicts)]}
+
+    return {
+        "recommended": report.recommendation.leader if report.recommendation.is_sure else None,
+        "recommendation": report.sentence,
+        "findings": [{"kind": note.kind, "set": note.set, "message": note.worded(wording)} for note in report.findings],
+        "score": report.score,
+        "mapping": report.manifest.mapping.stated,
+        "state": report.state.model_dump(include={"phases", "ending"}),
+        **comparison(report.whole),
+        "breakdowns": {breakdown.title: _plain(breakdown.table) for breakdown in report.breakdowns},
+        "automation": report.automation and asdict(report.automation),
+        "confidence": {
+            "accuracy_by_coverage": _plain(report.coverage.table),
+            "notes": texts(report.notes_of("confidence")),
         },
-        **Insights(results, score, recommendation.leader).as_dict(),
-        "votes": vote_notes(results),
-        "notes": notes_of(results),
+        "failure_groups": [asdict(group) | {"set": report.set} for group in report.failures],
+        "suspect_references": [*map(asdict, report.suspects)],
+        "suspect_notes": texts(report.notes_of("suspects")),
+        "tuning": {"prompt": report.tuned_prompt, "parts": report.tuned_parts} if report.tuned_prompt else None,
+        "votes": texts(report.notes_of("votes")),
+        "notes": texts(report.notes_of("conclusion", *OTHER_NOTES)),
+        **({"slices": {label: comparison(part) for label, part in report.slices.items()}} if report.by else {}),
     }
-    if by:
-        found["slices"] = {label: _comparison(part, score, baseline) for label, part in results.slices(by).items()}
-    return found
 
 
-def as_json(results: Results, score: str | None, baseline: str | None, by: str | None) -> str:
-    return json.dumps(as_dict(results, score, baseline, by), indent=2, allow_nan=False)
+def as_json(report: Report, wording: Wording) -> str:
+    return json.dumps(as_dict(report, wording), indent=2, allow_nan=False)
 
 
-def as_markdown(results: Results, score: str | None, baseline: str | None, by: str | None) -> str:
-    score = results.score_named(score)
-    recommendation = recommend(results, score)
-    parts = [f"# {_escaped(results.name)}", f"**{_escaped(recommendation.sentence)}**"]
-    parts += [f"> {_escaped(finding.message)}" for finding in recommendation.findings]
-    parts += _markdown_comparison(results, score, baseline)
-    coverage = Insights(results, score, recommendation.leader).coverage
-    for breakdown in [*breakdowns_of(results), *([coverage] if len(coverage.table) else [])]:
+def as_markdown(report: Report, wording: Wording) -> str:
+    def comparison(part: Comparison) -> list[str]:
+        verdicts = "\n".join(f"- {_escaped(f'{verdict.sentence} {verdict.figures}')}" for verdict in part.verdicts)
+        return [_markdown_table("set", readable(part.summary, report.score)), verdicts]
+
+    parts = [f"# {_escaped(report.name)}", f"**{_escaped(report.sentence)}**"]
+    parts += [*(f"> {_escaped(note.worded(wording))}" for note in report.findings), *comparison(report.whole)]
+    for breakdown in (breakdown for breakdown in (*report.breakdowns, report.coverage) if len(breakdown.table)):
         parts += [_escaped(breakdown.title), _markdown_table("", breakdown.cells)]
-    parts += map(_escaped, vote_notes(results) + notes_of(results))
-    for label, part in (results.slices(by) if by else {}).items():
-        parts += [f"## {_escaped(f'{by}: {label}')}", *_markdown_comparison(part, score, baseline)]
-    return "\n\n".join(parts)
+    parts += [_escaped(note.worded(wording)) for note in report.notes_of("votes", "conclusion", *OTHER_NOTES)]
+    for label, part in report.slices.items():
+        parts += [f"## {_escaped(f'{report.by}: {label}')}", *comparison(part)]
+    return "\n\n".join(filter(None, parts))
 
 
-def as_junit(results: Results, score: str | None, baseline: str | None, by: str | None) -> str:
-    """A set fails where `compare` would fail it."""
-    score = results.score_named(score)
-    parts = {results.name: results} | {
-        f"{by}: {label}": part for label, part in (results.slices(by) if by else {}).items()
-    }
+def as_junit(report: Report, wording: Wording) -> str:
     root = ElementTree.Element("testsuites")
-    for title, part in parts.items():
-        checks = [completeness_check(part, name) for name in part.set_names]
-        verdicts = within(part, score, baseline)
-        checks += [verdict_check(verdict, "worse") for verdict in verdicts]
-        if part is results:
-            checks += [
-                check
-                for verdict in verdicts
-                if verdict.outcome != "worse"
-                for check in finding_checks(results, score, verdict.set, verdict)
-            ]
-        counts = {"tests": str(len(checks)), "failures": str(sum(not check.passed for check in checks))}
+    for title, part in report.comparisons(report.name).items():
+        counts = {"tests": str(len(part.checks)), "failures": str(sum(not check.passed for check in part.checks))}
         suite = ElementTree.SubElement(root, "testsuite", counts, name=title)
         properties = ElementTree.SubElement(suite, "properties")
-        for name, mean in part.means(score).items():
-            ElementTree.SubElement(properties, "property", name=f"{name}: {score}", value=f"{mean:.4f}")
-        for check in checks:
+        for name, mean in part.summary["mean"].items():
+            ElementTree.SubElement(properties, "property", name=f"{name}: {report.score}", value=f"{mean:.4f}")
+        for check in part.checks:
             case = ElementTree.SubElement(suite, "testcase", classname=title, name=f"{check.set}: {check.name}")
             if not check.passed:
-                ElementTree.SubElement(case, "failure", message=check.message)
-            ElementTree.SubElement(case, "system-out").text = check.message
+                ElementTree.SubElement(case, "failure", message=check.note.worded(wording))
+            ElementTree.SubElement(case, "system-out").text = check.note.worded(wording)
     ElementTree.indent(root)
     text = re.sub(r"[\x00-\x08\x0b-\x1f]", " ", ElementTree.tostring(root, encoding="unicode"))  # XML forbids these
     return '<?xml version="1.0" encoding="utf-8"?>\n' + text.encode("ascii", "xmlcharrefreplace").decode()
 
 
-FORMATS: dict[str, Callable[[Results, str | None, str | None, str | None], str]] = {
-    "json": as_json,
-    "md": as_markdown,
-    "junit": as_junit,
-}
+FORMATS: dict[str, Callable[[Report, Wording], str]] = {"json": as_json, "md": as_markdown, "junit": as_junit}
 
 
-def _comparison(results: Results, score: str, baseline: str | None) -> dict[str, Any]:
-    return {
-        "summary": json.loads(summary_of(results, score).to_json(orient="index")),
-        "verdicts": [_verdict_fields(verdict) for verdict in within(results, score, baseline)],
-    }
+def _plain(table: pd.DataFrame) -> Any:
+    return json.loads(table.to_json(orient="index"))
 
 
 def _verdict_fields(verdict: Verdict) -> dict[str, Any]:
@@ -129,18 +110,9 @@ def _verdict_fields(verdict: Verdict) -> dict[str, Any]:
     }
 
 
-def _markdown_comparison(results: Results, score: str, baseline: str | None) -> list[str]:
-    table = _markdown_table("set", readable(summary_of(results, score), score))
-    verdicts = [
-        f"- {_escaped(f'{verdict.sentence} {verdict.figures}')}" for verdict in within(results, score, baseline)
-    ]
-    return [table, "\n".join(verdicts)] if verdicts else [table]
-
-
 def _markdown_table(corner: str, table: pd.DataFrame) -> str:
-    rows = [[corner, *table.columns], *([name, *cells] for name, cells in table.iterrows())]
-    lines = ["| " + " | ".join(map(_escaped, row)) + " |" for row in rows]
-    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
+    rows = [[*map(_escaped, [name, *cells])] for name, cells in table.iterrows()]
+    return tabulate(rows, [*map(_escaped, [corner, *table.columns])], "github", disable_numparse=True)
 
 
 def _escaped(text: str) -> str:

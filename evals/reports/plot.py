@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from evals.analysis import Report
 from evals.types.records import RunSet
 from evals.types.sets import format_values
 
@@ -43,9 +44,11 @@ class Plot:
     joined: bool  # whether x is a quantity, so that a line between points means something
 
 
-def plots(summary: pd.DataFrame, sets: list[RunSet], score: str, loss: str | None) -> list[Plot]:
-    """Curves over the step for checkpoints; otherwise the score against the swept parameter, or by set."""
-    sets = [eval_set for eval_set in sets if not math.isnan(summary.loc[eval_set.name, "low"])]
+def plots(report: Report) -> list[Plot]:
+    """Draw curves over the step for checkpoints; otherwise the score against the swept parameter, or by set."""
+    summary, score = report.whole.summary, report.score
+    loss = next((name for name, info in report.manifest.scores.items() if info.evidence == "likelihood"), None)
+    sets = [eval_set for eval_set in report.manifest.sets if not math.isnan(summary.loc[eval_set.name, "low"])]
     title = f"{score}, with 95% intervals"
     if len(sets) < 2:
         return []

@@ -78,7 +78,7 @@ def constraint_for_row(eval_set: RunSet, case: Case) -> dict[str, Any]:
 
 
 def _closed(schema: Any) -> Any:
-    """It allows no field that no reference has."""
+    """Close a schema's objects, so that it allows no field that the references lack."""
     if isinstance(schema, list):
         return [*map(_closed, schema)]
     if not isinstance(schema, dict):

@@ -1,13 +1,13 @@
 """The one loop of an eval: sets and cases in, scored outputs out. Whatever is stored is reused."""
 
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from evals.context import EvalContext
 from evals.runs.room import ROOMS, TRIALS, loops, next_room
+from evals.runs.shared_sampling import unstated_values
 from evals.runs.tasks import PlannedOutput, has_stated_limit, planned_outputs
-from evals.runs.unstated import unstated_values
 from evals.scorers import Sample, Scoring
 from evals.store.folder import RunFolder
 from evals.types.cases import Case
@@ -107,7 +107,7 @@ class Evaluator:
             recorder.end_model(model_sets)
 
         if self.scoring.loads_model:
-            by_id = {case.id: case.reviewed(self.context.reviews.get(case.key)) for case in cases}
+            by_id = {case.id: case for case in cases}
             places = {eval_set.name: at for at, eval_set in enumerate(sets)}
             outputs.sort(key=lambda output: places[output.set])
             samples = [Sample(output, by_id[output.case_id], bound[output.set]) for output in outputs]
@@ -123,11 +123,9 @@ class Evaluator:
 
     def look_up(self, sets: list[RunSet], cases: list[Case]) -> tuple[list[Output], list[PlannedOutput]]:
         """Return the outputs that are stored, and those that are missing, each with the task for what it lacks."""
-        return self._stored_and_missing(map(self._with_stored_room, self._planned(sets, cases)))
-
-    def _planned(self, sets: list[RunSet], cases: list[Case]) -> Iterator[PlannedOutput]:
-        for planned in planned_outputs(cases, sets, self.repeats, self.seed):
-            yield replace(planned, case=planned.case.reviewed(self.context.reviews.get(planned.case_key)))
+        return self._stored_and_missing(
+            map(self._with_stored_room, planned_outputs(cases, sets, self.repeats, self.seed))
+        )
 
     def _with_stored_room(self, planned: PlannedOutput) -> PlannedOutput:
         if self.cache.rooms and not (planned.set.replies or has_stated_limit(planned.case, planned.set)):
@@ -145,7 +143,7 @@ class Evaluator:
         """Replace the outputs that the default limit has cut off."""
         ids = {output.case_id for output in outputs.values() if output.finish_reason == "length" or output.room}
         groups: dict[tuple[str, bool], list[PlannedOutput]] = {}
-        for planned in self._planned(sets, [case for case in cases if case.id in ids]):
+        for planned in planned_outputs([case for case in cases if case.id in ids], sets, self.repeats, self.seed):
             if (output := outputs[planned.place]).room or next_room(planned, output):
                 groups.setdefault((planned.set.name, loops(output)), []).append(planned)
 
@@ -233,6 +231,6 @@ def with_model(eval_set: RunSet, context: EvalContext) -> RunSet:
 
 
 def _shared_task(alike: list[PlannedOutput]) -> Task:
-    """Rows with one prompt may have different references, whose likelihoods are all wanted."""
+    """Merge the tasks of rows with one prompt. Their references may differ, and all likelihoods are wanted."""
     continuations = dict.fromkeys(text for planned in alike for text in planned.task.continuations)
     return replace(alike[0].task, continuations=tuple(continuations))

@@ -10,7 +10,7 @@ from evals.types.records import RunSet
 
 
 def timed(eval_set: RunSet, cases: list[Case], count: int, context: EvalContext) -> RunSet:
-    """As on a warm server: what the rows share is cached, by one request that is not timed, and the rest is not."""
+    """Time a set's rows one at a time, as on a warm server. One untimed request caches what the rows share."""
     if eval_set.replies:
         return eval_set
     if isinstance(backend := context.backend_of(eval_set), OpenWeights):

@@ -1,10 +1,12 @@
 """From a spec to a plan: its data is read, its sets are complete and its scorers are chosen. No model is loaded yet."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from math import inf
 from pathlib import Path
+from typing import Literal
 
 from evals.datasets import BUILT_IN_SETS, PromptSet, ReadOptions, promptfoo, read_cases
 from evals.datasets.choices import reference_under
@@ -15,11 +17,13 @@ from evals.datasets.text import display_name
 from evals.runs import web_limits
 from evals.runs.constraints import constraint_of, with_classes
 from evals.scorers import AUTO, Scoring
+from evals.scorers.aggregates import AGGREGATES
 from evals.scorers.automatic import classes_of
-from evals.types.cases import Case
+from evals.store.folder import RunFolder
+from evals.types.cases import Case, cases_named
 from evals.types.mapping import FieldMapping
 from evals.types.notes import Note
-from evals.types.records import Manifest, Overlap, Review, RunSet
+from evals.types.records import Manifest, Overlap, RunSet
 from evals.types.sets import RECIPE_KEYS, EvalSet
 from evals.types.spec import Spec
 from handler_core.errors import RequestError
@@ -43,15 +47,17 @@ class Plan:
     surveyed: list[Case] = field(default_factory=list)  # the file's cases, also past the limit
     trained: list[Case] = field(default_factory=list)  # the cases of `train`
 
-    reviews: list[Review] = field(default_factory=list)  # that a new run takes over from another
+    search: Literal["recipe", "parameters"] | None = None  # what a tuning searches
+    earlier: RunFolder | None = None  # the run whose reviews and votes count in this one
 
     @cached_property
     def clusters(self) -> dict[str, str]:
-        return clusters_of(self.cases, [eval_set.template for eval_set in self.sets], self.spec.cluster)
+        return clusters_of(self.cases, self.sets, self.spec.cluster)
 
-    def with_searched(self, identities: Container[str]) -> "Plan":
+    def with_searched(self, identities: Iterable[str]) -> "Plan":
         """Mark the rows on which a search chose one of the sets, and all others of their clusters."""
-        searched = {self.clusters[case.id] for case in self.cases if case.row_identity in identities}
+        if not (searched := {self.clusters[case.id] for case in chain(*cases_named(identities, self.cases).values())}):
+            return self
         marks: dict[str, Overlap] = {id: "searched" for id, cluster in self.clusters.items() if cluster in searched}
         return replace(self, train_overlap=self.train_overlap | marks)
 
@@ -89,7 +95,9 @@ def make_plan(
     source: str | None = None,
     earlier: Manifest | None = None,
 ) -> Plan:
-    """From the web, a plan is held to the web's limits, and can name no file or code. `added` follow the data.
+    """Read a spec's data and complete its sets and scorers.
+
+    A plan from the web is held to the web's limits, and can name no file or code. `added` cases follow the data.
 
     Scorers that the `earlier` run chose for the same references stay.
     """
@@ -101,6 +109,9 @@ def make_plan(
     if from_web:
         web_limits.check_sets(spec, settings)
     sets = spec.all_sets
+    is_remote = spec.ray or any(spec.endpoint if each.endpoint is None else each.endpoint for each in sets)
+    if spec.forgetting and is_remote:
+        raise RequestError("needs the model in this process, and not on a server or a cluster", "forgetting")
     variants = sets + _tuning_variants(spec, sets[0])
     limit, max_rows = spec.limit, None
     if from_web and (limit or inf) > (most := settings.max_web_outputs // (len(sets) * spec.repeats)):
@@ -153,6 +164,13 @@ def make_plan(
     mapping = found.mapping.model_copy(update={"classes": classes})
     plan = Plan(spec, source or found.name, cases, [], scoring, shots, notes, in_training, mapping, surveyed, trained)
     plan = replace(plan, sets=[plan.completed(eval_set) for eval_set in sets])
+    metrics = [
+        name for info in scoring.infos.values() if info.aggregate for name in AGGREGATES[info.aggregate].deciding
+    ]
+    if spec.score and spec.score not in (scores := [*scoring.scorers, *metrics]):
+        raise RequestError(f"choose from {list_names(scores)}", "score")
+    if spec.by and all(case.column(spec.by) is None for case in cases):
+        raise RequestError(f"choose from {list_names(cases[0].columns)}", "by")
     if spec.cluster:
         clusters_of(cases, [], spec.cluster)  # a column that no row has is refused before a model loads
     if from_web:
@@ -162,7 +180,7 @@ def make_plan(
 
 
 def _has_same_task(earlier: Manifest, spec: Spec, source: str, mapping: FieldMapping) -> bool:
-    before = earlier.source, bool(earlier.spec.get("run_tests")), bool(earlier.judge)
+    before = earlier.source, earlier.spec.run_tests, bool(earlier.spec.judge)
     has_same_references = earlier.mapping.answer_paths == mapping.answer_paths or not mapping.stated.keys() - {
         "classes"
     }
@@ -171,7 +189,7 @@ def _has_same_task(earlier: Manifest, spec: Spec, source: str, mapping: FieldMap
 
 
 def _with_prompts(spec: Spec, prompts: dict[str, dict[str, str]]) -> Spec:
-    """Each set that has no template of its own is tried with each of a config's prompts."""
+    """Cross the sets that have no template of their own with the prompts of a promptfoo config."""
     sets = {}
     for eval_set in spec.all_sets:
         if eval_set.template or not prompts:
@@ -201,7 +219,7 @@ def _data(data: str | list[object]) -> Path | list[object]:
 
 
 def _training_cases(name: str, options: ReadOptions, limits: Settings, notes: list[Note]) -> list[Case]:
-    """With the test file's columns if it has them, and else by its own. What an answer means does not matter here."""
+    """Read a training file by the test file's columns if it has them, and otherwise by its own."""
     lenient = ReadOptions(
         FieldMapping(answer_as=options.mapping.answer_as),
         split=options.split and "train",
@@ -220,9 +238,7 @@ def _training_cases(name: str, options: ReadOptions, limits: Settings, notes: li
 
 
 def _notes_on_unused_adapters(spec: Spec, settings: Settings, pickers: list[EvalSet | Case | Profile]) -> list[Note]:
-    picked = [picker.parameters.get("adapter") for picker in pickers] + (
-        spec.tune.space.get("adapter", []) if spec.tune else []
-    )
+    picked = [picker.parameters.get("adapter") for picker in pickers] + spec.space.get("adapter", [])
     return [
         Note(f"No set picks the adapter {name}, so it is not evaluated. Give a set adapter={name}.")
         for name in settings.adapters
@@ -231,10 +247,11 @@ def _notes_on_unused_adapters(spec: Spec, settings: Settings, pickers: list[Eval
 
 
 def _tuning_variants(spec: Spec, baseline: EvalSet) -> list[EvalSet]:
-    """One set for each part of a recipe that a tuning may try, since the data must fit them all."""
-    space = spec.tune.space if spec.tune else {}
+    """Make one set for each part of a recipe that a tuning may try, since the data must fit them all."""
     return [
-        EvalSet.of("space", baseline.values | {name: value}) for name in RECIPE_KEYS for value in space.get(name, ())
+        EvalSet.of("space", baseline.values | {name: value})
+        for name in RECIPE_KEYS
+        for value in spec.space.get(name, ())
     ]
 
 

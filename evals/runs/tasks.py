@@ -27,10 +27,10 @@ _PREFIX_CHARACTERS = 300
 
 @dataclass(frozen=True)
 class PlannedOutput:
-    """One output that the run should have. Those whose tasks have one key share the work."""
+    """An output that the run should have. Outputs whose tasks have one key share the work."""
 
     case: Case
-    case_key: str
+    case_key: str  # its fingerprint
     set: RunSet
     repeat: int
     task: Task
@@ -64,7 +64,10 @@ def check_template(eval_set: RunSet, cases: list[Case]) -> list[Note]:
 
 
 def planned_outputs(cases: list[Case], sets: list[RunSet], repeats: int, seed: int) -> Iterator[PlannedOutput]:
-    """In the order of work. A case's outputs lie together, and a batch holds few adapters, since each is a pass."""
+    """Yield the outputs in the order of work.
+
+    A case's outputs lie together, and a batch holds few adapters, since each is a pass.
+    """
     by_weights: dict[object, list[tuple[RunSet, Recipe]]] = {}
     for eval_set in sets:
         weights = eval_set.parameters.get("adapter"), eval_set.parameters.get("adapter_scale")
@@ -72,7 +75,7 @@ def planned_outputs(cases: list[Case], sets: list[RunSet], repeats: int, seed: i
     by_prefix: dict[str, list[Case]] = {}
     for case in cases:
         by_prefix.setdefault(case.transcript[:_PREFIX_CHARACTERS], []).append(case)
-    keyed = [(case, case.key) for neighbours in by_prefix.values() for case in neighbours]
+    keyed = [(case, case.fingerprint) for neighbours in by_prefix.values() for case in neighbours]
     for start in range(0, len(keyed), _CASES_PER_BLOCK):
         for group in by_weights.values():
             for (case, case_key), (eval_set, recipe) in product(keyed[start : start + _CASES_PER_BLOCK], group):
@@ -93,7 +96,7 @@ def has_stated_limit(case: Case, eval_set: RunSet) -> bool:
 def _tasks(
     case: Case, eval_set: RunSet, recipe: Recipe, repeats: int, run_seed: int, room: int | None = None
 ) -> Iterator[Task]:
-    """One for each repeat. Keys are the same in every format, so that a stored output is always found again."""
+    """Yield one task for each repeat. Keys are the same in every format, so a stored output is found again."""
     model = eval_set.info
     assert model
     if eval_set.replies:
@@ -135,4 +138,4 @@ def _seed(case: Case, eval_set: EvalSet, repeat: int, run_seed: int) -> int:
     """The same in all sets, so that they differ by their recipes and not by luck, unless a set names its own."""
     if "seed" in case.parameters and "seed" not in eval_set.parameters:
         return int(case.parameters["seed"] + repeat) & MAX_SEED
-    return int(digest(eval_set.parameters.get("seed", run_seed), case.id, repeat), 16) % 2**31
+    return int(digest(eval_set.parameters.get("seed", run_seed), case.seed_name or case.id, repeat), 16) % 2**31

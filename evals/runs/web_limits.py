@@ -20,7 +20,7 @@ def check_sets(spec: Spec, limits: Limits) -> None:
     size = count * (len(json.dumps(spec.common)) + sum(point))
     limits.enforce("max_upload_bytes", min(size, 10**18), "sets times what they have in common")
     if spec.tune:
-        limits.enforce("max_web_chars", spec.tune.prompt_budget, "prompt_budget")
+        limits.enforce("max_web_chars", spec.prompt_budget, "prompt_budget")
 
 
 def check_prompts(cases: list[Case], sets: list[RunSet], scoring: Scoring, repeats: int, limits: Limits) -> None:

@@ -2,26 +2,27 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import cache
 from importlib import metadata
 from itertools import chain
-from typing import Any
 
 from evals.context import EvalContext, StoppedError
-from evals.runs.evaluator import Evaluator, OutputCache, Recorder, by_model, with_model
+from evals.runs.evaluator import Evaluator, OutputCache, Recorder, by_model
 from evals.runs.latency import timed
 from evals.runs.plan import Plan
-from evals.runs.tasks import check_template, planned_outputs
-from evals.runs.unstated import samples_as, sampling_defaults
+from evals.runs.preflight import check_models
+from evals.runs.shared_sampling import samples_as
+from evals.runs.tasks import check_template
 from evals.store.folder import StorageError, as_line
 from evals.types.cases import Case
 from evals.types.notes import Note
 from evals.types.outputs import Output, Place
 from evals.types.progress import Progress
-from evals.types.records import Manifest, Phase, RunSet, RunState, Sequential, Server
+from evals.types.records import Manifest, Phase, RunSet, RunState, Sequential
 from handler_core.errors import HandlerError, RequestError
 from handler_core.wording import list_names
+
+Measure = Callable[[RunSet], RunSet]  # adds to a set while its model is loaded
 
 
 class RunWriter(Recorder):
@@ -31,40 +32,39 @@ class RunWriter(Recorder):
         super().__init__(context, Progress())
         self.plan = plan
         self.sequential: Sequential | None = None
-        self.measure: Callable[[RunSet], RunSet] | None = None  # adds to a set while its model is loaded
+        self.measure: Measure | None = None
         self._has_committed = False
 
     @contextmanager
-    def opened(self, *first_phases: Phase, keep_other_sets: bool = False) -> Iterator[None]:
-        plan, folder = self.plan, self.context.folder
-        phases: list[Phase] = [*first_phases, "generation"]
-        phases += ["forgetting"] if plan.spec.forgetting else []
-        phases += ["scoring"] if plan.scoring.loads_model else []
-        self.state = RunState(phases=dict.fromkeys(phases, False))
-        self.earlier = {eval_set.name: eval_set for eval_set in folder.manifest().sets} if folder.exists else {}
-        self._recall_servers()
-        shared_sampling = self._check_models(keep_other_sets)
+    def opened(self, *, keep_other_sets: bool) -> Iterator[None]:
+        plan, spec, folder = self.plan, self.plan.spec, self.context.folder
+        wanted: dict[Phase, object] = {"search": spec.tune, "generation": True, "forgetting": spec.forgetting}
+        wanted["scoring"] = plan.scoring.loads_model
+        self.state = RunState(phases={phase: False for phase, is_wanted in wanted.items() if is_wanted})
+        named = {eval_set.name for eval_set in plan.sets}
+        others = [each for each in self._stored_sets().values() if keep_other_sets and each.name not in named]
+        shared_sampling = check_models(plan, others, self.context)
+        self._servers = self.context.servers  # it must see the folder as it was
 
         with folder.locked():
-            self.earlier = {eval_set.name: eval_set for eval_set in folder.manifest().sets} if folder.exists else {}
+            self.earlier = self._stored_sets()
             self.evaluator = Evaluator(
                 self.context,
                 OutputCache(self.context),
                 plan.scoring,
-                plan.spec.repeats,
-                plan.spec.seed,
+                spec.repeats,
+                spec.seed,
                 shared_sampling=shared_sampling,
             )
-            self.context.reviews.update({review.case_key: review.references or [] for review in plan.reviews})
-            self.start_over(
-                plan if plan.spec.tune else self._with_searched(plan, keep_other_sets), keep_other_sets=keep_other_sets
-            )
+            self.start_over(plan, keep_other_sets=keep_other_sets)
+            if not spec.tune:
+                self.plan = plan.with_searched(row for eval_set in self.sets.values() for row in eval_set.chosen_on)
             try:
                 yield
             except BaseException as error:
                 self._record_ending(error)
                 raise
-            self.state.phases = dict.fromkeys(phases, True)
+            self.state.phases = dict.fromkeys(self.state.phases, True)
             self.commit()
 
     def start_over(self, plan: Plan, *, keep_other_sets: bool = False) -> None:
@@ -86,9 +86,12 @@ class RunWriter(Recorder):
         if others and not keep_other_sets:
             self._note(f"No longer shown: {list_names(others)}. Their outputs are kept, should you name them again.")
 
-    def evaluate(self, sets: list[RunSet], cases: list[Case]) -> None:
-        """Add these outputs to the run."""
-        self.evaluator.evaluate(sets, cases, self)
+    def evaluate_round(self, sets: list[RunSet], cases: list[Case], standing: Sequential) -> list[Output]:
+        """Add a round of `until_sure` to the run, and return its outputs."""
+        self.sequential = standing
+        left = len(self.plan.cases) - standing.prompts[sets[-1].name] + len(cases)
+        self.progress.total = self.progress.done + len(sets) * left * self.plan.spec.repeats
+        return self.evaluator.evaluate(sets, cases, self)
 
     def evaluate_all(self) -> None:
         """While other models run, a set shows what its model gave last time. If that is all, it is not even loaded."""
@@ -142,82 +145,28 @@ class RunWriter(Recorder):
         outputs = [output for of_set in self.outputs.values() for output in of_set.values()]
         in_use = {output.key for output in outputs}
         spare = (output for key, output in self.evaluator.cache.of_folder.items() if key not in in_use)
-        self.context.folder.commit(self._manifest(), self.plan.cases, outputs, spare)
-        if self.plan.reviews and not self._has_committed:
-            self.context.folder.replace(self.context.folder.reviews_file, map(as_line, self.plan.reviews))
-        if self.context.servers.known:
-            self.context.folder.write_servers(self.context.servers.known)
+        folder, earlier = self.context.folder, self.plan.earlier
+        folder.commit(self._manifest(), self.plan.cases, outputs, spare)
+        if earlier and earlier.path != folder.path and not self._has_committed:
+            for file, records in ((folder.reviews_file, earlier.reviews()), (folder.votes_file, earlier.votes())):
+                if records:
+                    folder.replace(file, map(as_line, records))
+        if self._servers.known:
+            folder.write_servers(self._servers.known)
         self._has_committed = True
 
     @property
     def _outputs_per_set(self) -> int:
         return len(self.plan.cases) * self.plan.spec.repeats
 
-    def _recall_servers(self) -> None:
-        """Before format 4, a run kept no samples of a server's replies, so they are taken from its outputs."""
-        log, folder = self.context.servers, self.context.folder
-        served = [
-            each
-            for each in self.earlier.values()
-            if each.origin.endpoint and each.info and each.info.model not in log.known
-        ]
-        if not served:
-            return
-        manifest, outputs = folder.manifest(), {output.key: output for output in folder.outputs()}
-        for planned in planned_outputs(folder.cases(), served, manifest.repeats, manifest.seed):
-            if (info := planned.set.info) and (output := outputs.get(planned.task.key)):
-                log.known.setdefault(info.model, Server(revision=info.revision))
-                log.offer(info.model, planned.task, output, next(iter(output.scores.values()), 1))
-
-    def _with_searched(self, plan: Plan, keep_other_sets: bool) -> Plan:
-        """A set that has the name or the values of a search's winner is that winner."""
-        winners = [eval_set for eval_set in self.earlier.values() if eval_set.chosen_on]
-
-        def chosen_on(eval_set: RunSet) -> list[str]:
-            own = eval_set.recipe, eval_set.parameters
-            alike = (each for each in winners if each.name == eval_set.name or (each.recipe, each.parameters) == own)
-            return [row for winner in alike for row in winner.chosen_on]
-
-        if not winners:
-            return plan
-        sets = [eval_set.model_copy(update={"chosen_on": chosen_on(eval_set)}) for eval_set in plan.sets]
-        kept = [winner for winner in winners if keep_other_sets and not self.evaluator.look_up([winner], plan.cases)[1]]
-        return replace(plan, sets=sets).with_searched(
-            {row for eval_set in (*sets, *kept) for row in eval_set.chosen_on}
-        )
+    def _stored_sets(self) -> dict[str, RunSet]:
+        folder = self.context.folder
+        return {eval_set.name: eval_set for eval_set in folder.manifest().sets} if folder.exists else {}
 
     def _samples_alike(self, recorded: RunSet) -> bool:
         """Whether the values that the set leaves unstated were those that the run has now."""
         shared = self.evaluator.shared_sampling
         return shared is None or samples_as(recorded, shared)
-
-    def _check_models(self, keep_other_sets: bool) -> dict[str, Any] | None:
-        """Fail before anything is written. Of the later models, only the names can be checked.
-
-        Where the run has several models, returns the sampling values that they share: those of its first local one.
-        """
-        first, *later = by_model(self.plan.sets, self.context)
-        for eval_set in filter(
-            None, [*(sets[0] for sets in later), self.plan.spec.judge_set, self.plan.spec.proposer_set]
-        ):
-            if not eval_set.replies:
-                self.context.backends.check_exists(eval_set)
-        named = {eval_set.name for eval_set in self.plan.sets}
-        kept = [each for each in self.earlier.values() if keep_other_sets and each.name not in named and each.info]
-        kept = [eval_set for eval_set in kept if not eval_set.replies]
-        generating = [sets for sets in (first, *later) if not sets[0].replies]
-        local = next((sets[0] for sets in generating if not self.context.backends.is_server(sets[0])), None)
-        reference = next((eval_set for eval_set in kept if not eval_set.origin.endpoint or eval_set.unstated), None)
-        reference = reference or (local and with_model(local, self.context))
-        bound = [with_model(eval_set, self.context) for eval_set in first]
-        for eval_set in bound:
-            check_template(eval_set, self.plan.cases)
-        models = {eval_set.info.model for eval_set in (*kept, *bound) if eval_set.info and not eval_set.replies}
-        return (
-            sampling_defaults(reference)
-            if len(generating) > 1 or len(models) > 1 or (kept and bound[0].replies)
-            else None
-        )
 
     def _start_set(self, eval_set: RunSet) -> None:
         assert eval_set.info
@@ -250,7 +199,7 @@ class RunWriter(Recorder):
         return False
 
     def _show_stored_outputs(self, eval_set: RunSet) -> bool:
-        """Returns whether they are all there."""
+        """Take a set's stored outputs into the run, and tell whether they are all there."""
         self.outputs[eval_set.name] = {}
         if eval_set.info:
             with suppress(RequestError):  # its template does not fit these rows
@@ -278,16 +227,13 @@ class RunWriter(Recorder):
                 )
 
     def _manifest(self) -> Manifest:
-        spec = self.plan.spec
         return Manifest(
             source=self.plan.source,
-            spec=spec.stored(),
+            spec=self.plan.spec,
             sets=list(self.sets.values()),
             mapping=self.plan.mapping,
-            repeats=spec.repeats,
-            seed=spec.seed,
             scores=self.plan.scoring.infos,
-            judge=spec.judge or "",
+            search=self.plan.search,
             state=self.state,
             sequential=self.sequential,
             train_overlap=self.plan.train_overlap,

@@ -7,7 +7,7 @@ from typing import Any, Self
 from evals.context import EvalContext
 from evals.scorers import automatic
 from evals.scorers.faults import CLEAN, CleanScorer, faults_of
-from evals.scorers.judge import PAIRWISE, JudgeScorer
+from evals.scorers.judge import JUDGE, PAIRWISE, JudgeScorer
 from evals.scorers.registry import BUILT_IN, READERS, TESTS, load, runs_code
 from evals.scorers.rereading import RereadingScorer
 from evals.scorers.types import Sample, Score, Scorer, TurnScorer
@@ -19,7 +19,7 @@ from evals.types.sets import EvalSet
 from evals.types.tasks import Continuation
 from handler_core.errors import RequestError
 
-__all__ = ["AUTO", "BUILT_IN", "Sample", "Scoring", "runs_code"]
+__all__ = ["AUTO", "BUILT_IN", "JUDGE", "PAIRWISE", "Sample", "Scoring", "runs_code"]
 
 AUTO = "auto"
 _VERSION = 4  # raise it when a built-in scorer changes, so that stored outputs are scored again

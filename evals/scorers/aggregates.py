@@ -48,13 +48,13 @@ def _ratio(above: NDArray[np.float64], below: NDArray[np.float64]) -> NDArray[np
 
 
 def _macro_f1(sums: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Over the classes that some row wants."""
+    """Average F1 over the classes that some row wants."""
     wanted, named, both = np.moveaxis(sums, -2, 0)
     return _ratio(_ratio(2 * both, wanted + named).sum(-1), (wanted > 0).sum(-1))
 
 
 def _class_counts(score: Score) -> Counts:
-    """Its detail has the wanted class and the named one, or a list of each."""
+    """Count the wanted, named and matching classes in a score's detail."""
     wanted, named = ([side] if isinstance(side, str) else side for side in score.detail or [[], []])
     sides = (wanted, named, [name for name in wanted if name in named])
     return Counter((kind, name) for kind, names in zip(COUNTS, sides, strict=True) for name in names)
@@ -66,7 +66,7 @@ def _item_counts(score: Score) -> Counts:
 
 
 def _confusions(scores: list[Score]) -> Counter[tuple[str, str]]:
-    """How often each reference met each prediction."""
+    """Count how often each reference met each prediction."""
     return Counter(tuple(score.detail) for score in scores if score.detail)
 
 
@@ -128,7 +128,7 @@ def _made_up(score: Score) -> list[str]:
 
 
 def _made_up_share(scores: list[Score]) -> dict[str, float]:
-    is_counted = any(MADE_UP in (score.detail or ()) for score in scores)  # earlier releases did not
+    is_counted = any(MADE_UP in (score.detail or ()) for score in scores)
     return {"made_up_fields": fmean(bool(_made_up(score)) for score in scores)} if is_counted else {}
 
 

@@ -123,7 +123,10 @@ def check_all(cases: list[Case]) -> bool:
 
 
 def passes_assertions(answer: Answer, judged: Mapping[str, float] = {}) -> Score | None:
-    """All must pass, or the share by weight that the row's `threshold` names. `judged` has each rubric's verdict."""
+    """Check a row's assertions.
+
+    All must pass, or the share by weight that the row's `threshold` names. `judged` has each rubric's verdict.
+    """
     weighted = [check for check in assertions_of(answer.case) if check.weight]
     checks = [check for check in weighted if not check.needs_judge or check.text in judged]
     if not checks:

@@ -24,7 +24,7 @@ _LATEX = re.compile(r"\\(?:boxed|[dt]?frac|sqrt|pi|left|cdot|infty)\b|\^\{?\d")
 
 
 def classes_of(cases: list[Case]) -> list[str]:
-    """None unless the references are classes."""
+    """List the classes of the references, or nothing if they are not classes."""
     if _by_references(cases, (), False)[0][0] not in ("label", "labels"):
         return []
     return class_names(cases)
@@ -49,6 +49,12 @@ def unapplied_checks(cases: list[Case], specs: Sequence[object], *, has_judge: b
             Note("The rows' llm-rubric checks were not applied, since they need a judge.", hint, "unapplied_checks")
         )
     return notes
+
+
+def is_on_scorers(note: Note) -> bool:
+    """Whether another choice of scorers outdates the note. One on a file's unknown checks names no value."""
+    is_of_file = note.hint and (note.hint.option, note.hint.values) == ("scorers", (None,))
+    return note.kind == "scoring" or (note.kind == "unapplied_checks" and not is_of_file)
 
 
 def choose(cases: list[Case], classes: Sequence[str], *, run_tests: bool, has_judge: bool) -> tuple[list[str], Note]:
@@ -126,7 +132,7 @@ def _are_letters(cases: list[Case]) -> bool:
 
 
 def _expects_call(case: Case) -> bool:
-    """Without tools on offer, a JSON object with a name is only data."""
+    """Tell whether the reference is a tool call. Without tools, a JSON object with a name is only data."""
     return any(
         (case.tools or '"arguments"' in reference) and structure.calls_in(reference)
         for reference in case.references[:1]

@@ -43,7 +43,7 @@ def is_letter(reference: str, question: str) -> bool:
 
 
 def option_count(case: Case) -> int:
-    """Of its own options or, where its reference is a letter, of those that its question lists."""
+    """Count a row's options or, where its reference is a letter, those that its question lists."""
     if case.options or not (case.references and is_letter(case.references[0], case.question)):
         return len(case.options)
     letters = [letter for letter, _ in _LISTED_OPTION.findall(case.question)]
@@ -79,7 +79,10 @@ class _Question:
     asks_for_the_wrong_one: bool  # then calling an option wrong may pick it
 
     def picks_in(self, text: str) -> list[Mention]:
-        """By the strongest sign: a stated answer, an option called right, one that opens the reply, any mention."""
+        """Find the picked options by the strongest sign.
+
+        In order: a stated answer, an option called right, one that opens the reply, any mention.
+        """
         mentions = self._mentions(text, with_lowercase=True)
         stated = [mention for mention in mentions if _STATED.search(mention.before)]
         called_right = [mention for mention in mentions if self._is_called(_CALLED_RIGHT, mention)]
@@ -90,7 +93,7 @@ class _Question:
         return not self.asks_for_the_wrong_one and may_be_negated(pick, mentions)
 
     def _mentions(self, text: str, *, with_lowercase: bool) -> list[Mention]:
-        """Without those that the text rules out."""
+        """Find the mentioned options, without those that the text rules out."""
         mentions = self._all_mentions(text, with_lowercase=with_lowercase)
         return [mention for mention in mentions if not (mention.is_negated or self._is_called(_CALLED_WRONG, mention))]
 

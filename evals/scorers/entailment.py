@@ -45,7 +45,7 @@ class Entailments:
         return min(follows for follows, _ in found), max(contradicted for _, contradicted in found)
 
     def _passages(self, premise: str, claim: str) -> list[str]:
-        """In a long premise a small model finds anything entailed, so it gets the sentences nearest to the claim."""
+        """Pick the sentences nearest to the claim. In a long premise, a small model finds anything entailed."""
         sentences = [piece for sentence in _sentences(premise) for piece in self.model.pieces(sentence, 0.3)]
         if len(sentences) <= _PASSAGES and len(self.model.pieces(premise, 0.3)) == 1:
             return [premise]
@@ -81,7 +81,7 @@ def scorer(name: str, model: str) -> Scorer:
 
 
 def context_of(case: Case) -> str:
-    """What the mapping names as such, or else the row's passages or text."""
+    """Return the mapped context, or else the row's passages or text."""
     parts = (as_prose(value) for name in (*NAMES.contexts, *NAMES.texts) if (value := case.column(name)))
     return case.context or "\n\n".join(parts)
 

@@ -12,7 +12,7 @@ _MAX_TOKENS = 512
 
 
 class EntailmentModel:
-    """Its weights load only once a pair has no stored verdict."""
+    """A classifier of entailment, whose weights load only once a pair has no stored verdict."""
 
     def __init__(self, name: str) -> None:
         from transformers import AutoConfig, AutoTokenizer  # these take seconds
@@ -40,7 +40,7 @@ class EntailmentModel:
         return self._pieces[text, share]
 
     def probabilities(self, pairs: list[Pair]) -> list[tuple[float, float]]:
-        """Of entailment and of contradiction."""
+        """Return each pair's probabilities of entailment and of contradiction."""
         import torch
 
         premises, claims = map(list, zip(*pairs, strict=True))

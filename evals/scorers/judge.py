@@ -19,7 +19,7 @@ from handler_core.errors import RequestError
 from handler_core.params import BASE
 from handler_core.prompts import Chat
 from handler_core.prompts.recipe import Recipe
-from handler_core.replies.reasoning import split_reasoning
+from handler_core.turns.reasoning import split_reasoning
 
 JUDGE = "judge"  # the probability that a reply meets the rubric
 PAIRWISE = "pairwise"  # 1 for a win against the first set, 0 for a loss, and a half for a tie
@@ -52,7 +52,7 @@ class JudgeScorer(Scorer):
         return outcomes
 
     def questions(self, samples: Sequence[Sample]) -> list[list[Question] | None]:
-        """For each sample; None where there is nothing to judge."""
+        """Return the judge's questions for each sample, or None where there is nothing to judge."""
         return [
             None if sample.output.error else [meets(self.rubric, _task(sample, samples[0].set), _reply(sample))]
             for sample in samples
@@ -128,7 +128,7 @@ def _reply(sample: Sample) -> str:
 
 
 def weights_of(judge: EvalSet, context: EvalContext) -> tuple[str | None, ...]:
-    """All about the judge that decides its answers. This loads it."""
+    """Load the judge, and return all about it that decides its answers."""
     context.raise_if_stopped()
     info = context.servers.identified(context.backends.open(judge))
     if not info.template:

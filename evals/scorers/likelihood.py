@@ -27,7 +27,7 @@ def loss() -> Scorer:
 
 
 def choice_logprob(argument: str) -> Scorer:
-    """As lm-evaluation-harness's `acc`: the option whose tokens have the highest sum of logprobs."""
+    """Pick the option whose tokens have the highest sum of logprobs, as lm-evaluation-harness's `acc` does."""
     if argument not in ("", "letter", "text"):
         raise RequestError("write choice_logprob, choice_logprob:letter or choice_logprob:text", "scorer")
 
@@ -49,7 +49,7 @@ def choice_logprob(argument: str) -> Scorer:
 
 
 def _options(case: Case, sent: Case, form: str) -> list[Continuation]:
-    """Their letters where the prompt shows them lettered, and else their texts."""
+    """Return the options' letters where the prompt shows them lettered, and otherwise their texts."""
     as_letters = form == "letter" or (not form and is_shown(case.options, sent.question))
     return [
         Continuation(sent.space_before_answer + option) for option in (case.letters if as_letters else case.options)

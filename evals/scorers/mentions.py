@@ -32,7 +32,7 @@ _DETERMINER = re.compile(r"no +(?!(?:because|since|as|but|or|and|for|i|it|he|she
 
 @dataclass
 class Mention:
-    """One alternative, or several that are named together, as in "A or B"."""
+    """An alternative that a text names, or several that it names together, as in "A or B"."""
 
     text: str
     start: int
@@ -71,7 +71,7 @@ def spans_of(text: str, spellings: Mapping[str, str]) -> Iterator[Span]:
 
 
 def mentions_in(text: str, spans: Iterable[Span]) -> list[Mention]:
-    """Of "very good" and the "good" in it, the longer counts. Of equal spans, the first."""
+    """Turn spans into mentions. The longer of "very good" and "good" counts, and the first of equal spans."""
     found: list[Mention] = []
     for start, end, name in sorted(spans, key=lambda span: (span[0], -span[1])):
         if found and end <= found[-1].end:

@@ -63,7 +63,7 @@ def states_number(reference: str) -> bool:
 
 
 def final_number(text: str, locales: tuple[str, ...] = POINT_FIRST) -> tuple[Fraction | None, str]:
-    r"""With its spelling: the number that `\boxed{}`, `####` or "the answer is" last marks, or else the last of all."""
+    r"""Return the last number marked by `\boxed{}`, `####` or "the answer is", or else the last, as spelled."""
     text = _respelled(text, locales)
     marks = list(_MARKS.finditer(text))
     # Words are the weakest mark: a model may write on after its `####`.
@@ -114,7 +114,7 @@ def _against(text: str, reference: str, question: str) -> Score:
 
 
 def _in_words(text: str, question: str) -> tuple[Fraction | None, str]:
-    """In a sentence, "one" is as often an article or a pronoun."""
+    """Find a number written in words. "One" is left out, since it is as often an article or a pronoun."""
     digits = words_in_digits(text[:_MAX_WORDED], question[:_MAX_WORDED])
     if _MARKS.search(digits) or (len(text.split()) == 1 and len(text) < 10):
         return final_number(digits)

@@ -22,7 +22,7 @@ _SAME_UNITS = str.maketrans("萬億만억천", "万亿万亿千")
 
 
 def in_digits(text: str, locales: tuple[str, ...] = POINT_FIRST) -> str:
-    """Each number without separators, and with a point. Of two readings, the first locale's counts."""
+    """Rewrite each number without separators and with a point. The first locale that can read it counts."""
     text = "".join(map(_plain_character, normalized(text))) if not text.isascii() else text
     text = _SPACED.sub(lambda found: "".join(found[0].split()), text)
     text = _SEPARATED.sub(lambda found: _parsed(found[0], locales), text)

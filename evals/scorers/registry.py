@@ -147,6 +147,7 @@ def load(
     raise RequestError(f"there is no {repr(spec)[:60]}; choose from {known}", "scorer")
 
 
+START_PROCESSES = (TESTS, "math")
 READERS = ("label", "labels", "choice", "number", "math")  # they read an answer out of free text
 
 
@@ -155,12 +156,12 @@ def runs_code(spec: str) -> bool:
 
 
 def references_of(case: Case) -> list[str]:
-    """Of all its turns, without their reasoning."""
+    """Return the references of all of a case's turns, without their reasoning."""
     return [without_reasoning(reference) for references in case.references_by_turn for reference in references]
 
 
 def class_names(cases: list[Case]) -> list[str]:
-    """Of names that differ only in letter case, the commonest."""
+    """List the classes, each in its commonest letter case."""
     uses = Counter(name.strip() for case in cases for name in case.labels or references_of(case))
     return sorted({name.casefold(): name for name, _ in reversed(uses.most_common())}.values())
 

@@ -14,7 +14,7 @@ from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from evals.scorers.types import Answer, Score, quoted
 from handler_core.errors import RequestError
-from handler_core.replies.tool_calls import calls_in_json, split_tool_calls
+from handler_core.turns.tool_calls import calls_in_json, split_tool_calls
 from handler_core.wording import list_names
 
 LIST_ITEMS, MADE_UP = "(list items)", "(made up)"  # in the detail of json_fields, beside the fields
@@ -122,7 +122,7 @@ def _overlap(path: str, other: str) -> bool:
 
 
 def _list_items(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
-    """Each with the path of its list."""
+    """Yield every item of every list, with the path of its list."""
     if isinstance(value, dict):
         for key, inner in value.items():
             yield from _list_items(inner, f"{path}.{key}")
@@ -202,7 +202,7 @@ def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def schema_fault(value: Any, source: str) -> str:
-    """Empty where the value fits."""
+    """Say how a value breaks a schema, or nothing if it fits."""
     from jsonschema import Draft202012Validator, ValidationError, validators
     from referencing import Registry
 

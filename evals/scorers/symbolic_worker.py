@@ -40,7 +40,7 @@ def main() -> None:
 
 
 def _is_formula(text: str) -> bool:
-    """It has no words, apart from LaTeX's own."""
+    """Tell whether a text has no words apart from LaTeX's own."""
     return not re.search(r"[A-Za-z]{3}|\n\S|####", re.sub(r"\\text\{[^{}]*\}|\\[A-Za-z]+", "", text.strip()))
 
 

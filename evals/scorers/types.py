@@ -13,14 +13,14 @@ from evals.types.outputs import Output
 from evals.types.records import RunSet, ScoreInfo
 from evals.types.tasks import Continuation
 from handler_core.errors import RequestError
-from handler_core.replies.reasoning import split_reasoning
+from handler_core.turns.reasoning import split_reasoning
 
 _MAX_REASON = 500
 
 
 @dataclass(frozen=True)
 class Answer:
-    """One turn of an output."""
+    """A turn of an output, with the case that it answers."""
 
     text: str  # without its reasoning
     references: list[str]
@@ -79,13 +79,13 @@ class Scorer:
         rendering = (
             "" if sent.messages is None else "with tools" if sent.tools else eval_set.turn_format.get("answer", "")
         )
-        has_earlier_format = not (eval_set.info and eval_set.info.turn_formats)
-        return [
-            text._replace(rendering="" if has_earlier_format else rendering) for text in self.continuations(case, sent)
-        ]
+        return [text._replace(rendering=rendering) for text in self.continuations(case, sent)]
 
     def score_all(self, samples: Sequence[Sample], context: EvalContext) -> list[Outcome]:
-        """One outcome a sample. A scorer that loads a model gets all sets' samples at once, the baseline's first."""
+        """Return one outcome for each sample.
+
+        A scorer that loads a model gets all sets' samples at once, the baseline's first.
+        """
         raise NotImplementedError
 
 
@@ -96,6 +96,9 @@ class TurnScorer(Scorer):
     score: ScoreFunction
 
     def score_all(self, samples: Sequence[Sample], context: EvalContext) -> list[Outcome]:
+        return self.scores_of(samples)
+
+    def scores_of(self, samples: Sequence[Sample]) -> list[Outcome]:
         outcomes: list[Outcome] = []
         for sample in samples:
             try:

@@ -7,20 +7,21 @@ the .next files, and the next writer finishes renaming them.
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, create_model
 
-from evals.store.migration import searched_rows, upgraded_manifest, upgraded_output
+from evals.store import migration
 from evals.types.cases import Case
 from evals.types.outputs import Output
-from evals.types.records import FORMAT_VERSION, TUNED, Judgement, Manifest, Review, Server, Vote
+from evals.types.records import FORMAT_VERSION, Judgement, Manifest, Review, Server, Tuning, Vote, reviewed
 from handler_core.errors import HandlerError, RequestError
 
-Record = TypeVar("Record", bound=BaseModel)
+Record = TypeVar("Record")
 _JSON_OBJECT = TypeAdapter(dict[str, Any])
 
 
@@ -63,26 +64,13 @@ class RunFolder:
             fields = json.loads(self._current(self.manifest_file).read_bytes())
             if fields["format_version"] > FORMAT_VERSION:
                 raise StorageError(f"{self.path.name} was written by a newer Handler Lab. Upgrade to open it.")
-            manifest = Manifest.model_validate(upgraded_manifest(fields))
+            return Manifest.model_validate(migration.upgraded_manifest(fields, self._cases_in_file, self.outputs))
         except (ValueError, KeyError, TypeError):
             raise StorageError(f"{self.path.name}/manifest.json is damaged, or is not ours.") from None
-        for eval_set in manifest.sets if manifest.format_version < 4 and manifest.spec.get("tune") else ():
-            if eval_set.name == TUNED:
-                searched = searched_rows([*_read(self.tuning_cases_file, Case.model_validate_json)], self.cases())
-                manifest.sets[manifest.sets.index(eval_set)] = eval_set.model_copy(update={"chosen_on": searched})
-        return manifest
 
-    def cases(self) -> list[Case]:
-        return list(_read(self._current(self.cases_file), Case.model_validate_json))
-
-    @property
-    def all_cases_file(self) -> Path:
-        """Of a tuning, it also has those that were searched."""
-        is_tuning = self.manifest().spec.get("tune") and self.tuning_cases_file.exists()
-        return self.tuning_cases_file if is_tuning else self._current(self.cases_file)
-
-    def all_cases(self) -> list[Case]:
-        return list(_read(self.all_cases_file, Case.model_validate_json))
+    def cases(self, *, with_searched: bool = False) -> list[Case]:
+        """Read the cases, and apply the reviews. `with_searched` adds those that a tuning did not hold back."""
+        return reviewed(self._cases_in_file(with_searched), self.reviews())
 
     def outputs(self) -> list[Output]:
         """A reply that was given more room has two lines, of which the last counts."""
@@ -93,15 +81,18 @@ class RunFolder:
         return list(_read(self._current(self.spare_file), _output))
 
     def votes(self) -> list[Vote]:
-        return list(_read(self.votes_file, Vote.model_validate_json))
+        lines = migration.upgraded_votes([*_read(self.votes_file, _fields_of(Vote))], self._run)
+        return [*map(Vote.model_validate, lines)]
 
-    def reviews(self) -> dict[str, list[str]]:
-        """The references that a person has decided on, by the key of their case, the newest last."""
-        last: dict[str, list[str] | None] = {}
-        for review in _read(self.reviews_file, Review.model_validate_json):
-            last.pop(review.case_key, None)
-            last[review.case_key] = review.references
-        return {key: references for key, references in last.items() if references is not None}
+    def reviews(self) -> list[Review]:
+        return [Review.model_validate(line) for line in self._review_lines() if "identity" in line]
+
+    def tuning(self) -> Tuning | None:
+        with suppress(OSError, ValueError):
+            return Tuning.model_validate(
+                migration.upgraded_tuning(_JSON_OBJECT.validate_json(self.tuning_file.read_bytes()))
+            )
+        return None
 
     def judgements(self) -> list[Judgement]:
         return list(_read(self.judgements_file, Judgement.model_validate_json))
@@ -109,8 +100,9 @@ class RunFolder:
     def servers(self) -> dict[str, Server]:
         try:
             return _SERVERS.validate_json(self.servers_file.read_bytes())
-        except (OSError, ValidationError):  # without it, their replies are only made again
-            return {}
+        except (OSError, ValidationError):
+            has_server = self.exists and any(eval_set.origin.endpoint for eval_set in self.manifest().sets)
+            return migration.servers_in(self.manifest(), self.cases(), self.outputs()) if has_server else {}
 
     def write_servers(self, servers: dict[str, Server]) -> None:
         self.replace(self.servers_file, [_SERVERS.dump_json(servers, indent=2).decode(), "\n"])
@@ -151,6 +143,10 @@ class RunFolder:
                 ) from None
         try:
             self._finish_commit()
+            if (lines := self._review_lines()) != [
+                *_read(self.reviews_file, _fields_of(Review))
+            ]:  # before the rows change
+                self.replace(self.reviews_file, (json.dumps(line) + "\n" for line in lines))
             yield
         finally:
             lock.release()
@@ -167,7 +163,7 @@ class RunFolder:
             self._finish_commit()
 
     def update_manifest(self, manifest: Manifest) -> None:
-        """For a change that leaves the cases and the outputs as they are."""
+        """Replace the manifest, for a change that leaves the cases and the outputs as they are."""
         self._finish_commit()
         self.replace(self.manifest_file, _manifest_lines(manifest))
 
@@ -196,6 +192,19 @@ class RunFolder:
                         opened.truncate(len(whole + newline))
             opened.write(as_line(record).encode())
 
+    def _cases_in_file(self, with_searched: bool) -> list[Case]:
+        has_searched = with_searched and self.tuning_cases_file.exists()
+        return [
+            *_read(self.tuning_cases_file if has_searched else self._current(self.cases_file), Case.model_validate_json)
+        ]
+
+    def _run(self) -> tuple[Manifest, list[Case]]:
+        manifest = self.manifest()
+        return manifest, self._cases_in_file(manifest.spec.tune)
+
+    def _review_lines(self) -> list[dict[str, Any]]:
+        return migration.upgraded_reviews([*_read(self.reviews_file, _fields_of(Review))], self._run)
+
     def _current(self, file: Path) -> Path:
         is_pending = _next(self.manifest_file).exists() and _next(file).exists()
         return _next(file) if is_pending else file
@@ -219,8 +228,19 @@ def _manifest_lines(manifest: Manifest) -> list[str]:
     return [json.dumps(fields, indent=2, default=str), "\n"]
 
 
+@cache
+def _fields_of(record: type[BaseModel]) -> Callable[[bytes], dict[str, Any]]:
+    """Return a reader of lines that checks the fields which they have. Earlier formats lack some."""
+    types: dict[str, Any] = {
+        name: (field.annotation | None, None) for name, field in record.model_fields.items() if field.annotation
+    }
+    types["case_id"] = (str, ...)
+    lenient = create_model(record.__name__, __config__=ConfigDict(extra="allow"), **types)
+    return lambda line: lenient.model_validate_json(line).model_dump(mode="json", exclude_unset=True)
+
+
 def _output(line: bytes) -> Output:
-    return Output.model_validate(upgraded_output(_JSON_OBJECT.validate_json(line)))
+    return Output.model_validate(migration.upgraded_output(_JSON_OBJECT.validate_json(line)))
 
 
 def _is_json(line: bytes) -> bool:
@@ -241,7 +261,7 @@ def explained(folder: Path) -> Iterator[None]:
 
 
 def case_line(case: Case) -> str:
-    return json.dumps(case.as_json(with_columns=True)) + "\n"
+    return json.dumps(case.as_in_file.as_json(with_columns=True)) + "\n"
 
 
 def as_line(record: BaseModel) -> str:

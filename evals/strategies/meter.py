@@ -1,9 +1,14 @@
-"""What a search has spent."""
+"""What a search has spent, and what it has found."""
+
+from typing import Any, NamedTuple
 
 from evals.context import EvalContext
 from evals.runs.evaluator import Recorder
+from evals.types.notes import Note
 from evals.types.outputs import Output
 from evals.types.progress import Progress
+from evals.types.records import RunSet
+from evals.types.spec import SEARCH_BUDGET
 from handler_core.errors import RequestError
 from handler_core.wording import Hint
 
@@ -11,11 +16,20 @@ MIN_CASES = 8
 CONFIRMING_SHARE = 0.3  # of the budget
 
 
+class Winner(NamedTuple):
+    set: RunSet
+    description: str
+    trials: list[dict[str, Any]]
+    parts: list[dict[str, Any]]
+    notes: list[Note]
+
+
 class TokenMeter(Recorder):
     """Counts each output's tokens once. Reused ones count too, so that a resumed search repeats itself."""
 
-    def __init__(self, context: EvalContext, budget: int) -> None:
-        super().__init__(context, Progress(total=budget, unit="tokens", is_budget=True))
+    def __init__(self, context: EvalContext, budget: int | None) -> None:
+        self.budget = budget or SEARCH_BUDGET
+        super().__init__(context, Progress(total=self.budget, unit="tokens", is_budget=True))
         self.prompt_tokens = 0  # that were computed, and not taken from the prefix cache
         self._counted: set[str] = set()
 

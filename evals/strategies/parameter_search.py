@@ -1,22 +1,21 @@
 """Searches a space of values with Optuna, by successive halving."""
 
 import math
-from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 import optuna
-from optuna.distributions import BaseDistribution
 from optuna.trial import TrialState
 
-from evals.runs.writer import RunWriter
-from evals.strategies.meter import CONFIRMING_SHARE, MIN_CASES, TokenMeter
+from evals.runs.evaluator import Evaluator
+from evals.runs.plan import Plan
+from evals.runs.shared_sampling import takes
+from evals.strategies.meter import CONFIRMING_SHARE, MIN_CASES, TokenMeter, Winner
 from evals.strategies.space import distributions, value_of
 from evals.types.cases import Case
 from evals.types.notes import Note
 from evals.types.records import RunSet
 from evals.types.sets import EvalSet, format_values, on_top_of
-from evals.types.spec import Tune
 from handler_core.errors import RequestError
 
 _GROWTH = 3  # each stage of a round keeps a third of the candidates, and takes three times the prompts
@@ -26,20 +25,26 @@ _MAX_ROUNDS = 30
 
 
 class ParameterSearch:
-    def __init__(self, run: RunWriter, meter: TokenMeter, tune: Tune) -> None:
-        space = distributions(tune.space)
-        self._plan, self._budget = run.plan, tune.budget
-        self._space = space if tune.space else _taken_by_model(space, run)
-        self._evaluator = replace(run.evaluator, scoring=run.plan.scoring.for_search())
-        self._meter = meter
+    def __init__(self, plan: Plan, evaluator: Evaluator, meter: TokenMeter) -> None:
+        self._plan, self._evaluator, self._meter, self._budget = plan, evaluator, meter, meter.budget
+        space: dict[str, Any] = distributions(plan.spec.space)
+        backend = evaluator.context.backend_of(plan.sets[0])  # of the default space, a server may lack a part
+        self._space = {
+            name: span
+            for name, span in space.items()
+            if plan.spec.space or takes(backend, {name: (span.low + span.high) / 2})
+        }
+        self._notes = [
+            Note(f"{name} was not searched, since the server's API cannot carry it.")
+            for name in space
+            if name not in self._space
+        ]
         self.trials: list[dict[str, Any]] = []
-        self.parts: list[dict[str, Any]] = []
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        sampler = optuna.samplers.TPESampler(seed=run.plan.spec.seed % 2**32, n_startup_trials=_CANDIDATES[0])
+        sampler = optuna.samplers.TPESampler(seed=plan.spec.seed % 2**32, n_startup_trials=_CANDIDATES[0])
         self._study = optuna.create_study(direction="maximize", sampler=sampler)
 
-    def find(self, cases: list[Case], held_back: int) -> tuple[RunSet, str]:
-        """The best candidate, and its description."""
+    def find(self, cases: list[Case], held_back: int) -> Winner:
         meter = self._meter
         self._scores(self._plan.sets, cases[: MIN_CASES // 2])  # shows what an output costs
         affordable_outputs = self._budget / meter.tokens_per_output
@@ -55,7 +60,7 @@ class ParameterSearch:
             least = (round_outputs + MIN_CASES) * meter.tokens_per_output / (1 - CONFIRMING_SHARE)
             raise meter.too_small(least)
         _, winner = max(finalists, key=lambda finalist: finalist[0])
-        return winner, format_values(winner.values)
+        return Winner(winner, format_values(winner.values), self.trials, [], self._notes)
 
     def _round(self, cases: list[Case], sizes: list[int]) -> tuple[float, RunSet]:
         """Successive halving. A stage's candidates run as one batch, where they share each prompt."""
@@ -80,7 +85,7 @@ class ParameterSearch:
         return self._plan.completed(EvalSet.of(f"trial {trial.number}", on_top_of(self._plan.sets[0].values, values)))
 
     def _scores(self, sets: list[RunSet], cases: list[Case]) -> list[float]:
-        """Each set's mean, such that higher is better."""
+        """Return each set's mean, signed so that higher is better."""
         outputs, score = self._evaluator.evaluate(sets, cases, self._meter), self._plan.scoring.deciding
         if all(output.error for output in outputs):
             raise RequestError(f"No output could be made: {outputs[0].error}")
@@ -104,15 +109,3 @@ def _stage_sizes(affordable_outputs: float, case_count: int) -> list[int]:
 def _outputs_in_round(sizes: list[int]) -> int:
     new_prompts = [size - before for before, size in zip([0, *sizes], sizes, strict=False)]
     return sum(candidates * prompts for candidates, prompts in zip(_CANDIDATES, new_prompts, strict=True))
-
-
-def _taken_by_model(space: dict[str, BaseDistribution], run: RunWriter) -> dict[str, BaseDistribution]:
-    """Of the default space, a server may lack a part."""
-    backend, taken = run.context.backend_of(run.plan.sets[0]), {}
-    for name, distribution in space.items():
-        try:
-            backend.check({name: (distribution.low + distribution.high) / 2})  # type: ignore[attr-defined]
-            taken[name] = distribution
-        except RequestError:
-            run.plan.notes.append(Note(f"{name} was not searched, since the server's API cannot carry it."))
-    return taken

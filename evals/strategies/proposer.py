@@ -31,7 +31,10 @@ def propose(
     evaluator: Evaluator,
     meter: Recorder,
 ) -> list[str]:
-    """Each proposal sees other failures. They are outputs like any other, so a resumed search gets the same."""
+    """Ask a model for instructions, each from other failures.
+
+    They are stored as outputs, so a resumed search gets the same ones.
+    """
     score, requests = evaluator.scoring.deciding, []
     for start in range(min(_PROPOSALS, len(failures))):
         shown = [

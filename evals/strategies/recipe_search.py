@@ -4,17 +4,16 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any
 
-from evals.runs.writer import RunWriter
-from evals.strategies.meter import CONFIRMING_SHARE, MIN_CASES, TokenMeter
+from evals.runs.evaluator import Evaluator
+from evals.runs.plan import Plan
+from evals.strategies.candidates import Candidate, Recipes
+from evals.strategies.meter import CONFIRMING_SHARE, MIN_CASES, TokenMeter, Winner
 from evals.strategies.proposer import propose
-from evals.strategies.recipes import Candidate, Recipes
 from evals.types.cases import Case
 from evals.types.notes import Note
 from evals.types.outputs import Output
 from evals.types.records import RunSet
-from evals.types.spec import Tune
 from handler_core.errors import RequestError
 from handler_core.wording import Hint
 
@@ -35,31 +34,20 @@ class _Trial:
 
 
 class RecipeSearch:
-    def __init__(self, run: RunWriter, meter: TokenMeter, options: Tune) -> None:
-        self._plan, self._meter, self._options = run.plan, meter, options
-        self._evaluator = replace(run.evaluator, scoring=run.plan.scoring.for_search())
+    def __init__(self, plan: Plan, evaluator: Evaluator, meter: TokenMeter) -> None:
+        self._plan, self._evaluator, self._meter = plan, evaluator, meter
         self._tried: dict[Candidate, _Trial] = {}
         self._is_spent = False
-        self.parts: list[dict[str, Any]] = []
+        self._notes: list[Note] = []
 
-    @property
-    def trials(self) -> list[dict[str, Any]]:
-        return [
-            {"values": vars(candidate), "prompts": len(trial.scores), "score": fmean(trial.scores)}
-            for candidate, trial in self._tried.items()
-            if trial.scores
-        ]
-
-    def find(self, cases: list[Case], held_back: int) -> tuple[RunSet, str]:
-        """The best candidate, and its description."""
-        context = self._evaluator.context
-        reviewed = (case.reviewed(context.reviews.get(case.key)) for case in cases)
-        self._recipes = recipes = Recipes(self._plan, [case for case in reviewed if case.references], context)
+    def find(self, cases: list[Case], held_back: int) -> Winner:
+        with_references = [case for case in cases if case.references]
+        self._recipes = recipes = Recipes(self._plan, with_references, self._evaluator.context)
         self._rows = recipes.scored[: _STAGES[-1]]
         self._race(recipes.seeds())
         if (
             self._is_spent
-            and self._meter.prompt_tokens < self._options.prompt_budget
+            and not self._is_past_prompt_budget
             and sum(bool(trial.scores) for trial in self._tried.values()) < 2
         ):
             raise self._meter.too_small(20 * MIN_CASES * self._meter.tokens_per_output)
@@ -77,12 +65,15 @@ class RecipeSearch:
             measured = self._best
             for other in measured.without_each_part().values():
                 self._evaluate(other, len(self._rows))
-        self._record(measured)
-        return self._tried[measured].set, str(measured)
+        return self._winner(measured)
+
+    @property
+    def _is_past_prompt_budget(self) -> bool:
+        return self._meter.prompt_tokens >= self._plan.spec.prompt_budget
 
     @property
     def _best(self) -> Candidate:
-        """Of those that saw the most rows and score alike, the shortest."""
+        """Pick the shortest of the candidates that saw the most rows and score alike."""
         rows = max(len(trial.scores) for trial in self._tried.values())
         means = {
             candidate: fmean(trial.scores) for candidate, trial in self._tried.items() if len(trial.scores) == rows
@@ -117,7 +108,7 @@ class RecipeSearch:
         return sum(gaps.values()) > _BEHIND * math.hypot(*gaps.values())
 
     def _evaluate(self, candidate: Candidate, rows: int) -> bool:
-        """False where the model or the budget does not allow it."""
+        """Score a candidate on so many rows. Return False where the model or the budget does not allow it."""
         if candidate not in self._tried:
             try:
                 eval_set = self._recipes.set_of(candidate, f"trial {len(self._tried)}")
@@ -128,9 +119,7 @@ class RecipeSearch:
         if not (cases := self._rows[len(trial.scores) : rows]):
             return True
         tokens = meter.spent + len(cases) * meter.tokens_per_output
-        is_over = (
-            tokens > (1 - CONFIRMING_SHARE) * self._options.budget or meter.prompt_tokens >= self._options.prompt_budget
-        )
+        is_over = tokens > (1 - CONFIRMING_SHARE) * meter.budget or self._is_past_prompt_budget
         if is_over and meter.spent:  # the first outputs show what one costs
             self._is_spent = True
             return False
@@ -146,7 +135,7 @@ class RecipeSearch:
             return []
         if len(instructions := self._recipes.own_instructions) > 1:
             claim = "The proposer was not asked: the rows have different system prompts, which its own would replace."
-            self._plan.notes.append(Note(claim))
+            self._notes.append(Note(claim))
             return []
         trial = self._tried[best]
         failures = [
@@ -157,17 +146,26 @@ class RecipeSearch:
         texts = propose(proposer, next(iter(instructions), trial.set.system), failures, self._evaluator, self._meter)
         return [replace(best, system=text) for text in texts]
 
-    def _record(self, winner: Candidate) -> None:
+    def _winner(self, winner: Candidate) -> Winner:
+        parts, notes = [], [*self._notes, *map(Note, self._recipes.notes_on(winner))]
         scores, sign = self._tried[winner].scores, self._plan.scoring.infos[self._plan.scoring.deciding].sign
         for part, other in winner.without_each_part().items():
             trial = self._tried.get(other)
             is_removed = trial and trial.set.values != self._tried[winner].set.values  # not if the baseline has it too
             if trial and is_removed and len(without := trial.scores) == len(scores):
                 figures = {"with": sign * fmean(scores), "without": sign * fmean(without), "prompts": len(scores)}
-                self.parts.append({"part": part, **figures})
-        self._plan.notes.extend(map(Note, self._recipes.notes_on(winner)))
+                parts.append({"part": part, **figures})
         if self._is_spent:
-            option = "prompt_budget" if self._meter.prompt_tokens >= self._options.prompt_budget else "budget"
-            hint = Hint("Allow a longer search", option, (2 * getattr(self._options, option),))
-            claim = "The budget ended the search before all candidates were tried."
-            self._plan.notes.append(Note(claim, hint, "budget"))
+            option, budget = (
+                ("prompt_budget", self._plan.spec.prompt_budget)
+                if self._is_past_prompt_budget
+                else ("budget", self._meter.budget)
+            )
+            hint = Hint("Allow a longer search", option, (2 * budget,))
+            notes.append(Note("The budget ended the search before all candidates were tried.", hint, "budget"))
+        trials = [
+            {"values": vars(candidate), "prompts": len(trial.scores), "score": fmean(trial.scores)}
+            for candidate, trial in self._tried.items()
+            if trial.scores
+        ]
+        return Winner(self._tried[winner].set, str(winner), trials, parts, notes)

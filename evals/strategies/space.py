@@ -16,7 +16,7 @@ _MIN_STEPS = 5  # a range is rounded to two decimals, or to as many as give it t
 
 
 def distributions(axes: Mapping[str, list[Any]]) -> dict[str, BaseDistribution]:
-    """One value `low:high` is a range, and several values are a choice."""
+    """Turn axes into Optuna's distributions: one value `low:high` is a range, and several are a choice."""
     space: dict[str, BaseDistribution] = {}
     for name, values in (axes or parse_grid(DEFAULT_SPACE)).items():
         annotation = Params.model_fields[name].annotation if name in Params.model_fields else None
@@ -34,7 +34,7 @@ def distributions(axes: Mapping[str, list[Any]]) -> dict[str, BaseDistribution]:
 
 
 def value_of(drawn: Any, distribution: BaseDistribution) -> Any:
-    """What a draw stands for in a set. A number is rounded, so that people can read it and near draws share outputs."""
+    """Turn a draw into a set's value. Numbers are rounded, so that they read well and near draws share outputs."""
     if not isinstance(distribution, FloatDistribution):
         return json.loads(drawn) if isinstance(drawn, str) else drawn
     decimals = max(2, math.ceil(round(math.log10(_MIN_STEPS / (distribution.high - distribution.low)), 9)))

@@ -6,13 +6,13 @@ Every look depends only on the seed and the stored outputs, so a run that was st
 import math
 import random
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Callable
 from statistics import fmean
 
 import numpy as np
 
-from evals.analysis import elimination
-from evals.runs.writer import RunWriter
+from evals.runs.plan import Plan
+from evals.statistics import elimination
 from evals.types.cases import Case
 from evals.types.outputs import Output
 from evals.types.records import RunSet, Sequential
@@ -23,57 +23,46 @@ _MIN_PROMPTS = 2  # with fewer, nothing can be compared
 _TRIAL_SIZES = (1, 4)  # prompts after which a budget is checked, before the first look shows what they cost
 
 
-def run_until_sure(run: RunWriter) -> None:
-    plan, spec = run.plan, run.plan.spec
+def until_sure(plan: Plan, evaluate: Callable[[list[RunSet], list[Case], Sequential], list[Output]]) -> Sequential:
+    """`evaluate` gets a round's sets and cases, and where the run stands before it."""
+    spec, score = plan.spec, plan.scoring.deciding
     if len(plan.sets) < 2:
         raise RequestError("needs at least two sets to choose between", "until_sure")
-    score = plan.scoring.deciding
-    sign = plan.scoring.infos[score].sign
     cases = random.Random(spec.seed).sample(plan.cases, len(plan.cases))
-    clusters = [plan.clusters[case.id] for case in cases]
-    looks = elimination.looks(len(cases))
-    margin = elimination.DEFAULT_MARGIN if spec.margin is None else spec.margin
-    run.sequential = standing = Sequential(max_looks=len(looks), margin=margin)
+    looks, sign = elimination.looks(len(cases)), plan.scoring.infos[score].sign
     trials = [size for size in _TRIAL_SIZES if spec.budget and size < looks[0]]
+    standing, left, done, outputs = Sequential(max_looks=len(looks), margin=spec.margin), plan.sets, 0, list[Output]()
 
-    with run.opened():
-        left, done = plan.sets, 0
-        for size in trials + looks:
-            end = min(size, done + _affordable_prompts(run, left))
-            # A judge compares with the first set, which must therefore answer even once it is beaten.
-            answering = left if plan.sets[0] in left or not spec.judge else [plan.sets[0], *left]
-            standing.prompts |= {eval_set.name: end for eval_set in answering}
-            run.evaluate(answering, cases[done:end])
-            done, is_out_of_budget = end, end < size
-            if size in trials and not is_out_of_budget:
-                continue
-
-            scores = {
-                eval_set.name: sign
-                * _per_case(run.outputs[eval_set.name].values(), cases[:done], score, plan.train_overlap)
-                for eval_set in left
-            }
-            standing.dropped |= elimination.beaten(scores, len(plan.sets), len(looks), clusters[:done])
-            left = [eval_set for eval_set in left if eval_set.name not in standing.dropped]
-            run.progress.total = run.progress.done + len(left) * spec.repeats * (len(cases) - done)
-            scores_left = {eval_set.name: scores[eval_set.name] for eval_set in left}
-            if len(left) == 1:
-                standing.ending = "winner"
-            elif elimination.are_equal(scores_left, margin, len(plan.sets), len(looks), clusters[:done]):
-                standing.ending = "equal"
-            elif is_out_of_budget or done == len(cases):
-                standing.ending = "budget" if is_out_of_budget else "prompts"
-            if standing.ending:
-                break
-        run.progress.total = run.progress.done
+    for size in trials + looks:
+        end = min(size, done + _affordable_prompts(plan, outputs, left))
+        # A judge compares with the first set, which must therefore answer even once it is beaten.
+        answering = left if plan.sets[0] in left or not spec.judge else [plan.sets[0], *left]
+        standing.prompts |= {eval_set.name: end for eval_set in answering}
+        outputs += evaluate(answering, cases[done:end], standing.model_copy(deep=True))
+        done, is_out_of_budget = end, end < size
+        if size in trials and not is_out_of_budget:
+            continue
+        counted = [output for output in outputs if score in output.scores and output.case_id not in plan.train_overlap]
+        scores = {eval_set.name: sign * _per_case(counted, eval_set.name, cases[:done], score) for eval_set in left}
+        tests = len(plan.sets), len(looks), [plan.clusters[case.id] for case in cases[:done]]
+        standing.dropped |= elimination.beaten(scores, *tests)
+        left = [eval_set for eval_set in left if eval_set.name not in standing.dropped]
+        if len(left) == 1:
+            standing.ending = "winner"
+        elif elimination.are_equal({eval_set.name: scores[eval_set.name] for eval_set in left}, spec.margin, *tests):
+            standing.ending = "equal"
+        elif is_out_of_budget or done == len(cases):
+            standing.ending = "budget" if is_out_of_budget else "prompts"
+        if standing.ending:
+            break
+    return standing
 
 
-def _affordable_prompts(run: RunWriter, sets: list[RunSet]) -> int:
-    """At the cost of the outputs so far. Reused ones count too, so that a resumed run repeats itself."""
-    spec = run.plan.spec
-    tokens = [output.new_tokens for outputs in run.outputs.values() for output in outputs.values()]
+def _affordable_prompts(plan: Plan, outputs: list[Output], sets: list[RunSet]) -> int:
+    """Count at the cost of the outputs so far. Reused ones count too, so that a resumed run repeats itself."""
+    spec, tokens = plan.spec, [output.new_tokens for output in outputs]
     if not (spec.budget and sum(tokens)):
-        return len(run.plan.cases)
+        return len(plan.cases)
     tokens_per_prompt = fmean(tokens) * len(sets) * spec.repeats
     if len(tokens) == len(sets) * spec.repeats and spec.budget < _MIN_PROMPTS * tokens_per_prompt:
         least = math.ceil(_MIN_PROMPTS * tokens_per_prompt)
@@ -85,9 +74,9 @@ def _affordable_prompts(run: RunWriter, sets: list[RunSet]) -> int:
     return max(0, int((spec.budget - sum(tokens)) / tokens_per_prompt))
 
 
-def _per_case(outputs: Iterable[Output], cases: list[Case], score: str, seen_before: Container[str]) -> np.ndarray:
+def _per_case(outputs: list[Output], name: str, cases: list[Case], score: str) -> np.ndarray:
     by_case = defaultdict(list)
     for output in outputs:
-        if score in output.scores and output.case_id not in seen_before:
+        if output.set == name:
             by_case[output.case_id].append(output.scores[score])
     return np.array([fmean(by_case[case.id]) if case.id in by_case else np.nan for case in cases])

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from evals.runs.plan import Plan
+from handler_core.encoder import PromptEncoder
 from handler_core.prompts import Chat
-from handler_core.prompts.encoder import PromptEncoder
-from handler_core.prompts.messages import Message
+from handler_core.turns.messages import Message
 
 _ROWS = 8
 _QUESTION = "QUESTION7MARK"

@@ -13,25 +13,25 @@ from accelerate.utils import broadcast_object_list
 from tqdm.auto import tqdm
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 
-from evals.analysis.recommendation import recommend
-from evals.analysis.results import Results
+from evals.analysis import headline
 from evals.datasets.frames import path_or_rows
 from evals.runs.plan import make_plan
+from evals.runs.stored import StoredRun
 from evals.store.folder import RunFolder
 from evals.store.guard import check_inputs
+from evals.store.trainer_folder import last_loss
 from evals.training.batch_check import faults_in_batch
 from evals.training.host import refuse_loading_keys, unnoticed
 from evals.training.live_run import LiveRun, Metrics, folder_for, metrics_of, name_at
 from evals.training.saving import record_saved
-from evals.training.trainer_folder import last_loss
 from evals.types.notes import Note
 from evals.types.records import Checkpoint
-from evals.types.spec import Spec, input_files
+from evals.types.spec import Spec
+from handler_core.encoder import PromptEncoder
 from handler_core.errors import HandlerError, RequestError
 from handler_core.models.live import LiveModel
 from handler_core.models.vocabulary import Vocabulary
 from handler_core.params import BASE
-from handler_core.prompts.encoder import PromptEncoder
 
 _NOT_IN_TRAINING = ("model", "tune", "until_sure", "forgetting")
 
@@ -63,7 +63,7 @@ class EvalCallback(TrainerCallback):
             )
         spec = spec.model_copy(update={"common": spec.all_sets[0].values, "sets": {}, "grid": {}})
         if out:
-            check_inputs(RunFolder(Path(out)), input_files(vars(spec)))
+            check_inputs(RunFolder(Path(out)), spec.input_files)
         self._plan = make_plan(spec, spec.settings())
         self._out, self._tokenizer, self._shows_scores = out, tokenizer, progress
         self._is_training = False
@@ -110,7 +110,7 @@ class EvalCallback(TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._is_training = False
         if state.is_world_process_zero and self._shows_scores:
-            _reported(lambda: _say(f"{recommend(Results(self._run.folder)).sentence} See {self._run.folder.path}."))
+            _reported(lambda: _say(f"{headline(StoredRun(self._run.folder))} See {self._run.folder.path}."))
 
     def _begin(self, trainer: Any, loader: Any) -> Metrics:
         self._model = model = self._live_model(trainer)
@@ -128,7 +128,7 @@ class EvalCallback(TrainerCallback):
         self._run = LiveRun(plan, model, folder)
         if step := trainer.state.global_step:
             is_known = name_at(step) in (eval_set.name for eval_set in self._run.go_back_to(step))
-            return metrics_of(Results(self._run.folder), name_at(step)) if is_known else {}
+            return metrics_of(StoredRun(self._run.folder), name_at(step)) if is_known else {}
         metrics = self._evaluate(trainer.state)
         if _reported(model.is_as_loaded):
             self._record_saved(BASE, model.source)
@@ -184,7 +184,7 @@ def _watched_metric(args: Any) -> str:
 
 
 def _on_first_process(state: Any, work: Callable[[], Metrics]) -> Metrics:
-    """All processes get its result. If it fails, all fail, so that none waits for the others."""
+    """Run on the first process and share the result. If it fails all do, so that none waits for the others."""
     outcome: list[Metrics | str] = ["The first process was stopped."]
     try:
         if state.is_world_process_zero:
@@ -201,7 +201,7 @@ def _on_first_process(state: Any, work: Callable[[], Metrics]) -> Metrics:
 
 
 def _reported(work: Callable[[], Any]) -> Any:
-    """None if it fails, which must not cost anyone their training."""
+    """Run the work, and report a failure in place of raising it, so that the training goes on."""
     try:
         return work()
     except Exception as error:

@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from evals.training.trainer_folder import Training
+from evals.runs.stored import StoredRun
+from evals.store.trainer_folder import Training, adapter_sets
 from evals.types.notes import Note
-from evals.types.records import Manifest
+from evals.types.options import OPTIONS, READING
 from evals.types.spec import Spec
 from handler_core.errors import RequestError
 from handler_core.models.adapter_files import is_adapter
@@ -14,7 +15,10 @@ from handler_core.wording import Hint, list_names
 
 
 def spec_of_training(folder: Path, base: str | None) -> tuple[dict[str, Any], list[Note]]:
-    """With notes. Adapters share one loaded base where they can, and other checkpoints load in turn."""
+    """Make the options that compare a training's checkpoints.
+
+    Adapters share one loaded base where they can, and other checkpoints load in turn.
+    """
     if not folder.is_dir():
         raise RequestError(f"{folder} is not a folder. Give the trainer's output_dir.")
     training = Training.read(folder)
@@ -36,17 +40,19 @@ def spec_of_training(folder: Path, base: str | None) -> tuple[dict[str, Any], li
     return stated | {"checkpoints": True}, notes
 
 
-def defaults_after(earlier: Manifest | None) -> dict[str, Any]:
-    """A run that the callback began goes on under the callback's keys, so that nothing is generated again."""
-    if not (earlier and any(eval_set.checkpoint and eval_set.checkpoint.in_training for eval_set in earlier.sets)):
+def defaults_after(earlier: StoredRun | None) -> dict[str, Any]:
+    """A run that the callback began goes on under the callback's options, so that nothing is generated again."""
+    if not (earlier and earlier.is_from_training):
         return {"forgetting": True}
-    keys = {key: earlier.spec[key] for key in ("common", "repeats", "seed", "limit", "forgetting")}
-    keys["cluster"] = earlier.spec.get("cluster")
+    names = {name for name, option in OPTIONS.items() if option.group == READING}
+    keys = earlier.spec.model_dump(
+        include={*names, "common", "repeats", "seed", "cluster", "forgetting"}, exclude_defaults=True
+    )
     is_4bit = any(eval_set.info and eval_set.info.quantization == "4bit" for eval_set in earlier.sets)
     return keys | {"quantization": "4bit" if is_4bit else None}
 
 
-def notes_on_earlier_run(earlier: Manifest, training: Path, spec: Spec) -> list[Note]:
+def notes_on_earlier_run(earlier: StoredRun, training: Path, spec: Spec) -> list[Note]:
     """A trainer deletes old checkpoints, whose results stay. Refuses where those would not compare with the new."""
     checkpoints = [eval_set for eval_set in earlier.sets if eval_set.checkpoint and eval_set.name != BASE]
     for eval_set in checkpoints:
@@ -56,7 +62,7 @@ def notes_on_earlier_run(earlier: Manifest, training: Path, spec: Spec) -> list[
                 f"holds the results of another training, such as {source}. Choose another folder.", "out"
             )
     gone = [eval_set.name for eval_set in checkpoints if eval_set.name not in spec.sets]
-    if gone and earlier.spec.get("common") != spec.common:
+    if gone and earlier.spec.common != spec.common:
         raise RequestError(
             f"holds {list_names(gone)}, which the training folder now lacks, under another prompt or other parameters. "
             "Give those again, or choose another folder.",
@@ -64,7 +70,3 @@ def notes_on_earlier_run(earlier: Manifest, training: Path, spec: Spec) -> list[
         )
     note = Note(f"{list_names(gone)} can no longer be exported: the training folder lacks it. Its results stay.")
     return [note] if gone else []
-
-
-def adapter_sets(names: list[str]) -> dict[str, dict[str, Any]]:
-    return {name: {"adapter": name} for name in [BASE, *names]}

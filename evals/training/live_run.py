@@ -9,15 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from evals.analysis.recommendation import recommend
-from evals.analysis.results import Results
 from evals.backends.loader import BackendLoader
 from evals.context import EvalContext
+from evals.execution import execute
 from evals.runs.plan import Plan
-from evals.runs.writer import RunWriter
+from evals.runs.stored import StoredRun
 from evals.store.folder import RunFolder
-from evals.strategies.everything import run_everything
-from evals.training.trainer_folder import last_loss
-from evals.types.records import Checkpoint, RunSet
+from evals.store.trainer_folder import last_loss
+from evals.types.records import Checkpoint, RunSet, reviewed
 from handler_core.errors import HandlerError
 from handler_core.models.live import LiveModel
 from handler_core.params import BASE
@@ -62,17 +61,16 @@ class LiveRun:
         self._model, self.folder = model, folder
         self._told: set[tuple[str, bool]] = set()
 
-    def evaluate(self, name: str, checkpoint: Checkpoint) -> Results:
+    def evaluate(self, name: str, checkpoint: Checkpoint) -> StoredRun:
         """The base starts the run afresh. Any other set joins it."""
         (template,) = self._plan.sets
         bare = {"adapter": BASE} if name == BASE and self._model.has_plain_adapter else {}
         eval_set = template.model_copy(update={"name": name, "parameters": template.parameters | bare})
         borrow = partial(self._model.borrow, version=secrets.token_hex(8))
         with BackendLoader(self._plan.spec, borrow=borrow) as backends:
-            run = RunWriter(replace(self._plan, sets=[eval_set]), EvalContext(backends, self.folder))
-            run.measure = lambda measured: measured.model_copy(update={"checkpoint": checkpoint})
-            run_everything(run, keep_other_sets=name != BASE)
-        return Results(self.folder)
+            plan = replace(self._plan, sets=[eval_set], cases=reviewed(self._plan.cases, self.folder.reviews()))
+            execute(plan, EvalContext(backends, self.folder), keep_other_sets=name != BASE, checkpoint=checkpoint)
+        return StoredRun(self.folder)
 
     def go_back_to(self, step: int) -> list[RunSet]:
         """A resumed training does the later steps again, with other weights. Returns the sets that stay."""
@@ -85,24 +83,24 @@ class LiveRun:
                 self.folder.update_manifest(manifest)
         return manifest.sets
 
-    def new_findings(self, results: Results) -> list[str]:
-        """Each kind once. What is found of the base does not hide the same of a checkpoint."""
+    def new_findings(self, run: StoredRun) -> list[str]:
+        """List the findings not told yet. One about the base does not hide the same about a checkpoint."""
         messages = []
-        for finding in recommend(results).findings:
+        for finding in recommend(run).findings:
             if (kind := (finding.kind, finding.set == BASE)) not in self._told:
                 self._told.add(kind)
-                messages.append(f"{finding.kind}: {finding.message}")
+                messages.append(f"{finding.kind}: {finding}")
         return messages
 
 
-def metrics_of(results: Results, name: str) -> Metrics:
+def metrics_of(run: StoredRun, name: str) -> Metrics:
     """`eval_score` is the deciding score, such that higher is better. The Trainer has an `eval_loss` of its own."""
-    deciding = results.score_named(None)
-    means = {score: float(results.means(score)[name]) for score in [*results.scores, *results.metrics]}
+    deciding = run.score_named(None)
+    means = {score: float(run.means(score)[name]) for score in [*run.scores, *run.metrics]}
     if math.isnan(means[deciding]):
-        failures = (output.error or output.score_error for output in results.by_set[name])
+        failures = (output.error or output.score_error for output in run.by_set[name])
         raise HandlerError(f"No output of {name} has a score. {next(filter(None, failures), '')}")
     metrics = {f"eval_{'reference_loss' if score == 'loss' else score}": mean for score, mean in means.items()}
-    cut_off = results.share(lambda output: output.finish_reason == "length")[name].mean()
-    metrics |= {"eval_score": results.sign(deciding) * means[deciding], "eval_cut_off": float(cut_off)}
+    cut_off = run.share(lambda output: output.finish_reason == "length")[name].mean()
+    metrics |= {"eval_score": run.sign(deciding) * means[deciding], "eval_cut_off": float(cut_off)}
     return {metric: value for metric, value in metrics.items() if not math.isnan(value)}

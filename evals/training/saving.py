@@ -19,16 +19,18 @@ def record_saved(folder: RunFolder, name: str, source: str, base: str) -> None:
         manifest, cases, outputs = folder.manifest(), folder.cases(), folder.outputs()
         live = next(eval_set for eval_set in manifest.sets if eval_set.name == name)
         saved = _as_saved(live, source, base)
-        planned = {each.place: each for each in planned_outputs(cases, [saved], manifest.repeats, manifest.seed)}
+        planned = {
+            each.place: each for each in planned_outputs(cases, [saved], manifest.spec.repeats, manifest.spec.seed)
+        }
         for output in (output for output in outputs if output.set == name):
             own = planned[output.place]
-            output.key = (own.with_room(output.room, manifest.seed) if output.room else own).task.key
+            output.key = (own.with_room(output.room, manifest.spec.seed) if output.room else own).task.key
         manifest.sets[manifest.sets.index(live)] = saved
         folder.commit(manifest, cases, outputs, folder.spare_outputs())
 
 
 def _as_saved(live: RunSet, source: str, base: str) -> RunSet:
-    """As `spec_of_training` would name it, and as a core would then describe it."""
+    """Describe a set that was evaluated in memory as it would be if loaded from its saved checkpoint."""
     assert live.info
     files = AdapterFiles(Path(source)) if is_adapter(Path(source)) and live.name != BASE else None
     is_shared = bool(files and files.is_plain)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable, Sequence
 from string import ascii_uppercase
 from typing import Any
 
@@ -9,8 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from handler_core.prompts import Chat, Prompt
 from handler_core.prompts.fields import as_text, field_name
-from handler_core.prompts.messages import Message
 from handler_core.prompts.recipe import Input, Recipe, render
+from handler_core.turns.messages import Message
 
 ID_FIELDS = ("id", "case_id", "task_id", "question_id", "custom_id", "key", "uid")
 
@@ -27,7 +28,7 @@ class FollowUp(BaseModel):
 
 
 class Case(BaseModel):
-    """It holds the row's own input. A set's recipe is applied only when a prompt is needed."""
+    """A row of the data, with its own input and references. A recipe is applied only when a prompt is needed."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -47,9 +48,12 @@ class Case(BaseModel):
     entry_point: str = ""
     answer_schema: dict[str, Any] | None = None
     assertions: list[dict[str, Any]] = []
-    columns: dict[str, Any] = {}  # the row as it was written; empty in a run of format 1
+    columns: dict[str, Any] = {}  # the row as it was written
     parent: str = ""  # equal for rows that were nested in the same row
+    seed_name: str = ""  # the id that it had when it first ran, so that a new order keeps its seeds
     file_references: list[str] | None = Field(None, exclude=True)  # where a review has corrected them
+
+    file_labels: list[str] | None = Field(None, exclude=True)
 
     @model_validator(mode="after")
     def _references_are_letters(self) -> "Case":
@@ -59,18 +63,20 @@ class Case(BaseModel):
 
     @property
     def letters(self) -> str:
-        """Of its options."""
+        """Return the letters of the options."""
         return ascii_uppercase[: len(self.options)]
 
     @property
     def space_before_answer(self) -> str:
-        """Where an answer goes on from raw text or a prefill that ends in a word."""
+        """Return the space that an answer needs after raw text, or a prefill, that ends in a word."""
         return " " if ((self.prompt or "") + self.prefill)[-1:].strip() else ""
 
     def as_json(self, *, with_columns: bool = False) -> dict[str, Any]:
-        """As a row of a prompt file, which reads back as this case."""
+        """Return a row of a prompt file that reads back as this case."""
         raw = {"mode": "raw"} if self.messages is None else {}
-        fields = self.model_dump(exclude_defaults=True, exclude=None if with_columns else {"columns", "parent"})
+        fields = self.model_dump(
+            exclude_defaults=True, exclude=None if with_columns else {"columns", "parent", "seed_name"}
+        )
         return fields | raw | {"references": self.references}
 
     @property
@@ -85,7 +91,7 @@ class Case(BaseModel):
         return render(self.input, recipe)
 
     def under(self, recipe: Recipe) -> "Case":
-        """This case with the recipe applied, for showing it."""
+        """Apply a recipe to this case, for showing it."""
         prompt = self.to_send(recipe)
         if isinstance(prompt, Chat):
             return self.model_copy(update={"prompt": None, "system": ""} | fields_of(prompt))
@@ -98,10 +104,24 @@ class Case(BaseModel):
             return self
         assert references
         labels = None if self.labels is None else [name.strip() for name in references[-1].split(",") if name.strip()]
-        return self.model_copy(update={"references": references, "labels": labels, "file_references": self.references})
+        of_file = {"file_references": self.references, "file_labels": self.labels}
+        return self.model_copy(update={"references": references, "labels": labels} | of_file)
+
+    @property
+    def as_in_file(self) -> "Case":
+        """Return this case without its review."""
+        if self.file_references is None:
+            return self
+        unreviewed = {
+            "references": self.file_references,
+            "labels": self.file_labels,
+            "file_references": None,
+            "file_labels": None,
+        }
+        return self.model_copy(update=unreviewed)
 
     def column(self, name: str) -> Any:
-        """None where the row lacks it."""
+        """Return a column's value in any letter case, or None where the row lacks it."""
         return next((value for written, value in self.columns.items() if field_name(written) == field_name(name)), None)
 
     @property
@@ -128,26 +148,24 @@ class Case(BaseModel):
         return "\n\n".join(turns + [f"then user: {turn.content}" for turn in self.follow_ups])
 
     @property
-    def key(self) -> str:
-        """Changes with anything that the case holds, but not with its place in the file."""
-        return digest(self.model_dump(exclude={"id", "parent"}, exclude_defaults=True))
+    def fingerprint(self) -> str:
+        """A digest of all that the file gives a scorer of this row. Stored scores hold while it stays the same."""
+        return digest(self.as_in_file.model_dump(exclude={"id", "parent", "seed_name"}, exclude_defaults=True))
 
-    @property
-    def row_digest(self) -> str | None:
-        """Equal for the same row in two files, however it was understood."""
-        content = {field_name(name): value for name, value in self.columns.items() if field_name(name) not in ID_FIELDS}
-        return digest(content) if content else None
-
-    @property
-    def row_identity(self) -> str:
-        return self.row_digest or self.key
-
-    @property
-    def content_digest(self) -> str | None:
-        """Equal for the same input and references, as a chat or as raw text, whatever other columns there are."""
+    def identity(self, fields: Sequence[str] = ()) -> str:
+        """Name the row by its input: its own prompt, and the `fields` that templates send. The name lists them."""
         text = "\n\n".join(message["content"] for message in self.input.chat.messages)
-        later = [turn.model_dump() for turn in self.follow_ups]
-        return digest(text, self.prefill, self.references, later) if self.question else None
+        later, sent = [turn.content for turn in self.follow_ups], [as_text(self.column(name)) for name in fields]
+        return " ".join([digest(text, self.prefill, later, self.tools, sent), *map(field_name, fields)])
+
+
+def cases_named(identities: Iterable[str], cases: Sequence[Case]) -> dict[str, list[Case]]:
+    """Find the cases of each identity, by the fields that the identity itself lists."""
+    found: dict[str, list[Case]] = {identity: [] for identity in identities}
+    for fields in {tuple(identity.split()[1:]) for identity in found}:
+        for case in cases:
+            found.get(case.identity(fields), []).append(case)
+    return found
 
 
 def fields_of(prompt: Prompt) -> dict[str, Any]:

@@ -6,10 +6,10 @@ from typing import Any, Self
 from pydantic import BaseModel, Field, computed_field, field_serializer
 
 from evals.types.cases import digest
-from handler_core.prompts.messages import ToolCall
-from handler_core.replies import tool_calls
 from handler_core.replies.confidence import answer_logprob
-from handler_core.replies.reasoning import split_reasoning
+from handler_core.turns import tool_calls
+from handler_core.turns.messages import ToolCall
+from handler_core.turns.reasoning import split_reasoning
 
 NOT_GENERATED = "not_generated"  # the finish reason where only likelihoods were wanted
 LOWEST_LOGPROB = -1e30  # JSON has no infinity
@@ -19,7 +19,7 @@ Place = tuple[str, str, int]  # a case's id, a set's name and a repeat
 
 
 class Turn(BaseModel):
-    """One reply of the model, in its parts. It does not repeat the prefill."""
+    """A reply of the model, in its parts. It does not repeat the prefill."""
 
     answer: str = ""
     reasoning: str = ""
@@ -51,14 +51,14 @@ class Turn(BaseModel):
 
     @property
     def answer_with_calls(self) -> str:
-        """All but the reasoning. Calls that the model wrote in tags keep their spelling."""
+        """Return all but the reasoning. Calls that the model wrote in tags keep their spelling."""
         if tool_calls.split_tool_calls(self.text)[1]:
             return split_reasoning(self.text).answer
         return self.answer + "".join(map(tool_calls.as_tagged, self.tool_calls))
 
 
 class Generated(BaseModel):
-    """What the model wrote for one task."""
+    """The replies that a model wrote for one task."""
 
     turns: list[Turn] = Field(default_factory=lambda: [Turn()], min_length=1)  # one that failed is empty
     finish_reason: str = "error"
@@ -95,7 +95,7 @@ class Output(Generated):
     """A line of results.jsonl."""
 
     case_id: str
-    case_key: str = ""  # joins it to its case; empty in format 1
+    case_key: str = ""  # the fingerprint of the case that it was scored as
     set: str
     repeat: int
     seed: int
@@ -111,10 +111,6 @@ class Output(Generated):
     @property
     def place(self) -> Place:
         return self.case_id, self.set, self.repeat
-
-    def belongs_to(self, case_key: str | None) -> bool:
-        """`case_key` is that of the case with this output's id, if there is one."""
-        return case_key is not None and self.case_key in ("", case_key)
 
 
 def scores_digest(outputs: Iterable[Output], score: str) -> str:

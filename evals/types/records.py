@@ -6,10 +6,12 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from evals.types.cases import Case, cases_named
 from evals.types.mapping import FieldMapping
 from evals.types.notes import Note
 from evals.types.outputs import Generated
 from evals.types.sets import EvalSet
+from evals.types.spec import Spec
 from handler_core.models.fingerprints import LIVE
 from handler_core.models.info import ModelInfo
 from handler_core.params import BASE
@@ -36,7 +38,7 @@ Phase = Literal["search", "generation", "scoring", "forgetting"]
 
 
 class Origin(BaseModel):
-    """How the model was loaded, so that an export can load it the same way."""
+    """The way in which a model was loaded, so that an export can load it in the same way."""
 
     endpoint: str | None = None
     digest: str = ""  # of a server's weights, where it tells
@@ -47,7 +49,7 @@ class Origin(BaseModel):
 
 
 class Checkpoint(BaseModel):
-    """What is measured of a checkpoint beside the task."""
+    """The measures of a checkpoint beside the task."""
 
     key: str = ""  # covers its weights and its base's, once `general` is measured
     step: int | None = None
@@ -67,7 +69,7 @@ class RunSet(EvalSet):
     origin: Origin = Origin()
     checkpoint: Checkpoint | None = None
     unstated: dict[str, Any] = Field({})  # the run's sampling values, where its model's own defaults differ
-    chosen_on: list[str] = Field([])  # the rows on which a search chose it
+    chosen_on: list[str] = Field([])  # the identities of the rows on which a search chose it
     seconds_alone: list[float] = Field([])  # of some requests, each sent with no other beside it
 
     @property
@@ -91,7 +93,7 @@ class RunSet(EvalSet):
 
     @property
     def turn_format(self) -> dict[str, str]:
-        """Where its model writes a turn otherwise than as a plain answer with tags."""
+        """Return how the model's turns differ from a plain answer with tags."""
         return self.info.turn_formats.get(self.adapter, {}) if self.info else {}
 
     @property
@@ -116,7 +118,7 @@ class RunSet(EvalSet):
 
 
 class Sequential(BaseModel):
-    """Where a run under `until_sure` stands."""
+    """The progress of a run under `until_sure`."""
 
     max_looks: int  # the tests are corrected for this many
     margin: float
@@ -126,7 +128,7 @@ class Sequential(BaseModel):
 
 
 class ScoreInfo(BaseModel):
-    """What a scorer declares of its scores. Analysis knows a score by this, and never by its name."""
+    """A scorer's description of its scores. Analysis knows a score by this, and never by its name."""
 
     evidence: Evidence
     lower_is_better: bool = False
@@ -136,17 +138,17 @@ class ScoreInfo(BaseModel):
 
     @property
     def sign(self) -> int:
-        """Times this, a higher score is better."""
+        """Return the factor that makes a higher score the better one."""
         return -1 if self.lower_is_better else 1
 
     @property
     def worst(self) -> float:
-        """What a search counts for a failed output, so that no candidate wins by failing on the hard rows."""
+        """Return a search's score for a failed output, so that no candidate wins by failing on the hard rows."""
         return 1e9 if self.lower_is_better else 0.0
 
 
 class RunState(BaseModel):
-    """How far a run has come. One with open phases and no ending is still running, or was killed."""
+    """The progress of a run. A run with open phases and no ending is still running, or was killed."""
 
     phases: dict[Phase, bool]  # whether each is done
     ending: Literal["stopped", "failed"] | None = None
@@ -161,22 +163,27 @@ class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
     updated: str = Field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
     source: str
-    spec: dict[str, Any]  # what was last asked for; `sets` may also hold those of earlier commands
+    spec: Spec  # what was last asked for; `sets` may also hold those of earlier commands
     sets: list[RunSet]
     mapping: FieldMapping = FieldMapping()  # how the data was read
-    repeats: int = 1
-    seed: int = 0
     scores: dict[str, ScoreInfo] = {}  # by name, the deciding one first
-    judge: str = ""
-    state: RunState | None = None  # earlier formats have none: see `Results.state`
+    state: RunState
     sequential: Sequential | None = None
+    search: Literal["recipe", "parameters"] | None = None  # what a tuning searches
     train_overlap: dict[str, Overlap] = {}  # by case
     notes: list[Note] = []
     versions: dict[str, str] = {}
 
-    @property
-    def compares_checkpoints(self) -> bool:
-        return bool(self.spec.get("checkpoints") or self.spec.get("forgetting"))
+
+class Tuning(BaseModel):
+    """The content of tuning.json."""
+
+    winner: str  # described, with what finding it cost
+    budget: int = 0
+    tokens: int = 0
+    prompt_tokens: int = 0
+    parts: list[dict[str, Any]] = []  # each `part` of the winner, with the score `with` and `without` it
+    trials: list[dict[str, Any]] = []
 
 
 class ServerSample(BaseModel):
@@ -217,12 +224,30 @@ class Vote(BaseModel):
     keys: tuple[str, str]
     texts: tuple[str, str]
     winner: Literal[0, 1] | None  # None is a tie
-    is_one_prompt: bool | None = None  # otherwise `prompt` is only what the two prompts share
+    is_one_prompt: bool  # otherwise `prompt` is only what the two prompts share
 
 
 class Review(BaseModel):
-    """A line of reviews.jsonl. A case's last one counts."""
+    """A line of reviews.jsonl. A row's last one counts, for as long as the file has the references that it corrects."""
 
     case_id: str
-    case_key: str
+    identity: str
+    file_references: list[str]
     references: list[str] | None  # those that a person found right; None takes the decision back
+
+
+def decisions(cases: list[Case], reviews: list[Review]) -> dict[str, list[str]]:
+    """Return the references that a person has decided on, by case, the newest last."""
+    named = cases_named((review.identity for review in reviews), cases)
+    last: dict[str, list[str] | None] = {}
+    for review in reviews:
+        for case in named[review.identity]:
+            if case.as_in_file.references == review.file_references:
+                last.pop(case.id, None)
+                last[case.id] = review.references
+    return {id: references for id, references in last.items() if references is not None}
+
+
+def reviewed(cases: list[Case], reviews: list[Review]) -> list[Case]:
+    decided = decisions(cases, reviews)
+    return [case.as_in_file.reviewed(decided.get(case.id)) for case in cases]

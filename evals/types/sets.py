@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise, product
 from math import prod
 from typing import Annotated, Any, Literal, Self
@@ -13,8 +13,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, NonNegativeInt, Vali
 from handler_core.errors import RequestError
 from handler_core.params import ALIASES, clean, is_parameter, means_to_sample
 from handler_core.prompts.fields import fields_in
-from handler_core.prompts.messages import valid_text
 from handler_core.prompts.recipe import Mode
+from handler_core.turns.messages import valid_text
 
 MODEL_KEYS = ("model", "endpoint", "dtype", "quantization")
 RECIPE_KEYS = (*MODEL_KEYS, "system", "template", "shots", "prefill", "mode", "replies", "constrain")
@@ -72,6 +72,11 @@ class EvalSet(BaseModel):
         return self.parameters | {key: getattr(self, key) for key in RECIPE_KEYS if getattr(self, key) is not None}
 
 
+def sent_fields(sets: Iterable[EvalSet]) -> list[str]:
+    """Return the columns that these sets' templates send."""
+    return sorted({name for eval_set in sets for name in fields_in(eval_set.template or "")} - {CLASSES})
+
+
 def parse_set(text: str) -> tuple[str, dict[str, Any]]:
     """`NAME:k=v,k=v`. Without a name, the values are the name."""
     name, _, values = text.partition(":")
@@ -108,7 +113,7 @@ def given_once(values: Sequence[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def format_values(values: Mapping[str, Any]) -> str:
-    """What `parse_values` reads back."""
+    """Write a set's values as text that `parse_values` reads back."""
     return ", ".join(f"{name}={_written(value)}" for name, value in values.items())
 
 
@@ -169,7 +174,7 @@ def _checked(name: str, values: Any) -> dict[str, Any]:
 
 
 def _split(text: str) -> list[str]:
-    """At the commas outside JSON strings and pairs of brackets. A bracket that is never closed is plain text."""
+    """Split at the commas outside JSON strings and pairs of brackets. An unclosed bracket is plain text."""
     pieces = re.findall(rf"{_STRING}|[^,\"\[\]{{}}]+|.", text, re.DOTALL)
     commas: list[int] = []
     opened: list[int] = []  # for each open bracket, how many commas came before it

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Self
 from evals.types.cases import digest
 from evals.types.outputs import Generated
 from handler_core.prompts import Chat
-from handler_core.prompts.messages import Message
-from handler_core.replies.reasoning import split_reasoning
+from handler_core.turns.messages import Message
+from handler_core.turns.reasoning import split_reasoning
 
 
 class Continuation(NamedTuple):
@@ -60,7 +60,7 @@ class Task:
         return prompt
 
     def result(self, replies: Sequence[Generated]) -> Generated | None:
-        """All replies as one result, or None while there is a further turn to ask for."""
+        """Join the replies into one result, or return None while there is a further turn to ask for."""
         if len(replies) <= len(self.follow_ups) and not replies[-1].error:
             return None
         turns = [reply.turns[-1] for reply in replies]

@@ -66,7 +66,7 @@ def has_experts(config: Any) -> bool:
 def _can_run_kernels(pid: int) -> bool:
     """Asked once in each process."""
     try:
-        from handler_core.engine.kernels.runtime import IS_SUPPORTED, is_forked
+        from handler_core.cpu import IS_SUPPORTED, is_forked
     except ImportError as error:
         logger.warning("Going on without the kernels, which need Numba: %s", error)
         return False

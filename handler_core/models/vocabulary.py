@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from handler_core.errors import RequestError
-from handler_core.replies import reasoning, tool_calls
+from handler_core.turns import reasoning, tool_calls
 
 # Byte-level BPE spells a printable byte as itself, and the others as the characters from 256 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]

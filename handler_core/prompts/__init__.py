@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from handler_core.errors import RequestError
-from handler_core.prompts.messages import Message, parse_message, valid_text
 from handler_core.settings import Limits
+from handler_core.turns.messages import Message, parse_message, valid_text
 
 NO_TEMPLATE = "This model has no chat template, so it cannot take a conversation. Raw completion works."
 

@@ -12,9 +12,9 @@ import jinja2
 
 from handler_core.errors import RequestError
 from handler_core.prompts import Chat
-from handler_core.prompts.messages import Message
-from handler_core.replies import tool_calls
-from handler_core.replies.reasoning import REASONING_FIELDS
+from handler_core.turns import tool_calls
+from handler_core.turns.messages import Message
+from handler_core.turns.reasoning import REASONING_FIELDS
 
 QUESTION, ANSWER = "QUESTION7MARK", "ANSWER7MARK"  # stand for a message's text, to find it in a rendering
 _REFUSALS = (jinja2.TemplateError, ValueError, TypeError, ArithmeticError, AttributeError, RecursionError)

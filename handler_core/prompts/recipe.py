@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict
 from handler_core.errors import RequestError
 from handler_core.prompts import Chat
 from handler_core.prompts.fields import field_name, fields_in, fill
-from handler_core.prompts.messages import Message
+from handler_core.turns.messages import Message
 from handler_core.wording import list_names
 
 Mode = Literal["chat", "raw"]

@@ -6,7 +6,7 @@ No format is assumed: `turn_format.py` takes the one that reads back what the mo
 from dataclasses import dataclass
 from typing import Any
 
-from handler_core.replies import reasoning, tool_calls
+from handler_core.turns import reasoning, tool_calls
 
 _NAME = r"(?P<name>[\w.-]+)"
 _NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}

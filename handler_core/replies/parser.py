@@ -9,9 +9,9 @@ from typing import Any
 
 from handler_core.engine.types import Chunk
 from handler_core.models.vocabulary import Vocabulary
-from handler_core.prompts.messages import ToolCall, parse_tool_call
-from handler_core.replies import reasoning, tool_calls
-from handler_core.replies.reasoning import REASONING_FIELDS
+from handler_core.turns import reasoning, tool_calls
+from handler_core.turns.messages import ToolCall, parse_tool_call
+from handler_core.turns.reasoning import REASONING_FIELDS
 
 
 @dataclass

@@ -12,7 +12,6 @@ from handler_core.errors import RequestError
 from handler_core.models.vocabulary import Vocabulary
 from handler_core.prompts import Chat
 from handler_core.prompts.chat_template import ANSWER, QUESTION, ChatTemplate
-from handler_core.prompts.messages import Message, ToolCall
 from handler_core.replies.formats import (
     CALL_FORMATS,
     CALL_TAGS,
@@ -22,6 +21,7 @@ from handler_core.replies.formats import (
     ReasoningFormat,
 )
 from handler_core.replies.parser import Parser, Parts, TagParser, TemplateParser
+from handler_core.turns.messages import Message, ToolCall
 
 _THOUGHT = "THOUGHT7MARK"
 _PARAMETERS = {"city": {"type": "string", "description": "A city"}, "days": {"type": "integer", "description": "Days"}}

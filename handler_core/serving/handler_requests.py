@@ -12,11 +12,11 @@ from handler_core.params import is_parameter
 from handler_core.profiles import Profile
 from handler_core.prompts import Chat, Prompt, characters_in
 from handler_core.prompts.fields import fields_in
-from handler_core.prompts.messages import Message
 from handler_core.prompts.recipe import Input, render
 from handler_core.serving.openai_format import constraint_of_format
 from handler_core.serving.tgi_format import constraint_of_grammar
 from handler_core.settings import Limits
+from handler_core.turns.messages import Message
 
 logger = logging.getLogger(__name__)
 

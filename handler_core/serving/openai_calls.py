@@ -12,7 +12,6 @@ from handler_core.core import Core
 from handler_core.engine.types import Alternative, Chunk, Token
 from handler_core.errors import RequestError
 from handler_core.prompts import Chat
-from handler_core.prompts.messages import valid_text
 from handler_core.replies.parser import Parser, Parts
 from handler_core.serving.call import Call
 from handler_core.serving.http import EVENT_SECONDS
@@ -27,6 +26,7 @@ from handler_core.serving.openai_requests import (
 )
 from handler_core.serving.openai_tools import Tools, call_fields, with_reasoning_effort
 from handler_core.stream import Reply, Stream
+from handler_core.turns.messages import valid_text
 
 _VERY_UNLIKELY = -9999.0
 

@@ -10,9 +10,9 @@ from handler_core.engine.types import Request
 from handler_core.errors import RequestError
 from handler_core.params import constraints_in
 from handler_core.prompts import Chat
-from handler_core.prompts.messages import ToolCall
-from handler_core.replies import tool_calls
 from handler_core.replies.formats import CALL_TAGS
+from handler_core.turns import tool_calls
+from handler_core.turns.messages import ToolCall
 
 
 @dataclass(frozen=True)

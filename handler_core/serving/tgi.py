@@ -12,10 +12,10 @@ from starlette.routing import Route
 from handler_core.core import Core
 from handler_core.engine.types import Token
 from handler_core.errors import HandlerError, RequestError
-from handler_core.prompts.messages import valid_text
 from handler_core.serving import http, tgi_format
 from handler_core.serving.handler import HandlerCall, error_reply
 from handler_core.stream import Stream
+from handler_core.turns.messages import valid_text
 
 
 def tgi_routes(core: Core) -> list[Route]:

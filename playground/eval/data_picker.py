@@ -9,9 +9,8 @@ from gradio.utils import get_upload_folder
 from pydantic import ValidationError
 
 from evals.datasets import BUILT_IN_SETS, ReadOptions, column_names
-from evals.store.folder import RunFolder
-from evals.types.cases import Case
-from evals.types.mapping import AnswerAs, FieldMapping
+from evals.runs.stored import StoredRun
+from evals.types import OPTIONS, READING, AnswerAs, Case, FieldMapping, Options
 from handler_core.errors import HandlerError, RequestError
 from handler_core.settings import Settings
 from playground.eval.run_store import Visitor
@@ -20,7 +19,6 @@ from playground.widgets import Values, on, packed, stored, unpacked
 
 _FOUND = ("automatic", "")
 _COLUMNS = ("prompt_field", "reference_field", "id_field")
-_TYPED = {"limit": "all", "rows": "not nested", "columns": "in its header", "split": "the first"}
 _SHAPING = ("prompt_field", "rows", "columns", "split")  # these decide which columns are found
 _MAX_CHOICES = 200
 
@@ -43,10 +41,11 @@ class DataPicker:
                 self._add_column("id_field")
                 answers = [_FOUND, *get_args(AnswerAs)]
                 self.options["answer_as"] = gr.Dropdown(answers, label=LABELS["answer_as"], min_width=200)
+            others = [name for name, option in OPTIONS.items() if option.group == READING and option.label]
             with gr.Row(variant="compact"):
-                for name, empty in _TYPED.items():
-                    self.options[name] = gr.Textbox(label=LABELS[name], placeholder=empty, min_width=140)
-            self.options["skip_bad_rows"] = gr.Checkbox(label=LABELS["skip_bad_rows"], container=False)
+                for name in (name for name in others if name not in self.options):
+                    kind = gr.Checkbox if Options.model_fields[name].annotation is bool else gr.Textbox
+                    self.options[name] = kind(label=LABELS[name], info=OPTIONS[name].help, min_width=200)
         self.fields = {"source": self.source, "added": self.added} | self.options
 
         def uploaded(values: Values) -> Values:
@@ -76,7 +75,7 @@ class DataPicker:
         prompt, rows, columns, split = ((values[self.options[name]] or "").strip() for name in _SHAPING)
         try:
             mapping = FieldMapping.model_validate({"prompt": prompt or [], "rows": rows, "columns": columns or []})
-            file = self.file(values)[0]
+            file = self.file(values)
             names = column_names(file, ReadOptions(mapping, split=split or None), self._limits) if file else []
         except (HandlerError, ValidationError):  # the preview shows it
             names = []
@@ -85,17 +84,16 @@ class DataPicker:
     def reset(self, source: dict[str, str], values: Values | None = None) -> Values:
         return {self.source: packed(source)} | {control: control.value for control in self.options.values()}
 
-    def earlier_run(self, values: Values) -> RunFolder | None:
+    def earlier_run(self, values: Values) -> StoredRun | None:
         name = unpacked(values[self.source], {}).get("run")
-        return self._visitor.store(values).open(name) if name else None
+        return self._visitor.store(values).run(name) if name else None
 
-    def file(self, values: Values) -> tuple[Path | None, str | None]:
-        """With the name of the data, where that is not the file's."""
-        if folder := self.earlier_run(values):
-            return folder.all_cases_file, folder.manifest().source
+    def file(self, values: Values) -> Path | None:
+        if run := self.earlier_run(values):
+            return run.all_cases_file
         match unpacked(values[self.source], {}):
             case {"built_in": str(name)} if name in BUILT_IN_SETS:
-                return BUILT_IN_SETS[name], None
+                return BUILT_IN_SETS[name]
             case {"upload": str(name)}:
                 uploads = Path(get_upload_folder()).resolve()
                 if (
@@ -104,8 +102,8 @@ class DataPicker:
                     or not file.is_file()
                 ):
                     raise RequestError("The uploaded file has expired. Upload it again.")
-                return file, None
-        return None, None
+                return file
+        return None
 
     def with_added(self, cases: list[Case]) -> Values:
         return {self.added: packed([case.model_dump(exclude_defaults=True) for case in cases])}

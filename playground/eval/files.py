@@ -1,75 +1,62 @@
 """The files that the Results view gives. Each comes with what its reader should know."""
 
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from evals.analysis.confidence import automation
-from evals.analysis.recommendation import findings_on
-from evals.analysis.results import Results
-from evals.analysis.voting import preference_pairs, vote_notes
-from evals.export import ExportSpec
-from evals.reports import downloads
-from evals.reports.datasets import Kind, write_dataset
+from evals.analysis import Report, preference_pairs
+from evals.export import choose
+from evals.reports import DatasetKind, write_dataset, write_file
+from evals.runs.stored import StoredRun
 from evals.store.folder import explained
 from handler_core.errors import RequestError
 from handler_core.settings import Settings
 from playground.eval.selection import Selection
+from playground.eval.wording import as_control
 from playground.exporting import exported
 from playground.widgets import new_download
 
-_DATASETS: dict[str, Kind] = {"corrected.jsonl": "corrected", "sft.jsonl": "sft", "dpo.jsonl": "dpo"}
+_DATASETS: dict[str, DatasetKind] = {"corrected.jsonl": "corrected", "sft.jsonl": "sft", "dpo.jsonl": "dpo"}
 
 
-def export(results: Results, selection: Selection, chosen: str, settings: Settings) -> tuple[Path, str]:
-    spec, said = ExportSpec.of(results, chosen), [f"Exported the set {chosen}."]
-    if selection.abstains:
-        found = automation(results, chosen, selection.score, float(selection.accuracy))
-        if selection.target == "generation-config":
-            raise RequestError("A generation config cannot mark answers.")
-        if found.threshold is None:
-            raise RequestError(found.message)
-        spec, said = replace(spec, abstain_below=found.threshold), [*said, found.message]
-    file, notes = exported(spec, selection.target, settings)
-    return file, "\n".join([*said, notes, *(found.message for found in findings_on(results, chosen, selection.score))])
+_KINDS = {"report.html": "html", "results.csv": "csv", "results.jsonl": "jsonl"}
 
 
-def download(results: Results, selection: Selection, chosen: str, name: Any) -> tuple[Path, str]:
+def export(run: StoredRun, selection: Selection, settings: Settings) -> tuple[Path, str]:
+    accuracy = float(selection.accuracy) if selection.abstains else None
+    spec, notes = choose(run, selection.target, selection.chosen, selection.score, accuracy)
+    file, said = exported(spec, selection.target, settings)
+    return file, "\n".join(
+        [f"Exported the set {spec.chosen.name}.", said, *(note.worded(as_control) for note in notes)]
+    )
+
+
+def download(run: StoredRun, report: Report, selection: Selection, name: str) -> tuple[Path, str]:
     with explained(Path("the downloads")):
         if name in _DATASETS:
-            notes = write_dataset(results, _DATASETS[name], chosen, file := new_download(name), selection.score)
+            notes = write_dataset(run, _DATASETS[name], report.set, file := new_download(name), selection.score)
             return file, " ".join(notes)
         if name == "preferences.jsonl":
-            return _preferences(results)
-        return _filtered(results, selection, name)
+            return _preferences(run, report)
+        return _filtered(run, report, selection.case_ids(run), name)
 
 
-def _preferences(results: Results) -> tuple[Path, str]:
-    notes = " ".join(vote_notes(results))
-    if not any(preference_pairs(results)):
+def _preferences(run: StoredRun, report: Report) -> tuple[Path, str]:
+    notes = " ".join(note.text for note in report.notes_of("votes"))
+    if not any(preference_pairs(run)):
         raise RequestError(
             f"No vote has preferred one of two replies to the same prompt, so it would be empty. {notes}"
         )
-    downloads.write_preferences(results, file := new_download("preferences.jsonl"))
+    write_file("preferences", report, run, file := new_download("preferences.jsonl"), as_control)
     return file, notes
 
 
-def _filtered(results: Results, selection: Selection, name: Any) -> tuple[Path, str]:
-    ids = selection.case_ids(results)
-    writers = {
-        "report.html": lambda file: downloads.write_report(
-            results, file, selection.score, selection.baseline, selection.by, ids
-        ),
-        "results.csv": lambda file: downloads.write_csv(results.only(ids), file, selection.score),
-        "results.jsonl": lambda file: downloads.write_jsonl(results.only(ids), file),
-    }
-    if name not in writers:
+def _filtered(run: StoredRun, report: Report, ids: list[str], name: str) -> tuple[Path, str]:
+    if name not in _KINDS:
         raise RequestError("There is no such download.")
-    if name != "report.html" and not results.only(ids).outputs:
+    if name != "report.html" and not run.only(ids).outputs:
         raise RequestError("No output passes the filters, so the file would be empty.")
-    writers[name](file := new_download(name))
-    is_whole = len(ids) == len(results.asked)
+    write_file(_KINDS[name], report, run, file := new_download(name), as_control, ids)
+    is_whole = len(ids) == len(run.asked)
     return (
         file,
-        "" if is_whole else f"{name} lists the {len(ids):,} of {len(results.asked):,} prompts that pass the filters.",
+        "" if is_whole else f"{name} lists the {len(ids):,} of {len(run.asked):,} prompts that pass the filters.",
     )

@@ -4,20 +4,17 @@ from typing import Any
 
 import gradio as gr
 
-from evals.analysis.results import Results
 from evals.datasets import BUILT_IN_SETS
 from evals.runs.plan import Plan, make_plan
+from evals.runs.rerun import options_of, plan_on_rows_of
+from evals.runs.stored import StoredRun
 from evals.runs.tasks import parameters_of
-from evals.training.checkpoints import adapter_sets
-from evals.training.trainer_folder import checkpoint_names
-from evals.types.notes import Note
-from evals.types.records import TUNED
-from evals.types.spec import Spec, Tune
+from evals.store.trainer_folder import adapter_sets, checkpoint_names
+from evals.types import RECIPE_KEYS, TUNED, Note, Spec
 from handler_core.core import Core
 from handler_core.errors import HandlerError, RequestError
-from handler_core.wording import Hint
+from handler_core.wording import Hint, list_names
 from playground.eval.data_picker import DataPicker
-from playground.eval.rerun import apply_remedy, as_rerun, mapping_after, rerun_notes
 from playground.eval.run_options import CHECKPOINTS, COMPARE, TUNE, RunOptions, stated
 from playground.eval.run_store import Visitor
 from playground.eval.sets_editor import SetsEditor, as_rows, factored
@@ -52,7 +49,11 @@ class Form:
             with gr.Row():
                 self._size = view(elem_id="size")
                 self.button = gr.Button("Run", variant="primary", size="md", scale=0, min_width=140)
-        self.fields = self.data.fields | self._options.fields | {"question": self._question, "sets": self._sets.rows}
+        self.fields = (
+            self.data.fields
+            | self._options.fields
+            | {"name": self._options.name, "question": self._question, "sets": self._sets.rows}
+        )
         self.inputs = [visitor.key, *self.fields.values()]
         add_panel = show_errors_in(self.problem, self._add_panel)
         on(take_panel.click, add_panel, [self._sets.rows, *panel.inputs], [self._sets.rows, self.problem])
@@ -67,42 +68,46 @@ class Form:
         gr.on(edits, None, None, self.problem, js="() => ''", api_visibility="private")
 
     def plan(self, values: Values) -> Plan:
-        (file, source), added, question = self.data.file(values), self.data.added_cases(values), values[self._question]
+        file, added, question = self.data.file(values), self.data.added_cases(values), values[self._question]
         if not (file or added):
             raise RequestError("Upload a prompt file, use a built-in set, or add an exchange from another tab.")
         if question == CHECKPOINTS and not self._checkpoints:
             raise RequestError("This app has no checkpoints. Start it with a training's output folder as its model.")
         keys = {name: stated(values[control]) for name, control in self.data.options.items()}
-        keys |= self._options.keys(values, question, self._core.info.model)
+        keys |= self._options.options(values, question, self._core.info.model)
         keys["common"] = self._sets.common(values)
         if question == COMPARE:
             keys["sets"] = self._sets.sets(values)
         else:
             keys["sets"] = ["baseline"] if question == TUNE else adapter_sets(self._checkpoints)
         if earlier := self.data.earlier_run(values):
-            keys["mapping"] = mapping_after(earlier, keys["prompt_field"], keys["reference_field"])
-        spec = Spec.from_web(str(file) if file else [], keys)
-        plan = make_plan(spec, self._core.settings, from_web=True, added=added, source=source)
-        return as_rerun(plan, earlier) if earlier else plan
+            return plan_on_rows_of(earlier, keys, self._core.settings, added)
+        return make_plan(
+            Spec.from_web(str(file) if file else [], keys), self._core.settings, from_web=True, added=added
+        )
 
     def run_name(self, values: Values) -> str:
-        return stated(values[self._options.fields["name"]]) or ""
+        return stated(values[self._options.name]) or ""
 
     def filled_from(
-        self, results: Results, name: str, values: Values, remedy: dict[str, Any], faulty_sets: list[Any]
+        self, run: StoredRun, name: str, values: Values, remedy: dict[str, Any], faulty_sets: list[Any]
     ) -> Values:
         """The form that makes this run again, with the exchanges that have been added since, and a finding's remedy."""
-        manifest, model = results.manifest, self._core.info.model
-        sets = {eval_set.name: eval_set.values_on(model) for eval_set in manifest.sets}
-        changes = apply_remedy(sets, remedy, faulty_sets)
-        notes = [*rerun_notes(results, name, model), *changes]
+        model = self._core.info.model
+        sets = (options := options_of(run, model))["sets"]
+        notes = [f"Run makes a new run. {name} stays as it is, and lends its outputs, reviews and votes."]
+        notes += _apply_remedy(sets, remedy, faulty_sets)
+        if run.spec.judge not in (None, model):
+            notes.append(f"Its judge was {run.spec.judge}; here the loaded model judges.")
+        if run.spec.tune and run.all_cases_file == run.folder.cases_file:
+            notes.append("It kept only the prompts that its search held back. For all of them, upload the file again.")
         if remedy.keys() & self.data.options.keys():
             notes.append("To read the file otherwise, upload it again.")
-        in_run = {case.content_digest for case in results.cases.values()}
-        added = [case for case in self.data.added_cases(values) if case.content_digest not in in_run]
-        is_search = manifest.spec.get("tune") and (TUNED not in sets or remedy.keys() & Tune.model_fields.keys())
+        in_run = {(case.identity(), *case.as_in_file.references) for case in run.cases.values()}
+        added = [case for case in self.data.added_cases(values) if (case.identity(), *case.references) not in in_run]
+        is_search = run.spec.tune and (TUNED not in sets or any(str(key).endswith("budget") for key in remedy))
         question = (
-            CHECKPOINTS if manifest.compares_checkpoints and self._checkpoints else TUNE if is_search else COMPARE
+            CHECKPOINTS if run.spec.compares_checkpoints and self._checkpoints else TUNE if is_search else COMPARE
         )
         if question == TUNE:
             sets.pop(TUNED, None)
@@ -110,7 +115,7 @@ class Form:
         undo = render("button.html", label="Bring back the form as it was", data=before)
         return (
             self.data.reset({"run": name})
-            | self._options.filled_from(results, remedy)
+            | self._options.filled_from(options, remedy)
             | self.data.with_added(added)
             | {self._question: question, self._sets.rows: as_rows(*factored(sets))}
             | {self.message: notice(" ".join(notes), "info") + f'<div class="toolbar">{undo}</div>'}
@@ -168,3 +173,15 @@ class Form:
             if name not in ("seed", "n", "logprobs")
         }
         return self._sets.with_set(values, "panel", parameters)
+
+
+def _apply_remedy(sets: dict[str, dict[str, Any]], remedy: dict[str, Any], faulty_sets: list[Any]) -> list[str]:
+    """Change the faulty sets, and those that share their value, so that they stay comparable. Says what changed."""
+    notes, common = [], remedy.get("common")
+    changes = {key: value for key, value in remedy.items() if key in RECIPE_KEYS}
+    for key, value in (changes | (common if isinstance(common, dict) else {})).items():
+        faulty_values = [values.get(key) for name, values in sets.items() if name in faulty_sets or not faulty_sets]
+        changed = [name for name, values in sets.items() if values.get(key) in faulty_values]
+        sets |= {name: sets[name] | {key: value} for name in changed}
+        notes.append(f"“{LABELS.get(key, key)}” is changed in {list_names(changed)}.")
+    return notes

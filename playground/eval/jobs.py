@@ -15,7 +15,7 @@ from evals.context import EvalContext
 from evals.execution import execute
 from evals.runs.plan import Plan
 from evals.store.folder import RunFolder, case_line
-from evals.types.progress import Progress
+from evals.types import Progress
 from handler_core.core import Core
 from handler_core.errors import BusyError, unexpected
 from playground.transcript.generation import HEARTBEAT_SECONDS

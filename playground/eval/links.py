@@ -6,10 +6,10 @@ from typing import Any
 
 import gradio as gr
 
-from evals.analysis.results import Results
 from evals.export import ExportSpec
+from evals.runs.stored import StoredRun
 from evals.runs.tasks import parameters_of
-from evals.types.records import RunSet
+from evals.types import RunSet
 from handler_core.core import Core
 from handler_core.errors import HandlerError
 from handler_core.params import constraints_in
@@ -68,17 +68,15 @@ class Links:
         try:
             if click._data.get("action") == "output":
                 return self._open_output(values, click._data)
-            results, chosen = self._results.chosen(values)
-            spec = ExportSpec.of(results, chosen.name)
-            return (
-                self._save_preset(results, spec) if click._data.get("action") == "preset" else self._use(spec, values)
-            )
+            run, chosen = self._results.chosen(values)
+            spec = ExportSpec.of(run, chosen.name)
+            return self._save_preset(run, spec) if click._data.get("action") == "preset" else self._use(spec, values)
         except HandlerError as error:
             gr.Warning(html.escape(str(error)))  # the button may be far from the view's own message
             return {self._results.section_message: notice(error)}
 
-    def _save_preset(self, results: Results, spec: ExportSpec) -> Values:
-        name = f"{results.name}: {spec.chosen.name}"
+    def _save_preset(self, run: StoredRun, spec: ExportSpec) -> Values:
+        name = f"{run.name}: {spec.chosen.name}"
         said = f"Saved the preset “{name}” in this browser."
         if parts := spec.prompt_parts:
             said += f" A preset holds only parameters, and not the set's {list_names(parts)}."
@@ -101,9 +99,9 @@ class Links:
 
     def _open_output(self, values: Values, click: Any) -> Values:
         """The next reply repeats the output. Later ones get fresh seeds."""
-        results, _ = self._results.shown(values)
-        output = clicked_output(results, click)
-        case, chosen = results.cases[output.case_id], results.set_named(output.set)
+        run, _ = self._results.shown(values)
+        output = clicked_output(run, click)
+        case, chosen = run.cases[output.case_id], run.set_named(output.set)
         shown = self._parameters(chosen, chosen.info.defaults if chosen.info else {}, parameters_of(case, chosen))
         prompt = case.to_send(chosen.recipe)
         tab: GenerationTab = self._completion

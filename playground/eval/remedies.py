@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from evals.analysis.findings import Finding
+from evals.types import Note
 from playground.eval.wording import LABELS
 from playground.widgets import packed, render
 
@@ -19,8 +19,8 @@ _PLACES = {
 _OF_THE_SELECTION = ("score", "by")
 
 
-def remedy_button(run: str, finding: Finding) -> str:
-    hint = finding.remedy
+def remedy_button(run: str, finding: Note) -> str:
+    hint = finding.hint
     data: dict[str, Any]
     if hint and hint.option in _OF_THE_SELECTION and hint.values[0]:
         label, data = hint.action, {"select": hint.option, "to": hint.values[0]}
@@ -30,7 +30,7 @@ def remedy_button(run: str, finding: Finding) -> str:
         option, value = ("scorers", "judge") if hint.option == "judge" else (hint.option, hint.values[0])
         given = packed([] if value is None else [value])
         label, data = hint.action, {"action": "edit", "run": run, "option": option, "given": given}
-        data["sets"] = packed([*(finding.faulty_sets or filter(None, [finding.set]))])
+        data["sets"] = packed([*(finding.hinted_sets or filter(None, [finding.set]))])
     elif finding.kind in _PLACES:
         label, key, value = _PLACES[finding.kind]
         data = {"select": key, "to": value}

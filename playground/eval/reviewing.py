@@ -2,33 +2,32 @@
 
 from typing import Any
 
-from evals.analysis.mistakes import answer_of, mistakes_of
-from evals.analysis.results import Results
+from evals.analysis import Report, answer_of, mistakes_of
 from evals.context import EvalContext
-from evals.reports.insights import Insights
 from evals.runs.rescoring import review
+from evals.runs.stored import StoredRun
 from handler_core.errors import RequestError
-from handler_core.prompts.messages import valid_text
+from handler_core.turns.messages import valid_text
 from playground.eval.selection import Selection, clicked_output
 from playground.widgets import render
 
 _MAX_CHARACTERS = 20_000
 
 
-def card(results: Results, selection: Selection, insights: Insights) -> str:
-    score, reviewed = results.of_rows(selection.score), {*results.reviewed}
+def card(run: StoredRun, selection: Selection, report: Report) -> str:
+    score, reviewed = run.of_rows(selection.score), {*run.reviewed}
     outputs = {
         output.case_id: output
-        for output in reversed(mistakes_of(results, insights.leader, score))
-        if not output.error and output.case_id not in reviewed and results.cases[output.case_id].references
+        for output in reversed(mistakes_of(run, report.set, score))
+        if not output.error and output.case_id not in reviewed and run.cases[output.case_id].references
     }
-    suspects = [suspect.case_id for suspect in insights.suspects if suspect.case_id in outputs]
+    suspects = [suspect.case_id for suspect in report.suspects if suspect.case_id in outputs]
     ids = [*dict.fromkeys([*suspects, *reversed(outputs)])]
     place = min(max(selection.page, 0), len(ids) - 1)
     output = outputs[ids[place]] if ids else None
     return render(
         "review.html",
-        results=results,
+        run=run,
         output=output,
         score=score,
         place=place,
@@ -37,18 +36,18 @@ def card(results: Results, selection: Selection, insights: Insights) -> str:
     )
 
 
-def decide(context: EvalContext, results: Results, selection: Selection, click: Any) -> None:
+def decide(context: EvalContext, run: StoredRun, selection: Selection, click: Any) -> None:
     id, action = str(click.get("case")), click.get("action")
     if action == "unreview":
         return review(context, id, None)
-    output = clicked_output(results, click)
-    references, score = results.cases[id].references, results.of_rows(selection.score)
-    if id in results.reviewed:
+    output = clicked_output(run, click)
+    references, score = run.cases[id].references, run.of_rows(selection.score)
+    if id in run.reviewed:
         raise RequestError(f"Case {id} has a decision already, so this one was not counted.")
     if action == "reply":
         if score in output.unclear:
             raise RequestError("This reply gives no clear answer. Type the answer that it means.")
-        references = [*dict.fromkeys([*references, answer_of(results, output, score)])]
+        references = [*dict.fromkeys([*references, answer_of(run, output, score)])]
     elif action == "answer":
         references = [valid_text(click.get("text"), "The answer").strip()]
     if len(references[-1]) > _MAX_CHARACTERS and action != "reference":

@@ -4,107 +4,79 @@ from typing import Any
 
 import gradio as gr
 
-from evals.analysis.results import Results
-from evals.scorers import AUTO, BUILT_IN
-from evals.scorers.judge import JUDGE, PAIRWISE
-from evals.types.sets import format_values
-from evals.types.spec import Tune
-from playground.eval.wording import LABELS
+from evals.scorers import AUTO, BUILT_IN, JUDGE, PAIRWISE
+from evals.types import COMPARING, OPTIONS, READING, RECIPE, SEARCH, Options, format_values
 from playground.widgets import Values
 
 COMPARE, TUNE, CHECKPOINTS = "Compare sets", "Find a better prompt", "Compare checkpoints"
 TUNING_BUDGET = 50_000
 
+_STYLES = {COMPARE: "for-compare", TUNE: "for-tune", CHECKPOINTS: "for-checkpoints"}
+# Which questions take an option, by its name or else its group. All take the others.
+_QUESTIONS = {COMPARING: [COMPARE], SEARCH: [TUNE], "repeats": [COMPARE, CHECKPOINTS], "budget": [COMPARE, TUNE]}
+_QUESTIONS["forgetting"] = [CHECKPOINTS]
+_NAMES = [name for name, option in OPTIONS.items() if option.label and option.group not in (READING, RECIPE)]
+_DEFAULTS = {name: Options.model_fields[name].default for name in _NAMES}
+
 
 class RunOptions:
     def __init__(self) -> None:
-        self.fields: dict[str, Any] = {}
-        self._add("until_sure", gr.Checkbox, "for-compare", container=False)
-        self._add("forgetting", gr.Checkbox, "for-checkpoints", value=True, container=False)
-        with gr.Accordion("More options", open=False):
-            with gr.Row(variant="compact"):
-                self._add(
-                    "scorers",
-                    gr.Dropdown,
-                    choices=[*BUILT_IN, PAIRWISE],
-                    value=[],
-                    info="The first decides. Empty: chosen from the file. You can type regex:PATTERN or judge:RUBRIC.",
-                    multiselect=True,
-                    allow_custom_value=True,
-                    max_choices=10,
-                    scale=3,
-                    min_width=280,
-                )
-                self._add("repeats", gr.Number, "for-compare for-checkpoints", value=1, info="Samples of each prompt.")
-                self._add("seed", value="0", info="The same in every set.")
-                self._add("cluster", info="A column. Rows that share its value count as one.")
-                self._add("name", label="Run name", info="Empty: as the data.")
-            with gr.Row(variant="compact"):
-                lines = {"max_lines": 6, "lines": 2, "scale": 3, "min_width": 280}
-                grid = "One parameter a line. Each combination is a further set."
-                self._add("grid", shown="for-compare", placeholder="temperature=0.3,0.7,1.1", info=grid, **lines)
-                self._add(
-                    "space",
-                    shown="for-tune",
-                    placeholder="temperature=0:1.2",
-                    info="name=low:high or name=a,b",
-                    **lines,
-                )
-                self._add("margin", shown="for-compare", placeholder="0.02", info="Sets that differ by less are equal.")
-                self._add(
-                    "budget",
-                    shown="for-compare for-tune",
-                    info="Generated tokens, for a run that stops early or searches.",
-                )
-                self._add(
-                    "prompt_budget",
-                    shown="for-tune",
-                    placeholder=str(Tune().prompt_budget),
-                    info="Prompt tokens that it may compute.",
-                )
+        self.fields = {name: _control(name) for name in _NAMES if isinstance(_DEFAULTS[name], bool)}
+        with gr.Accordion("More options", open=False), gr.Row(variant="compact"):
+            self.fields |= {name: _control(name) for name in _NAMES if name not in self.fields}
+            self.name = gr.Textbox(label="Run name", info="Empty: as the data.", min_width=200)
 
-    def keys(self, values: Values, question: str, model: str) -> dict[str, Any]:
-        """Of a spec, but for its data and sets. `model` is the one that judges."""
-        given = {name: stated(values[field]) for name, field in self.fields.items()}
-        keys = {name: given[name] for name in ("scorers", "seed", "cluster")}
-        if _asks_a_judge(keys["scorers"] or []):
-            keys["judge"] = model
+    def options(self, values: Values, question: str, model: str) -> dict[str, Any]:
+        """Return a spec's options, but for its data and sets. `model` is the one that judges."""
+        given = {name: stated(values[field]) for name, field in self.fields.items() if question in _questions(name)}
+        given |= {name: _lines(given[name]) for name in given if isinstance(_DEFAULTS[name], dict)}
+        given |= {"tune": question == TUNE, "checkpoints": question == CHECKPOINTS}
         if question == TUNE:
-            tune = {"budget": given["budget"] or TUNING_BUDGET, "space": _lines(given["space"])}
-            return keys | {"tune": tune | ({"prompt_budget": given["prompt_budget"]} if given["prompt_budget"] else {})}
-        keys["repeats"] = given["repeats"]
-        if question == CHECKPOINTS:
-            return keys | {"checkpoints": True, "forgetting": given["forgetting"]}
-        stopping = {"until_sure": True, "budget": given["budget"]} if given["until_sure"] else {}
-        return keys | stopping | {"grid": _lines(given["grid"]), "margin": given["margin"]}
+            given["budget"] = given["budget"] or TUNING_BUDGET
+        elif not given.get("until_sure"):
+            given["budget"] = None
+        return given | ({"judge": model} if _asks_a_judge(given["scorers"] or []) else {})
 
-    def filled_from(self, results: Results, remedy: dict[str, Any]) -> Values:
-        manifest, spec = results.manifest, results.manifest.spec
-        tune, scorers = spec.get("tune") or {}, spec.get("scorers", [])
-        if manifest.judge and not _asks_a_judge(scorers):
+    def filled_from(self, options: dict[str, Any], remedy: dict[str, Any]) -> Values:
+        scorers = options.get("scorers", [])
+        if options.get("judge") and not _asks_a_judge(scorers):
             scorers = [*(scorers or [AUTO]), PAIRWISE]
-        controls = {
-            "repeats": manifest.repeats,
-            "seed": str(manifest.seed),
-            "cluster": spec.get("cluster") or "",
-            "scorers": [remedy["scorers"], *scorers] if "scorers" in remedy else scorers,
-            "until_sure": bool(spec.get("until_sure")),
-            "forgetting": bool(spec.get("forgetting") or not spec.get("checkpoints")),
-            "margin": "" if spec.get("margin") is None else str(spec["margin"]),
-            "budget": str(remedy.get("budget") or tune.get("budget") or spec.get("budget") or ""),
-            "prompt_budget": str(remedy.get("prompt_budget") or tune.get("prompt_budget") or ""),
-            "space": "\n".join(_axis(name, choices) for name, choices in (tune.get("space") or {}).items()),
+        shown = options | remedy | {"scorers": [remedy["scorers"], *scorers] if "scorers" in remedy else scorers}
+        shown["forgetting"] = bool(options.get("forgetting") or not options.get("checkpoints"))
+        return {self.name: ""} | {
+            field: _as_typed(shown[name]) if name in shown else field.value for name, field in self.fields.items()
         }
-        return {field: controls.get(name, field.value) for name, field in self.fields.items()}
-
-    def _add(self, name: str, kind: Any = gr.Textbox, shown: str = "", **options: Any) -> None:
-        classes = ["optional", *shown.split()] if shown else []
-        self.fields[name] = kind(**{"label": LABELS.get(name), "min_width": 130} | options, elem_classes=classes)
 
 
 def stated(value: Any) -> Any:
-    """None for an empty box."""
+    """Return None for an empty box."""
     return (value.strip() or None) if isinstance(value, str) else value
+
+
+def _questions(name: str) -> list[str]:
+    return _QUESTIONS.get(name) or _QUESTIONS.get(OPTIONS[name].group) or [*_STYLES]
+
+
+def _control(name: str) -> Any:
+    option, default = OPTIONS[name], _DEFAULTS[name]
+    common = {"label": option.label, "elem_classes": ["optional", *map(_STYLES.__getitem__, _questions(name))]}
+    if isinstance(default, bool):
+        return gr.Checkbox(name == "forgetting", container=False, **common)
+    common |= {"info": option.help}
+    if name == "scorers":
+        common["info"] = f"{option.help} You can type regex:PATTERN or judge:RUBRIC."
+        choices = {"multiselect": True, "allow_custom_value": True, "max_choices": 10}
+        return gr.Dropdown([*BUILT_IN, PAIRWISE], value=[], min_width=320, scale=2, **choices, **common)
+    if isinstance(default, dict):
+        return gr.Textbox(placeholder="One parameter a line", lines=2, max_lines=6, min_width=320, scale=2, **common)
+    return gr.Textbox(placeholder="" if default is None else str(default), min_width=200, **common)
+
+
+def _as_typed(value: Any) -> Any:
+    if isinstance(value, dict):
+        axes = {name: (format_values({name: each}).partition("=")[2] for each in axis) for name, axis in value.items()}
+        return "\n".join(f"{name}={','.join(axis)}" for name, axis in axes.items())
+    return value if isinstance(value, bool | list) else str(value)
 
 
 def _asks_a_judge(scorers: list[Any]) -> bool:
@@ -113,7 +85,3 @@ def _asks_a_judge(scorers: list[Any]) -> bool:
 
 def _lines(text: str | None) -> list[str]:
     return [line for line in (text or "").split("\n") if line.strip()]
-
-
-def _axis(name: str, choices: list[Any]) -> str:
-    return f"{name}=" + ",".join(format_values({name: choice}).partition("=")[2] for choice in choices)

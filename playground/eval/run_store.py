@@ -14,12 +14,11 @@ from typing import NamedTuple
 
 import gradio as gr
 
-from evals.analysis.recommendation import Recommendation, recommend
-from evals.analysis.results import Results
+from evals.analysis import Report, analyze
+from evals.runs.stored import StoredRun
 from evals.store.folder import RunFolder, StorageError, explained
 from handler_core.errors import RequestError
 from handler_core.settings import Settings
-from playground.eval.wording import as_control
 from playground.widgets import Values
 
 SWEEP_SECONDS = 600
@@ -39,27 +38,28 @@ class RunVersion(NamedTuple):
         return cls(folder.path, tuple(map(_stamp, files)))
 
 
-def results_of(version: RunVersion) -> Results:
+def run_of(version: RunVersion) -> StoredRun:
     with _reading:
         return _read(version)
 
 
-def recommendation_of(version: RunVersion, score: str | None = None) -> Recommendation:
+def report_of(version: RunVersion, score: str, baseline: str = "", by: str = "", chosen: str = "") -> Report:
     with _reading:
-        return _recommend(version, _read(version).score_named(score))
+        return _analyzed(version, score, baseline, by, chosen)
 
 
 @lru_cache(maxsize=4)
-def _read(version: RunVersion) -> Results:
+def _read(version: RunVersion) -> StoredRun:
     try:
-        return Results(RunFolder(version.path), as_control)
+        (run := StoredRun(RunFolder(version.path))).outputs  # noqa: B018  They belong to this version.
     except OSError:
         raise StorageError("The run is being changed. Try again.") from None
+    return run
 
 
-@lru_cache(maxsize=64)
-def _recommend(version: RunVersion, score: str) -> Recommendation:
-    return recommend(_read(version), score)
+@lru_cache(maxsize=16)
+def _analyzed(version: RunVersion, score: str, baseline: str, by: str, chosen: str) -> Report:
+    return analyze(_read(version), score, baseline, by, chosen=chosen)
 
 
 class RunStore:
@@ -85,8 +85,8 @@ class RunStore:
             raise RequestError("There is no such run. It may have been renamed or deleted, or have expired.")
         return RunFolder(self.root / str(name))
 
-    def results(self, name: object) -> Results:
-        return results_of(RunVersion.of(self.open(name)))
+    def run(self, name: object) -> StoredRun:
+        return run_of(RunVersion.of(self.open(name)))
 
     def new_folder(self, name: str) -> RunFolder:
         """A name that is taken gets a number, so that no run is ever overwritten."""

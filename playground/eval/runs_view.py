@@ -3,11 +3,13 @@
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from evals.analysis import headline
 from evals.store.folder import RunFolder
-from evals.types.progress import Progress
+from evals.types import Progress
 from handler_core.errors import HandlerError
 from playground.eval.jobs import EvalJobs
-from playground.eval.run_store import RunStore, RunVersion, recommendation_of, results_of
+from playground.eval.run_store import RunStore, RunVersion, run_of
+from playground.eval.wording import as_control
 from playground.widgets import render
 
 _RUNS_PER_PAGE = 20
@@ -55,13 +57,11 @@ def _described(folder: RunFolder) -> RunLine:
 
 @lru_cache(maxsize=1024)
 def _ended(version: RunVersion) -> RunLine:
-    results = results_of(version)
-    line = _described(results.folder)
-    if results.is_finished:
-        return replace(line, state="Done", result=results.tuning_conclusion or recommendation_of(version).sentence)
-    if reason := results.state.reason:
+    run = run_of(version)
+    line = _described(run.folder)
+    if run.is_finished:
+        return replace(line, state="Done", result=headline(run))
+    if reason := run.state.reason:
         budget = reason.hint.values[0] if reason.hint and reason.hint.option == "budget" else None
-        return replace(
-            line, state="Failed", result=reason.text if budget else reason.worded(results.wording), budget=budget
-        )
-    return replace(line, state="Stopped", result=results.what_is_left)
+        return replace(line, state="Failed", result=reason.text if budget else reason.worded(as_control), budget=budget)
+    return replace(line, state="Stopped", result=run.what_is_left)

@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from evals.analysis.results import Results, Show
-from evals.types.outputs import Output
+from evals.runs.stored import Show, StoredRun
+from evals.types import Output
 from handler_core.errors import RequestError
 from playground.widgets import unpacked
 
@@ -35,14 +35,14 @@ class Selection(BaseModel):
         except ValidationError:
             return cls()
 
-    def within(self, results: Results) -> "Selection":
+    def within(self, run: StoredRun) -> "Selection":
         """With only names that the run has."""
-        names = results.set_names
+        names = run.set_names
         baseline = self.baseline if self.baseline in names else names[0]
         others = [name for name in names if name != baseline]
         return self.model_copy(
             update={
-                "score": self.score if self.score in (*results.scores, *results.metrics) else results.score_named(None),
+                "score": self.score if self.score in (*run.scores, *run.metrics) else run.score_named(None),
                 "baseline": baseline,
                 "chosen": self.chosen if self.chosen in names else "",
                 "reviewed": self.reviewed if self.reviewed in names else "",
@@ -50,26 +50,28 @@ class Selection(BaseModel):
             }
         )
 
-    def shown_set(self, leader: str) -> str:
-        return (self.reviewed if self.section == "review" else "") or self.chosen or leader
+    @property
+    def named_set(self) -> str:
+        """Empty for the recommended one."""
+        return (self.reviewed if self.section == "review" else "") or self.chosen
 
-    def case_ids(self, results: Results) -> list[str]:
+    def case_ids(self, run: StoredRun) -> list[str]:
         """Those that pass the filters."""
-        part = results.slices(self.by).get(self.slice) if self.by and self.slice else None
-        ids = results.matrix(self.score, self.show, self.baseline).index
+        part = run.slices(self.by).get(self.slice) if self.by and self.slice else None
+        ids = run.matrix(self.score, self.show, self.baseline).index
         wanted = self.search.strip().casefold()
-        return [id for id in ids if (not part or id in part.cases) and (not wanted or _mentions(results, id, wanted))]
+        return [id for id in ids if (not part or id in part.cases) and (not wanted or _mentions(run, id, wanted))]
 
 
-def clicked_output(results: Results, click: Any) -> Output:
-    for output in results.by_case.get(str(click.get("case")), ()):
+def clicked_output(run: StoredRun, click: Any) -> Output:
+    for output in run.by_case.get(str(click.get("case")), ()):
         if (output.set, str(output.repeat)) == (str(click.get("set")), str(click.get("repeat"))):
             return output
     raise RequestError("That output is no longer part of the run.")
 
 
-def _mentions(results: Results, id: str, wanted: str) -> bool:
-    case, outputs = results.cases[id], results.by_case.get(id, ())
+def _mentions(run: StoredRun, id: str, wanted: str) -> bool:
+    case, outputs = run.cases[id], run.by_case.get(id, ())
     texts: list[Any] = [id, case.transcript, case.headline, *case.references]
     for output in outputs:
         texts += [output.error, *(turn.text for turn in output.turns), *output.reasons.values()]

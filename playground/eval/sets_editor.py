@@ -7,7 +7,7 @@ from typing import Any
 
 import gradio as gr
 
-from evals.types.sets import by_name, format_values, parse_values
+from evals.types import by_name, format_values, parse_values
 from handler_core.errors import RequestError
 from playground.eval.wording import LABELS
 from playground.widgets import Values, asset, packed, render, unpacked

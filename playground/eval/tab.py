@@ -41,18 +41,18 @@ class EvalTab:
                 self._runs_page, self._runs_message = stored(0), view(elem_id="runs-message")
                 self._runs = view(elem_id="runs")
             with gr.Tab("Results", id="results", render_children=True):
-                self.results = results = ResultsView(core.settings, jobs, visitor)
+                self.results = run = ResultsView(core.settings, jobs, visitor)
         self._timer = gr.Timer(1, active=False)  # inside a tab, it would not tick until that is first opened
         self._opening = [tab.select, runs_tab.select]
 
-        inputs = [*form.inputs, *results.inputs]
+        inputs = [*form.inputs, *run.inputs]
         messages = [form.message, form.problem, self._runs_message]
-        outputs = [self._views, self._timer, self._runs_page, *messages, *results.outputs]
+        outputs = [self._views, self._timer, self._runs_page, *messages, *run.outputs]
         on(form.button.click, partial(self._carry_out, form.problem, self._start), inputs, outputs, trigger_mode="once")
         for clicked, place in (
             (self._runs, self._runs_message),
-            (results.status, results.message),
-            (results.top, results.message),
+            (run.status, run.message),
+            (run.top, run.message),
         ):
             on(clicked.select, self._click_handler(place), inputs, [*outputs, *form.fields.values()])
 
@@ -65,20 +65,20 @@ class EvalTab:
     def draw_after(self, restored: Any) -> None:
         self.form.draw_after(restored)
         self.results.draw_after(restored)
-        key, results = self._visitor.key, self.results
+        key, run = self._visitor.key, self.results
         on(restored, lambda values: {key: values[key] or secrets.token_hex(16)}, [key], [key])
         changes = [
             restored,
             self._timer.tick,
             self._runs_page.change,
-            results.selection.change,
-            results.revision.change,
+            run.selection.change,
+            run.revision.change,
         ]
-        outputs = [self._runs, self._timer, results.status, results.revision]
+        outputs = [self._runs, self._timer, run.status, run.revision]
         on(
             [*changes, *self._opening],
             self._refresh,
-            [*results.inputs, self._runs_page],
+            [*run.inputs, self._runs_page],
             outputs,
             trigger_mode="always_last",
         )
@@ -124,8 +124,7 @@ class EvalTab:
         return handle
 
     def _start(self, values: Values) -> tuple[Values, EvalJob]:
-        plan, edited = self.form.plan(values), self.form.data.earlier_run(values)
-        job = start_new(self._jobs, self._visitor.store(values), plan, self.form.run_name(values), edited)
+        job = start_new(self._jobs, self._visitor.store(values), self.form.plan(values), self.form.run_name(values))
         return self._opened(job.folder.path.name) | {self.form.message: ""}, job
 
     def _opened(self, name: str) -> Values:
@@ -143,13 +142,13 @@ class EvalTab:
             case "edit":
                 remedy = {click.get("option"): given for given in unpacked(click.get("given"), [])}
                 faulty_sets = unpacked(click.get("sets"), [])
-                updates |= self.form.filled_from(store.results(name), name, values, remedy, faulty_sets)
+                updates |= self.form.filled_from(store.run(name), name, values, remedy, faulty_sets)
                 updates[self._views] = gr.Tabs(selected="new")
             case "stop":
                 if job := self._jobs.running().get(store.open(name).path):
                     job.stop.set()
             case "resume":
-                return updates, resume(self._core, self._jobs, store, store.results(name), click.get("text"))
+                return updates, resume(self._core, self._jobs, store, store.run(name), click.get("text"))
             case "rename":
                 renamed = store.rename(name, str(click.get("text")).strip())
                 updates |= self.results.opened(renamed) if is_open else {}
@@ -162,9 +161,7 @@ class EvalTab:
 
 def _may_be_in_training(store: RunStore, name: str) -> bool:
     with suppress(HandlerError, OSError):
-        results = store.results(name)
-        is_recent = time.time() - results.folder.manifest_file.stat().st_mtime < _TRAINING_SECONDS
-        return is_recent and any(
-            eval_set.checkpoint and eval_set.checkpoint.in_training for eval_set in results.manifest.sets
-        )
+        run = store.run(name)
+        is_recent = time.time() - run.folder.manifest_file.stat().st_mtime < _TRAINING_SECONDS
+        return is_recent and run.is_from_training
     return False

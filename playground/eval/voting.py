@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from evals.analysis.results import Results
-from evals.analysis.voting import next_pair, tallies
+from evals.analysis import next_pair, tallies
+from evals.runs.stored import StoredRun
 from evals.store.folder import as_line
-from evals.types.cases import digest
-from evals.types.records import Vote
+from evals.types import Vote, digest
 from handler_core.errors import RequestError
 from playground.eval.selection import Selection
 from playground.widgets import notice, render
@@ -14,23 +13,23 @@ from playground.widgets import notice, render
 _WINNERS = {"a": 0, "tie": None, "b": 1}
 
 
-def ballot(results: Results, selection: Selection, is_running: bool) -> str:
+def ballot(run: StoredRun, selection: Selection, is_running: bool) -> str:
     if not selection.rival:
         return notice("A vote compares two sets, and this run has one.", "info")
     if is_running:
         return notice("Voting starts once the run has ended or is stopped.", "info")
-    pair = next_pair(results, selection.baseline, selection.rival)
+    pair = next_pair(run, selection.baseline, selection.rival)
     return render(
         "vote.html",
         pair=pair,
         token=pair and digest(pair.case_id, pair.keys),
-        tallies=tallies(results),
-        count=len(_positions(results.folder.votes(), selection)),
+        tallies=tallies(run),
+        count=len(_positions(run.folder.votes(), selection)),
     )
 
 
-def cast(results: Results, selection: Selection, click: Any) -> None:
-    folder = results.folder
+def cast(run: StoredRun, selection: Selection, click: Any) -> None:
+    folder = run.folder
     with folder.locked():
         if click.get("action") == "undo":
             positions = _positions(votes := folder.votes(), selection)
@@ -38,7 +37,7 @@ def cast(results: Results, selection: Selection, click: Any) -> None:
                 del votes[positions[-1]]
                 folder.replace(folder.votes_file, map(as_line, votes))
             return
-        pair = next_pair(results, selection.baseline, selection.rival)
+        pair = next_pair(run, selection.baseline, selection.rival)
         if not pair or click.get("pair") != digest(pair.case_id, pair.keys) or click.get("action") not in _WINNERS:
             raise RequestError("That pair has a vote already, or is no longer shown. This click was not counted.")
         folder.append(folder.votes_file, pair.model_copy(update={"winner": _WINNERS[click["action"]]}))

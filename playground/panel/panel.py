@@ -9,9 +9,7 @@ import gradio as gr
 
 from evals.backends import Backend
 from evals.export import TARGETS, ExportSpec
-from evals.types.cases import digest
-from evals.types.records import RunSet
-from evals.types.sets import parse_values
+from evals.types import RunSet, digest, parse_values
 from handler_core.core import Core
 from handler_core.params import BASE, CONSTRAINTS, Params, clean, group_of, resolve
 from handler_core.prompts.recipe import Recipe

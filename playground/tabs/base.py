@@ -9,14 +9,14 @@ from typing import Any, ClassVar
 import gradio as gr
 from starlette.concurrency import run_in_threadpool
 
-from evals.types.cases import Case, fields_of
+from evals.types import Case, fields_of
 from handler_core.core import Core
 from handler_core.errors import HandlerError, RequestError
 from handler_core.prompts import Chat
-from handler_core.prompts.messages import valid_text
 from handler_core.prompts.recipe import Recipe
-from handler_core.replies.reasoning import split_reasoning
-from handler_core.replies.tool_calls import as_one_text
+from handler_core.turns.messages import valid_text
+from handler_core.turns.reasoning import split_reasoning
+from handler_core.turns.tool_calls import as_one_text
 from playground.panel.panel import Panel
 from playground.tabs.actions import Action, ActionResult, on_turn, with_turn
 from playground.transcript.display import history_html, last_turn_html, prompt_view_html

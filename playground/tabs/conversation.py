@@ -6,17 +6,15 @@ from pathlib import Path
 
 import gradio as gr
 
-from evals.datasets import ReadOptions, read_cases
-from evals.datasets.conversations import answer_of, is_message, read_history
-from evals.datasets.rows import read_rows
-from evals.types.cases import Case
+from evals.datasets import ReadOptions, answer_of, is_message, read_cases, read_history, read_rows
+from evals.types import Case
 from handler_core.admission import check_prompts
 from handler_core.core import Core
 from handler_core.errors import RequestError
 from handler_core.prompts import NO_TEMPLATE, Chat
-from handler_core.prompts.messages import Message
 from handler_core.prompts.recipe import Example, Recipe
 from handler_core.settings import Limits
+from handler_core.turns.messages import Message
 from handler_core.wording import list_names
 from playground.panel.panel import Panel
 from playground.tabs.actions import ActionResult

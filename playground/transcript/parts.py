@@ -6,8 +6,8 @@ from handler_core.core import Core
 from handler_core.engine.types import Chunk, Finish
 from handler_core.prompts import Chat
 from handler_core.replies.parser import Parts
-from handler_core.replies.reasoning import split_reasoning
-from handler_core.replies.tool_calls import as_one_text, split_tool_calls
+from handler_core.turns.reasoning import split_reasoning
+from handler_core.turns.tool_calls import as_one_text, split_tool_calls
 from playground.transcript.turns import Turn
 
 

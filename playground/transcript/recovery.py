@@ -5,8 +5,8 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from handler_core.core import Core
-from handler_core.prompts.messages import parse_message, valid_text
 from handler_core.settings import Limits
+from handler_core.turns.messages import parse_message, valid_text
 from playground.transcript.parts import as_history
 from playground.transcript.turns import RAW, Transcript, Turn
 

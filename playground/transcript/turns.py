@@ -8,8 +8,8 @@ from handler_core.engine.types import Token
 from handler_core.errors import RequestError
 from handler_core.models.vocabulary import Vocabulary
 from handler_core.prompts import Chat, Prompt
-from handler_core.prompts.messages import Message
 from handler_core.stream import Reply, Stream
+from handler_core.turns.messages import Message
 
 RAW = "raw"  # the role of the Completion tab's one turn
 _UNDO_STEPS = 50

@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 from evals import load_run
 from evals.datasets import BUILT_IN_SETS
 from evals.store.folder import RunFolder
-from evals.training.trainer_folder import with_checkpoints
+from evals.store.trainer_folder import with_checkpoints
 from handler_core.core import Core
 from handler_core.settings import Settings
 from tests.app.test_nothing_is_lost import port_of

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from evals.runs.rescoring import review
 from evals.store.folder import RunFolder
-from evals.types.records import Checkpoint, ScoreInfo
+from evals.types.records import Checkpoint, ScoreInfo, decisions
 from tests.app.test_eval_tab import ROWS, lines, run
 from tests.evals.fakes import Scripted, context_of, questions, run_into, written
 from tests.evals.test_confidence import run_of
@@ -62,7 +62,7 @@ def test_failures_are_reviewed_by_keyboard(visit, core, tmp_path):
         keys.press("3")
         keys.type("fox\n")
         expect(me.tab.locator("#overview")).to_contain_text("2 references were corrected")
-        assert [*folder.reviews().values()] == [["dog", "fox"], ["fox"]]
+        assert [*decisions(folder.cases(), folder.reviews()).values()] == [["dog", "fox"], ["fox"]]
         keys.press("3")
         keys.type("wolf\n")
         expect(me.tab.locator("#overview")).to_contain_text("none of the file's classes: wolf.")
@@ -74,7 +74,7 @@ def test_failures_are_reviewed_by_keyboard(visit, core, tmp_path):
 
         me.press("Edit and run again")
         me.choose("Reference column", "farm")
-        expect(me.tab.locator("#preview")).to_contain_text("It keeps 0 of the 1 decision")
+        expect(me.tab.locator("#preview")).to_contain_text("0 of the review's 1 decision apply")
         expect(me.tab.locator("#preview")).to_contain_text("Scored by number")
         me.choose("Reference column", "automatic")
         me.choose("Prompt column", "farm")

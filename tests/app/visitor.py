@@ -1,5 +1,4 @@
 import re
-from contextlib import suppress
 from pathlib import Path
 
 from playwright.sync_api import expect
@@ -7,7 +6,37 @@ from playwright.sync_api import expect
 from tests.helpers import wait_until
 
 TIMEOUT_MS = 60_000  # long, since the browser shares two cores with the app and with other tests
-_EVENT_URL = re.compile(r"/gradio_api/(queue/|upload\?)")
+# Gradio keeps one stream open for all events, sometimes long after the last has ended. So the page counts the events
+# themselves: each is open from its request until the stream says that it is complete.
+_COUNT_EVENTS = """
+window.openEvents = {asked: 0, joined: new Set(), completed: new Set()}
+const plainFetch = window.fetch
+window.fetch = async (url, options) => {
+    const address = String(url.url ?? url)
+    const counts = /gradio_api\\/(queue\\/join|upload\\?)/.test(address)
+    openEvents.asked += counts
+    try {
+        const response = await plainFetch(url, options)
+        if (address.includes("queue/join") && response.ok)
+            openEvents.joined.add((await response.clone().json()).event_id)
+        if (address.includes("queue/data") && response.ok) watch(response.clone())
+        return response
+    } finally {
+        openEvents.asked -= counts
+    }
+}
+async function watch(response) {
+    let rest = ""
+    try {
+        for await (const text of response.body.pipeThrough(new TextDecoderStream())) {
+            const lines = (rest + text).split("\\n")
+            rest = lines.pop()
+            for (const line of lines.filter(line => line.includes('"process_completed"')))
+                openEvents.completed.add(JSON.parse(line.slice(5)).event_id)
+        }
+    } catch {}  // the page has closed the stream
+}
+"""
 
 
 class Visitor:
@@ -18,10 +47,7 @@ class Visitor:
         self.page.set_default_timeout(TIMEOUT_MS)
         self.script_errors = []
         self.page.on("pageerror", lambda error: self.script_errors.append(error))
-        self.open_requests = set()
-        self.page.on("request", lambda request: _EVENT_URL.search(request.url) and self.open_requests.add(request))
-        for ending in ("requestfinished", "requestfailed"):
-            self.page.on(ending, lambda request: self.open_requests.discard(request))
+        self.page.add_init_script(_COUNT_EVENTS)
         self.page.goto(url)
         if password:
             self.log_in(password)
@@ -108,7 +134,6 @@ class Visitor:
 
     def reload(self):
         self.page.reload()
-        self.open_requests.clear()  # those of the old page never report their end
         expect(self.tab).to_be_visible()
 
     def wait_for_frames(self):
@@ -116,17 +141,13 @@ class Visitor:
         self.page.evaluate("async () => { for (let n = 0; n < 15; n++) await new Promise(requestAnimationFrame) }")
 
     def wait_for_answers(self):
-        """Until the page waits for no event. One event can start another, so it looks twice.
-
-        A request can stay open although its answer has come. So this goes on in the end, and the test's checks decide.
-        """
+        """Until the page waits for no event. One event can start another, so it looks twice."""
 
         def is_idle():
             self.wait_for_frames()
-            return not self.open_requests
+            return self.page.evaluate("!openEvents.asked && openEvents.joined.isSubsetOf(openEvents.completed)")
 
-        with suppress(AssertionError):
-            wait_until(lambda: is_idle() and is_idle(), TIMEOUT_MS / 1000 / 2)
+        wait_until(lambda: is_idle() and is_idle(), TIMEOUT_MS / 1000)
 
     def download(self, button):
         with self.page.expect_download() as download:

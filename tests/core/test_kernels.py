@@ -134,7 +134,7 @@ def test_16_bit_weights_stay_16_bits_and_give_float32s_answers(tmp_path):
 
 @cache
 def cores_of(name, precision):
-    options = {"int8": True} if precision == "int8" else {"dtype": precision}
+    options = {"quantization": "int8"} if precision == "int8" else {"dtype": precision}
     alone = {"prefix_cache": False, "speculation": False, "batch_size": 1}
     return [
         tiny_core(name, model=tiny_model(name, **WIDE).bfloat16(), **options, **own)

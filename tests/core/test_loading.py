@@ -92,7 +92,7 @@ def test_the_core_imports_no_web_framework():
 
 
 def test_int8_weights_stay_near_the_models_own(tiny_dir):
-    core = Core(Settings(model=tiny_dir, dtype="float32", device="cpu", int8=True))
+    core = Core(Settings(model=tiny_dir, dtype="float32", device="cpu", quantization="int8"))
     ids = random_ids(12, 0)
     (token,) = reply(core, ids, max_new_tokens=1, logprobs=0).tokens
     exact = tiny_model()(torch.tensor([ids])).logits[0, -1].log_softmax(-1)[token.id].item()

@@ -53,6 +53,11 @@ def core_for(name, **settings):
     return tiny_core(model=copy.deepcopy(model()), tokenizer=tokenizer, kernels=False, runner="solo", **settings)
 
 
+# By their own text, these write a finished turn with reasoning otherwise than their generation prompt starts it.
+WRITE_NO_TURN_AS_PROMPTED = ("deepseek", "gemma4", "laguna", "olmo3_think", "qwen3_5_nothink")
+WRITE_CALLS = ("qwen2_5", "qwen3", "llama3_1", "gptoss", "glm4moe")
+
+
 def rendered(core, messages, **options):
     """By transformers alone. None where the template refuses."""
     tokenizer = core.vocabulary.tokenizer
@@ -94,6 +99,8 @@ def test_a_turn_is_read_back_and_scored_as_the_template_renders_it(name):
         is_opened = core.prepare(Chat(QUESTION), {"chat_template_kwargs": variables}).starts_in_reasoning
         if parts and ("Maybe 3." in whole or not is_opened):
             assert parts == Parts("Maybe 3." * ("Maybe 3." in whole), prose)
+        else:
+            assert name.startswith(WRITE_NO_TURN_AS_PROMPTED)
 
     for count in (1, 2):
         calls = [{"type": "function", "id": f"call1234{at}", "function": call} for at, call in enumerate(CALLS[:count])]
@@ -102,6 +109,9 @@ def test_a_turn_is_read_back_and_scored_as_the_template_renders_it(name):
             assert parts == Parts(
                 calls=CALLS[: count if "12" in whole.partition("old town")[2].replace("call1234", "") else 1]
             )
+        else:  # the template refuses or drops the calls, or writes them after another start than it prompts with
+            assert "old town" not in (whole or "") or name.startswith(("deepseekv3", "gemma4", "lfm2_2_5"))
+            assert count > 1 or name not in WRITE_CALLS
 
     whole = rendered(core, [*QUESTION, {"role": "assistant", "content": "Paris is big"}])
     before, _, after = whole.rpartition("Paris is big")

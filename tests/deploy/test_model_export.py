@@ -10,13 +10,13 @@ from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import evals
-from evals.analysis.results import Results
 from evals.export import ExportSpec
 from evals.export.carried import CarriedRecipe
 from evals.export.chat_templates import evaluated_text, jinja_template
+from evals.runs.stored import StoredRun
 from evals.store.folder import RunFolder
+from handler_core.encoder import PromptEncoder
 from handler_core.models.vocabulary import Vocabulary
-from handler_core.prompts.encoder import PromptEncoder
 from handler_core.settings import Limits
 from tests.evals.test_cli import cli
 from tests.evals.test_mapping import run
@@ -68,7 +68,7 @@ def test_a_recipe_is_written_into_each_familys_template(tmp_path, family):
     tokenizer = tiny_tokenizer(Path(trl.__file__).with_name("chat_templates").joinpath(f"{family}.jinja").read_text())
     encoder = PromptEncoder(Vocabulary(tokenizer, tiny_model()), Limits())
     run(tmp_path, lambda task: "yes", ROWS, common=RECIPE)
-    spec = ExportSpec.of(Results(RunFolder(tmp_path)), None)
+    spec = ExportSpec.of(StoredRun(RunFolder(tmp_path)), None)
     template = jinja_template(CarriedRecipe(spec), encoder)
     parts = [{"role": "user", "content": [{"type": "text", "text": ROWS[0]["question"]}]}]
     rendered = tokenizer.apply_chat_template(parts, chat_template=template, add_generation_prompt=True, tokenize=False)

@@ -89,7 +89,7 @@ def test_a_layout_that_is_not_shipped_is_said(tmp_path, rows, is_said):
 def test_verify_notices_a_recipe_that_is_not_applied(tiny_dir, tmp_path, monkeypatch):
     exported(tmp_path, ROWS, {"system": "Classify.", "template": "{question} {hint}"}, tiny_dir)
     assert "3 of 3" in cli("export", tmp_path / "run", "--out", tmp_path / "right", "--verify").stdout
-    monkeypatch.setattr("evals.export.spec.ExportSpec.system", None)
+    monkeypatch.setattr("evals.export.contents.ExportSpec.system", None)
     monkeypatch.setattr("evals.types.records.RunSet.recipe", property(lambda own: Recipe(template=own.template)))
     done = cli("export", tmp_path / "run", "--out", tmp_path / "wrong", "--verify")
     assert done.exit_code == 1 and "0 of 3" in done.stdout

@@ -1,17 +1,21 @@
 import json
 
+from evals.analysis import analyze
 from evals.backends import LoadedBackend
 from evals.context import EvalContext
 from evals.execution import execute
+from evals.reports import as_dict, html
 from evals.runs import rescoring
-from evals.runs.plan import Plan
-from evals.scorers import Sample, Scoring
+from evals.runs.plan import make_plan
+from evals.runs.rerun import plan_in_folder
+from evals.scorers import Sample
 from evals.store.folder import RunFolder
 from evals.types.cases import Case
 from evals.types.outputs import Generated, Output, Turn
 from evals.types.records import Origin, RunSet
 from evals.types.spec import Spec
 from handler_core.models.info import ModelInfo
+from handler_core.wording import as_key
 
 
 def written(text, **fields):
@@ -54,10 +58,27 @@ def questions(count, reference="yes"):
     ]
 
 
-def plan_of(cases, *sets, scorers=(), **options):
-    spec = Spec.of({"data": [], "sets": list(sets), "scorers": list(scorers)} | options)
-    scoring = Scoring.choose(scorers, cases, own_code=True, judge=spec.judge_set)
-    return Plan(spec, "test", cases, [RunSet(**dict(each)) for each in spec.all_sets], scoring)
+def plan_of(cases, *sets, scorers=(), folder=None, **options):
+    """The cases go in as the rows of a stored run, which read back as they are."""
+    rows = [case.as_json() | {"columns": case.columns} for case in cases]
+    spec = Spec.of({"data": rows, "sets": list(sets), "scorers": list(scorers)} | options)
+    return plan_in_folder(spec, RunFolder(folder)) if folder else make_plan(spec, spec.settings())
+
+
+def notes_of(run, wording=as_key):
+    return as_dict(analyze(run), wording)["notes"]
+
+
+def report_of(run):
+    return as_dict(analyze(run))
+
+
+def page_of(run):
+    return html.page(analyze(run), run, as_key)
+
+
+def shipped(run, score=None):
+    return as_dict(analyze(run, score))["recommended"]
 
 
 def context_of(path, backend, **options):
@@ -65,7 +86,7 @@ def context_of(path, backend, **options):
 
 
 def run_into(path, backend, cases, *sets, keep_other_sets=False, **options):
-    execute(plan_of(cases, *sets, **options), context_of(path, backend), keep_other_sets=keep_other_sets)
+    execute(plan_of(cases, *sets, folder=path, **options), context_of(path, backend), keep_other_sets=keep_other_sets)
     return RunFolder(path)
 
 

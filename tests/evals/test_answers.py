@@ -6,15 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from evals.analysis.results import Results
-from evals.reports.formats import as_dict
-from evals.reports.report import report
 from evals.runs.plan import make_plan
+from evals.runs.stored import StoredRun
 from evals.scorers import symbolic
 from evals.types.spec import Spec
 from handler_core.errors import RequestError
 from handler_core.settings import Settings
-from tests.evals.fakes import Scripted, output_of, run_into, scored_by
+from tests.evals.fakes import Scripted, output_of, page_of, report_of, run_into, scored_by
 from tests.helpers import PROMPTSETS, needs_promptsets
 
 
@@ -131,20 +129,20 @@ def test_labels_get_a_confusion_matrix_macro_f1_and_the_majority_baseline(tmp_pa
     truth, said = "aaaabbc", ["a", "a", "a", "b", "b", "a or b", "a"]
     plan = plan_for([{"text": f"t{n}", "label": f"class {each}"} for n, each in enumerate(truth)])
     backend = Scripted(lambda task: said[int(task.case_id) - 1].replace("a", "class a", 1).replace("b", "class b"))
-    results = Results(run_into(tmp_path, backend, plan.cases, "s"))
-    found = as_dict(results)
+    results = StoredRun(run_into(tmp_path, backend, plan.cases, "s"))
+    found = report_of(results)
     summary, (matrix,) = found["summary"]["s"], found["breakdowns"].values()
     assert (summary["mean"], summary["macro_f1"], summary["majority"]) == pytest.approx(
         (4 / 7, (3 / 4 + 1 / 2 + 0) / 3, 4 / 7)
     )
     assert matrix["class b"] == {"class a": 0, "class b": 1, "class c": 0, "(several)": 1}
-    assert "Confusion matrix" in report(results) and "label: it names" in report(results)
+    assert "Confusion matrix" in page_of(results) and "label: it names" in page_of(results)
 
 
 def test_json_fields_get_a_table(tmp_path):
     plan = plan_for([{"question": f"q{n}", "answer": {"city": "Bern", "n": n}} for n in range(4)])
-    results = Results(run_into(tmp_path, Scripted(lambda task: '{"city": "Bern", "n": 0}'), plan.cases, "s"))
-    assert list(as_dict(results)["breakdowns"].values()) == [{"n": {"s": 0.25}, "city": {"s": 1}}]
+    results = StoredRun(run_into(tmp_path, Scripted(lambda task: '{"city": "Bern", "n": 0}'), plan.cases, "s"))
+    assert list(report_of(results)["breakdowns"].values()) == [{"n": {"s": 0.25}, "city": {"s": 1}}]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from evals import load_run
 from evals.backends.local import LocalBackend
 from evals.datasets import BUILT_IN_SETS
 from evals.execution import execute
-from evals.training.trainer_folder import Training, with_checkpoints
+from evals.store.trainer_folder import Training, with_checkpoints
 from handler_core.core import Core
 from handler_core.errors import LoadError, RequestError
 from handler_core.settings import Settings

@@ -89,8 +89,8 @@ def test_report_and_rescore(tmp_path):
 def test_nothing_that_was_typed_is_lost_in_silence(tmp_path):
     with pytest.raises(RequestError, match="the key 'a' stands twice"):
         cli("run", "example", "--config", saved(tmp_path, "sets:\n  a: {}\n  a: {top_k: 1}"))
-    with pytest.raises(RequestError, match="tune: should be an object"):
-        cli("tune", "example", "--config", saved(tmp_path, "tune: 5"))
+    with pytest.raises(RequestError, match="tune: Input should be a valid boolean"):
+        cli("run", "example", "--config", saved(tmp_path, "tune: 5"))
     (tmp_path / "ad").mkdir()
     config = saved(tmp_path, "out: 2024\nadapters: [mine=ad]")
     assert read_config(config) == {"out": str(tmp_path / "2024"), "adapters": [f"mine={tmp_path / 'ad'}"]}

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import evals
-from evals.analysis.statistics import estimate, paired
+from evals.statistics.intervals import estimate, paired
 from tests.evals.mock_server import completion, mock_server, question_of
 from tests.evals.test_cli import cli
 

@@ -13,11 +13,12 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 import evals
 from evals.analysis.confidence import Ranking, certified_count
 from evals.analysis.mistakes import answer_of
-from evals.analysis.results import Results
 from evals.execution import execute
-from evals.reports.datasets import write_dataset
+from evals.reports.training_rows import write_dataset
 from evals.runs.plan import make_plan
+from evals.runs.rerun import plan_in_folder
 from evals.runs.rescoring import review
+from evals.runs.stored import StoredRun
 from evals.store.folder import RunFolder
 from evals.types.spec import Spec
 from handler_core.errors import RequestError
@@ -80,7 +81,7 @@ class Confident(Scripted):
 def run_of(path, count=150, mislabelled=()):
     rows = [{"text": f"animal {n}", "label": CLASSES[(n + (n in mislabelled)) % 3], "farm": n} for n in range(count)]
     spec = Spec.of({"data": write_rows(path / "rows.jsonl", rows)})
-    execute(make_plan(spec, spec.settings()), context_of(path / "run", Confident()))
+    execute(plan_in_folder(spec, RunFolder(path / "run")), context_of(path / "run", Confident()))
     return path / "run"
 
 
@@ -135,7 +136,7 @@ def test_a_review_corrects_suspect_references_and_can_be_undone(tmp_path):
 
     def mean_after(case_id, references):
         review(context_of(run, None), case_id, references)
-        return round(150 * Results(RunFolder(run)).means("label")["default"])
+        return round(150 * StoredRun(RunFolder(run)).means("label")["default"])
 
     assert [mean_after("1", ["fox"]), mean_after("31", ["dog", "fox"]), mean_after("31", None)] == [134, 135, 134]
     assert mean_after("31", ["dog"]) == 134 and not reported(run)["suspect_references"]
@@ -196,7 +197,7 @@ def test_rejected_replies_are_those_that_fail_the_chosen_score(tmp_path):
     folder = run_into(
         tmp_path / "run", Scripted(lambda task: "I say yes"), questions(3), "a", scorers=["contains", "exact"]
     )
-    write_dataset(Results(folder), "dpo", "a", file := tmp_path / "dpo.jsonl", "exact")
+    write_dataset(StoredRun(folder), "dpo", "a", file := tmp_path / "dpo.jsonl", "exact")
     assert [json.loads(line)["rejected"][0]["content"] for line in file.read_text().splitlines()] == ["I say yes"] * 3
 
 
@@ -210,7 +211,7 @@ def test_a_row_is_shown_by_the_columns_that_were_sent(tmp_path):
     for template, shown in (("Capital of {ülke}?", "Norveç"), ("{Ülke}: {question}", rows[0]["question"])):
         spec = Spec.of({"data": rows, "common": {"template": template}})
         execute(make_plan(spec, spec.settings()), context_of(tmp_path, Scripted()))
-        assert Results(RunFolder(tmp_path)).headline("1") == shown
+        assert StoredRun(RunFolder(tmp_path)).headline("1") == shown
 
 
 def test_a_second_right_class_is_still_an_alternative_in_the_corrected_file(tmp_path):
@@ -219,7 +220,7 @@ def test_a_second_right_class_is_still_an_alternative_in_the_corrected_file(tmp_
     assert "now references" in printed
     spec = Spec.of({"data": file})
     execute(make_plan(spec, spec.settings()), context_of(tmp_path / "again", Confident()))
-    assert Results(RunFolder(tmp_path / "again")).means("label")["default"] == pytest.approx(28 / 30)
+    assert StoredRun(RunFolder(tmp_path / "again")).means("label")["default"] == pytest.approx(28 / 30)
 
 
 def test_an_extraction_is_automated_where_all_its_fields_are_right(tmp_path):
@@ -246,10 +247,10 @@ def test_an_extraction_is_automated_where_all_its_fields_are_right(tmp_path):
 def test_a_reply_that_is_accepted_scores_and_an_unusable_answer_is_refused(tmp_path, row, text, answer, unusable):
     spec = Spec.of({"data": [{"question": "Hangisi?"} | row]})
     execute(make_plan(spec, spec.settings()), context_of(tmp_path, Scripted(lambda task: text)))
-    results = Results(RunFolder(tmp_path))
+    results = StoredRun(RunFolder(tmp_path))
     score = results.score_named(None)
     assert answer_of(results, results.outputs[0], score) == answer
     review(context_of(tmp_path, None), "1", [answer])
     with pytest.raises(RequestError):
         review(context_of(tmp_path, None), "1", [unusable])
-    assert Results(RunFolder(tmp_path)).means(score)["default"] == 1
+    assert StoredRun(RunFolder(tmp_path)).means(score)["default"] == 1

@@ -8,23 +8,34 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from evals.analysis import elimination
-from evals.analysis.recommendation import recommend
-from evals.analysis.remarks import notes_of, problems_of
-from evals.analysis.results import Results
-from evals.analysis.statistics import corrected_rate
+from evals.analysis import analyze
+from evals.analysis.basis import gaps_in
 from evals.analysis.verdicts import Standings, within
 from evals.analysis.voting import next_pair, preference_pairs, tallies, vote_notes
 from evals.datasets import BUILT_IN_SETS, ReadOptions, read_cases
 from evals.datasets.overlap import overlap
 from evals.execution import execute
-from evals.reports.formats import as_dict
-from evals.reports.report import report
+from evals.runs.stored import StoredRun
+from evals.statistics import elimination
+from evals.statistics.intervals import corrected_rate
 from evals.store.folder import RunFolder
 from evals.types.cases import Case
 from handler_core.errors import RequestError
 from handler_core.settings import Limits
-from tests.evals.fakes import Scripted, context_of, plan_of, questions, rescore, run_into, texts, written
+from tests.evals.fakes import (
+    Scripted,
+    context_of,
+    notes_of,
+    page_of,
+    plan_of,
+    questions,
+    report_of,
+    rescore,
+    run_into,
+    shipped,
+    texts,
+    written,
+)
 from tests.helpers import user
 
 NINE = [f"s{n}:top_k={n + 2}" for n in range(9)]
@@ -106,15 +117,15 @@ def numbered(count):
 
 def test_until_sure_finds_the_winner_of_a_sorted_file_and_resumes(tmp_path):
     whole = Scripted(by_difficulty)
-    results = Results(run_into(tmp_path / "whole", whole, numbered(1000), *NINE, until_sure=True))
-    assert recommend(results).set == "s8" and len(whole.asked) <= 9000 / 4 and not problems_of(results)
+    results = StoredRun(run_into(tmp_path / "whole", whole, numbered(1000), *NINE, until_sure=True))
+    assert shipped(results) == "s8" and len(whole.asked) <= 9000 / 4 and not gaps_in(results)
 
     stop = threading.Event()
     broken = Scripted(lambda task: (len(broken.asked) == 200 and stop.set()) or by_difficulty(task))
     execute(
         plan_of(numbered(1000), *NINE, until_sure=True), context := context_of(tmp_path / "broken", broken, stop=stop)
     )
-    assert recommend(Results(context.folder)).set is None
+    assert shipped(StoredRun(context.folder)) is None
     run_into(tmp_path / "broken", broken, numbered(1000), *NINE, until_sure=True)
     assert texts(tmp_path / "broken") == texts(tmp_path / "whole") and len(broken.asked) == len(whole.asked)
 
@@ -124,31 +135,31 @@ def test_until_sure_finds_the_winner_of_a_sorted_file_and_resumes(tmp_path):
 )
 def test_until_sure_also_stops_at_the_margin_and_the_budget(tmp_path, options, said):
     backend = Scripted(lambda task: f"answer {task.case_id}")
-    results = Results(run_into(tmp_path, backend, numbered(1000), *NINE[:2], until_sure=True, **options))
-    assert said in recommend(results).sentence and len(backend.asked) < 400
+    results = StoredRun(run_into(tmp_path, backend, numbered(1000), *NINE[:2], until_sure=True, **options))
+    assert said in analyze(results).sentence and len(backend.asked) < 400
 
 
 def test_a_set_that_was_dropped_by_one_score_counts_again_by_another(tmp_path):
     backend = Scripted(lambda task: f"answer {task.case_id}" if task.parameters["top_k"] == 2 else f"sorry {task.key}")
     run_into(tmp_path, backend, numbered(60), "earlier:top_k=9")
     folder = run_into(tmp_path, backend, numbered(60), *NINE[:2], until_sure=True, scorers=["exact", "regex:sorry"])
-    assert recommend(Results(folder)).set == "s0" and recommend(Results(folder), "regex").set == "s1"
-    assert any(note.startswith("No longer shown: earlier") for note in notes_of(Results(folder)))
+    assert shipped(StoredRun(folder)) == "s0" and shipped(StoredRun(folder), "regex") == "s1"
+    assert any(note.startswith("No longer shown: earlier") for note in notes_of(StoredRun(folder)))
     rescore(folder, ["regex:sorry"])
-    assert recommend(Results(folder)).set == "s1" and "stopped by another score" in recommend(Results(folder)).sentence
+    assert shipped(StoredRun(folder)) == "s1" and "stopped by another score" in analyze(StoredRun(folder)).sentence
 
 
 def kinds(results):
-    return {(each["kind"], each["set"]) for each in as_dict(results)["findings"]}
+    return {(each["kind"], each["set"]) for each in report_of(results)["findings"]}
 
 
 def test_a_classifier_with_one_answer_is_not_recommended(tmp_path):
     labels = ["shipping"] * 12 + ["billing", "account"] * 6
     cases = [Case(id=str(n), messages=user(f"q{n}"), references=[label]) for n, label in enumerate(labels)]
     backend = Scripted(lambda task: "shipping" if task.parameters["top_k"] == 3 else f"Well, {task.case_id}")
-    results = Results(run_into(tmp_path, backend, cases, *NINE[:2]))
+    results = StoredRun(run_into(tmp_path, backend, cases, *NINE[:2]))
     assert within(results)[0].outcome == "better" and ("collapse", "s1") in kinds(results)
-    assert recommend(results).set is None and "Ship none" in recommend(results).sentence
+    assert shipped(results) is None and "Ship none" in analyze(results).sentence
 
 
 def test_cut_off_replies_and_one_score_for_all_are_findings(tmp_path):
@@ -156,7 +167,7 @@ def test_cut_off_replies_and_one_score_for_all_are_findings(tmp_path):
         def generate(self, tasks, stop):
             return ((task, written(task.key, finish_reason="length")) for task in tasks)
 
-    found = kinds(Results(run_into(tmp_path, Endless(), numbered(10), *NINE[:2])))
+    found = kinds(StoredRun(run_into(tmp_path, Endless(), numbered(10), *NINE[:2])))
     assert found == {("cut_off", "s0"), ("cut_off", "s1"), ("same_score", None)}
 
 
@@ -172,14 +183,14 @@ def test_rows_of_the_training_data_are_found_exactly_or_nearly():
 
 
 def test_the_very_same_outputs_are_the_same(tmp_path):
-    (verdict,) = within(Results(run_into(tmp_path, Scripted(), numbered(20), *NINE[:2])))
+    (verdict,) = within(StoredRun(run_into(tmp_path, Scripted(), numbered(20), *NINE[:2])))
     assert verdict.outcome == "same" and "more prompts" not in verdict.sentence
 
 
 @pytest.mark.parametrize("prompts", [2, 5])
 def test_a_difference_of_shares_stays_between_minus_one_and_one(tmp_path, prompts):
     backend = Scripted(lambda task: "yes" if task.parameters["top_k"] == 3 and task.case_id != "0" else "no")
-    (verdict,) = within(Results(run_into(tmp_path, backend, questions(prompts), *NINE[:2])))
+    (verdict,) = within(StoredRun(run_into(tmp_path, backend, questions(prompts), *NINE[:2])))
     assert -1 <= verdict.difference.low < verdict.difference.high <= 1
 
 
@@ -187,7 +198,9 @@ def test_a_run_that_was_stopped_says_that_it_is_biased(tmp_path):
     stop = threading.Event()
     backend = Scripted(lambda task: (len(backend.asked) == 50 and stop.set()) or by_difficulty(task))
     execute(plan_of(numbered(60), NINE[0], NINE[8]), context := context_of(tmp_path, backend, stop=stop))
-    assert as_dict(Results(context.folder))["recommended"] is None and "biased" in report(Results(context.folder))
+    assert report_of(StoredRun(context.folder))["recommended"] is None and "biased" in page_of(
+        StoredRun(context.folder)
+    )
 
 
 def vote(results, pair, winner):
@@ -197,15 +210,15 @@ def vote(results, pair, winner):
 def test_votes_outrank_clean_and_are_counted_once(tmp_path):
     cases = [Case(id=str(n), messages=user(f"q{n}")) for n in range(12)]
     backend = Scripted(lambda task: f"Reply {task.key}." + " again" * 40 * (task.parameters["top_k"] > 2))
-    results = Results(run_into(tmp_path, backend, cases, *NINE[:2]))
-    assert recommend(results).set == "s0"
+    results = StoredRun(run_into(tmp_path, backend, cases, *NINE[:2]))
+    assert shipped(results) == "s0"
     while pair := next_pair(results, "s0", "s1"):
         vote(results, pair, "s0")
         vote(results, pair, "s1")
-    assert recommend(results).set == "s1" and len(tallies(results)[0].points) == 12
+    assert shipped(results) == "s1" and len(tallies(results)[0].points) == 12
     assert ["again" in row["chosen"][0]["content"] for row in preference_pairs(results)] == [True] * 12
 
-    changed = Results(run_into(tmp_path, backend, cases, NINE[0], "s1:top_k=50"))
+    changed = StoredRun(run_into(tmp_path, backend, cases, NINE[0], "s1:top_k=50"))
     vote(changed, next_pair(changed, "s0", "s1"), "s0")
     assert len(tallies(changed)[0].points) == 1 and len(list(preference_pairs(changed))) == 13
     assert any(note.startswith("12 more votes") for note in vote_notes(changed))
@@ -219,7 +232,7 @@ def test_the_general_set_is_varied_and_has_its_answers():
 
 def test_rows_without_a_reference_are_said_to_be_unscored(tmp_path):
     cases = [*questions(3), Case(id="open", messages=user("q"))]
-    results = Results(run_into(tmp_path, Scripted(), cases, "a", "b:top_k=3", scorers=["exact"]))
+    results = StoredRun(run_into(tmp_path, Scripted(), cases, "a", "b:top_k=3", scorers=["exact"]))
     assert any("1 of 4 prompts count in no mean of exact" in each and "case open" in each for each in notes_of(results))
 
 
@@ -231,15 +244,15 @@ def test_the_verdicts_and_the_recommendation_tell_one_story(tmp_path, wins, loss
         is_right = number >= 30 or (number < wins if top_k == 3 else wins <= number < wins + losses)
         return f"answer {number}" if is_right else task.key
 
-    results = Results(run_into(tmp_path, Scripted(write), numbered(60), *NINE[: 2 + rivals]))
-    recommendation, outcome = recommend(results), within(results)[0].outcome
-    assert (outcome == "unclear") == (recommendation.set is None) == ("No set is shown" in recommendation.sentence)
+    results = StoredRun(run_into(tmp_path, Scripted(write), numbered(60), *NINE[: 2 + rivals]))
+    outcome = within(results)[0].outcome
+    assert (outcome == "unclear") == (shipped(results) is None) == ("No set is shown" in analyze(results).sentence)
     assert outcome == "unclear" or (wins, losses) != (7, 1)  # the exact test gives p = 0.07
 
 
 def test_a_small_budget_is_kept_or_refused(tmp_path):
     run_into(tmp_path / "kept", backend := Scripted(), numbered(200), *NINE[:2], until_sure=True, budget=50)
-    assert len(backend.asked) == 4 and "budget ran out" in recommend(Results(RunFolder(tmp_path / "kept"))).sentence
+    assert len(backend.asked) == 4 and "budget ran out" in analyze(StoredRun(RunFolder(tmp_path / "kept"))).sentence
     with pytest.raises(RequestError, match=r"budget: is too small.*at least 180"):
         run_into(tmp_path / "refused", backend := Scripted(), numbered(200), *NINE, until_sure=True, budget=50)
     assert len(backend.asked) == 9

@@ -9,7 +9,7 @@ from scipy import stats
 
 import evals
 from evals.analysis.evidence import doubts_about
-from evals.analysis.results import Results
+from evals.runs.stored import StoredRun
 from evals.scorers.entailment_model import EntailmentModel
 from evals.store.folder import RunFolder
 from tests.evals.test_cli import cli
@@ -168,7 +168,7 @@ def test_equal_honest_sets_seldom_raise_a_doubt(tmp_path, scorer):
         for n in range(240)
     ]
     compared(tmp_path, rows, scorers=scorer)
-    stored, generator, alarms = Results(RunFolder(tmp_path)), random.Random(0), 0
+    stored, generator, alarms = StoredRun(RunFolder(tmp_path)), random.Random(0), 0
     for _ in range(100):
         results = stored.only([*stored.cases])
         for output in results.outputs:

@@ -5,13 +5,12 @@ import pytest
 import torch
 from scipy import stats
 
-from evals.analysis.results import Results
 from evals.analysis.voting import next_pair, tallies
 from evals.backends.local import LocalBackend
-from evals.reports.formats import as_dict
+from evals.runs.stored import StoredRun
 from evals.scorers import judge_questions
 from evals.types.cases import Case
-from tests.evals.fakes import Scripted, run_into, written
+from tests.evals.fakes import Scripted, report_of, run_into, written
 from tests.helpers import user
 from tests.models import SMOL, reference_model
 
@@ -38,16 +37,16 @@ class LikesLength(Scripted):
 def test_both_orders_cancel_a_liking_for_the_first_and_no_question_is_asked_twice(tmp_path):
     backend = LikesLength()
     for _ in range(2):
-        results = Results(run_into(tmp_path, backend, CASES, *SETS, judge="scripted"))
-    found = as_dict(results)
+        results = StoredRun(run_into(tmp_path, backend, CASES, *SETS, judge="scripted"))
+    found = report_of(results)
     assert results.per_case("pairwise").mean().to_dict() == {"short": 0.5, "long": 1} and backend.judged == 60
     assert found["recommended"] == "long" and [each["kind"] for each in found["findings"]] == ["judge_unchecked"]
 
 
 def test_votes_overrule_a_judge_that_they_contradict(tmp_path):
-    results = Results(run_into(tmp_path, LikesLength(), CASES, *SETS, judge="scripted"))
+    results = StoredRun(run_into(tmp_path, LikesLength(), CASES, *SETS, judge="scripted"))
     voted(results, ["short"] * 20)
-    found = as_dict(results)
+    found = report_of(results)
     assert "agrees with 0 of 20" in str(tallies(results)[0])
     assert found["recommended"] == "short" and not found["findings"]
 
@@ -88,12 +87,12 @@ def voted(results, winners):
 
 
 def test_one_vote_for_each_set_is_level(tmp_path):
-    results = voted(Results(run_into(tmp_path, LikesLength(), CASES, *SETS)), ["short", "long"])
-    assert as_dict(results)["recommendation"] == "The sets are level by your blind votes."
+    results = voted(StoredRun(run_into(tmp_path, LikesLength(), CASES, *SETS)), ["short", "long"])
+    assert report_of(results)["recommendation"] == "The sets are level by your blind votes."
 
 
 def test_a_judge_never_widens_the_interval_of_the_votes(tmp_path):
-    results = Results(run_into(tmp_path, LikesLength(), CASES[:9], *SETS, judge="scripted"))
+    results = StoredRun(run_into(tmp_path, LikesLength(), CASES[:9], *SETS, judge="scripted"))
     (tally,) = tallies(voted(results, ["short", "long", "long"] * 2))
     exact = stats.binomtest(2, 6).proportion_ci()
     assert tally.corrected and tally.rate.high - tally.rate.low <= exact.high - exact.low

@@ -7,10 +7,10 @@ import torch
 
 from evals import evaluate
 from evals.analysis.recommendation import recommend
-from evals.analysis.results import Results
 from evals.analysis.summary import summary_of
 from evals.analysis.verdicts import within
 from evals.backends.local import LocalBackend
+from evals.runs.stored import StoredRun
 from evals.types.cases import Case
 from handler_core.errors import RequestError
 from handler_core.prompts import Chat
@@ -33,7 +33,7 @@ def test_loss_is_transformers_own_and_generates_nothing(smol, tmp_path):
         Case(id="raw", prompt="The capital of France is", references=[" Paris, of course"]),
         Case(id="none", prompt="a"),
     ]
-    results = Results(run_into(tmp_path, LocalBackend(smol), cases, "a", scorers=["loss"]))
+    results = StoredRun(run_into(tmp_path, LocalBackend(smol), cases, "a", scorers=["loss"]))
     whole = tokenizer.apply_chat_template([*question, {"role": "assistant", "content": answer}])["input_ids"][:-1]
     start = len(tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"])
     expected = [
@@ -93,13 +93,13 @@ def test_options_share_their_prompts_kv(tmp_path):
 def test_a_lower_loss_is_better_and_no_work_is_repeated(core, tmp_path):
     cases = [Case(id=str(n), prompt=f"{n} is", references=[" the fox"]) for n in range(30)]
     sets, rows = ("a:max_tokens=3", "b:max_tokens=3,prefill=the quick red"), count_rows(core)
-    results = Results(run_into(tmp_path, LocalBackend(core), cases, *sets, scorers=["loss"]))
+    results = StoredRun(run_into(tmp_path, LocalBackend(core), cases, *sets, scorers=["loss"]))
     means = summary_of(results, "loss")["mean"]
     assert recommend(results).leader == means.idxmin()
     assert within(results, baseline=means.idxmax())[0].outcome == "better"
     with pytest.raises(RequestError, match="need the model"):
         rescore(results.folder, ["f1"])
-    both = Results(run_into(tmp_path, LocalBackend(core), cases, *sets, scorers=["loss", "f1"]))
+    both = StoredRun(run_into(tmp_path, LocalBackend(core), cases, *sets, scorers=["loss", "f1"]))
     assert all(each.new_tokens for each in both.outputs) and summary_of(both, "loss")["mean"].equals(means)
     rows.clear()
     run_into(tmp_path, LocalBackend(core), cases, *sets, scorers=["f1", "loss"])

@@ -6,17 +6,16 @@ import pandas as pd
 import pytest
 
 import evals
-from evals.analysis.results import Results
 from evals.datasets.choices import INSTRUCTION
 from evals.execution import execute
-from evals.reports.formats import as_dict
 from evals.runs.plan import make_plan
+from evals.runs.stored import StoredRun
 from evals.runs.tasks import parameters_of
 from evals.store.folder import RunFolder
 from evals.types.spec import Spec
 from handler_core.errors import RequestError
 from handler_core.settings import Settings
-from tests.evals.fakes import Scripted, context_of, write_rows
+from tests.evals.fakes import Scripted, context_of, report_of, write_rows
 from tests.evals.test_cli import cli
 from tests.helpers import PROMPTSETS, needs_promptsets, user
 
@@ -35,7 +34,7 @@ def read(data, **options):
 
 def run(path, write, data, **options):
     execute(plan(data, **options), context_of(path, backend := Scripted(write)))
-    return as_dict(Results(RunFolder(path))) | {"asked": backend.asked}
+    return report_of(StoredRun(RunFolder(path))) | {"asked": backend.asked}
 
 
 def kinds(found):
@@ -224,7 +223,7 @@ def test_what_is_only_suspect_is_a_finding(tmp_path):
     assert "hintergrund holds a text" in run(tmp_path / "a", lambda task: "1", rows)["findings"][0]["message"]
     assert not kinds(run(tmp_path / "b", lambda task: "1", rows, mapping={"unused": "hintergrund"}))
     found = run(tmp_path / "c", lambda task: "a, b", [{"prompt": "No commas", "instruction_id_list": ["no_comma"]}])
-    assert kinds(found) == ["unused_column"] and "not applied" in found["findings"][0]["message"]
+    assert kinds(found) == ["unapplied_checks"] and "not applied" in found["findings"][0]["message"]
 
 
 @pytest.mark.parametrize(
@@ -343,7 +342,7 @@ def test_a_promptfoo_config_is_a_whole_eval(tmp_path):
 
     unjudged = run(tmp_path / "a", write, config)
     sent = [[message["content"] for message in task.prompt.messages] for task in unjudged["asked"]]
-    assert sent[:2] == [["Translate to French: cat"], ["Be brief.", "cat"]] and "unused_column" in kinds(unjudged)
+    assert sent[:2] == [["Translate to French: cat"], ["Be brief.", "cat"]] and "unapplied_checks" in kinds(unjudged)
     judged = run(tmp_path / "b", write, config, judge="scripted")
     assert [row["mean"] for row in judged["summary"].values()] == [0.5, 0] and "unused_column" not in kinds(judged)
     with pytest.raises(RequestError, match="cannot name another file"):

@@ -1,18 +1,17 @@
-import json
 import random
 
 import pytest
 
-from evals.analysis.remarks import notes_of
-from evals.analysis.results import Results
+from evals.analysis import headline
 from evals.execution import execute
-from evals.reports.formats import as_dict
 from evals.runs.plan import make_plan
+from evals.runs.rerun import plan_in_folder
 from evals.runs.rescoring import review
+from evals.runs.stored import StoredRun
 from evals.store.folder import RunFolder
 from evals.types.spec import Spec
 from handler_core.errors import RequestError
-from tests.evals.fakes import Scripted, context_of, write_rows, written
+from tests.evals.fakes import Scripted, context_of, notes_of, report_of, write_rows, written
 
 CLASSES = ["Rechnung", "Versand", "Defekt"]
 ROWS = [{"nachricht": f"Vorgang {n}", "label": CLASSES[n % 3]} for n in range(120)]
@@ -35,8 +34,8 @@ class Counting(Scripted):
 
 def tuned(path, backend, rows=ROWS, **keys):
     spec = Spec.of({"data": rows, "prompt_field": "nachricht", "sets": ["baseline"], "tune": {}} | keys)
-    execute(make_plan(spec, spec.settings()), context_of(path, backend))
-    return Results(RunFolder(path))
+    execute(plan_in_folder(spec, RunFolder(path)), context_of(path, backend))
+    return StoredRun(RunFolder(path))
 
 
 def needs_six_raw_examples(task):
@@ -45,8 +44,8 @@ def needs_six_raw_examples(task):
 
 def test_it_finds_the_shortest_recipe_that_works_and_says_what_each_part_adds(tmp_path):
     results = tuned(tmp_path, backend := Counting(needs_six_raw_examples))
-    winner, found = results.set_named("tuned"), as_dict(results)
-    assert results.tuning_conclusion.startswith("Found a better prompt") and found["summary"]["tuned"]["mean"] == 1
+    winner, found = results.set_named("tuned"), report_of(results)
+    assert headline(results).startswith("Found a better prompt") and found["summary"]["tuned"]["mean"] == 1
     assert (winner.mode, len(winner.examples), winner.system) == ("raw", 6, None)
     parts = {part["part"]: part["with"] - part["without"] for part in found["tuning"]["parts"]}
     assert parts["the examples"] > 0.5 and parts["raw text"] > 0.5 and found["tuning"]["prompt"].count("Vorgang") == 7
@@ -56,7 +55,7 @@ def test_it_finds_the_shortest_recipe_that_works_and_says_what_each_part_adds(tm
         f"{text}\n" in f"{text_of(task)}\n".replace(" Versand", "\n") for task in searched for text in held_back
     )
 
-    assert tuned(tmp_path, again := Counting(None)).tuning_conclusion == results.tuning_conclusion and not again.asked
+    assert headline(tuned(tmp_path, again := Counting(None))) == headline(results) and not again.asked
 
 
 def test_examples_come_from_the_training_data_without_its_copies_of_test_rows(tmp_path):
@@ -86,31 +85,28 @@ def test_a_proposer_reads_failures_and_its_instruction_can_win(tmp_path):
 def test_prompt_tokens_have_a_budget_of_their_own(tmp_path):
     results = tuned(tmp_path, backend := Counting(needs_six_raw_examples), tune={"prompt_budget": 5000})
     assert sum(len(text_of(task)) for task in backend.asked[: -len(results.outputs)]) < 9000
-    assert "budget" in [finding["kind"] for finding in as_dict(results)["findings"]]
+    assert "budget" in [finding["kind"] for finding in report_of(results)["findings"]]
 
 
-def test_a_tuning_of_an_earlier_release_resumes_as_it_began(tmp_path):
+def test_a_tuning_resumes_with_the_search_that_it_was_given(tmp_path):
     first = tuned(tmp_path, Counting(lambda task: "Versand"), tune={"search": "parameters", "budget": 1500})
-    manifest = json.loads((tmp_path / "manifest.json").read_text())
-    manifest["spec"]["tune"] = {"budget": 1500, "space": {}}
-    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
     resumed = tuned(tmp_path, again := Counting(None), tune={"budget": 1500})
-    assert resumed.tuning_conclusion == first.tuning_conclusion and not again.asked
-    assert any("A new run would search the prompt" in note for note in notes_of(resumed))
+    assert headline(resumed) == headline(first) and not again.asked
+    assert any("Search the prompt with search='recipe'" in note for note in notes_of(resumed))
 
 
 def test_the_search_follows_whether_the_rows_have_references_also_in_a_used_folder(tmp_path):
     bare = [{"nachricht": row["nachricht"]} for row in ROWS]
     for rows, search in ((bare, "parameters"), (ROWS, "recipe"), (bare, "parameters")):
         results = tuned(tmp_path, Counting(needs_six_raw_examples), rows, tune={"budget": 5000})
-        assert results.manifest.spec["tune"]["search"] == search
+        assert results.manifest.search == search
         assert any("since most rows have no reference" in note for note in notes_of(results)) == (rows is bare)
 
 
 def test_among_equal_recipes_it_rarely_claims_a_win(tmp_path):
     noise = Counting(lambda task: random.Random(f"{task.key}{task.parameters['seed']}").choice(CLASSES))
     runs = [tuned(tmp_path / str(seed), noise, ROWS[:42], seed=seed) for seed in range(100)]
-    wins = sum(results.tuning_conclusion.startswith("Found") for results in runs)
+    wins = sum(headline(results).startswith("Found") for results in runs)
     assert wins <= 5
 
 
@@ -128,13 +124,13 @@ def test_a_repeated_row_is_never_on_both_sides(tmp_path):
     results = tuned(tmp_path, backend := Counting(needs_six_raw_examples), ROWS[:60] * 3)
     numbers = [case.question.split()[-1] for case in results.cases.values()]
     searched = {word for task in backend.asked[: -len(results.outputs)] for word in text_of(task).split()}
-    assert len({*numbers} - searched) == len(numbers) == 30 and len(results.folder.all_cases()) == 180
+    assert len({*numbers} - searched) == len(numbers) == 30 and len(results.all_cases) == 180
     assert "Left out for repeating an earlier prompt: 120 rows." in notes_of(results)
 
 
 def test_a_part_that_the_baseline_states_is_not_said_to_add_nothing(tmp_path):
     results = tuned(tmp_path, Counting(needs_six_raw_examples), common={"constrain": True, "mode": "raw"})
-    assert [part["part"] for part in results.tuning["parts"]] == ["the examples"]
+    assert [part["part"] for part in results.tuning.parts] == ["the examples"]
 
 
 def test_the_rows_own_system_prompts_are_not_replaced_by_a_proposal(tmp_path):
@@ -158,4 +154,4 @@ def test_a_search_that_fails_leaves_the_finished_one_its_rows(tmp_path):
     tuned(tmp_path, Counting(needs_six_raw_examples))
     with pytest.raises(RequestError, match="too small"):
         tuned(tmp_path, Counting(right_class), ROWS[:30], tune={"budget": 1}, seed=1)
-    assert len(RunFolder(tmp_path).all_cases()) == len(ROWS)
+    assert len(StoredRun(RunFolder(tmp_path)).all_cases) == len(ROWS)

@@ -4,15 +4,17 @@ import tracemalloc
 
 import pytest
 
-from evals.analysis.results import Results
+from evals.analysis import analyze
 from evals.analysis.summary import summary_of
 from evals.analysis.verdicts import within
 from evals.analysis.voting import next_pair, preference_pairs, tallies
-from evals.reports.downloads import write_csv, write_jsonl, write_report
-from evals.reports.report import marked, report
+from evals.reports import write_file
+from evals.reports.html import marked
+from evals.runs.stored import StoredRun
 from evals.types.cases import Case, FollowUp
 from evals.types.outputs import Turn
-from tests.evals.fakes import Scripted, questions, run_into
+from handler_core.wording import as_key
+from tests.evals.fakes import Scripted, page_of, questions, run_into
 from tests.helpers import user
 
 SETS = ("a:temperature=0.5", "b:temperature=1", "c:temperature=1.5")
@@ -26,7 +28,7 @@ def by_temperature(task):
 
 @pytest.fixture
 def results(tmp_path):
-    return Results(run_into(tmp_path, Scripted(by_temperature), questions(20), *SETS, repeats=2))
+    return StoredRun(run_into(tmp_path, Scripted(by_temperature), questions(20), *SETS, repeats=2))
 
 
 def test_the_summary_counts_prompts_not_repeats(results):
@@ -52,9 +54,11 @@ def test_text_stays_text_in_every_download(tmp_path):
     """A reply must not run as a formula in a spreadsheet, or as a script in a page."""
     replies = ["=2+3", "- item", " @x", "<script>alert(1)</script>", "a\u2028b"]
     cases = [Case(id=str(n), messages=user("<img src=x>")) for n in range(len(replies))]
-    results = Results(run_into(tmp_path, Scripted(lambda task: replies[int(task.case_id)]), cases, "<b>", "=c:top_k=2"))
-    for name, write in {"results.csv": write_csv, "results.jsonl": write_jsonl, "report.html": write_report}.items():
-        write(results, tmp_path / f"out-{name}")
+    results = StoredRun(
+        run_into(tmp_path, Scripted(lambda task: replies[int(task.case_id)]), cases, "<b>", "=c:top_k=2")
+    )
+    for name in ("results.csv", "results.jsonl", "report.html"):
+        write_file(name.partition(".")[2], analyze(results), results, tmp_path / f"out-{name}", as_key)
     with (tmp_path / "out-results.csv").open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
     assert [row["text"] for row in rows[::2]] == ["'=2+3", "'- item", "' @x", *replies[3:]] and rows[1]["set"] == "'=c"
@@ -72,7 +76,7 @@ def test_blind_votes_give_a_win_rate_and_preference_pairs(results):
         winner = None if ballot.case_id == "1" else ballot.texts.index("yes")
         results.folder.append(results.folder.votes_file, ballot.model_copy(update={"winner": winner}))
     (tally,) = tallies(results)
-    assert str(tally).startswith("a wins 5% (95%:") and len(tally.points) == 10 and "blind votes" in report(results)
+    assert str(tally).startswith("a wins 5% (95%:") and len(tally.points) == 10 and "blind votes" in page_of(results)
     pairs = list(preference_pairs(results))
     assert len(pairs) == 9 and all(pair["chosen"] == [{"role": "assistant", "content": "yes"}] for pair in pairs)
 
@@ -81,7 +85,7 @@ def test_memory_grows_in_proportion_to_the_outputs(tmp_path):
     def peak(count):
         folder = run_into(tmp_path / str(count), Scripted(by_temperature), questions(count), *SETS)
         tracemalloc.start()
-        report(Results(folder))
+        page_of(StoredRun(folder))
         used = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return used
@@ -96,9 +100,9 @@ def test_the_csv_has_every_turn_and_a_negative_number_as_it_is(tmp_path):
         references=["-5"],
         follow_ups=[FollowUp(content="Second?", references=["-1+2"])],
     )
-    results = Results(run_into(tmp_path, Scripted(lambda task: "-0.5"), [case], "a"))
+    results = StoredRun(run_into(tmp_path, Scripted(lambda task: "-0.5"), [case], "a"))
     results.outputs[0].turns.insert(0, Turn(answer="one"))
-    write_csv(results, tmp_path / "out.csv")
+    write_file("csv", analyze(results), results, tmp_path / "out.csv", as_key)
     (row,) = csv.DictReader((tmp_path / "out.csv").read_text(encoding="utf-8-sig").splitlines())
     names = ("prompt", "reference", "text", "prompt_2", "reference_2", "text_2")
     assert [row[name] for name in names] == ["First?", "-5", "one", "Second?", "'-1+2", "-0.5"]

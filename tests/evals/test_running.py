@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from evals.analysis.remarks import notes_of, problems_of
-from evals.analysis.results import Results
+from evals.analysis.basis import gaps_in
 from evals.backends.local import LocalBackend
+from evals.runs.stored import StoredRun
 from evals.store.folder import RunFolder, StorageError
 from evals.types.cases import Case, FollowUp
 from evals.types.outputs import Turn
@@ -17,7 +17,7 @@ from handler_core.errors import HandlerError, RequestError
 from handler_core.prompts.recipe import Recipe
 from handler_core.settings import Settings
 from handler_core.wording import Hint, as_flag
-from tests.evals.fakes import Scripted, questions, rescore, run_into, texts
+from tests.evals.fakes import Scripted, notes_of, questions, rescore, run_into, texts
 from tests.helpers import assert_drained, reply, user
 from tests.models import GPT2, SMOL, real_reply, reference_model
 
@@ -65,7 +65,7 @@ def test_one_more_set_generates_only_that_set_and_an_earlier_one_stays(tmp_path)
     before = texts(tmp_path)
     run_into(tmp_path, backend := Scripted(), CASES, "b:top_k=6", keep_other_sets=True)
     assert [task.parameters["top_k"] for task in backend.asked] == [6] * 4
-    assert texts(tmp_path).items() > before.items() and Results(RunFolder(tmp_path)).set_names == ["a", "b"]
+    assert texts(tmp_path).items() > before.items() and StoredRun(RunFolder(tmp_path)).set_names == ["a", "b"]
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def test_a_prompt_past_the_context_fails_its_row_and_a_long_reply_is_clamped(gpt
         Case(id="tight", prompt=" a" * 1022),
         Case(id="chat", messages=user("The sky")),
     ]
-    results = Results(run_into(tmp_path, LocalBackend(gpt2), cases, "a:max_new_tokens=5"))
+    results = StoredRun(run_into(tmp_path, LocalBackend(gpt2), cases, "a:max_new_tokens=5"))
     long, tight, chat = results.outputs
     assert "context" in long.error and not long.scores
     assert (tight.finish_reason, tight.new_tokens) == ("length", 2) and "only 2" in tight.warnings[0]
@@ -190,7 +190,7 @@ def test_a_change_that_is_cut_short_leaves_the_old_run_or_the_new_whole(tmp_path
         patch.setattr(Path, "replace", failing)
         run_into(tmp_path, echo, edited, "a")
     for _ in range(2):
-        results = Results(folder)
+        results = StoredRun(folder)
         assert (len(results.cases), len(results.outputs)) == ((4, 4) if fails_at <= 4 else (3, 2))
         assert all(each.text == results.cases[each.case_id].question for each in results.outputs)
         rescore(folder, ["exact"])
@@ -202,16 +202,16 @@ def test_an_output_is_never_shown_beside_a_case_that_was_edited(tmp_path):
     folder = run_into(tmp_path, Scripted(), CASES, "a")
     folder.cases_file.write_text(folder.cases_file.read_text().replace("q0", "edited").replace('"3"', '"9"'))
     rescore(folder, ["exact"])
-    assert [each.case_id for each in Results(folder).outputs] == ["1", "2"] and len(folder.spare_outputs()) == 2
+    assert [each.case_id for each in StoredRun(folder).outputs] == ["1", "2"] and len(folder.spare_outputs()) == 2
 
 
 def test_a_set_stays_under_its_own_model_and_one_that_cannot_is_named(tmp_path):
     run_into(tmp_path, Scripted(lambda task: "no", model="checkpoint-10"), CASES, "c10")
     later = Scripted(lambda task: "yes", model="checkpoint-30")
-    results = Results(run_into(tmp_path, later, CASES, "c30", keep_other_sets=True))
+    results = StoredRun(run_into(tmp_path, later, CASES, "c30", keep_other_sets=True))
     assert results.per_case("contains").mean().to_dict() == {"c10": 0, "c30": 1}
     assert [each.info.model for each in results.manifest.sets] == ["checkpoint-10", "checkpoint-30"]
-    results = Results(run_into(tmp_path, later, questions(5), "c30", keep_other_sets=True))
+    results = StoredRun(run_into(tmp_path, later, questions(5), "c30", keep_other_sets=True))
     assert results.set_names == ["c30"] and "The earlier set c10 lacks outputs" in " ".join(notes_of(results))
 
 
@@ -223,10 +223,12 @@ def test_a_failure_is_stored_in_its_folder_until_the_run_is_done(tmp_path):
         run_into(tmp_path / "run", Scripted(failing), CASES, "a")
     renamed = RunFolder((tmp_path / "run").rename(tmp_path / "renamed"))
     run_into(tmp_path / "run", Scripted(), CASES, "a")
-    assert Results(RunFolder(tmp_path / "run")).state.ending is None and Results(renamed).state.ending == "failed"
-    assert "The run failed. The server went away. Name another with --endpoint." in notes_of(Results(renamed, as_flag))
-    assert "The run failed. The server went away. Name another with endpoint=…." in notes_of(Results(renamed))
-    assert not problems_of(Results(run_into(renamed.path, Scripted(), CASES, "a")))
+    assert StoredRun(RunFolder(tmp_path / "run")).state.ending is None and StoredRun(renamed).state.ending == "failed"
+    assert "The run failed. The server went away. Name another with --endpoint." in notes_of(
+        StoredRun(renamed), as_flag
+    )
+    assert "The run failed. The server went away. Name another with endpoint=…." in notes_of(StoredRun(renamed))
+    assert not gaps_in(StoredRun(run_into(renamed.path, Scripted(), CASES, "a")))
 
 
 def test_the_logprob_of_an_answer_leaves_out_its_reasoning(smol, tmp_path):

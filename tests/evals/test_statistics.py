@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from evals.analysis.statistics import estimate, holm, paired, pass_at, prompts_needed
+from evals.statistics.intervals import estimate, holm, paired, pass_at, prompts_needed
 
 STUDIES = 1500
 

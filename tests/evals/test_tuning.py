@@ -1,16 +1,14 @@
 import math
 import random
 import threading
-from contextlib import suppress
 
 import pytest
 
-from evals.analysis.results import Results
-from evals.context import StoppedError
-from evals.runs.writer import RunWriter
+from evals.analysis import headline
+from evals.execution import execute
+from evals.runs.stored import StoredRun
 from evals.store.folder import RunFolder
 from evals.strategies.space import distributions
-from evals.strategies.tuning import tune
 from evals.types.outputs import Generated
 from evals.types.sets import parse_grid
 from handler_core.errors import RequestError
@@ -29,37 +27,37 @@ def peaked(task):
 
 def tuned(path, backend, budget, cases=CASES, seed=0, **options):
     search = {"budget": budget, "space": SPACE}
-    plan = plan_of(cases, "baseline:temperature=1.2,top_p=0.7", scorers=["exact"], seed=seed, tune=search)
-    with suppress(StoppedError):
-        tune(RunWriter(plan, context_of(path, backend, **options)))
-        return Results(RunFolder(path))
+    plan = plan_of(cases, "baseline:temperature=1.2,top_p=0.7", scorers=["exact"], seed=seed, tune=search, folder=path)
+    context = context_of(path, backend, **options)
+    execute(plan, context)
+    return None if context.stop.is_set() else StoredRun(RunFolder(path))
     return None
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_it_gets_near_a_known_optimum_with_a_third_of_the_grids_tokens(tmp_path, seed):
     results = tuned(tmp_path, backend := Scripted(peaked), GRID_TOKENS // 3, seed=seed)
-    assert results.tuning["tokens"] == 10 * len(backend.asked) <= GRID_TOKENS // 3
+    assert results.tuning.tokens == 10 * len(backend.asked) <= GRID_TOKENS // 3
     assert results.set_named("tuned").parameters == {
         "temperature": pytest.approx(0.5, abs=0.2),
         "top_p": pytest.approx(0.9, abs=0.1),
     }
-    assert results.tuning_conclusion.startswith("Found better")
+    assert headline(results).startswith("Found better")
     searched = {task.case_id for task in backend.asked[: -len(results.outputs)]}
     assert results.set_names == ["baseline", "tuned"] and not searched & results.cases.keys()
 
 
-def test_the_conclusion_holds_only_for_the_scores_that_it_came_from(tmp_path):
-    concluded, folder = tuned(tmp_path, Scripted(peaked), 8000).tuning_conclusion, RunFolder(tmp_path)
-    for scorer, conclusion in (("regex:no", ""), ("exact", concluded)):
+def test_the_conclusion_follows_the_scores(tmp_path):
+    concluded, folder = headline(tuned(tmp_path, Scripted(peaked), 8000)), RunFolder(tmp_path)
+    for scorer, conclusion in (("regex:no", "Nothing beat the baseline"), ("exact", concluded)):
         rescore(folder, [scorer])
-        assert Results(folder).tuning_conclusion == conclusion
+        assert headline(StoredRun(folder)).startswith(conclusion)
 
 
 def test_on_pure_noise_it_rarely_declares_a_winner(tmp_path):
     noise = Scripted(lambda task: random.Random(task.key).choice(["yes", "no"]))
     tunings = [tuned(tmp_path / str(seed), noise, 1600, questions(40), seed) for seed in range(100)]
-    assert sum(results.tuning_conclusion.startswith("Nothing beat") for results in tunings) >= 95
+    assert sum(headline(results).startswith("Nothing beat") for results in tunings) >= 95
 
 
 def test_a_stopped_tuning_resumes_to_the_same_winner_without_repeating_work(tmp_path):
@@ -103,12 +101,12 @@ def test_no_candidate_wins_by_failing_on_the_hard_rows(tmp_path):
 
     backend = Failing(lambda task: "yes" if int(task.case_id) % 4 != 1 else "no")
     plan = plan_of(CASES, "baseline:top_k=1", scorers=["exact"], tune={"budget": 20_000, "space": ["top_k=2,3"]})
-    tune(RunWriter(plan, context_of(tmp_path, backend)))
-    assert Results(RunFolder(tmp_path)).set_named("tuned").parameters == {"top_k": 2}
+    execute(plan, context_of(tmp_path, backend))
+    assert StoredRun(RunFolder(tmp_path)).set_named("tuned").parameters == {"top_k": 2}
 
 
 def test_a_greedy_baseline_stays_greedy_in_a_search_of_other_values(tmp_path):
     search = {"budget": 8000, "space": ["repetition_penalty=1:1.3"]}
     plan = plan_of(CASES, "baseline:do_sample=false", scorers=["exact"], tune=search)
-    tune(RunWriter(plan, context_of(tmp_path, backend := Scripted())))
+    execute(plan, context_of(tmp_path, backend := Scripted()))
     assert {task.parameters["do_sample"] for task in backend.asked} == {False}

@@ -15,8 +15,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from handler_core.cpu import FEATURES
 from handler_core.engine.kernels import simd
-from handler_core.engine.kernels.runtime import FEATURES, kernel
+from handler_core.engine.kernels.runtime import kernel
 from handler_core.engine.kernels.simd import F32, I32, I64, constant, emit_fma, emit_load, emit_splat, emit_store
 from handler_core.engine.kernels.tile import (
     CACHE_LINE,

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numba import prange
 
+from handler_core.cpu import FEATURES
 from handler_core.engine.kernels import simd
 from handler_core.engine.kernels.integers import GROUP_BYTES, ROW_GROUP_BYTES, multiply_integer_tile, round_row
-from handler_core.engine.kernels.runtime import FEATURES, kernel
+from handler_core.engine.kernels.runtime import kernel
 from handler_core.engine.kernels.sharing import counters, jobs_of
 from handler_core.engine.kernels.tile import MAX_ROWS, ONE_PASS_ROWS, PANEL, WEIGHT_BYTES, Storage, multiply_tile
 

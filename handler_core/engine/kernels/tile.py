@@ -15,7 +15,7 @@ from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 
-from handler_core.engine.kernels.runtime import FEATURES
+from handler_core.cpu import FEATURES
 from handler_core.engine.kernels.simd import (
     F32,
     I32,

@@ -6,8 +6,8 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
+from handler_core.cpu import FEATURES
 from handler_core.engine.kernels.cache import cache_folder, source_digest
-from handler_core.engine.kernels.runtime import FEATURES
 from handler_core.models.adapters import Adapters
 from handler_core.settings import Settings
 

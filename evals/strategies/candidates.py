@@ -29,7 +29,7 @@ _COMPARED = 100  # rows of a class
 
 @dataclass(frozen=True)
 class Candidate:
-    """What it changes of the baseline."""
+    """A recipe to try, as its changes to the baseline."""
 
     mode: Mode | None = None
     template: str | None = None
@@ -113,7 +113,7 @@ class Recipes:
         return variants if best.mode == "raw" else [*variants, replace(best, prefill=prefill)]
 
     def _drawn(self, cases: list[Case], tested: list[Case], most: int) -> list[Case]:
-        """In rounds that each have one of every class. None repeats a tested row, even nearly."""
+        """Draw examples in rounds that each have one of every class. None repeats a tested row, even nearly."""
         by_class: dict[str, list[Case]] = defaultdict(list)
         for case in cases:
             is_usable = case.references and not case.follow_ups and len(case.messages or ()) < 3
@@ -131,7 +131,7 @@ class Recipes:
 
     @cached_property
     def no_constraint_because(self) -> str:
-        """Empty where the search may turn it on and off."""
+        """Say why the search cannot turn the constraint on and off, or nothing if it can."""
         if "constrain" in self._baseline.values:
             return "the baseline states it"
         try:
@@ -168,7 +168,7 @@ class Recipes:
         return _title(next(iter(self._plan.mapping.answer_paths), "answer"))
 
     def _layouts(self) -> list[str]:
-        """With the file's own names, which are in its language, and with usual ones."""
+        """List the templates to try, with the file's own column names and with usual ones."""
         mapping = self._plan.mapping
         body = self._baseline.template or mapping.template
         if not body or any(case.options for case in self.scored):
@@ -179,7 +179,7 @@ class Recipes:
         return [layout for layout in dict.fromkeys(layouts) if self._fits(layout)]
 
     def _fits(self, layout: str) -> bool:
-        """It must hold all of each row's prompt, which a file may put together in ways of its own."""
+        """Tell whether a template holds all of each row's prompt, however the file puts that together."""
         recipe = self._baseline.recipe.model_copy(update={"examples": []})
         with_layout = recipe.model_copy(update={"template": layout})
         try:
@@ -189,7 +189,7 @@ class Recipes:
         return all({*before.split()} <= {*after.split()} for before, after in pairs)
 
     def _instructions(self) -> list[str]:
-        """None where rows have a system prompt of their own, which one would replace."""
+        """List the system prompts to try. There are none where rows have their own, which one would replace."""
         if self.own_instructions:
             return []
         if self._classes:
@@ -214,7 +214,7 @@ class Recipes:
 
 
 def _typical_first(cases: list[Case], name: str) -> list[Case]:
-    """By how much each resembles the others of its class, and the class's name. Without a class, as they are."""
+    """Sort a class's rows by how much each resembles the others and the class's name."""
     if not name:
         return cases
     texts = [case.headline[:500] for case in cases]

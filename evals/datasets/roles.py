@@ -26,7 +26,7 @@ class Row:
         self.limits = limits
 
     def add_paths(self, paths: Iterable[str]) -> None:
-        """Each path becomes a field. What else an object on its way holds does too, so that none is overlooked."""
+        """Make a field of each path, and of what else the objects on its way hold, so that none is overlooked."""
         nested = {
             field_name(path): (field_name(root_of(path)), value_at(self.fields, path))
             for path in paths

@@ -1,10 +1,10 @@
 """The summary table as people read it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
-from evals.analysis.results import Results
+from evals.types.records import Manifest
 
 
 class Column(NamedTuple):
@@ -82,8 +82,14 @@ def readable(summary: pd.DataFrame, score: str, *, is_short: bool = False) -> pd
     return text.rename(columns={name: column.title for name, column in columns.items()} | {"mean": score})
 
 
-def meanings(results: Results) -> dict[str, str]:
-    """Of the columns of `readable`, by their titles."""
+def meanings(manifest: Manifest) -> dict[str, str]:
+    """Explain the columns of `readable`, by their titles."""
     known = {key: column.meaning for name, column in _COLUMNS.items() for key in (name, column.title)}
-    known |= {f"pass@{k}": f"The chance that one of {k} tries passes" for k in (5, 10, 100, results.manifest.repeats)}
-    return known | {name: _SCORES[info.evidence] for name, info in results.scores.items()}
+    known |= {f"pass@{k}": f"The chance that one of {k} tries passes" for k in (5, 10, 100, manifest.spec.repeats)}
+    return known | {name: _SCORES[info.evidence] for name, info in manifest.scores.items()}
+
+
+def tuned_parts(parts: list[dict[str, Any]]) -> pd.DataFrame:
+    """Show what each part of a search's prompt adds to the score on the searched rows."""
+    rows = [(f"{part['without']:.3f}", f"{part['with'] - part['without']:+.3f}") for part in parts]
+    return pd.DataFrame(rows, [part["part"] for part in parts], ["score without it", "it adds"])

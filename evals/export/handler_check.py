@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from evals.analysis.results import Results
 from evals.backends.tgi import read_handler_reply
-from evals.export.spec import ExportSpec
+from evals.export.contents import ExportSpec
+from evals.runs.stored import StoredRun
 from evals.types.cases import Case
 from handler_core.errors import HandlerError, RequestError
 
@@ -51,18 +51,14 @@ class Replay:
         )
 
 
-def verify(results: Results, spec: ExportSpec, folder: Path) -> list[Replay]:
-    """Of several turns, the first is replayed."""
+def verify(run: StoredRun, spec: ExportSpec, folder: Path) -> list[Replay]:
+    """Replay rows through the exported handler. Only the first turn of a conversation is replayed."""
     replayable = [
-        output
-        for output in results.by_set[spec.chosen.name]
-        if output.has_reply and not (output.error or output.repeat)
+        output for output in run.by_set[spec.chosen.name] if output.has_reply and not (output.error or output.repeat)
     ]
     if not (outputs := replayable[:_CASES]):
         raise RequestError("This set has no generated reply to replay.")
-    replies = _replay(
-        folder.resolve(), [_request(spec, results.cases[output.case_id], output.seed) for output in outputs]
-    )
+    replies = _replay(folder.resolve(), [_request(spec, run.cases[output.case_id], output.seed) for output in outputs])
     texts = [output.turns[0].text for output in outputs]
     strips = spec.chosen.origin.profile.get("strip")
     return [

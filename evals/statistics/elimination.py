@@ -10,9 +10,8 @@ from itertools import combinations
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from evals.analysis.statistics import ALPHA, paired, worst_plausible
+from evals.statistics.intervals import ALPHA, paired, worst_plausible
 
-DEFAULT_MARGIN = 0.02
 _FIRST_LOOK = 16
 _GROWTH = 1.4
 
@@ -20,13 +19,13 @@ Scores = dict[str, NDArray[np.float64]]  # for each set, one value a prompt or N
 
 
 def looks(prompts: int) -> list[int]:
-    """After how many prompts each look is taken."""
+    """List the numbers of prompts after which the scores are looked at."""
     count = max(0, math.ceil(math.log(prompts / _FIRST_LOOK, _GROWTH)))
     return sorted({min(prompts, round(_FIRST_LOOK * _GROWTH**at)) for at in range(count)} | {prompts})
 
 
 def beaten(scores: Scores, set_count: int, max_looks: int, clusters: ArrayLike | None = None) -> dict[str, str]:
-    """Each set that another is shown to beat, to the best of those. `set_count` is how many the run began with."""
+    """Map each beaten set to the best set that beats it. `set_count` is how many sets the run began with."""
     found = {name: "" for name, values in scores.items() if np.isnan(values).all()}  # every output failed
     ranked = sorted((name for name in scores if name not in found), key=lambda name: -np.nanmean(scores[name]))
     for one, other in combinations(ranked, 2):

@@ -1,6 +1,5 @@
 """Replays a run's rows against a served copy, and finds the cause if it answers otherwise."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean, median
@@ -8,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from rapidfuzz.distance import Prefix
 
-from evals.analysis.results import Results
-from evals.analysis.serving import Cause, Diagnosis, Pairs, by_endings, by_lengths, is_same
-from evals.analysis.statistics import paired
-from evals.context import EvalContext
+from evals.analysis.server_differences import Cause, Diagnosis, Pairs, by_endings, by_lengths, is_same
 from evals.export.clients import Client
-from evals.export.spec import ExportSpec
-from evals.scorers import Sample, Scoring, runs_code
+from evals.export.contents import ExportSpec
+from evals.runs.stored import StoredRun
+from evals.scorers import Sample
+from evals.scorers.types import Score
+from evals.statistics.intervals import paired
 from evals.types.outputs import Generated, Output
 from handler_core.errors import HandlerError, RequestError
 from handler_core.params import BASE, FILTERS, Params, constraints_in
@@ -42,25 +41,28 @@ class Verification:
 
 
 class Verifier:
-    def __init__(self, spec: ExportSpec, client: Client, context: EvalContext, rows: int = ROWS) -> None:
-        assert spec.results
-        self._spec, self._client, self._context = spec, client, context
-        self._results: Results = spec.results
+    def __init__(self, spec: ExportSpec, client: Client, rows: int = ROWS) -> None:
+        assert spec.run
+        self._spec, self._client = spec, client
+        self._run: StoredRun = spec.run
         self._params, self._notes = Params.model_validate(spec.parameters), list[str]()
         self._unsent: set[str] = set()
         outputs = [
             output
-            for output in self._results.by_set[spec.chosen.name]
+            for output in self._run.by_set[spec.chosen.name]
             if output.has_reply and len(output.turns) == 1 and not (output.error or output.repeat)
         ]
         if not outputs:
             raise RequestError("This set has no reply of one turn to replay.")
         outputs.sort(key=lambda output: -output.prompt_tokens)  # the longest is always among them
         self._outputs = [outputs[at * len(outputs) // min(rows, len(outputs))] for at in range(min(rows, len(outputs)))]
-        self._cases = [self._results.cases[output.case_id] for output in self._outputs]
+        self._cases = [self._run.cases[output.case_id] for output in self._outputs]
 
     def verify(self, margin: float = MARGIN) -> Verification:
-        """Of a sampled set, greedy replies are compared, and then the sampled ones as a whole."""
+        """Compare the server's replies with the evaluated ones.
+
+        A sampled set is compared by greedy replies, and then by its sampled ones as a whole.
+        """
         served = self._served({})
         if all(reply.error for reply in served) and not any(reply.is_too_long for reply in served):
             raise HandlerError(f"Every request failed. The first: {served[0].error}")
@@ -81,7 +83,7 @@ class Verifier:
         passed = diagnosis is None or diagnosis.cause == "precision"
         if passed and (scores := self._scores(served)):
             name, ours, theirs = scores
-            drop = self._results.sign(name) * (fmean(ours) - fmean(theirs))
+            drop = self._run.sign(name) * (fmean(ours) - fmean(theirs))
             self._notes.append(f"On these rows, {name} was {fmean(ours):.3f}, and is {fmean(theirs):.3f} as served.")
             if drop > margin + 1e-9 and (self._params.greedy or paired(ours, theirs).p < _LEVEL):
                 self._notes.append(f"That is more than the margin of {margin:g}.")
@@ -136,7 +138,7 @@ class Verifier:
         return Diagnosis("prompt", (diagnosis.evidence if diagnosis else "The server writes another prompt.") + beside)
 
     def _of_replies(self, plain: Pairs, stated: Pairs) -> Diagnosis | None:
-        """Both ask the same prompts: as a plain client, and greedily with all parameters stated."""
+        """Find why replies differ, from those of a plain client and those asked greedily with all stated."""
         if error := next((reply.error for _, reply in (*plain, *stated) if reply.error), None):
             raise HandlerError(f"A request failed: {error}")
         differing = {at: pair for at, pair in enumerate(stated) if not is_same(*pair)}
@@ -196,8 +198,8 @@ class Verifier:
                 for output in outputs
                 if output.case_id in served and not output.repeat
             )
-            for name, outputs in self._results.by_set.items()
-            if self._results.set_named(name).recipe == self._spec.chosen.recipe and name != self._spec.chosen.name
+            for name, outputs in self._run.by_set.items()
+            if self._run.set_named(name).recipe == self._spec.chosen.recipe and name != self._spec.chosen.name
         }
         name = max(counts, key=counts.__getitem__, default="")
         is_another = name and counts[name] > max(len(stated) / 2, sum(is_same(*pair) for pair in stated))
@@ -210,27 +212,17 @@ class Verifier:
         return sum(is_same(ours, served) for ours, (_, served) in zip(of_base, stated, strict=True))
 
     def _scores(self, served: list[Generated]) -> tuple[str, list[float], list[float]] | None:
-        """By the first scorer that needs neither a model nor the user's code."""
-        results = self._results
-        specs = [spec for spec in results.manifest.spec.get("scorers", ()) if not runs_code(spec)]
-        for name in (
-            name
-            for name, info in results.scores.items()
-            if not info.loads_model and info.evidence not in ("likelihood", "unknown")
-        ):
-            with suppress(RequestError):
-                spec = next((spec for spec in specs if spec.partition(":")[0] == name), name)
-                scoring = Scoring.choose([spec], [*results.cases.values()], classes=results.manifest.mapping.classes)
-                samples = [
-                    Sample(_as_served(output, reply), case, self._spec.chosen)
-                    for output, reply, case in zip(self._outputs, served, self._cases, strict=True)
-                    if name in output.scores
-                ]
-                if theirs := [output.scores.get(name, 0.0) for output in scoring.at_once(samples, self._context)]:
-                    return name, [output.scores[name] for output in self._outputs if name in output.scores], theirs
-        return None
+        """Score the evaluated and the served replies, by the first scorer that needs no model and no code."""
+        if not (scorer := next(filter(None, map(self._run.plain_scorer, self._run.scores)), None)):
+            return None
+        means = []
+        for replies in (self._outputs, map(_as_served, self._outputs, served)):
+            samples = [Sample(reply, case, self._spec.chosen) for reply, case in zip(replies, self._cases, strict=True)]
+            scores = scorer.scores_of(samples)
+            means.append([score.value if isinstance(score, Score) else 0.0 for score in scores if score is not None])
+        return (scorer.name, means[0], means[1]) if means[0] else None
 
 
 def _as_served(output: Output, reply: Generated) -> Output:
     served = {} if is_same(output, reply) else {"turns": reply.turns, "finish_reason": reply.finish_reason}
-    return output.model_copy(update=served | {"score_key": ""})
+    return output.model_copy(update=served)

@@ -1,29 +1,28 @@
-"""A run folder as tables."""
+"""A run as its folder holds it. Every question about a run is answered here."""
 
 import copy
-import json
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from pathlib import Path
+from typing import Literal
 
 import pandas as pd
 
-from evals.analysis.metrics import RowCounts
 from evals.datasets.clusters import clusters_of
 from evals.datasets.text import display_name
+from evals.scorers import registry, runs_code
 from evals.scorers.aggregates import AGGREGATES, Counts
-from evals.scorers.types import Score
+from evals.scorers.types import Score, TurnScorer
+from evals.statistics.bootstrap import RowCounts
 from evals.store.folder import RunFolder
-from evals.store.migration import inferred_state
 from evals.types.cases import Case
-from evals.types.outputs import Output, scores_digest
-from evals.types.records import TUNED, Evidence, RunSet, RunState
+from evals.types.outputs import Output
+from evals.types.records import TUNED, Evidence, RunSet, RunState, Tuning, decisions
 from handler_core.errors import HandlerError, RequestError
 from handler_core.prompts.fields import as_text, fields_in
-from handler_core.wording import Wording, as_key, list_names
+from handler_core.wording import list_names
 
 _MAX_SLICES = 100
 _OPEN_PHASES = {
@@ -35,47 +34,71 @@ _OPEN_PHASES = {
 Show = Literal["all", "disagreements", "failures", "worse", "unclear", "untrained"]
 
 
-@dataclass(frozen=True)
-class Automation:
-    """Which answers of a set can go unchecked."""
-
-    set: str
-    accuracy: float
-    threshold: float | None  # None where none is shown to keep the accuracy
-    coverage: float
-    more_rows: int | None
-    message: str
-
-
-class Results:
-    def __init__(self, folder: RunFolder, wording: Wording = as_key) -> None:
-        """`wording` is how the reader would give an option, which hints follow."""
-        self.folder, self.wording = folder, wording
-        self.name = display_name(folder.path.resolve())
+class StoredRun:
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder, self.name = folder, display_name(folder.path.resolve())
         self.manifest = folder.manifest()
+        self.spec, self.sets, self.scores = self.manifest.spec, self.manifest.sets, self.manifest.scores
+        self.set_names = [eval_set.name for eval_set in self.sets]
         self.cases = {case.id: case for case in folder.cases()}
-        self.set_names = [eval_set.name for eval_set in self.manifest.sets]
-        self.scores = self.manifest.scores
-        case_places = {id: at for at, id in enumerate(self.cases)}
-        set_places = {name: at for at, name in enumerate(self.set_names)}
-        keys = {id: case.key for id, case in self.cases.items()}
-        reviews = folder.reviews()
-        places = {key: at for at, key in enumerate(reviews)}
-        self.reviewed = sorted((id for id in keys if keys[id] in places), key=lambda id: places[keys[id]])
-        self.cases |= {id: self.cases[id].reviewed(reviews[keys[id]]) for id in self.reviewed}
-        current = (
-            output
-            for output in folder.outputs()
-            if output.set in set_places and output.belongs_to(keys.get(output.case_id))
-        )
-        self.outputs = sorted(
-            current, key=lambda output: (case_places[output.case_id], set_places[output.set], output.repeat)
-        )
-        templates = [eval_set.template for eval_set in self.manifest.sets]
-        self.clusters = pd.Series(clusters_of([*self.cases.values()], templates, self.manifest.spec.get("cluster")))
-        self.automation: Automation | None = None  # where the reader has asked for an accuracy
         self._is_slice = False
         self._tables: dict[str, pd.DataFrame] = {}
+
+    @cached_property
+    def outputs(self) -> list[Output]:
+        """Return the outputs of the run's current sets and cases, in their order."""
+        places = {id: (at, case.fingerprint) for at, (id, case) in enumerate(self.cases.items())}
+        set_places = {name: at for at, name in enumerate(self.set_names)}
+        current = (
+            output
+            for output in self.folder.outputs()
+            if output.set in set_places
+            and output.case_id in places
+            and output.case_key in ("", places[output.case_id][1])
+        )
+        return sorted(current, key=lambda output: (places[output.case_id], set_places[output.set], output.repeat))
+
+    @cached_property
+    def all_cases(self) -> list[Case]:
+        """The cases, with those that a tuning searched on."""
+        return self.folder.cases(with_searched=True) if self.spec.tune else [*self.cases.values()]
+
+    @property
+    def all_cases_file(self) -> Path:
+        has_searched = self.spec.tune and self.folder.tuning_cases_file.exists()
+        return self.folder.tuning_cases_file if has_searched else self.folder.cases_file
+
+    @cached_property
+    def reviewed(self) -> list[str]:
+        """The cases that a person has decided on, the newest last."""
+        return [*decisions([*self.cases.values()], self.folder.reviews())]
+
+    @cached_property
+    def clusters(self) -> pd.Series:
+        return pd.Series(clusters_of([*self.cases.values()], self.sets, self.spec.cluster))
+
+    @property
+    def is_from_training(self) -> bool:
+        """Whether the callback made it."""
+        return any(eval_set.checkpoint and eval_set.checkpoint.in_training for eval_set in self.sets)
+
+    @property
+    def scorer_specs(self) -> list[str]:
+        """The scorers as they were named. A folder may come from anyone, so one that runs code is left incomplete."""
+        return [f"{spec}:" if runs_code(spec) else spec for spec in map(str, self.spec.scorers)]
+
+    def plain_scorer(self, score: str) -> TurnScorer | None:
+        """Rebuild a score's scorer, unless it needs a model, a process or the user's code."""
+        if (
+            self.scores[score].evidence not in ("class", "match", "overlap", "check")
+            or score in registry.START_PROCESSES
+        ):
+            return None
+        spec = next((spec for spec in self.scorer_specs if spec.partition(":")[0] == score), score)
+        with suppress(RequestError):
+            scorer = registry.load(spec, [*self.cases.values()], self.manifest.mapping.classes)
+            return scorer if isinstance(scorer, TurnScorer) and not scorer.continuations else None
+        return None
 
     def set_named(self, name: str | None) -> RunSet:
         if name and name not in self.set_names:
@@ -85,7 +108,12 @@ class Results:
     def score_named(self, name: str | None) -> str:
         if name and name not in (known := [*self.scores, *self.metrics]):
             raise RequestError(f"{self.name} has no score {name!r}; it has {', '.join(known)}")
-        return name or next(iter(self.scores))
+        return name or (self.spec.score if self.spec.score in (*self.scores, *self.metrics) else None) or self.deciding
+
+    @property
+    def deciding(self) -> str:
+        """The first scorer's score, by which the run stopped or searched."""
+        return next(iter(self.scores))
 
     @cached_property
     def metrics(self) -> dict[str, str]:
@@ -128,7 +156,7 @@ class Results:
         templates = [eval_set.template or "" for eval_set in self.manifest.sets]
         return fields_in("\n".join(templates)) if all(templates) else []
 
-    def slices(self, column: str) -> dict[str, "Results"]:
+    def slices(self, column: str) -> dict[str, "StoredRun"]:
         """The run for each value of a column."""
         if not any(case.column(column) is not None for case in self.cases.values()):
             names = list_names({name: None for case in self.cases.values() for name in case.columns})
@@ -152,13 +180,13 @@ class Results:
                     values[name] |= slice_labels(value)
         return [name for name, seen in values.items() if 1 < len(seen) < min(_MAX_SLICES, len(self.cases))]
 
-    def only(self, case_ids: list[str]) -> "Results":
+    def only(self, case_ids: list[str]) -> "StoredRun":
         part = copy.copy(self)
         for name in ("by_case", "by_set", "unseen", "texts"):
             vars(part).pop(name, None)
         part.cases = {id: self.cases[id] for id in case_ids}
         part.outputs = [output for id in case_ids for output in self.by_case.get(id, ())]
-        vars(part)["metrics"] = self.metrics
+        part.metrics, part.clusters = self.metrics, self.clusters
         part._tables, part._is_slice = {}, True
         return part
 
@@ -177,41 +205,29 @@ class Results:
         return grouped
 
     def sign(self, score: str) -> int:
-        """Times this, a higher score is better."""
+        """Return the factor that makes a higher score the better one."""
         return self.scores[self.of_rows(score)].sign
 
     @cached_property
-    def tuning(self) -> dict[str, Any]:
-        """The record of the search that found the set `tuned`, if there was one."""
-        with suppress(OSError, ValueError, TypeError):
-            if TUNED in self.set_names and self.is_finished:
-                return dict(json.loads(self.folder.tuning_file.read_bytes()))
-        return {}
-
-    @cached_property
-    def tuning_conclusion(self) -> str:
-        is_current = self.tuning and self.tuning.get("scores_digest") in (None, self.scores_digest)
-        return str(self.tuning.get("conclusion", "")) if is_current else ""
-
-    @property
-    def scores_digest(self) -> str:
-        return scores_digest(self.outputs, self.score_named(None))
+    def tuning(self) -> Tuning | None:
+        """The record of the search that found the set `tuned`, once that is confirmed."""
+        return self.folder.tuning() if self.spec.tune and TUNED in self.set_names and self.is_finished else None
 
     @property
     def max_looks(self) -> int:
-        """How often the run may have looked at its scores before it stopped."""
+        """Count how often the run may have looked at its scores before it stopped."""
         return self.manifest.sequential.max_looks if self.manifest.sequential else 1
 
     def planned(self, name: str) -> int:
         sequential = self.manifest.sequential
         if sequential and self._is_slice:
             return len(self.by_set[name])
-        return (sequential.prompts.get(name, 0) if sequential else len(self.cases)) * self.manifest.repeats
+        return (sequential.prompts.get(name, 0) if sequential else len(self.cases)) * self.spec.repeats
 
     @cached_property
     def state(self) -> RunState:
-        """As the folder records it. Generation is open again if outputs have gone since."""
-        state = self.manifest.state or inferred_state(self.manifest, self.outputs)
+        """Return the recorded state, with generation open again if outputs have gone since."""
+        state = self.manifest.state
         if len(self.outputs) < sum(map(self.planned, self.set_names)):
             return state.model_copy(update={"phases": state.phases | {"generation": False}})
         return state
@@ -222,13 +238,13 @@ class Results:
 
     @property
     def what_is_left(self) -> str:
-        """Of a run that is not finished."""
+        """Say what an unfinished run still has to do."""
         outputs = f"{len(self.outputs):,} of {sum(map(self.planned, self.set_names)):,} outputs are done."
         return _OPEN_PHASES.get(self.state.open_phases[0], outputs)
 
     @cached_property
     def texts(self) -> pd.DataFrame:
-        """Prompts by sets: a hash of all that was written."""
+        """Return a hash of what each set wrote for each prompt."""
         written: dict[str, dict[str, str]] = {name: {} for name in self.set_names}
         for output in self.outputs:
             if not output.error:
@@ -237,7 +253,7 @@ class Results:
         return pd.DataFrame(written, index=list(self.cases), dtype=object)
 
     def per_case(self, score: str) -> pd.DataFrame:
-        """Prompts by sets: the mean over repeats, or NaN where there is no score or a search chose a set on the row."""
+        """Return each prompt's mean score by set. It is NaN where there is none, or a search saw the row."""
         table = self.all_scores(score)
         return table.mask(pd.Series(table.index.isin(self.searched), table.index), axis=0) if self.searched else table
 
@@ -279,7 +295,7 @@ class Results:
         return table
 
     def means(self, score: str, ids: pd.Index | None = None) -> pd.Series:
-        """Each set's score, on all prompts or on these."""
+        """Return each set's score, on all prompts or on these."""
         if score in self.metrics:
             return pd.Series({name: self.counts(score, name).value(ids) for name in self.set_names})
         return self.per_case(score).loc[slice(None) if ids is None else ids].mean()
@@ -293,7 +309,7 @@ class Results:
         return RowCounts(aggregate.deciding[metric], dict(rows), self.clusters)
 
     def share(self, holds: Callable[[Output], object]) -> pd.DataFrame:
-        """Prompts by sets: of how many of the repeats this holds, or NaN where there is no output."""
+        """Return the share of repeats of which this holds, by prompt and set. It is NaN without an output."""
         return self._table([(output.case_id, output.set, float(bool(holds(output)))) for output in self.outputs])
 
     def failures(self, score: str) -> pd.DataFrame:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy import special
+from scipy import special, stats
 
 ALPHA = 0.05
 _POWER = 0.8
@@ -116,11 +116,11 @@ def worst_plausible(difference: Difference, sign: int, alpha: float = ALPHA) -> 
 def sign_test(points: ArrayLike) -> float:
     """Return the p-value of wins (above a half) against losses (below it). Ties count for neither."""
     wins, losses = int((np.asarray(points) > 0.5).sum()), int((np.asarray(points) < 0.5).sum())
-    return min(1.0, 2 * float(special.bdtr(min(wins, losses), wins + losses, 0.5))) if wins + losses else 1.0
+    return float(stats.binomtest(wins, wins + losses).pvalue) if wins + losses else 1.0
 
 
 def corrected_rate(votes: ArrayLike, judged: ArrayLike, all_judged: ArrayLike) -> Difference:
-    """What the votes would be on all prompts, by prediction-powered inference. `p` is against a rate of a half.
+    """Estimate the votes on all prompts by prediction-powered inference, and test them against a half.
 
     `judged` are the judge's points where there are votes. They get the weight that the votes show them to deserve, and
     the variance has one more disagreement, so that a few agreements are not certain.
@@ -145,7 +145,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 def prompts_needed(difference: Difference, size: float, comparisons: int) -> int:
-    """How many more would show a true difference of `size` four times in five. Rounded, as it is rough."""
+    """Estimate roughly how many more prompts would show a true difference of `size` four times in five."""
     z = float(special.ndtri(1 - ALPHA / 2 / comparisons) + special.ndtri(_POWER))
     more = max(math.ceil((z * difference.deviation / size) ** 2) - difference.count, 5)
     return round(more, 2 - len(str(more)))

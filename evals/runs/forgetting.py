@@ -11,11 +11,10 @@ from scipy import special
 
 from evals.backends import OpenWeights
 from evals.datasets import BUILT_IN_SETS, ReadOptions, read_cases
-from evals.runs.evaluator import Recorder
-from evals.runs.writer import RunWriter
+from evals.runs.evaluator import Evaluator, Recorder
 from evals.scorers import Scoring
 from evals.store.folder import explained
-from evals.training.trainer_folder import progress_of
+from evals.store.trainer_folder import progress_of
 from evals.types.cases import digest
 from evals.types.outputs import Output
 from evals.types.progress import Progress
@@ -37,13 +36,9 @@ def with_step(eval_set: RunSet) -> RunSet:
 
 
 class Forgetting:
-    def __init__(self, run: RunWriter) -> None:
-        spec = run.plan.spec
-        if spec.ray or any(
-            spec.endpoint if eval_set.endpoint is None else eval_set.endpoint for eval_set in run.plan.sets
-        ):
-            raise RequestError("needs the model in this process, and not on a server or a cluster", "forgetting")
-        self._run, self._folder = run, run.context.folder
+    def __init__(self, evaluator: Evaluator, earlier: list[RunSet]) -> None:
+        self._evaluator, self._folder = evaluator, evaluator.context.folder
+        self._known = {eval_set.checkpoint.key: eval_set.checkpoint for eval_set in earlier if eval_set.checkpoint}
         self._cases = read_cases(BUILT_IN_SETS["general"], ReadOptions(), Limits()).cases
         self._base_key = ""
         self._base: dict[str, Any] = {}  # its prompts and replies as tokens, and its distributions on them
@@ -52,32 +47,32 @@ class Forgetting:
         """The base comes before the others. Weights that were measured before are not loaded."""
         info, is_base = eval_set.info, eval_set.name == BASE
         assert info
-        case_keys = [case.key for case in self._cases]
+        case_keys = [case.fingerprint for case in self._cases]
         weights = digest(info.revision, info.precision, info.adapters.get(eval_set.adapter), case_keys)
         if is_base:
             self._base_key, self._base = weights, self._stored_base(weights)
         key = digest(weights, self._base_key)
-        known = (other.checkpoint for other in (*self._run.sets.values(), *self._run.earlier.values()))
-        checkpoint = next((checkpoint for checkpoint in known if checkpoint and checkpoint.key == key), None)
+        checkpoint = self._known.get(key)
         if not checkpoint or (is_base and not self._base):
             greedy = {"adapter": eval_set.adapter, "temperature": 0}
             bare = RunSet(
                 name=eval_set.name, model=eval_set.model, endpoint=eval_set.endpoint, parameters=greedy, info=info
             )
             outputs = self._answer_general_set(bare)
-            backend = self._run.context.backends.open(eval_set)
+            backend = self._evaluator.context.backends.open(eval_set)
             assert isinstance(backend, OpenWeights)
             if is_base:
                 self._store_base(backend, greedy, outputs)
             drift = 0.0 if is_base else self._drift(backend, greedy)
             checkpoint = Checkpoint(key=key, general=[output.scores["contains"] for output in outputs], drift=drift)
+        self._known[key] = checkpoint
         return with_step(eval_set.model_copy(update={"checkpoint": checkpoint}))
 
     def _answer_general_set(self, bare: RunSet) -> list[Output]:
         scoring = Scoring.choose(["contains"], self._cases)
-        evaluator = replace(self._run.evaluator, scoring=scoring, repeats=1, keeps_token_ids=bare.name == BASE)
+        evaluator = replace(self._evaluator, scoring=scoring, repeats=1, keeps_token_ids=bare.name == BASE)
         progress = Progress(total=len(self._cases), unit=f"general prompts for {bare.name}")
-        outputs = evaluator.evaluate([bare], self._cases, Recorder(self._run.context, progress))
+        outputs = evaluator.evaluate([bare], self._cases, Recorder(evaluator.context, progress))
         if error := next((output.error for output in outputs if output.error), None):
             raise HandlerError(f"{bare.name} failed on the general set: {error}")
         by_case = {output.case_id: output for output in outputs}
@@ -120,6 +115,9 @@ class Forgetting:
 
 
 def _with_rest(logprobs: Any) -> Any:
-    """As probabilities, with one more column for all other tokens. float32 cannot tell a smaller rest from none."""
+    """Turn logprobs into probabilities, with a column for all other tokens.
+
+    float32 cannot tell a smaller rest from none.
+    """
     listed = np.exp(logprobs.astype(float).clip(min=-700))
     return np.column_stack([listed, (1 - listed.sum(-1)).clip(min=1e-6)])

@@ -23,11 +23,11 @@ def unstated_values(eval_set: RunSet, shared: dict[str, Any], backend: Backend) 
     if eval_set.replies:
         return {}
     if eval_set.origin.endpoint:
-        return {name: value for name, value in shared.items() if _takes(backend, {name: value})}
+        return {name: value for name, value in shared.items() if takes(backend, {name: value})}
     return {} if sampling_defaults(eval_set) == shared else shared
 
 
-def _takes(backend: Backend, parameters: dict[str, Any]) -> bool:
+def takes(backend: Backend, parameters: dict[str, Any]) -> bool:
     try:
         backend.check(parameters)
     except RequestError:

@@ -7,7 +7,7 @@ from typing import Any, Literal, NotRequired
 from typing_extensions import TypedDict  # pydantic takes the standard one only from Python 3.12
 
 from handler_core.errors import RequestError
-from handler_core.replies.reasoning import REASONING_FIELDS
+from handler_core.turns.reasoning import REASONING_FIELDS
 
 ROLES = ("system", "user", "assistant", "tool")
 

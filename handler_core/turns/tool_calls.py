@@ -5,8 +5,8 @@ import re
 from typing import Any
 
 from handler_core.errors import RequestError
-from handler_core.prompts.messages import ToolCall, parse_tool_call
-from handler_core.replies import reasoning
+from handler_core.turns import reasoning
+from handler_core.turns.messages import ToolCall, parse_tool_call
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 _TAGGED = re.compile(rf"{OPEN}(.*?)(?:{CLOSE}|\Z)", re.DOTALL)

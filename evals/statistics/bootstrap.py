@@ -10,8 +10,8 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import special
 
-from evals.analysis.statistics import ALPHA, Difference, Estimate, effective_count, t_quantile
 from evals.scorers.aggregates import COUNTS, Counts, Metric
+from evals.statistics.intervals import ALPHA, Difference, Estimate, effective_count, t_quantile
 
 _DRAWS = 2000
 _DRAWS_AT_ONCE = 250  # bounds the memory
@@ -19,7 +19,7 @@ _DRAWS_AT_ONCE = 250  # bounds the memory
 
 @dataclass(frozen=True)
 class RowCounts:
-    """One set's counts, from which its metric is made."""
+    """A set's counts by row, from which an aggregate metric is made."""
 
     metric: Metric
     rows: dict[str, Counts]  # by case

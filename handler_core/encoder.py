@@ -8,10 +8,10 @@ from handler_core.errors import RequestError
 from handler_core.models.vocabulary import Vocabulary, shared_length
 from handler_core.prompts import NO_TEMPLATE, Chat, Prompt
 from handler_core.prompts.chat_template import ChatTemplate, Variables
-from handler_core.prompts.messages import valid_text
-from handler_core.replies import reasoning, tool_calls
 from handler_core.replies.turn_format import TurnFormat
 from handler_core.settings import Limits
+from handler_core.turns import reasoning, tool_calls
+from handler_core.turns.messages import valid_text
 
 _TEMPLATE_GROWTH = 2  # a template may write a variable or a tool once for every message
 _INFILL_TOKENS = (

@@ -5,7 +5,7 @@ from itertools import combinations
 from pathlib import PurePath
 from typing import Literal, NamedTuple
 
-from evals.analysis.results import Results
+from evals.runs.stored import StoredRun
 from evals.types.outputs import Generated
 from evals.types.records import RunSet
 from evals.types.sets import MODEL_KEYS
@@ -61,18 +61,16 @@ def by_endings(pairs: Pairs) -> Diagnosis | None:
     return None
 
 
-def between_servers(results: Results) -> Iterator[tuple[str, str]]:
+def between_servers(run: StoredRun) -> Iterator[tuple[str, str]]:
     """A set's name and a diagnosis, for each pair of sets that differ in nothing but the server."""
-    for one, other in combinations(results.manifest.sets, 2):
+    for one, other in combinations(run.sets, 2):
         if one.origin.endpoint == other.origin.endpoint or _recipe(one) != _recipe(other) or one.replies:
             continue
         ours, served = (other, one) if one.origin.endpoint and not other.origin.endpoint else (one, other)
-        by_case = {
-            output.case_id: output for output in results.by_set[ours.name] if not (output.error or output.repeat)
-        }
+        by_case = {output.case_id: output for output in run.by_set[ours.name] if not (output.error or output.repeat)}
         pairs = [
             (by_case[output.case_id], output)
-            for output in results.by_set[served.name]
+            for output in run.by_set[served.name]
             if output.case_id in by_case and not (output.error or output.repeat)
         ]
         # Counts that differ by one number come from one tokenizer. Otherwise these may be two models.

@@ -6,34 +6,33 @@ from pathlib import Path
 from typing import Any, Literal
 
 from evals.analysis.mistakes import mistakes_of
-from evals.analysis.results import Results
 from evals.datasets.choices import reference_under
 from evals.datasets.layouts import NAMES
+from evals.runs.stored import StoredRun
 from evals.types.cases import Case
 from handler_core.errors import RequestError
 from handler_core.prompts import Chat
 from handler_core.prompts.fields import field_name
 from handler_core.prompts.recipe import Recipe, followed_by
-from handler_core.replies.tool_calls import calls_in_json
+from handler_core.turns.tool_calls import calls_in_json
 from handler_core.wording import counted
 
-Kind = Literal["corrected", "sft", "dpo"]
+DatasetKind = Literal["corrected", "sft", "dpo"]
 Row = dict[str, Any]
 
 
-def write_dataset(results: Results, kind: Kind, name: str, path: Path, score: str | None = None) -> list[str]:
-    """As JSON lines, with the prompts of the set `name`. Returns what its reader should know."""
-    reviews = results.folder.reviews()
-    cases = [case.reviewed(reviews.get(case.key)) for case in results.folder.all_cases()]
+def write_dataset(run: StoredRun, kind: DatasetKind, name: str, path: Path, score: str | None = None) -> list[str]:
+    """Write training rows as JSON lines, with the prompts of the set `name`, and return notes on them."""
+    cases = run.all_cases
     # A model that is trained on the task needs no examples before each row.
-    recipe = results.set_named(name).recipe.model_copy(update={"examples": []})
+    recipe = run.set_named(name).recipe.model_copy(update={"examples": []})
     if kind == "corrected":
-        rows, notes = _corrected(cases, results.manifest.mapping.reference)
+        rows, notes = _corrected(cases, run.manifest.mapping.reference)
     elif kind == "sft":
         rows = [_exchange(case, recipe, completion=reference_under(case, recipe)) for case in cases if case.references]
         notes = _left_out(len(cases) - len(rows), "row", "without a reference or a class")
     else:
-        rows, notes = _preferences(results, name, recipe, results.of_rows(results.score_named(score)))
+        rows, notes = _preferences(run, name, recipe, run.of_rows(run.score_named(score)))
     if not rows:
         raise RequestError(f"This run has no row with a reference{' and a wrong reply' if kind == 'dpo' else ''}.")
     lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
@@ -51,7 +50,7 @@ def _left_out(count: int, noun: str, reason: str) -> list[str]:
 
 
 def _corrected(cases: list[Case], fields: list[str]) -> tuple[list[Row], list[str]]:
-    """In the file's own columns, if one of them holds each reference as it is. Otherwise as `cases` prints them."""
+    """Return the corrected rows, in the file's own columns if one of them holds each reference as it is."""
     field = fields[0] if len(fields) == 1 else ""
 
     def is_in_column(case: Case) -> bool:
@@ -74,7 +73,7 @@ def _corrected(cases: list[Case], fields: list[str]) -> tuple[list[Row], list[st
 
 
 def _as_cell(references: list[str], old: Any) -> Any:
-    """Of the old cell's type where that can hold it, since a dataset's column has one."""
+    """Convert references to the old cell's type where it can hold them, since a dataset's column has one type."""
     if isinstance(old, list) or len(references) > 1:
         return references
     with suppress(ValueError):
@@ -83,24 +82,24 @@ def _as_cell(references: list[str], old: Any) -> Any:
     return references[0]
 
 
-def _preferences(results: Results, name: str, recipe: Recipe, score: str) -> tuple[list[Row], list[str]]:
-    mistakes = mistakes_of(results, name, score)
+def _preferences(run: StoredRun, name: str, recipe: Recipe, score: str) -> tuple[list[Row], list[str]]:
+    mistakes = mistakes_of(run, name, score)
     usable = [
         (output.case_id, text)
         for output in mistakes
         if not output.error and score not in output.unclear and len(output.turns) == 1
-        if results.cases[output.case_id].references and (text := output.turns[0].text.strip())
+        if run.cases[output.case_id].references and (text := output.turns[0].text.strip())
     ]
     rows = [
-        _exchange(results.cases[id], recipe, chosen=reference_under(results.cases[id], recipe), rejected=text)
+        _exchange(run.cases[id], recipe, chosen=reference_under(run.cases[id], recipe), rejected=text)
         for id, text in dict.fromkeys(usable)
     ]
-    note = f"The rejected replies are wrong by {score}, on the {counted(len(results.asked), 'row')} with a reply."
+    note = f"The rejected replies are wrong by {score}, on the {counted(len(run.asked), 'row')} with a reply."
     return rows, [note, *_left_out(len(mistakes) - len(usable), "failure", "without one clear reply and a reference")]
 
 
 def _exchange(case: Case, recipe: Recipe, **answers: str) -> Row:
-    """In TRL's prompt-completion and preference forms."""
+    """Build a row in TRL's prompt-completion or preference form."""
     prompt, prefill = case.to_send(recipe), case.under(recipe).prefill
     if not isinstance(prompt, Chat):
         endings = {

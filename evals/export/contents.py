@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from evals.analysis.results import Results
 from evals.export.layout import is_assembled, shared_template
 from evals.runs.constraints import constraint_for_row
+from evals.runs.stored import StoredRun
 from evals.runs.tasks import parameters_of
 from evals.types.cases import Case
 from evals.types.records import RunSet
@@ -24,12 +24,12 @@ class ExportSpec:
     chosen: RunSet
     cases: list[Case] = field(default_factory=list)  # what all of them share is shipped too
     with_weights: bool = True  # whether an adapter in a folder may be copied; a visitor gets no weights
-    results: Results | None = None  # of the run that it was evaluated in
+    run: StoredRun | None = None  # of the run that it was evaluated in
     abstain_below: float | None = None
 
     @classmethod
-    def of(cls, results: Results, name: str | None) -> "ExportSpec":
-        return cls(results.set_named(name), [*results.cases.values()], results=results)
+    def of(cls, run: StoredRun, name: str | None) -> "ExportSpec":
+        return cls(run.set_named(name), [*run.cases.values()], run=run)
 
     def __post_init__(self) -> None:
         if self.chosen.replies:
@@ -48,7 +48,7 @@ class ExportSpec:
 
     @property
     def hub_revision(self) -> str | None:
-        """None for a local folder."""
+        """Return the model's revision on the Hub, or None for a local folder."""
         return None if self.model.revision.startswith(LOCAL) else self.model.revision
 
     @property
@@ -68,7 +68,7 @@ class ExportSpec:
     @cached_property
     def parameters(self) -> dict[str, Any]:
         """Neutral values are stated too, so that no default of the model or of transformers can take their place."""
-        chosen, outputs = self.chosen, self.results.by_set[self.chosen.name] if self.results else []
+        chosen, outputs = self.chosen, self.run.by_set[self.chosen.name] if self.run else []
         room = {"max_new_tokens": max(rooms)} if (rooms := [output.room for output in outputs if output.room]) else {}
         params = resolve(
             self.model.defaults, chosen.unstated, room, self.shared_parameters, chosen.parameters, chosen.constraint
@@ -89,7 +89,7 @@ class ExportSpec:
 
     @cached_property
     def mode(self) -> Mode:
-        """How a string is sent. Where rows differ it is raw text, since the others can come as conversations."""
+        """Decide how a string is sent. Where rows differ it is raw text, since others can come as conversations."""
         if not self.cases and not self.chosen.recipe.mode:
             is_chat = self.chosen.system or self.chosen.origin.profile.get("string_input") == "user"
             return "chat" if is_chat else "raw"
@@ -152,7 +152,7 @@ class ExportSpec:
         return profile
 
     def inputs_of(self, case: Case) -> Any:
-        """What a client sends for this row: only what the export cannot know."""
+        """Return what a client sends for this row: only what the export cannot know."""
         chat, recipe = case.input.chat, self.recipe
         turns = [message for message in chat.messages if message["role"] != "system"]
         is_lone = (

@@ -13,6 +13,7 @@ from typing import Any
 
 from handler_core.models.adapter_files import AdapterFiles, is_adapter, read_config
 from handler_core.models.shards import merge_advice
+from handler_core.params import BASE
 from handler_core.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -59,7 +60,7 @@ class Training:
 
     @property
     def base(self) -> str | None:
-        """As the adapter's config, the model's config or the trainer's model card names it."""
+        """Find the base model in the adapter's config, the model's config or the trainer's model card."""
         if is_adapter(self.last):
             return read_config(self.last).get("base_model_name_or_path")
         with suppress(OSError, ValueError, AttributeError):
@@ -72,7 +73,7 @@ class Training:
 
 
 def with_checkpoints(settings: Settings) -> Settings:
-    """For a model that is a training folder: its last model, with every checkpoint on offer as an adapter."""
+    """Turn a training folder into its last model, with every checkpoint on offer as an adapter."""
     folder = Path(settings.model)
     training = Training.read(folder)
     if not training.checkpoints:
@@ -88,7 +89,7 @@ def with_checkpoints(settings: Settings) -> Settings:
 
 
 def checkpoint_names(adapters: Iterable[str]) -> list[str]:
-    """Of the adapters that `with_checkpoints` has added."""
+    """Pick the adapters that `with_checkpoints` has added."""
     return [name for name in adapters if name == FINAL or _step_in_name(Path(name)) is not None]
 
 
@@ -124,3 +125,7 @@ def _has_model(folder: Path) -> bool:
 def _have_equal_weights(one: Path, other: Path) -> bool:
     names = [file.name for file in _weights(one)]
     return filecmp.cmpfiles(one, other, names, shallow=False)[0] == names
+
+
+def adapter_sets(names: list[str]) -> dict[str, dict[str, Any]]:
+    return {name: {"adapter": name} for name in [BASE, *names]}

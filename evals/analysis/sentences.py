@@ -1,0 +1,86 @@
+"""Words a recommendation. Nothing is decided here."""
+
+from collections.abc import Iterator
+
+from evals.analysis.recommendation import Recommendation
+from evals.analysis.verdicts import sample_size
+from evals.statistics.intervals import ALPHA
+from handler_core.wording import counted, list_names
+
+_SURE = f"with {1 - ALPHA:.0%} confidence"
+_CLAIMS = {
+    "unfinished": "Nothing to recommend yet: the run is not finished, and the order of the sets may still change.",
+    "unscored": "Nothing to recommend: no prompt is scored in every set.",
+    "unasked": "Nothing to recommend yet: the prompt never asks for a class.",
+    "unlearned": "Ship none of these yet: {leader} scores best by {score}, but it has not learned the task.",
+    "all_wrong": "Ship none of these yet: all sets are the same, and wrote the very same outputs ({figure}).",
+    "only_set": "{leader} is the only set{with_a_score}: {figure}.",
+    "same": "Ship any: all sets are the same, and wrote the very same outputs ({figure}).",
+    "cut_off": "No set is shown to be the best: {leader} scores highest ({figure}), but",
+    "no_best": "No set is shown to be the best. If you must choose now, take {leader} ({figure}).",
+    "none_better": "No set is shown to be better than another. If you must choose now, take {leader} ({figure}).",
+    "better": "Ship {leader} ({figure}): it is better than {losers}, {sure}.",
+    "doubted": "{leader} scores higher than {losers} ({figure}), but {doubts}.",
+    "overlap": "{leader} leads in word overlap ({figure}), ahead of {losers}. Its meaning is not checked.",
+}
+_CLAIMS_BY_VOTES = {
+    "better": "Ship {leader}: by {votes}, it is better than {losers}, {sure}.",
+    "level": "The sets are level by {votes}.",
+    "none_better": "No set is shown to be better than another. "
+    "If you must choose now, take {leader}, which leads by {votes}.",
+}
+_VOTES = {"votes": "your blind votes", "checked_judge": "the judge, corrected by your votes"}
+_DOUBTS = {
+    "weak_scorer": "the score may not measure what you want",
+    "regression": "it has lost a class, a slice or a check",
+    "failures": "it failed on prompts that its score leaves out",
+    "unreadable": "unclear replies could change that",
+}
+_FAULTS = {"collapse": "has collapsed", "gone": "is not saved", "overfit": "has overfitted"}
+_ENDINGS = {
+    "equal": "The sets that were left are equal within {margin:g}.",
+    "prompts": "The prompts ran out before more could be told.",
+    "budget": "The budget ran out before more could be told.",
+    "rescored": "The run stopped by another score. To decide by this one, run it again until it is sure.",
+}
+
+
+def sentence_of(decided: Recommendation) -> str:
+    claim: str = decided.outcome
+    if claim == "better":
+        claim = "overlap" if decided.evidence == "overlap" else "doubted" if decided.doubts else claim
+    first = (_CLAIMS | (_CLAIMS_BY_VOTES if decided.evidence in _VOTES else {}))[claim].format(
+        leader=decided.leader,
+        score=decided.score,
+        figure=f"{decided.score} {decided.mean:.3f}",
+        losers=list_names(decided.beaten),
+        sure=_SURE,
+        votes=_VOTES.get(decided.evidence),
+        doubts=", and ".join(_DOUBTS[kind] for kind in decided.doubts),
+        with_a_score=" with a score" if decided.unscored else "",
+    )
+    return first if decided.outcome in ("unfinished", "only_set") else " ".join([first, *_qualifications(decided)])
+
+
+def _qualifications(decided: Recommendation) -> Iterator[str]:
+    if decided.sample and decided.sample.clusters < decided.sample.count:
+        yield f"That rests on {sample_size(decided.sample)}."
+    yield from decided.limits
+    if decided.beaten and decided.close:
+        yield f"{list_names(decided.close)} may be as good."
+    if decided.unscored and decided.evidence in _VOTES:
+        yield f"Too few votes cover {list_names(decided.unscored)}."
+    if saving := decided.saving:
+        shares = " and ".join(f"{share:.0%} of its {kind}" for kind, share in saving.shares.items())
+        within = f"within {saving.margin:g} of {decided.leader}"
+        yield f"{saving.set} is good enough: it is shown to be {within}, at {shares}."
+    if decided.shared_prompts and any(note.kind == "failures" for note in decided.findings):
+        yield f"The sets are ranked on the {counted(decided.shared_prompts, 'prompt')} on which none failed."
+    if decided.passed_over:
+        yield f"{decided.passed_over[0]} scores as well or better, but {_FAULTS[decided.passed_over[1]]}."
+    elif decided.is_gone:
+        yield "Its weights are not saved on this machine."
+    if (sequential := decided.sequential) and sequential.ending in _ENDINGS:
+        yield _ENDINGS[sequential.ending].format(margin=sequential.margin)
+    if decided.evidence == "faults" and decided.shared_prompts:
+        yield "This counts only faults. For quality, add references, votes or a judge."

@@ -1,0 +1,1 @@
+"""Intervals, tests and stopping rules. They know scores and clusters, and nothing of runs."""
