@@ -1,16 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# A worker with one thread on each core: most tests wait on Python, not on arithmetic.
+# In the files' own order, the long ones come early, so that the workers end together.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n logical --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 TEST_REQUIREMENTS := $(addprefix requirements/,dev.txt ray.txt 4bit.txt datasets.txt)
 
-.PHONY: run test check docs benchmark gpu-check arm-check
+.PHONY: run quick test check docs benchmark gpu-check arm-check
 
 run: .venv/installed
 	$(BIN)/python app.py $(ARGS)
 
-# A worker with one thread on each core: most tests wait on Python, not on arithmetic.
-# In the files' own order, the long ones come early, so that the workers end together.
+quick: .venv/installed-dev
+	HF_HUB_OFFLINE=1 $(PYTEST) --ignore tests/app --ignore tests/deploy -m "not slow" $(ARGS)
+
 test: .venv/installed-dev .venv-container/installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n logical --maxprocesses 8 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) $(ARGS)
 
 check: .venv/installed-dev
 	$(BIN)/ruff check .

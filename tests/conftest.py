@@ -20,6 +20,7 @@ for variable in [name for name in os.environ if name.startswith("HANDLER_") or n
     del os.environ[variable]
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 
+_REAL_MODELS = {"smol", "gpt2"}
 _DEV_EXTRA = ("playwright", "openai", "spaces", "build")
 _MISSING = [] if os.environ.get("REQUIRE_ALL_TESTS") else [name for name in _DEV_EXTRA if not find_spec(name)]
 collect_ignore = ["app", "deploy"] if _MISSING else []
@@ -41,6 +42,11 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.line("SKIPPED tests/app and tests/deploy: pip install -r requirements/dev.txt")
 
 
+def pytest_itemcollected(item):
+    if _REAL_MODELS & set(item.fixturenames):
+        item.add_marker("slow")
+
+
 def pytest_collection_finish():
     gc.freeze()  # as the app does, so that no collection walks the libraries
 
@@ -48,7 +54,7 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
-    if models.DEVICE and (item.get_closest_marker("cpu") or {"smol", "gpt2"} & set(item.fixturenames)):
+    if models.DEVICE and (item.get_closest_marker("cpu") or _REAL_MODELS & set(item.fixturenames)):
         pytest.skip("would run on the CPU")
 
 

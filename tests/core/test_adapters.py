@@ -36,6 +36,7 @@ def ours(core, **parameters):
     return reply(core, PROMPT, max_new_tokens=16, **parameters).ids
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"lean_layers": False}, {"kernels": False}, {"runner": "solo"}], ids=str)
 def test_adapters_in_flight_together_equal_peft_alone(tiny_dir, adapter_dirs, settings):
     """One prompt, so a leak through the cache would show as well as one through the weights."""
@@ -53,6 +54,7 @@ def test_adapters_in_flight_together_equal_peft_alone(tiny_dir, adapter_dirs, se
     assert ("lean_layers" in core.engine.runner_choice.fast_paths) == (settings.keys() <= {"kernels"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config",
     [
@@ -71,6 +73,7 @@ def test_richer_adapters_work_beside_a_plain_one(tiny_dir, adapter_dirs, tmp_pat
         assert ours(core, adapter=name) == pefts(tiny_dir, adapters.get(name))
 
 
+@pytest.mark.slow
 def test_new_weights_under_an_old_name_are_a_new_identity(tiny_dir, tmp_path):
     """A cache that is keyed on the name would serve the old weights' state."""
     before = serve(tiny_dir, adapters={"draft": save_adapter(tmp_path, tiny_dir, 1)})

@@ -1,12 +1,14 @@
 import time
 
 import httpx
+import pytest
 
 from benchmarks.peers import Server
 from benchmarks.workloads import BenchmarkRequest, Workload
 from tests.helpers import served
 
 
+@pytest.mark.slow
 def test_a_ping_is_not_a_servers_first_token(core, monkeypatch):
     def events():
         yield b":\n\n"

@@ -23,6 +23,7 @@ def samples(core, n=12, seed=0, **parameters):
     return core.generate([core.prepare("a", {"temperature": 1, "n": n, "seed": seed} | parameters)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runner", ["auto", "solo"])
 def test_even_a_random_model_follows_each_constraint(runner):
     core, pattern, choices = tiny_core(runner=runner), r"[1-8]x[12] \([0-9],[0-9]\)\n", ["a.b", 'say "hi"', "鬱", "a"]

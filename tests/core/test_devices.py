@@ -16,6 +16,7 @@ from tests.helpers import ROOT
 from tests.models import tiny_core, tiny_model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["exactness", "sampling", "constraints", "lifecycle"])
 def test_the_engines_tests_pass_on_a_stand_in_device(name):
     command = [sys.executable, "-m", "pytest", "-q", "-x", "--stand-in-device", f"tests/core/test_{name}.py"]
@@ -23,6 +24,7 @@ def test_the_engines_tests_pass_on_a_stand_in_device(name):
     assert done.returncode == 0, done.stdout[-4000:]
 
 
+@pytest.mark.slow
 def test_the_stand_in_refuses_what_cuda_refuses():
     script = """
 import pytest, torch

@@ -26,6 +26,7 @@ def with_clock(core, monkeypatch):
     return now
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "temperature"), list(itertools.product([0, 1], [0, 0.9])))
 def test_a_good_draft_saves_time_and_a_bad_one_costs_little(tmp_path, tiny_dir, monkeypatch, seed, temperature):
     core = Core(Settings(model=tiny_dir, draft=save_tiny(tmp_path, seed=seed)))

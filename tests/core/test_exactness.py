@@ -28,6 +28,7 @@ PROMPTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", [pytest.param(True, marks=pytest.mark.cpu), False])
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_architecture(name, kernels):
@@ -58,6 +59,7 @@ def is_in_use(switch, core):
     return switch in core.engine.runner_choice.fast_paths
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("switch", SWITCHES)
 def test_each_fast_path_can_be_turned_off(switch):
     core = tiny_core(**{switch: False})
@@ -66,6 +68,7 @@ def test_each_fast_path_can_be_turned_off(switch):
     assert_exact(core, tiny_model(), PROMPTS)
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 def test_one_row_in_bfloat16_is_as_near_to_float32_as_transformers_own():
     model, tokenizer = reference_model(SMOL)
@@ -114,6 +117,7 @@ def test_hybrids_run_in_lockstep_and_a_prompts_sets_share_its_prefill(name):
     assert together == [each.ids for each in solo.generate(requests)]
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 @pytest.mark.parametrize(("fixture", "name"), [("smol", SMOL), ("gpt2", GPT2)])
 def test_real_models_with_mixed_lengths(request, fixture, name):
@@ -137,6 +141,7 @@ def test_only_the_matching_prefix_is_reused(core):
         assert (ours.ids, ours.finish.cached_tokens) == (generate(model, ids, 8), cached)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_random_arrivals_and_cancels_in_a_small_pool(seed):
     rng = random.Random(seed)

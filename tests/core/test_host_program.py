@@ -31,6 +31,7 @@ def host_state():
     return generators, torch.get_default_dtype(), torch.get_num_threads(), torch.is_grad_enabled()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", [{}, {"use_dora": True}, {"target_modules": ["embed_tokens", "q_proj"]}], ids=str)
 def test_loading_and_sampling_leave_the_hosts_state_alone(tiny_dir, tmp_path, config):
     adapter = save_adapter(tmp_path, tiny_dir, 1, **config)
@@ -39,6 +40,7 @@ def test_loading_and_sampling_leave_the_hosts_state_alone(tiny_dir, tmp_path, co
     assert host_state() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "gpt2", "mamba"])
 def test_models_that_load_disturb_neither_each_other_nor_one_that_serves(bfloat16_dir, tmp_path, name):
     serving, over = EndpointHandler(save_tiny(tmp_path, name)), threading.Event()
@@ -57,6 +59,7 @@ def test_models_that_load_disturb_neither_each_other_nor_one_that_serves(bfloat1
     assert replies.result() and all(reply == expected for reply in replies.result())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2"])
 def test_the_hosts_default_dtype_changes_nothing(tmp_path, name, dtype):
@@ -69,6 +72,7 @@ def test_the_hosts_default_dtype_changes_nothing(tmp_path, name, dtype):
         torch.set_default_dtype(torch.float32)
 
 
+@pytest.mark.slow
 def test_seeds_of_generate_repeat_beside_another_handler(tiny_dir):
     handlers = [EndpointHandler(tiny_dir) for _ in range(2)]
     expected = handlers[0](SAMPLED)
@@ -107,6 +111,7 @@ for child in (own_work, inherited, new):
 """
 
 
+@pytest.mark.slow
 def test_a_forked_child_lives_and_works_or_is_told_why_not(tiny_dir, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     done = subprocess.run([sys.executable, "-c", FORKS, tiny_dir], cwd=ROOT, capture_output=True, text=True)

@@ -110,6 +110,7 @@ def test_attention_is_torchs_and_has_the_same_bits_for_a_token_alone(size, windo
     assert torch.equal(together[::7], attended([(slots, 1) for slots in lone[::7]]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["granite", "granite4", "gemma2", "gemma3", "phi3", "olmo2"])
 def test_each_family_gets_the_fused_pass_also_under_an_adapter(tmp_path, name):
     partly = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}}
@@ -157,6 +158,7 @@ def logits_of(core, run):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "precision"),
     [
@@ -220,10 +222,12 @@ def fast_paths_in(script, **variables):
     return done.stdout.split()
 
 
+@pytest.mark.slow
 def test_without_numba_torchs_path_is_exact():
     assert fast_paths_in("import sys; sys.modules['numba'] = None" + CHECK) == ["lean_layers"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif("avx2" not in numba.core.codegen.get_host_cpu_features(), reason="needs an x86 CPU")
 def test_avx2_is_exact_for_a_user_who_cannot_cache(tmp_path):
     """A file stands where the cache's folder would go, which stops root too."""
@@ -261,6 +265,7 @@ def test_a_cached_kernel_is_found_again_and_a_broken_cache_costs_only_time(tmp_p
     assert not is_found() and not list(file.parent.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "config", "dtype"),
     [

@@ -137,6 +137,7 @@ def test_an_exception_in_a_grammar_fails_its_request_alone(core, monkeypatch, me
     assert_healthy(core)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runner", ["auto", "solo"])
 def test_a_chat_goes_before_an_eval_that_fills_every_seat(runner):
     core = tiny_core(batch_size=4, runner=runner)

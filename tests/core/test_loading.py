@@ -83,6 +83,7 @@ def test_settings_come_from_the_environment(monkeypatch):
         Settings.read(adapters=["org/a"])
 
 
+@pytest.mark.slow
 def test_the_core_imports_no_web_framework():
     check = (
         "import sys; from handler_core import EndpointHandler; "

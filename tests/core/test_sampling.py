@@ -70,6 +70,7 @@ def test_top_k_keeps_ties_however_many():
     assert torch.allclose(our_distribution(logits, {"top_k": 5}), their_distribution(logits, {"top_k": 5}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
@@ -108,6 +109,7 @@ def test_presence_and_frequency_follow_openais_formula(core):
     assert reply(core, PROMPT, **ours).ids != expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parameters", [{"temperature": 0.5}, {"top_p": 0.6}, FILTERED[-1]], ids=str)
 def test_sampled_frequencies_fit_the_filtered_distribution(parameters):
     core = tiny_core(max_queue=5000)

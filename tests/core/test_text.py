@@ -65,6 +65,7 @@ def test_the_stream_is_the_text_up_to_the_first_complete_stop(smol, text, stops)
     assert chunks[-1].finish.reason == ("stop" if ends else "length")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fixture", ["smol", "core", "sentencepiece"])
 def test_no_partial_character_is_sent_wherever_the_reply_is_cut(request, fixture):
     """Decoding token by token would give replacement characters."""

@@ -40,6 +40,7 @@ def grow(model):
     model.resize_token_embeddings(VOCABULARY + 2, mean_resizing=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize(
     "config",
@@ -115,6 +116,7 @@ def multimodal(kind):
     return hf.AutoModelForImageTextToText.from_config(config).eval()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["mistral3", "gemma3", "qwen3_5"])
 def test_a_multimodal_checkpoint_and_its_adapter_load_for_text(tmp_path, kind):
     multimodal(kind).save_pretrained(base := tmp_path / "base")

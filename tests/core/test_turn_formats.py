@@ -88,6 +88,7 @@ def read_back(core, message, tools=(), **variables):
     return Parts(parts.reasoning.strip(), parts.content.strip(), parts.calls), whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_turn_is_read_back_and_scored_as_the_template_renders_it(name):
     core = core_for(name)

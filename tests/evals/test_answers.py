@@ -38,6 +38,7 @@ def asked(reference):
 REPLIES = [*map(json.loads, Path(__file__).with_name("replies.jsonl").read_text(encoding="utf-8").splitlines())]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [case for case in REPLIES if "score" in case], ids=lambda case: case["reply"])
 def test_a_reply_against_its_reference(case):
     output = scored(asked(case["answer"]), case["reply"], case["scorer"])
@@ -62,6 +63,7 @@ def test_the_option_or_class_that_a_reply_means(case):
         assert bool(output.unclear) == (case["means"] is None)
 
 
+@pytest.mark.slow
 @needs_promptsets
 def test_gsm8ks_own_solutions_are_right_also_in_the_form_of_openais_samples():
     plan = plan_for(str(PROMPTSETS / "gsm8k_full.jsonl"))
@@ -244,6 +246,7 @@ def test_an_assertion_that_we_cannot_check_is_an_error(check, cause):
         plan_for([{"question": "?"} | check])
 
 
+@pytest.mark.slow
 def test_mathematics_that_hangs_costs_one_score_and_works_on_any_thread(monkeypatch):
     found = []
     with monkeypatch.context() as patch:

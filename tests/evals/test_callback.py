@@ -82,6 +82,7 @@ def draws(reply, row):
     return random.random() * 0 + torch.rand(1).item() * 0 + len(reply) / 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["lora", "full", "4bit", "head"])
 def test_the_training_does_not_notice_and_its_checkpoints_need_no_more_work(tmp_path, base, kind, monkeypatch):
     weights = []
@@ -110,6 +111,7 @@ def test_the_training_does_not_notice_and_its_checkpoints_need_no_more_work(tmp_
     assert done.exit_code == 0, done.output
 
 
+@pytest.mark.slow
 def test_the_score_stops_a_training_picks_its_best_and_reaches_a_tracker(tmp_path, base, capsys):
     values = iter([0.1] * 8 + [0.9] * 8 + [0.2] * 99)
     callback = evals.EvalCallback(ROWS, common=COMMON, scorers=lambda reply, row: next(values), out=tmp_path / "run")
@@ -150,6 +152,7 @@ def test_a_later_failure_does_not_end_the_training(tmp_path, base, monkeypatch, 
     assert trainer.state.global_step == 6 and capsys.readouterr().out.count("the training goes on") == 3
 
 
+@pytest.mark.slow
 def test_a_resumed_training_goes_on_and_a_deleted_checkpoint_is_not_recommended(tmp_path, base):
     def train(steps, **options):
         callback = evals.EvalCallback(ROWS, common=COMMON, scorers=lambda reply, row: 1, out=tmp_path / "run")
@@ -170,6 +173,7 @@ def test_a_resumed_training_goes_on_and_a_deleted_checkpoint_is_not_recommended(
     assert list(train(2).summary.index) == ["base", "checkpoint-2"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "said"),
     [
@@ -192,6 +196,7 @@ def test_a_batch_is_compared_with_what_we_send(tmp_path, base, capsys, change, s
     assert said in printed if said else "training" not in printed.split("base:")[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["lora", "full"])
 def test_a_model_in_a_notebook_is_left_as_it_was_and_never_answers_with_older_weights(tmp_path, base, kind):
     def stop(reply, row):
@@ -228,6 +233,7 @@ def test_a_model_that_was_trained_before_is_not_taken_for_its_source(tmp_path, b
         cli("export", tmp_path / "evals", "--set", "base", "--out", tmp_path / "ship")
 
 
+@pytest.mark.slow
 def test_two_processes_both_get_the_metric(tmp_path, base):
     script = f"""
 import json, os, evals
@@ -247,6 +253,7 @@ open({str(tmp_path)!r} + "/rank" + os.environ["RANK"], "w").write(json.dumps(sco
     assert first == second and list(first) == ["0", "2", "4"]
 
 
+@pytest.mark.slow
 def test_a_second_training_keeps_the_first_ones_run_and_each_resumes_its_own(tmp_path, base):
     def train(name, steps, rate, **options):
         callback = evals.EvalCallback(ROWS, common=COMMON, out=tmp_path / "run")

@@ -49,6 +49,7 @@ def their_drift(base, tuned):
     return sum(terms) / len(terms)
 
 
+@pytest.mark.slow
 def test_adapters_are_measured_as_peft_runs_them_and_only_new_ones_again(tiny_dir, tmp_path, command):
     folders = [checkpoint(tmp_path, step, lambda at, step=step: save_adapter(at, tiny_dir, step)) for step in (2, 10)]
     assert cli(*command).exit_code == 0
@@ -78,6 +79,7 @@ def test_adapters_are_measured_as_peft_runs_them_and_only_new_ones_again(tiny_di
     assert {"checkpoint-10", "checkpoint-20"} <= {*core.info.adapters}
 
 
+@pytest.mark.slow
 def test_full_models_load_in_turn_and_one_that_is_known_does_not(tiny_dir, tmp_path, command):
     for step in (1, 2):
         checkpoint(tmp_path, step, lambda at, step=step: save_tiny(at, seed=step))

@@ -29,6 +29,7 @@ def passing(path, count, names=("old", "new"), **right):
     ).path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("count", "old", "new", "flags", "code"),
     [

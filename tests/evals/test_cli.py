@@ -28,6 +28,7 @@ def process(*arguments):
     return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
 def test_a_killed_run_resumes_to_the_results_of_an_unbroken_one(tiny_dir, tmp_path, monkeypatch, ending):
     monkeypatch.setenv("HANDLER_BATCH_SIZE", "2")
@@ -51,6 +52,7 @@ def test_a_killed_run_resumes_to_the_results_of_an_unbroken_one(tiny_dir, tmp_pa
     assert texts(results.parent) == texts(tmp_path / "whole") and len(results.read_text().splitlines()) == 80
 
 
+@pytest.mark.slow
 def test_cases_prints_a_line_each_and_a_bad_row_ends_a_run_before_the_model_loads(tmp_path):
     file = write_rows(tmp_path / "p.jsonl", [{"question": "a", "answer": 1}, {"name": "b"}])
     assert json.loads(cli("cases", file, "--skip-bad-rows").stdout) == {
@@ -103,6 +105,7 @@ def test_common_values_add_up(tiny_dir, tmp_path):
     assert RunFolder(tmp_path).manifest().sets[0].parameters == {"temperature": 0, "max_new_tokens": 2}
 
 
+@pytest.mark.slow
 def test_a_run_without_a_terminal_prints_each_line_once_and_names_the_command_as_it_was_typed(tiny_dir, tmp_path):
     file = write_rows(tmp_path / "p.jsonl", [{"question": "q", "answer": "a"}])
     printed = "".join(process("run", file, "--model", tiny_dir, "--out", tmp_path / "run").communicate())

@@ -25,6 +25,7 @@ def summary_of(rows, **options):
     return evals.evaluate(rows, SETS, scorers="exact", progress=False, **options).to_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("row", "options", "clusters"),
     [
@@ -94,6 +95,7 @@ def test_three_wins_pasted_ten_times_ship_nothing(tmp_path, score):
     assert evals.evaluate(rows * 10, SETS, until_sure=True, progress=False).to_dict()["recommended"] is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("different", "is_certified"), [(6, False), (60, True)])
 def test_a_threshold_needs_different_rows(tmp_path, different, is_certified):
     rows = [{"question": f"q{n % different}", "answer": f"q{n % different}"} for n in range(60)]
@@ -103,6 +105,7 @@ def test_a_threshold_needs_different_rows(tmp_path, different, is_certified):
     assert (found["threshold"] is not None) == is_certified
 
 
+@pytest.mark.slow
 def test_a_search_keeps_a_passage_on_one_side_and_its_rows_count_toward_no_promise(tmp_path):
     rows = [{"context": f"doc {n // 2}", "question": f"q{n}", "answer": f"q{n}"} for n in range(80)]
     with mock_server(lambda body: completion(question_of(body).split()[-1], logprob=-0.01)) as server:

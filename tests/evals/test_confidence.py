@@ -52,6 +52,7 @@ def test_reasoning_does_not_count(core):
     assert core.confidence(found, "a") == pytest.approx(math.exp(-len(core.vocabulary.encode("ok</s>"))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [100, 400, 2000])
 @pytest.mark.parametrize(("best", "slope"), [(0.949, 0), (1, 0.2), (0.97, 0.1)])
 def test_the_promised_accuracy_fails_at_most_5_times_in_100(rows, best, slope):

@@ -59,6 +59,7 @@ def eliminate(scores):
     return left, used / prompts / len(scores)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sets", "studies"), [(2, 600), (9, 60)])
 def test_among_equal_sets_looking_again_and_again_rarely_finds_a_winner(sets, studies):
     generator = np.random.default_rng(0)
@@ -66,12 +67,14 @@ def test_among_equal_sets_looking_again_and_again_rarely_finds_a_winner(sets, st
     assert winners <= 0.05 * studies
 
 
+@pytest.mark.slow
 def test_a_clear_winner_among_nine_takes_a_quarter_of_the_grid():
     generator = np.random.default_rng(1)
     studies = [eliminate(drawn(generator, [0] * 8 + [0.2], 1000)) for _ in range(100)]
     assert sum(left == ["8"] for left, _ in studies) >= 95 and np.mean([used for _, used in studies]) <= 0.25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sets", "studies"), [(2, 1500), (9, 150)])
 def test_picking_the_best_of_equal_sets_does_not_inflate_the_claim(sets, studies):
     generator, claims = np.random.default_rng(2), 0
@@ -115,6 +118,7 @@ def numbered(count):
     return [Case(id=str(n), messages=user(f"q{n}"), references=[f"answer {n}"]) for n in range(count)]
 
 
+@pytest.mark.slow
 def test_until_sure_finds_the_winner_of_a_sorted_file_and_resumes(tmp_path):
     whole = Scripted(by_difficulty)
     results = StoredRun(run_into(tmp_path / "whole", whole, numbered(1000), *NINE, until_sure=True))
@@ -236,6 +240,7 @@ def test_rows_without_a_reference_are_said_to_be_unscored(tmp_path):
     assert any("1 of 4 prompts count in no mean of exact" in each and "case open" in each for each in notes_of(results))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rivals", [0, 1, 4])
 @pytest.mark.parametrize(("wins", "losses"), [(7, 1), (1, 7), (8, 1), (9, 1), (11, 1), (1, 9), (14, 1), (6, 0)])
 def test_the_verdicts_and_the_recommendation_tell_one_story(tmp_path, wins, losses, rivals):

@@ -41,6 +41,7 @@ def stand_in(answer):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_our_own_server_gives_what_the_local_model_gives_by_both_apis(tmp_path, monkeypatch):
     cases = [
         Case(id="raw", prompt="the red"),

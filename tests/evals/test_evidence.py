@@ -38,6 +38,7 @@ def test_a_clean_win_is_one_line(tmp_path):
     assert found["recommendation"].startswith("Ship new") and not found["findings"]
 
 
+@pytest.mark.slow
 def test_a_lost_class_is_said_and_macro_f1_can_decide(tmp_path):
     rows = fraud_rows()
     found = compared(tmp_path, rows)
@@ -161,6 +162,7 @@ def test_unclear_replies_cannot_flip_the_verdict_and_a_judge_reads_only_those(tm
     assert sum("Which answer" in task.prompt.messages[0]["content"] for task in found["asked"]) == 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scorer", ["label", "contains"])
 def test_equal_honest_sets_seldom_raise_a_doubt(tmp_path, scorer):
     rows = [
@@ -187,6 +189,7 @@ def test_json_fields_report_lists_in_any_order_and_fields_that_were_made_up(tmp_
     assert "made up: iban" in evals.load_run(tmp_path).outputs["reason"][0]
 
 
+@pytest.mark.slow
 def test_meaning_and_grounded_with_a_real_model(tmp_path):
     filler = "The weather was mild that week. " * 120
     row = {
@@ -205,6 +208,7 @@ def test_meaning_and_grounded_with_a_real_model(tmp_path):
     assert len(pieces) > 2 and pieces[0].startswith("The weather") and pieces[-1].endswith("the plan.")
 
 
+@pytest.mark.slow
 @needs_promptsets
 def test_meaning_agrees_with_people_more_than_contains():
     sets, scorers = {"s": {"replies": "reply"}}, ["meaning", "contains"]

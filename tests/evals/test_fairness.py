@@ -32,12 +32,14 @@ def needs(tokens, *, thinks):
     return answer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tokens", "thinks"), [(600, True), (9000, True), (3000, False)])
 def test_a_reply_gets_room_to_end(tokens, thinks):
     with mock_server(needs(tokens, thinks=thinks)) as server:
         assert against_mine(server).summary["mean"].to_dict() == {"rival": 1, "mine": 0.875}
 
 
+@pytest.mark.slow
 def test_longer_replies_are_reused_and_a_stated_limit_gets_its_own(tmp_path):
     with mock_server(needs(600, thinks=False)) as server:
         for limit, ending, most in ((None, "stop", 48), (None, "stop", 6), (256, "length", 30)):
@@ -48,6 +50,7 @@ def test_longer_replies_are_reused_and_a_stated_limit_gets_its_own(tmp_path):
             assert {*run.outputs["finish_reason"]} == {ending} and len(run.outputs) == 24 and len(server.bodies) <= most
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "thinks", "rival", "cause"),
     [
@@ -122,6 +125,7 @@ def test_a_failure_with_the_status_200_is_tried_again_and_never_scored(failure):
     assert summary.loc["rival", ["mean", "errors"]].tolist() == [1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reply", "error"),
     [

@@ -23,6 +23,7 @@ def run(tmp_path):
     return tmp_path / "run"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["html", "json", "md", "junit"])
 def test_a_report_replaces_only_a_report_of_its_kind(run, tmp_path, kind):
     (tmp_path / "notes.md").write_text("# Notes\n\nMine.")

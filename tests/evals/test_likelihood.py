@@ -48,6 +48,7 @@ def test_loss_is_transformers_own_and_generates_nothing(smol, tmp_path):
     assert summary_of(results, "loss")["perplexity"]["a"] == pytest.approx(math.exp(sum(expected) / 2), rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"step_tokens": 7, "kv_cache_mb": 90 * 512 / 2**20}, {"runner": "solo"}], ids=str)
 @pytest.mark.parametrize("generates", [1, 9])
 def test_prompt_logprobs_in_chunks_in_a_small_pool_and_from_a_warm_cache(settings, generates):

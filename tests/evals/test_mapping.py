@@ -109,6 +109,7 @@ def test_known_layouts_need_no_option_and_their_mapping_can_be_given_back(tmp_pa
     assert not [note for note in plan(file).notes if note.is_finding]
 
 
+@pytest.mark.slow
 @needs_promptsets
 @pytest.mark.parametrize("file", sorted(PROMPTSETS.glob("*.[cj]s*")), ids=lambda file: file.name)
 def test_a_public_files_mapping_can_be_given_back(file):

@@ -86,6 +86,7 @@ def test_every_option_has_its_flag_and_its_help():
     assert all(f"{name}: {option.help}" in evals.evaluate.__doc__ for name, option in OPTIONS.items())
 
 
+@pytest.mark.slow
 def test_importing_leaves_the_hosts_csv_limit(tmp_path):
     check = "import csv; before = csv.field_size_limit(); import evals; assert csv.field_size_limit() == before"
     subprocess.run([sys.executable, "-c", check], cwd=ROOT, check=True)

@@ -236,6 +236,7 @@ SETTINGS = Settings()
 TABLES = st.text('",;\t\n\r[]{}:a \0', max_size=40).map(lambda text: "prompt,answer\n" + text)
 
 
+@pytest.mark.slow
 @settings(max_examples=600)
 @given(
     st.one_of(

@@ -42,6 +42,7 @@ def needs_six_raw_examples(task):
     return right_class(task) if isinstance(task.prompt, str) and task.prompt.count("Vorgang") > 6 else "Versand"
 
 
+@pytest.mark.slow
 def test_it_finds_the_shortest_recipe_that_works_and_says_what_each_part_adds(tmp_path):
     results = tuned(tmp_path, backend := Counting(needs_six_raw_examples))
     winner, found = results.set_named("tuned"), report_of(results)
@@ -95,6 +96,7 @@ def test_a_tuning_resumes_with_the_search_that_it_was_given(tmp_path):
     assert any("Search the prompt with search='recipe'" in note for note in notes_of(resumed))
 
 
+@pytest.mark.slow
 def test_the_search_follows_whether_the_rows_have_references_also_in_a_used_folder(tmp_path):
     bare = [{"nachricht": row["nachricht"]} for row in ROWS]
     for rows, search in ((bare, "parameters"), (ROWS, "recipe"), (bare, "parameters")):
@@ -103,6 +105,7 @@ def test_the_search_follows_whether_the_rows_have_references_also_in_a_used_fold
         assert any("since most rows have no reference" in note for note in notes_of(results)) == (rows is bare)
 
 
+@pytest.mark.slow
 def test_among_equal_recipes_it_rarely_claims_a_win(tmp_path):
     noise = Counting(lambda task: random.Random(f"{task.key}{task.parameters['seed']}").choice(CLASSES))
     runs = [tuned(tmp_path / str(seed), noise, ROWS[:42], seed=seed) for seed in range(100)]

@@ -81,6 +81,7 @@ def test_blind_votes_give_a_win_rate_and_preference_pairs(results):
     assert len(pairs) == 9 and all(pair["chosen"] == [{"role": "assistant", "content": "yes"}] for pair in pairs)
 
 
+@pytest.mark.slow
 def test_memory_grows_in_proportion_to_the_outputs(tmp_path):
     def peak(count):
         folder = run_into(tmp_path / str(count), Scripted(by_temperature), questions(count), *SETS)

@@ -24,6 +24,7 @@ from tests.models import GPT2, SMOL, real_reply, reference_model
 CASES = questions(4)
 
 
+@pytest.mark.slow
 def test_outputs_equal_transformers_for_chat_raw_and_several_turns(smol, tmp_path):
     cases = [
         Case(id="raw", prompt="The capital of France is", parameters={"max_new_tokens": 99}),
@@ -109,6 +110,7 @@ def test_sets_choose_adapters(tiny_dir, adapter_dirs, tmp_path):
     assert not (tmp_path / "new").exists()
 
 
+@pytest.mark.slow
 def test_a_prompt_past_the_context_fails_its_row_and_a_long_reply_is_clamped(gpt2, tmp_path):
     """Without a chat template, a lone question goes as raw text."""
     cases = [

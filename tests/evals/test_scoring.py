@@ -103,6 +103,7 @@ def test_code_runs_only_where_it_is_allowed(spec):
         Scoring.choose([spec], [Case(id="1", prompt="p", test="assert True")])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "expected"),
     [

@@ -24,6 +24,7 @@ def evaluated(server, out, sets=None, **options):
     return evals.evaluate(ROWS, sets, out=out, progress=False, **options)
 
 
+@pytest.mark.slow
 def test_a_server_that_has_learned_one_row_is_asked_again_and_nothing_is_lost(tmp_path):
     with mock_server(lambda body: question_of(body).replace("q17", "wrong")) as server:
         evaluated(server, tmp_path, {"v1": {}})
@@ -36,6 +37,7 @@ def test_a_server_that_has_learned_one_row_is_asked_again_and_nothing_is_lost(tm
     assert "wrong" in (tmp_path / "spare.jsonl").read_text()
 
 
+@pytest.mark.slow
 def test_a_server_that_never_repeats_itself_resumes_and_is_otherwise_not_trusted(tmp_path):
     with mock_server(lambda body: secrets.token_hex() if len(server.bodies) <= 30 else (402, {})) as server:
         with pytest.raises(HandlerError, match="no credit"):
@@ -46,6 +48,7 @@ def test_a_server_that_never_repeats_itself_resumes_and_is_otherwise_not_trusted
         assert not first & {*evaluated(server, tmp_path).outputs["text"]}
 
 
+@pytest.mark.slow
 def test_ollamas_digest_decides_without_a_request(tmp_path):
     model = {"name": "mine:latest", "digest": "1"}
     routes = {"/api/version": {"version": "0.24"}, "/api/tags": {"models": [model]}}
@@ -56,6 +59,7 @@ def test_ollamas_digest_decides_without_a_request(tmp_path):
             assert len(server.bodies) == requests
 
 
+@pytest.mark.slow
 def test_a_judge_on_a_server_that_has_changed_is_asked_again(tmp_path):
     options = {"sets": {"log": {"replies": "answer"}}, "scorers": "judge:Good", "out": tmp_path, "progress": False}
     with mock_server(None) as server:
@@ -64,6 +68,7 @@ def test_a_judge_on_a_server_that_has_changed_is_asked_again(tmp_path):
             assert evals.evaluate(ROWS, judge=server.url, **options).summary["mean"].item() == mean
 
 
+@pytest.mark.slow
 def test_an_own_scorer_runs_again_after_a_module_that_it_imports_has_changed(tmp_path):
     (tmp_path / "mine.py").write_text("import rule\n\ndef score(text, case):\n    return rule.VALUE\n")
     scorer = ["--scorer", "mine.py:score"]

@@ -17,6 +17,7 @@ def study(random, kind, prompts, shift=0.0):
     return (random.random((4, prompts, 5 if kind == "repeated" else 1)) < ease).mean(-1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prompts", [20, 200])
 @pytest.mark.parametrize("kind", ["pass/fail", "repeated", "continuous"])
 def test_intervals_cover_and_equal_sets_are_rarely_called_different(kind, prompts):

@@ -49,6 +49,7 @@ def test_a_run_opens_whole_and_resumes_without_work(folder):
     assert json.loads(folder.manifest_file.read_text())["format_version"] == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(f"stored/{path.name}" for path in (HERE / "stored").iterdir()))
 def test_reading_rewrites_nothing(tmp_path, name):
     path = Path(shutil.copytree(HERE / name, tmp_path / "run"))

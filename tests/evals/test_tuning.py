@@ -34,6 +34,7 @@ def tuned(path, backend, budget, cases=CASES, seed=0, **options):
     return None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_it_gets_near_a_known_optimum_with_a_third_of_the_grids_tokens(tmp_path, seed):
     results = tuned(tmp_path, backend := Scripted(peaked), GRID_TOKENS // 3, seed=seed)
@@ -54,6 +55,7 @@ def test_the_conclusion_follows_the_scores(tmp_path):
         assert headline(StoredRun(folder)).startswith(conclusion)
 
 
+@pytest.mark.slow
 def test_on_pure_noise_it_rarely_declares_a_winner(tmp_path):
     noise = Scripted(lambda task: random.Random(task.key).choice(["yes", "no"]))
     tunings = [tuned(tmp_path / str(seed), noise, 1600, questions(40), seed) for seed in range(100)]
@@ -82,6 +84,7 @@ def test_a_bad_space_is_refused(spec):
         distributions(parse_grid([spec]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "low", "high"), [("epsilon_cutoff", 0.0003, 0.003), ("min_p", 0.004, 0.016), ("top_h", 0.001, 0.9)]
 )
@@ -92,6 +95,7 @@ def test_candidates_vary_within_their_range(tmp_path, name, low, high):
     assert len(tried) > 4 and low <= min(tried) and max(tried) <= high
 
 
+@pytest.mark.slow
 def test_no_candidate_wins_by_failing_on_the_hard_rows(tmp_path):
     class Failing(Scripted):
         def generate(self, tasks, stop):

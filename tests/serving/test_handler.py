@@ -23,6 +23,7 @@ def as_profile(core, name):
     return core
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 def test_recorded_case(case, smol, gpt2):
     core, request = as_profile(smol if case["model"] == SMOL else gpt2, case["profile"]), copy.deepcopy(case["request"])
