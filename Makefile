@@ -3,9 +3,10 @@ BIN := .venv/bin
 # A worker with one thread on each core: most tests wait on Python, not on arithmetic.
 # In the files' own order, the long ones come early, so that the workers end together.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n logical --maxprocesses 8 --dist loadfile --no-loadscope-reorder
+ON_LOWEST := tests/core/test_exactness.py tests/core/test_constraints.py tests/evals/test_running.py tests/evals/test_callback.py
 TEST_REQUIREMENTS := $(addprefix requirements/,dev.txt ray.txt 4bit.txt datasets.txt)
 
-.PHONY: run quick test check docs benchmark gpu-check arm-check
+.PHONY: run quick test test-lowest check docs benchmark gpu-check arm-check
 
 run: .venv/installed
 	$(BIN)/python app.py $(ARGS)
@@ -15,6 +16,9 @@ quick: .venv/installed-dev
 
 test: .venv/installed-dev .venv-container/installed
 	$(PYTEST) $(ARGS)
+
+test-lowest: .venv-lowest/installed
+	$(subst $(BIN),.venv-lowest/bin,$(PYTEST)) $(ON_LOWEST) $(ARGS)
 
 check: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -41,9 +45,15 @@ arm-check: .venv/installed
 	.venv-container/bin/pip install $(addprefix -r ,$^)
 	touch $@
 
+# The package without its extras, on the oldest libraries that it admits.
+.venv-lowest/installed: tests/lowest-pins.txt pyproject.toml
+	$(PYTHON) -m venv .venv-lowest
+	.venv-lowest/bin/pip install -r tests/lowest-pins.txt -e .
+	touch $@
+
 .venv/installed: requirements.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -r requirements.txt
+	$(BIN)/pip install -r requirements.txt -e .
 	touch $@
 
 .venv/installed-dev: .venv/installed $(TEST_REQUIREMENTS)

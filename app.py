@@ -10,8 +10,9 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from handler_core.command import StrictCommand
+from handler_core.command import StrictCommand, Version
 from handler_core.errors import HandlerError
+from handler_core.extras import require
 from handler_core.process import own_process
 from handler_core.settings import Settings, on_zero_gpu
 from handler_core.wording import as_flag
@@ -28,8 +29,10 @@ def serve(
     host: Annotated[str | None, Option(help="The address to listen on. Default: loopback.")] = None,
     port: Annotated[int | None, Option(help="Default: 7860.")] = None,
     share: Annotated[bool | None, Option("--share", help="Open Gradio's public tunnel, in public mode.")] = None,
+    version: Version = False,
 ) -> None:
     """Serve a model in the browser and over HTTP. Every setting is also a HANDLER_<NAME> variable."""
+    require("gradio", "app", "The app", version="6")
     settings = Settings.read(
         model=model,
         base=base,

@@ -122,7 +122,7 @@ class Continuous:
 
 class Server:
     def __init__(self, url: str) -> None:
-        from evals.backends.endpoint import choose_api  # `make gpu-check` needs none of the eval's libraries
+        from evals.backends.discovery import choose_api  # `make gpu-check` needs none of the eval's libraries
         from evals.backends.http import Connection
 
         fresh = httpx.Limits(max_connections=None, max_keepalive_connections=0)  # llama-server drops idle ones

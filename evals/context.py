@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from evals.backends import Backend, Backends
 from evals.backends.replies import StoredReplies
@@ -15,6 +16,8 @@ from evals.types.progress import Progress
 from evals.types.records import Judgement
 from evals.types.sets import EvalSet
 from evals.types.tasks import Task
+from handler_core.errors import HandlerError
+from handler_core.prompts import Chat
 
 
 class StoppedError(Exception):
@@ -48,6 +51,16 @@ class EvalContext:
                 unanswered -= 1
         if unanswered:
             raise StoppedError
+
+    def try_once(self, model: EvalSet, prompt: str | Chat, parameters: dict[str, Any]) -> Generated:
+        """Send one short request, to see what a server can do. Any failure is given as the result's error."""
+        results: list[Generated] = []
+        task = Task("", "", prompt, {"max_new_tokens": 16} | parameters)
+        try:
+            self.answer(model, [task], lambda _, generated: results.append(generated))
+        except HandlerError as error:
+            return Generated(error=str(error))
+        return results[0]
 
     @cached_property
     def judgements(self) -> dict[str, Judgement]:

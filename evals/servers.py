@@ -64,7 +64,9 @@ class ServerLog:
         for each in [*(other for other in server.samples if other.key != task.key), sample]:
             by_adapter.setdefault(each.parameters.get("adapter"), []).append(each)
         server.samples = [kept for samples in by_adapter.values() for kept in _most_telling(samples)]
-        if any(kept is sample for kept in server.samples):
+        new_warnings = [warning for warning in generated.warnings if warning not in server.warnings]
+        server.warnings += new_warnings
+        if new_warnings or any(kept is sample for kept in server.samples):
             self._folder.write_servers(self.known)
 
     def _doubt(self, backend: Backend, earlier: Server) -> str:

@@ -1,11 +1,22 @@
 """What the two command lines share."""
 
 from collections import Counter
-from typing import Any
+from typing import Annotated, Any
 
+import typer
 from typer.core import TyperCommand
 
+from handler_core import __version__
 from handler_core.errors import RequestError
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(f"Handler Lab {__version__}")
+        raise typer.Exit
+
+
+Version = Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)]
 
 
 class StrictCommand(TyperCommand):

@@ -1,6 +1,7 @@
-"""All that differs between transformers 5 and the 4.51 of the stock Inference Endpoints container."""
+"""All that differs between releases of transformers, down to the 4.51 of the stock Inference Endpoints container."""
 
 import inspect
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -8,8 +9,13 @@ import transformers
 
 from handler_core.errors import LoadError
 
-_V5 = int(transformers.__version__.split(".")[0]) >= 5
+_VERSION = tuple(map(int, transformers.__version__.split(".")[:2]))
+_V5 = _VERSION >= (5, 0)
 
+PARSES_RESPONSES = bool(find_spec("transformers.utils.chat_parsing"))
+FOR_ALL_FORMATS = "" if _VERSION >= (5, 25) else " More ways are known with transformers 5.25 or newer."
+
+FOR_RENAMED_LAYERS = "" if _VERSION >= (5, 25) else " If its model's layers were renamed, update transformers and peft."
 DTYPE_ARGUMENT = "dtype" if _V5 else "torch_dtype"
 _ROPE_NAMES = {  # version 4's, with GPT-NeoX's own, to those in version 5's `rope_parameters`
     "rope_theta": "rope_theta",
@@ -34,10 +40,6 @@ def recompute_buffers(model: Any, module: Any) -> None:
             owners[-1]._init_weights(module)
         elif hasattr(module, "get_embedding"):
             module.weights.copy_(module.get_embedding(*module.weights.shape, module.padding_idx))
-
-
-def parses_responses() -> bool:
-    return _V5
 
 
 def attention_mask_argument(device: torch.device) -> dict[str, Any]:

@@ -21,7 +21,7 @@ for variable in [name for name in os.environ if name.startswith("HANDLER_") or n
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 
 _REAL_MODELS = {"smol", "gpt2"}
-_DEV_EXTRA = ("playwright", "openai", "spaces", "build")
+_DEV_EXTRA = ("nbclient", "playwright", "openai", "spaces", "build")
 _MISSING = [] if os.environ.get("REQUIRE_ALL_TESTS") else [name for name in _DEV_EXTRA if not find_spec(name)]
 collect_ignore = ["app", "deploy"] if _MISSING else []
 

@@ -100,7 +100,9 @@ def tiny_tokenizer(template=TEMPLATE, extra=()):
 def tiny_model(name="llama", seed=0, **overrides):
     model_type, config, _ = ARCHITECTURES[name]
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **COMMON | config | overrides))
+    attention = {"attn_implementation": "eager"} if name == "gemma2" else {}  # older sdpa leaves out its soft cap
+    config = AutoConfig.for_model(model_type, **COMMON | config | overrides)
+    model = AutoModelForCausalLM.from_config(config, **attention)
     with torch.no_grad():
         # Norms start at one and biases at zero, which would hide a fast path that skips them.
         for parameter in model.parameters():
@@ -149,6 +151,8 @@ def generate(model, ids, count, **options):
     """The new ids from transformers' own greedy `generate`."""
     prompt = torch.tensor([ids], device=model.device)
     options = {"do_sample": False, "eos_token_id": [EOS, END_OF_TURN], "pad_token_id": EOS} | options
+    if model.config.model_type in ("granitemoehybrid", "phi3"):  # older releases get these two caches wrong
+        options["use_cache"] = False
     output = model.generate(input_ids=prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, **options)
     return output[0, len(ids) :].tolist()
 

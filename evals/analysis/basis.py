@@ -1,10 +1,16 @@
 """Notes on what a run's scores lack, and what they rest on."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from evals.runs.stored import StoredRun
+from evals.runs.tasks import parameters_of
+from evals.scorers.structure import schema_fault
 from evals.types.notes import Note
+from evals.types.outputs import Output, Usage
+from handler_core.errors import RequestError
 from handler_core.wording import counted, list_names
 
 _MAX_WARNINGS = 10
@@ -20,7 +26,36 @@ def gaps_in(run: StoredRun) -> list[Note]:
 def basis_of(run: StoredRun) -> list[Note]:
     counts = Counter(warning for output in run.outputs for warning in set(output.warnings)).most_common(_MAX_WARNINGS)
     warnings = [Note(f"{count:,} of {len(run.outputs):,} outputs: {text}", kind="outputs") for text, count in counts]
-    return [*(Note(text, kind="basis") for text in _basis(run)), *gaps_in(run), *warnings]
+    return [*(Note(text, kind="basis") for text in _basis(run)), *gaps_in(run), *warnings, *_on_servers(run)]
+
+
+def _on_servers(run: StoredRun) -> Iterator[Note]:
+    for eval_set in (eval_set for eval_set in run.sets if eval_set.origin.endpoint):
+        name, outputs = eval_set.name, run.by_set[eval_set.name]
+        usage = Usage.total({output.key: output.usage for output in outputs}.values())
+        if usage and any(usage):
+            thinking = f", {usage.thinking:,} of them for thinking" if usage.thinking else ""
+            text = f"{name} used {usage.prompt:,} prompt tokens and {usage.reply:,} reply tokens{thinking}."
+            yield Note(text, kind="usage", set=name)
+        if broken := sum(
+            _breaks_schema(output, parameters_of(run.cases[output.case_id], eval_set)) for output in outputs
+        ):
+            replies = counted(broken, "reply breaks", "replies break")
+            yield Note(f"The server of {name} does not enforce json_schema: {replies} it.", kind="outputs", set=name)
+    of_sets = {eval_set.info.model for eval_set in run.sets if eval_set.info}
+    for model, server in run.folder.servers().items() if run.spec.judge or run.spec.proposer else ():
+        yield from (Note(f"{model}: {text}", kind="outputs") for text in server.warnings if model not in of_sets)
+
+
+def _breaks_schema(output: Output, parameters: dict[str, Any]) -> bool:
+    if (schema := parameters.get("json_schema")) is None or output.finish_reason != "stop":
+        return False
+    try:
+        return bool(schema_fault(json.loads(output.turns[-1].answer), json.dumps(schema)))
+    except RequestError:  # a schema that cannot be checked here
+        return False
+    except ValueError:
+        return True
 
 
 def _basis(run: StoredRun) -> Iterator[str]:

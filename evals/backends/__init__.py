@@ -68,6 +68,7 @@ class LoadedBackend:
         return None
 
     def check_exists(self, eval_set: EvalSet) -> None:
+        eval_set.refuse_thinking()
         info = self._backend.info
         loaded = f"{info.model} in {info.precision}" if eval_set.dtype or eval_set.quantization else info.model
         is_other = eval_set.dtype not in (None, "auto", info.dtype) or eval_set.model not in (None, info.model)

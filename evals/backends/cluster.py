@@ -14,6 +14,7 @@ from evals.types.outputs import Generated
 from evals.types.records import Origin
 from evals.types.tasks import Task
 from handler_core.errors import HandlerError, LoadError
+from handler_core.extras import require
 from handler_core.models.info import ModelInfo
 from handler_core.settings import Settings
 from handler_core.wording import Hint
@@ -51,10 +52,9 @@ class _Worker:
 
 class RayBackend:
     def __init__(self, address: str, settings: Settings, workers: int | None = None) -> None:
-        try:
-            import ray
-        except ImportError:
-            raise LoadError('needs Ray: pip install ".[ray]"', "ray") from None
+        require("ray", "ray", "A cluster")
+        import ray
+
         self._ray = ray
         self._max_num_seqs = settings.batch_size
         self._connect(address)

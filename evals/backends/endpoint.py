@@ -1,86 +1,55 @@
 """An eval on a deployed server."""
 
 import threading
-from collections.abc import Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections import deque
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from queue import Empty, SimpleQueue
 from time import perf_counter
 from typing import Any
 
-from evals.backends.apis import HandlerLabApi, LlamaCppApi, OpenAiApi, VllmApi
+from evals.backends.apis import OpenAiApi, cannot_carry
+from evals.backends.discovery import choose_api
 from evals.backends.http import Connection, OutageError, RefusalError
-from evals.backends.ollama import OllamaApi
-from evals.backends.tgi import HandlerApi, TgiApi
 from evals.types.outputs import Generated
 from evals.types.records import Origin
+from evals.types.sets import format_values
 from evals.types.tasks import Task
-from handler_core.errors import HandlerError, LoadError, RequestError
+from handler_core.errors import HandlerError, RequestError
 from handler_core.models.info import ModelInfo
 from handler_core.params import FILTERS, resolve
 from handler_core.prompts import Chat
-from handler_core.wording import Hint, list_names
+from handler_core.wording import list_names
 
-_DROPPABLE = {"temperature", *FILTERS, "repetition_penalty", "presence_penalty", "frequency_penalty", "seed"}
-_BY_OWNER = {"handler-lab": HandlerLabApi, "vllm": VllmApi, "llamacpp": LlamaCppApi}
-
-
-def choose_api(connection: Connection, model: str | None) -> OpenAiApi | HandlerApi | TgiApi:
-    speaks_openai = connection.url.endswith("/v1")
-    listing = connection.probe("/v1/models") if speaks_openai else None
-    entries = listing.get("data") if isinstance(listing, dict) else None
-    owners = {
-        str(entry["id"]): str(entry.get("owned_by"))
-        for entry in entries or ()
-        if isinstance(entry, dict) and "id" in entry
-    }
-    kind = _BY_OWNER.get(next(iter(owners.values()), ""))
-    if (
-        not kind
-        and isinstance(info := connection.probe("/info"), dict)
-        and "model_id" in info
-        and info.get("router") != "handler-lab"
-    ):
-        if model not in (None, "tgi", info["model_id"]):
-            raise LoadError(f"This TGI serves {info['model_id']}. Name an adapter in a set, as adapter={model}.")
-        return TgiApi(connection, info["model_id"])
-    if not kind and _is_ollama(connection, owners):
-        return _ollama(connection, model)
-    if not speaks_openai:
-        return HandlerApi(connection)
-    if not (model or owners):
-        raise LoadError(
-            f"{connection.url}/models does not list models as OpenAI's API does.", hint=Hint("Name one", "model")
-        )
-    return (kind or OpenAiApi)(connection, model or next(iter(owners)), list(owners))
-
-
-def _is_ollama(connection: Connection, owners: dict[str, str]) -> bool:
-    """Ask the server whether it is Ollama. Under /v1, only one whose models all have tags is asked."""
-    may_be = all(":" in name for name in owners) if connection.url.endswith("/v1") else True
-    return may_be and isinstance(found := connection.probe("/api/version"), dict) and "version" in found
-
-
-def _ollama(connection: Connection, model: str | None) -> OllamaApi:
-    listed = {
-        entry["name"]: entry.get("digest", "") for entry in (connection.probe("/api/tags") or {}).get("models", ())
-    }
-    named = [name for name in listed if not model or name in (model, f"{model}:latest")]
-    if len(named) != 1:
-        raise LoadError(f"This Ollama has the models {list_names(listed)}.", hint=Hint("Name one", "model"))
-    return OllamaApi(connection, model or named[0], listed[named[0]])
+# In the order in which they go, where a refusal names several: the temperature changes the replies most.
+_DROPPABLE = ("seed", "presence_penalty", "frequency_penalty", "repetition_penalty", *FILTERS, "temperature")
+_POLL_SECONDS = 0.2
 
 
 class EndpointBackend:
-    def __init__(self, url: str, model: str | None = None, concurrency: int = 8, *, only_host: bool = True) -> None:
+    def __init__(
+        self,
+        url: str,
+        model: str | None = None,
+        concurrency: int = 8,
+        *,
+        only_host: bool = True,
+        thinking: Mapping[str, Any] = {},
+    ) -> None:
         self._connection = Connection(url, only_host=only_host)
         self._concurrency = concurrency
         self._api = api = choose_api(self._connection, model)
         name = f"{api.model} at {self._connection.url}"
+        if thinking:
+            if not isinstance(api, OpenAiApi):
+                raise cannot_carry(next(iter(thinking)))
+            api.set_thinking(thinking)
+            name += f" with {format_values(thinking)}"
         self.info = ModelInfo(model=name, template="the server's")
         self.origin = Origin(endpoint=self._connection.url, digest=api.digest)
         self._answered: Task | None = None  # the last that got a reply
-        self._refused: set[str] = set()
+        self._refused = {"seed"} if isinstance(api, OpenAiApi) and "seed" not in api.names else set()
 
     def check(self, parameters: dict[str, Any]) -> None:
         self._api.parameters(parameters)
@@ -90,19 +59,40 @@ class EndpointBackend:
             raise RequestError("loss and choice_logprob need the model itself, and not an endpoint", "scorer")
         self._connection.stopped = over = threading.Event()
         self._last_tasks = tasks[-1:]
-        pool = ThreadPoolExecutor(self._concurrency)
+        waiting, results = deque(tasks), SimpleQueue[tuple[Task, Generated] | Exception]()
+
+        def work() -> None:
+            with suppress(IndexError):  # another thread has taken the last task
+                while not over.is_set():
+                    results.put(self._outcome(waiting.popleft()))
+
+        workers, unanswered = 0, len(tasks)
         try:
-            futures = {pool.submit(self._answer, task): task for task in tasks}
-            for future in as_completed(futures):
-                yield futures[future], future.result()
-                if stop.is_set():
-                    break
+            while unanswered and not stop.is_set():
+                # The first request goes alone, so that the server refuses each parameter only once.
+                is_known = self._answered or unanswered < len(tasks)
+                while workers < min(self._concurrency if is_known else 1, len(tasks)):
+                    workers += 1
+                    threading.Thread(target=work, daemon=True).start()  # so that Ctrl-C waits for no slow reply
+                try:
+                    result = results.get(timeout=_POLL_SECONDS)
+                except Empty:
+                    continue
+                if isinstance(result, Exception):
+                    raise result
+                unanswered -= 1
+                yield result
         finally:
             over.set()
-            pool.shutdown(wait=False, cancel_futures=True)
 
     def close(self) -> None:
         self._connection.close()
+
+    def _outcome(self, task: Task) -> tuple[Task, Generated] | Exception:
+        try:
+            return task, self._answer(task)
+        except Exception as error:
+            return error
 
     def _answer(self, task: Task) -> Generated:
         replies: list[Generated] = []
@@ -110,11 +100,8 @@ class EndpointBackend:
             try:
                 started = perf_counter()
                 reply = self._reply(replace(task, prompt=task.prompt_after(replies)))
-                replies.append(
-                    reply.model_copy(
-                        update={"tokens_per_second": reply.new_tokens / (perf_counter() - started) or None}
-                    )
-                )
+                reply.tokens_per_second = reply.new_tokens / (perf_counter() - started) or None
+                replies.append(reply)
             except RequestError as error:
                 replies.append(Generated(error=str(error)))
             except OutageError as error:
@@ -127,20 +114,23 @@ class EndpointBackend:
 
     def _reply(self, task: Task) -> Generated:
         """Ask for one reply. A parameter that we added, and the server refuses by name, is left out from then on."""
+        refused = self._refused & task.unstated & task.parameters.keys()
+        # Filters change nothing in a greedy request, and some servers refuse them beside a temperature.
+        needless = task.unstated & {*FILTERS} if resolve(task.parameters).greedy else set()
         while True:
-            sent = {name: value for name, value in task.parameters.items() if name not in task.unstated & self._refused}
-            if resolve(sent).greedy:  # filters change nothing then, and some servers refuse them beside a temperature
-                sent = {name: value for name, value in sent.items() if name not in task.unstated & {*FILTERS}}
+            sent = {name: value for name, value in task.parameters.items() if name not in refused | needless}
             try:
                 reply = self._api.generate(task.prompt, sent, task.alternatives)
                 break
             except RefusalError as error:
-                if not (named := {name for name in task.unstated & sent.keys() & _DROPPABLE if name in error.message}):
+                ours = [name for name in _DROPPABLE if name in task.unstated and name in sent]
+                if not (name := next(filter(error.names, ours), None)):
                     raise
-                self._refused |= named | ({"do_sample"} if "temperature" in named else set())
+                refused |= {name, "do_sample"} if name == "temperature" else {name}
         self._answered = task
-        if refused := sorted(task.unstated & self._refused - {"do_sample"}):
-            reply.warnings.append(f"The server refuses {list_names(refused)}, so its own default applies.")
+        self._refused |= refused  # only now, since a refusal of one row may merely quote the request
+        if names := sorted(refused - {"do_sample"}):
+            reply.warnings.append(f"The server refuses {list_names(names)}, so its own default applies.")
         return reply
 
     def _answers_another(self, failed: Task) -> bool:

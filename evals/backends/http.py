@@ -1,163 +1,191 @@
 """Requests to one server, with its key and with retries."""
 
 import json
-import os
 import re
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import quote
 
 import httpx
+import tenacity
 
+from evals.backends.keys import key_for
 from evals.types.options import KEY_VARIABLE
 from handler_core.errors import HandlerError, LoadError, RequestError
-from handler_core.wording import Hint
 
-_WAITS = (0.5, 1, 2, 4, 8, 16)  # seconds before each new try
-_WORTH_RETRYING = (408, 409, 425, 429, 500, 502, 503, 504)
+_RETRIES = 6
+_BACKOFF = tenacity.wait_exponential(multiplier=0.5)
+_LONGEST_WAIT = 60
+_WORTH_RETRYING = (408, 409, 425, 429, 500, 502, 503, 504, 520, 522, 524, 529)
 _SCALE_UP_SECONDS = 600  # an Inference Endpoint that is scaled to zero holds a request this long, instead of a 503
 _REPLY_SECONDS = 600
-
-
-_TOO_LONG = ("context_length_exceeded", "exceed_context_size_error", "input_tokens")  # OpenAI's, llama.cpp's and vLLM's
+_TOO_LONG = {"context_length_exceeded", "exceed_context_size_error", "input_tokens"}  # OpenAI's, llama.cpp's and vLLM's
 
 
 class RefusalError(RequestError):
-    """The server will not answer this request. Its text is the server's."""
+    """The server will not answer this request."""
 
     is_too_long = False
+    words = ""  # the server's own: the parameter that it blames, or else its message
+
+    def names(self, field: str) -> bool:
+        return field in re.findall(r"\w+", self.words)
 
 
 class OutageError(HandlerError):
     """A request got no answer, which may be the fault of that request, of the key or of the server."""
 
 
-def host_of(url: str) -> str:
+class MissingRouteError(HandlerError):
+    """The server lacks the route or the model."""
+
+
+def parse_url(url: str) -> httpx.URL:
     try:
         address = httpx.URL(url)
     except httpx.InvalidURL:
         raise LoadError("The endpoint is not a valid URL.") from None
-    if address.scheme not in ("http", "https") or address.userinfo or address.query:
+    if address.scheme not in ("http", "https") or address.userinfo:
         raise LoadError(f"Give the endpoint as a plain http(s) URL, and its key in {KEY_VARIABLE}.")
-    return address.host
+    return address
 
 
 class Connection:
+    """A path that starts with a slash is below the server's root, and any other is below the URL itself."""
+
     def __init__(self, url: str, *, only_host: bool = True) -> None:
-        """Connect to a server. Among several hosts each has its own key, so that none is sent another's."""
-        self.url = url.rstrip("/")
-        self.root = self.url.removesuffix("/v1")
+        self.address = parse_url(url)
+        path, _, query = url.partition("?")
+        self.base = path.rstrip("/").removesuffix("/chat/completions")
+        self.root, self._query = self.base.removesuffix("/v1"), query and f"?{query}"
+        self.url = self.base + self._query
         self.stopped, self._thread = threading.Event(), threading.local()
-        own_variable = f"{KEY_VARIABLE}_{re.sub(r'[^A-Z0-9]', '_', host_of(url).upper())}"
-        self._key_variable = KEY_VARIABLE if only_host and own_variable not in os.environ else own_variable
+        self.key = key_for(self.address, only_host=only_host)
         headers = {"X-Scale-Up-Timeout": str(_SCALE_UP_SECONDS)}
-        self._key = os.environ.get(self._key_variable, "").strip()
-        if self._key:
-            headers["Authorization"] = f"Bearer {self._key}"
+        if self.key.value:
+            headers["Authorization"] = f"Bearer {self.key.value}"
+            if "api-version" in self.address.params:  # there, Azure takes a bearer token for a login's
+                headers["api-key"] = self.key.value
         self._client = httpx.Client(
             headers=headers, timeout=httpx.Timeout(_SCALE_UP_SECONDS + _REPLY_SECONDS, connect=30)
         )
 
     def probe(self, path: str) -> Any:
-        """The JSON at a route that the server may lack, or else None."""
-        response = self._send("GET", path, None, _WAITS)
-        if response.status_code in (401, 402) and path.startswith("/v1") == self.url.endswith("/v1"):
-            self._raise_for_every_request(response, path)
-        try:
-            return response.json() if response.is_success else None
-        except ValueError:
-            return None
+        """Return the JSON at a route that the server may lack, or else None."""
+        response = self._send("GET", path)
+        return _json_of(response) if response.is_success else None
+
+    def status_of(self, method: str, path: str) -> int:
+        """Send an empty request, to see whether a route exists and takes our key."""
+        with suppress(OutageError), self.without_retries():
+            return self._send(method, path, {} if method == "POST" else None).status_code
+        return 0
 
     def post(self, path: str, body: Any) -> Any:
         """Return the server's JSON. A RefusalError is about this request alone; any plain HandlerError, about all."""
-        response = self._send("POST", path, body, getattr(self._thread, "waits", _WAITS))
-        self._raise_for_every_request(response, path)
+        response = self._send("POST", path, body)
+        problem, error = self._answered(response), _error_of(response)
+        if response.status_code == 401:
+            raise HandlerError(f"{self.url} answered 401. Put its key in {self.key.variable}.")
+        if _has_no_credit(response):
+            raise HandlerError(f"{problem} The account has no credit left. What was finished is kept.")
+        if response.status_code in (404, 405) or response.is_redirect:
+            raise MissingRouteError(f"{problem} Check the model's name, and the URL: most APIs have theirs under /v1.")
         if response.status_code == 403 and "logprobs" not in response.text:  # that is OpenAI's way to refuse those
-            raise OutageError(f"{self._answered(response)} If it needs a key, put that in {self._key_variable}.")
+            raise OutageError(f"{problem} If it needs a key, put that in {self.key.variable}.")
         if response.is_error:
-            refusal = RefusalError(self._answered(response))
-            refusal.is_too_long = response.status_code == 413 or any(
-                map(_error_fields(response).__contains__, _TOO_LONG)
-            )
+            refusal = RefusalError(problem)
+            refusal.is_too_long = response.status_code == 413 or bool(_TOO_LONG & {*map(str, error.values())})
+            refusal.words = str(error.get("param") or error.get("message") or response.text)
             raise refusal
         # Half of a surrogate pair is no text, and could not be stored.
-        return json.loads(
-            json.dumps(response.json(), ensure_ascii=False)
-            .encode("utf-16", "surrogatepass")
-            .decode("utf-16", "replace")
-        )
+        text = json.dumps(response.json(), ensure_ascii=False)
+        return json.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
 
     @contextmanager
     def without_retries(self) -> Iterator[None]:
         """Send this thread's requests only once."""
-        self._thread.waits = ()
+        self._thread.retries = 0
         try:
             yield
         finally:
-            del self._thread.waits
+            del self._thread.retries
 
     def close(self) -> None:
         self._client.close()
 
-    def _send(self, method: str, path: str, body: Any, waits: Sequence[float]) -> httpx.Response:
-        stopped = self.stopped
-        problem: httpx.Response | httpx.TransportError
-        for wait in (*waits, None):
-            try:
-                response = self._client.request(method, self.root + path, json=body)
-                is_failure = response.status_code in _WORTH_RETRYING or (method == "POST" and _has_failed(response))
-                if not is_failure or (response.status_code == 500 and method == "GET"):
-                    break
-                problem, asked = response, response.headers.get("retry-after", "")
-            except httpx.TransportError as error:
-                problem, asked = error, ""
-            if wait is None or stopped.wait(max(wait, min(int(asked), 60)) if asked.isdecimal() else wait):
-                again = f", also after {len(waits)} more tries"
-                if isinstance(problem, httpx.Response):
-                    raise OutageError(self._answered(problem, again))
-                raise OutageError(f"{self.url} gave {type(problem).__name__}{again}.")
-        return response
+    def _send(self, method: str, path: str, body: Any = None) -> httpx.Response:
+        retries, stopped = getattr(self._thread, "retries", _RETRIES), self.stopped
+
+        def request() -> httpx.Response:
+            if stopped.is_set():
+                raise OutageError("The run was stopped.")
+            url = self.root + path if path.startswith("/") else f"{self.base}/{path}"
+            return self._client.request(method, url + self._query, json=body)
+
+        try:
+            return tenacity.Retrying(
+                retry=tenacity.retry_if_exception_type(httpx.RequestError) | tenacity.retry_if_result(_may_pass),
+                stop=tenacity.stop_after_attempt(retries + 1),
+                wait=_seconds_to_wait,
+                sleep=stopped.wait,  # type: ignore[arg-type]
+            )(request)
+        except tenacity.RetryError as error:
+            last, again = error.last_attempt, f", also after {retries} more tries"
+            if last.failed:
+                raise OutageError(f"{self.url} gave {type(last.exception()).__name__}{again}.") from None
+            raise OutageError(self._answered(last.result(), again)) from None
 
     def _answered(self, response: httpx.Response, remark: str = "") -> str:
         """Quote the server, without the key that it may echo."""
-        text = response.text
-        for spelling in (self._key, quote(self._key, safe=""), self._key.replace("/", "\\/")) if self._key else ():
+        text, key = response.text, self.key.value
+        for spelling in (key, quote(key, safe=""), key.replace("/", "\\/")) if key else ():
             text = text.replace(spelling, "[key]")
         return f"{self.url} answered {response.status_code}{remark}: {' '.join(text.split())[:300]}"
 
-    def _raise_for_every_request(self, response: httpx.Response, path: str) -> None:
-        problem = f"{self.root}{path} answered {response.status_code}."
-        if response.status_code == 401:
-            raise HandlerError(f"{problem} Put its key in {self._key_variable}.")
-        if response.status_code == 402:
-            raise HandlerError(f"{problem} The account has no credit left. What was finished is kept.")
-        if response.status_code in (404, 405) or response.is_redirect:
-            raise HandlerError(
-                f"{problem} The URL of an OpenAI-compatible server ends in /v1.",
-                hint=Hint("If it does, name a model that it has", "model"),
-            )
 
-
-def _error_fields(response: httpx.Response) -> list[Any]:
+def _json_of(response: httpx.Response) -> Any:
     try:
-        error = response.json().get("error", response.json())
-        return [error.get(name) for name in ("code", "type", "param")]
-    except (ValueError, AttributeError):
-        return []
-
-
-def _has_failed(response: httpx.Response) -> bool:
-    """Whether a reply with the status 200 holds a provider's failure, or nothing."""
-    try:
-        reply = response.json() if response.is_success else None
+        return response.json()
     except ValueError:
-        return True
-    match reply:
-        case {"choices": [{"finish_reason": "error"}, *_]} | {"choices": []} | {"error": dict()}:
+        return None
+
+
+def _error_of(response: httpx.Response) -> dict[str, Any]:
+    match _json_of(response) if response.is_error else None:
+        case {"error": dict(error)} | [{"error": dict(error)}, *_] | dict(error):  # Gemini sends a list
+            return error
+    return {}
+
+
+def _has_no_credit(response: httpx.Response) -> bool:
+    return response.status_code == 402 or _error_of(response).get("code") == "insufficient_quota"
+
+
+def _may_pass(response: httpx.Response) -> bool:
+    """Tell whether a reply is a failure that another try may mend."""
+    if response.request.method == "GET":
+        return response.status_code in _WORTH_RETRYING and response.status_code != 500
+    if not response.is_success:
+        return response.status_code in _WORTH_RETRYING and not _has_no_credit(response)
+    match _json_of(response):
+        case None | {"choices": [{"finish_reason": "error"}, *_]} | {"choices": [] | None} | {"error": dict()}:
             return True
         case {"choices": [{"message": dict(message)} as choice, *_]} if message.get("content") is None:
             parts = ("tool_calls", "reasoning", "reasoning_content", "refusal")
             return not any(map(message.get, parts)) and choice.get("finish_reason") not in ("length", "content_filter")
     return False
+
+
+def _seconds_to_wait(state: tenacity.RetryCallState) -> float:
+    """Back off, or wait as long as the server asks: Retry-After is a number of seconds or a date."""
+    assert state.outcome
+    asked = "" if state.outcome.failed else state.outcome.result().headers.get("retry-after", "")
+    seconds = 0.0
+    with suppress(ValueError):
+        seconds = parsedate_to_datetime(asked).timestamp() - time.time() if "GMT" in asked else float(asked)
+    return min(max(_BACKOFF(state), seconds), _LONGEST_WAIT)

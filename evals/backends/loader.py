@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from evals.backends import Backend
 from evals.backends.cluster import RayBackend
 from evals.backends.endpoint import EndpointBackend
-from evals.backends.http import host_of
+from evals.backends.http import parse_url
 from evals.types.records import RunSet
 from evals.types.sets import EvalSet
 from evals.types.spec import Spec
@@ -29,6 +29,7 @@ class Target(NamedTuple):
     with_adapters: bool = False
     dtype: str | None = None
     quantization: str | None = None
+    thinking: tuple[tuple[str, Any], ...] = ()
 
 
 class BackendLoader:
@@ -47,7 +48,7 @@ class BackendLoader:
         targets = [
             self.target(eval_set) for eval_set in [*spec.all_sets, spec.judge_set, spec.proposer_set] if eval_set
         ]
-        self._hosts = {host_of(target.endpoint) for target in targets if target.endpoint}
+        self._hosts = {parse_url(target.endpoint).host for target in targets if target.endpoint}
         unused = [
             name
             for name in ("ray", "adapters", "dtype", "quantization", "revision", "base", "draft")
@@ -65,7 +66,9 @@ class BackendLoader:
                 raise RequestError(
                     "the server has loaded its model; leave out dtype and quantization", f"set {eval_set.name!r}"
                 )
-            return Target(eval_set.model or (spec.model if endpoint == spec.endpoint else None), endpoint)
+            model = eval_set.model or (spec.model if endpoint == spec.endpoint else None)
+            return Target(model, endpoint, thinking=(*eval_set.thinking.items(),))
+        eval_set.refuse_thinking()
         # The named adapters belong to the run's own model, and another gets them only where a set asks for one.
         model = eval_set.model or default
         with_adapters = model == default or eval_set.parameters.get("adapter", BASE) != BASE
@@ -121,7 +124,10 @@ class BackendLoader:
     def _load(self, target: Target) -> Backend:
         spec = self._spec
         if target.endpoint:
-            return EndpointBackend(target.endpoint, target.model, spec.concurrency, only_host=len(self._hosts) < 2)
+            only_host, thinking = len(self._hosts) < 2, dict(target.thinking)
+            return EndpointBackend(
+                target.endpoint, target.model, spec.concurrency, only_host=only_host, thinking=thinking
+            )
         self._say(f"Loading {target.model}")
         if spec.ray:
             return RayBackend(spec.ray, self._settings_of(target), spec.workers)

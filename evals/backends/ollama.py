@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -27,9 +28,13 @@ class OllamaApi(OpenAiApi):
         self.digest = digest
         self._context = 0  # that has been asked for. It only grows, since each change loads the model again.
 
+    def set_thinking(self, thinking: Mapping[str, Any]) -> None:
+        (value,) = thinking.values()
+        self._thinking = {"think": False if value == "none" else value}
+
     def parameters(self, parameters: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         options, warnings = super().parameters(parameters)
-        body = {"model": options.pop("model"), "stream": False}
+        body = {"model": options.pop("model"), "stream": False} | self._thinking
         if response_format := options.pop("response_format", None):
             body["format"] = response_format["json_schema"]["schema"]
         options.setdefault("num_predict", options.pop("max_tokens"))

@@ -6,17 +6,19 @@ import sys
 import typer
 
 from evals.cli import generating, reviewing, shipping
-from handler_core.command import StrictCommand
+from handler_core.command import StrictCommand, Version
 from handler_core.errors import HandlerError
 from handler_core.process import own_process
 from handler_core.wording import as_flag
 
-app = typer.Typer(
-    help="Replay prompts under several models, prompts and parameters, and find out which is better.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def options(version: Version = False) -> None:
+    """Replay prompts under several models, prompts and parameters, and find out which is better."""
+
+
 for command in (
     *(generating.cases, generating.run, generating.checkpoints, generating.tune),
     *(reviewing.report, reviewing.compare, reviewing.rescore),

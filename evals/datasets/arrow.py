@@ -7,6 +7,7 @@ from typing import Any
 
 from evals.types.notes import Note
 from handler_core.errors import RequestError
+from handler_core.extras import require
 from handler_core.settings import Limits
 from handler_core.wording import Hint, list_names
 
@@ -15,6 +16,7 @@ _MAX_BATCH_ROWS = 1024
 
 
 def parquet_rows(path: Path, limits: Limits) -> Iterator[dict[str, Any]]:
+    require("pyarrow", "parquet", "Reading Parquet")
     import pyarrow
     import pyarrow.parquet
 
@@ -40,12 +42,9 @@ def parquet_rows(path: Path, limits: Limits) -> Iterator[dict[str, Any]]:
 
 def dataset_rows(name: str, subset: str | None, split: str | None, limits: Limits, notes: list[Note]) -> Iterator[Any]:
     """`name` is a Hub id, or a folder that `load_dataset` or `load_from_disk` reads."""
-    try:
-        import datasets
-    except ImportError:
-        raise RequestError(
-            f'{name} is no file. To read a dataset by its id or folder: pip install ".[datasets]"'
-        ) from None
+    require("datasets", "datasets", f"{name} is no file. Reading a dataset by its id or folder")
+    import datasets
+
     try:
         is_saved = any(Path(name, file).exists() for file in ("dataset_dict.json", "state.json"))
         found = datasets.load_from_disk(name) if is_saved else datasets.load_dataset(name, subset, streaming=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from evals.backends.apis import OpenAiApi
-from evals.backends.endpoint import choose_api
+from evals.backends.discovery import choose_api
 from evals.backends.http import Connection, RefusalError
 from evals.backends.tgi import HandlerApi
 from evals.export.carried import CarriedRecipe

@@ -7,6 +7,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from packaging.requirements import Requirement
+
 from evals.export.card import TEMPLATES, write_file
 from evals.export.contents import ExportSpec
 from evals.export.weights import folder_of, full_model
@@ -83,8 +85,20 @@ def _copy_code(folder: Path, *packages: str) -> None:
 
 def _own_requirements() -> list[str]:
     for installed in metadata.distributions(name="handler-lab", path=[str(_ROOT)]):
-        return [line for line in installed.requires or () if "extra ==" not in line]
+        if installed.read_text("RECORD"):  # and not what an editable install leaves in a checkout
+            needed = [
+                line
+                for line in map(Requirement, installed.requires or ())
+                if not line.marker or line.marker.evaluate({"extra": "all"})
+            ]
+            return [f"{line.name}{line.specifier}" for line in needed]
     return (_ROOT / "requirements.txt").read_text(encoding="utf-8").splitlines()
+
+
+def _gradio_version() -> str:
+    """Return the oldest that the app runs on. This environment may have another, or none."""
+    gradio = Requirement(next(line for line in _own_requirements() if line.startswith("gradio")))
+    return next(f"{bound.version}.0" for bound in gradio.specifier if bound.operator == ">=")
 
 
 def _write_settings(spec: ExportSpec, folder: Path, files: dict[str, str]) -> list[Note]:
@@ -107,7 +121,7 @@ def _write_settings(spec: ExportSpec, folder: Path, files: dict[str, str]) -> li
         "fields": fields_in(spec.recipe.template or ""),
         "mode": spec.mode,
         "layout_note": _NO_LAYOUT if spec.lacks_layout else "",
-        "gradio": metadata.version("gradio"),
+        "gradio": _gradio_version(),
     }
     for written, template in files.items():
         write_file(folder / written, template, spec, **values)

@@ -16,7 +16,7 @@ from evals.reports.columns import readable
 from evals.types.notes import Kind, Note
 from handler_core.wording import Wording, as_key
 
-OTHER_NOTES: tuple[Kind, ...] = ("columns", "scoring", "setup", "basis", "incomplete", "outputs")
+OTHER_NOTES: tuple[Kind, ...] = ("columns", "scoring", "setup", "basis", "incomplete", "outputs", "usage")
 
 
 def as_dict(report: Report, wording: Wording = as_key) -> dict[str, Any]:

@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from evals.context import EvalContext
-from evals.runs.room import ROOMS, TRIALS, loops, next_room
+from evals.runs.room import TRIALS, loops, next_room
 from evals.runs.shared_sampling import unstated_values
 from evals.runs.tasks import PlannedOutput, has_stated_limit, planned_outputs
 from evals.scorers import Sample, Scoring
 from evals.store.folder import RunFolder
 from evals.types.cases import Case
-from evals.types.outputs import NOT_GENERATED, Generated, Output, Place
+from evals.types.outputs import NOT_GENERATED, Generated, Output, Place, Usage
 from evals.types.progress import Progress
 from evals.types.records import RunSet
-from evals.types.tasks import Task
+from evals.types.tasks import ROOMS, Task
 from handler_core.errors import RequestError
 
 _NOTHING = Generated(finish_reason=NOT_GENERATED)
@@ -152,13 +152,18 @@ class Evaluator:
                 recorder.extend(longer)
                 outputs.update((output.place, output) for output in longer)
 
+        def keep_new(longer: list[Output]) -> None:
+            for output in longer:
+                output.usage = Usage.total([output.usage, outputs[output.place].usage])
+            keep(longer)
+
         def extend(due: list[PlannedOutput]) -> None:
             for room in ROOMS:
                 cut_off = (planned for planned in due if next_room(planned, outputs[planned.place]) == room)
                 stored, missing = self._stored_and_missing(planned.with_room(room, self.seed) for planned in cut_off)
                 for output in stored:
                     keep([output])
-                self._generate(missing, keep)
+                self._generate(missing, keep_new)
 
         def has_ended(planned: PlannedOutput) -> bool:
             return outputs[planned.place].finish_reason != "length"

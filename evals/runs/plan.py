@@ -17,7 +17,6 @@ from evals.datasets.text import display_name
 from evals.runs import web_limits
 from evals.runs.constraints import constraint_of, with_classes
 from evals.scorers import AUTO, Scoring
-from evals.scorers.aggregates import AGGREGATES
 from evals.scorers.automatic import classes_of
 from evals.store.folder import RunFolder
 from evals.types.cases import Case, cases_named
@@ -164,11 +163,8 @@ def make_plan(
     mapping = found.mapping.model_copy(update={"classes": classes})
     plan = Plan(spec, source or found.name, cases, [], scoring, shots, notes, in_training, mapping, surveyed, trained)
     plan = replace(plan, sets=[plan.completed(eval_set) for eval_set in sets])
-    metrics = [
-        name for info in scoring.infos.values() if info.aggregate for name in AGGREGATES[info.aggregate].deciding
-    ]
-    if spec.score and spec.score not in (scores := [*scoring.scorers, *metrics]):
-        raise RequestError(f"choose from {list_names(scores)}", "score")
+    if spec.score and spec.score not in scoring.names:
+        raise RequestError(f"choose from {list_names(scoring.names)}", "score")
     if spec.by and all(case.column(spec.by) is None for case in cases):
         raise RequestError(f"choose from {list_names(cases[0].columns)}", "by")
     if spec.cluster:

@@ -3,9 +3,9 @@
 from evals.runs.tasks import PlannedOutput, has_stated_limit
 from evals.scorers.faults import faults_of
 from evals.types.outputs import Output
+from evals.types.tasks import ROOMS
 from handler_core.params import resolve
 
-ROOMS = (1024, 4096, 16384)  # a reply that loops gets only the first, and only one that still thinks gets the last
 TRIALS = 3  # replies of a set that get more room first. If none of them ends, its others stay as they are.
 
 
@@ -22,5 +22,6 @@ def next_room(planned: PlannedOutput, output: Output) -> int | None:
     limit = output.room or resolve(planned.set.info.defaults).max_new_tokens
     if 0 < output.new_tokens < limit // 2:  # the context was full, or a server has a cap of its own
         return None
+    # A reply that loops gets only the first, and only one that still thinks gets the last.
     allowed = ROOMS[:1] if loops(output) else ROOMS if output.turns[-1].is_unfinished else ROOMS[:-1]
     return next((room for room in allowed if room > limit), None)

@@ -141,6 +141,9 @@ class StoredRun:
     def raise_if_all_failed(self) -> None:
         if self.outputs and all(output.error for output in self.outputs):
             raise HandlerError(f"Every output failed. The first: {self.outputs[0].error}")
+        errors = [output.score_error for output in self.outputs if output.score_error]
+        if errors and not any(self.deciding in output.scores for output in self.outputs):
+            raise HandlerError(f"No output could be scored, and the replies are kept. The first: {errors[0]}")
 
     def as_sent(self, case_id: str, set_name: str | None = None) -> Case:
         return self.cases[case_id].under(self.set_named(set_name).recipe)

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from evals.context import EvalContext
 from evals.scorers import automatic
+from evals.scorers.aggregates import AGGREGATES
 from evals.scorers.faults import CLEAN, CleanScorer, faults_of
 from evals.scorers.judge import JUDGE, PAIRWISE, JudgeScorer
 from evals.scorers.registry import BUILT_IN, READERS, TESTS, load, runs_code
@@ -87,6 +88,12 @@ class Scoring:
             name: scorer.info.model_copy(update={"is_automatic": name in self.automatic})
             for name, scorer in self.scorers.items()
         }
+
+    @property
+    def names(self) -> list[str]:
+        """Return all that can decide: each score, and the metrics that are made of one."""
+        aggregates = (AGGREGATES[info.aggregate] for info in self.infos.values() if info.aggregate)
+        return [*self.scorers, *(name for aggregate in aggregates for name in aggregate.deciding)]
 
     @property
     def deciding(self) -> str:

@@ -6,18 +6,18 @@ from functools import partial
 from statistics import fmean
 
 from evals.context import EvalContext
+from evals.scorers.asking import ask_with_room
 from evals.scorers.assertions import assertions_of, passes_assertions
 from evals.scorers.judge_questions import Question, meets, prefers
 from evals.scorers.types import Outcome, Sample, Score, Scorer, TurnScorer, quoted
 from evals.types.cases import Case, digest
-from evals.types.outputs import Generated
+from evals.types.outputs import Generated, Turn
 from evals.types.progress import Progress
 from evals.types.records import Judgement, RunSet
 from evals.types.sets import EvalSet
 from evals.types.tasks import Task
-from handler_core.errors import RequestError
+from handler_core.errors import HandlerError, RequestError
 from handler_core.params import BASE
-from handler_core.prompts import Chat
 from handler_core.prompts.recipe import Recipe
 from handler_core.turns.reasoning import split_reasoning
 
@@ -26,7 +26,7 @@ PAIRWISE = "pairwise"  # 1 for a win against the first set, 0 for a loss, and a 
 DEFAULT_RUBRIC = "The reply is correct, and does what the user asked for."
 
 _ALTERNATIVES = 20
-_SHORT_REPLY, _LONG_REPLY = 2, 512  # tokens; the second is for a judge that thinks or explains before it answers
+_SHORT_REPLY = 2  # tokens
 
 
 @dataclass(frozen=True)
@@ -155,19 +155,22 @@ def ask(
             verdicts[question] = judgement = Judgement(key=task.key, probability=verdict[0], from_text=verdict[1])
             context.keep_judgement(judgement)
             context.servers.remember(context.backends.open(model).info, task, generated)
-        elif generated.finish_reason != "length" or task.parameters["max_new_tokens"] == _LONG_REPLY:
+        else:
             verdicts[question] = RequestError(
                 generated.error or f"the judge gave no verdict, but {quoted(generated.text)}"
             )
         progress.made = len(verdicts) - progress.reused
         context.on_progress(progress)
 
-    for length in (_SHORT_REPLY, _LONG_REPLY):
-        parameters = {"temperature": 0, "max_new_tokens": length}
-        tasks = [
-            Task(key, key, Chat([{"role": "user", "content": question.text}]), parameters, alternatives=_ALTERNATIVES)
-            for key, question in by_key.items()
-            if question not in verdicts
-        ]
-        context.answer(model, tasks, keep)
+    def is_enough(task: Task, generated: Generated) -> bool:
+        """Trust the start of a reply only where it is the verdict, and no argument."""
+        opening = generated.model_copy(
+            update={"turns": [Turn(answer=" ".join(generated.turns[-1].answer.split()[:2]))]}
+        )
+        return bool(by_key[task.key].read(opening) and by_key[task.key].read(generated))
+
+    due = {key: question.text for key, question in by_key.items() if question not in verdicts}
+    ask_with_room(model, due, context, keep, limit=_SHORT_REPLY, is_enough=is_enough, alternatives=_ALTERNATIVES)
+    if len(verdicts) > 1 and not any(isinstance(verdict, Judgement) for verdict in verdicts.values()):
+        raise HandlerError(f"The judge decided nothing, so the replies have no score: {verdicts.popitem()[1]}")
     return verdicts

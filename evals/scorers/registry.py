@@ -28,6 +28,7 @@ from evals.types.records import ScoreInfo
 from evals.types.sets import EvalSet
 from evals.types.spec import function_name
 from handler_core.errors import RequestError
+from handler_core.extras import require
 from handler_core.wording import Hint
 
 TESTS = "tests"
@@ -134,6 +135,7 @@ def load(
             _require([sandbox.works()], _BROKEN.format(name))
             return TurnScorer(name, _CHECK, _run_tests)
         case "math":
+            require("math_verify", "math", "The scorer math")
             _require([symbolic.works()], _BROKEN.format(name))
             return _with_references(name, cases)
         case "label" | "labels":

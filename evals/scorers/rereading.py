@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from evals.context import EvalContext
+from evals.scorers.asking import ask_with_room
 from evals.scorers.judge import weights_of
 from evals.scorers.judge_questions import answer_in
 from evals.scorers.types import Answer, Outcome, Sample, Score, Scorer, TurnScorer, mean_of_turns
@@ -12,9 +13,8 @@ from evals.types.outputs import Generated
 from evals.types.records import Judgement
 from evals.types.sets import EvalSet
 from evals.types.tasks import Task
-from handler_core.prompts import Chat
 
-_PARAMETERS = {"temperature": 0, "max_new_tokens": 64}
+_SHORT_REPLY = 64  # tokens
 
 
 @dataclass(frozen=True)
@@ -56,12 +56,11 @@ class RereadingScorer(Scorer):
                 context.keep_judgement(Judgement(key=task.key, probability=0, text=generated.turns[-1].answer))
                 context.servers.remember(context.backends.open(self.judge).info, task, generated)
 
-        tasks = [
-            Task(key, key, Chat([{"role": "user", "content": question}]), _PARAMETERS)
-            for question, key in keys.items()
-            if key not in context.judgements
-        ]
-        context.answer(self.judge, tasks, keep)
+        def has_answer(task: Task, generated: Generated) -> bool:
+            return not generated.turns[-1].is_unfinished
+
+        due = {key: question for question, key in keys.items() if key not in context.judgements}
+        ask_with_room(self.judge, due, context, keep, limit=_SHORT_REPLY, is_enough=has_answer)
         return {
             question: context.judgements[key].text or "" for question, key in keys.items() if key in context.judgements
         }

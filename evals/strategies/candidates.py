@@ -14,6 +14,7 @@ from evals.datasets.overlap import overlap
 from evals.runs.evaluator import with_model
 from evals.runs.plan import Plan
 from evals.scorers.numbers import states_number
+from evals.strategies.abilities import Abilities
 from evals.types.cases import Case
 from evals.types.records import RunSet
 from evals.types.sets import EvalSet
@@ -40,7 +41,7 @@ class Candidate:
 
     def __str__(self) -> str:
         if self == Candidate():
-            return "the prompt as it is, with greedy decoding"
+            return "the prompt as it is, with greedy decoding where the model allows that"
         parts = [counted(len(self.examples), "example") if self.examples else "no examples"]
         parts += ["as raw text"] if self.mode == "raw" else []
         texts = {"the layout": self.template, "the instruction": self.system, "the prefill": self.prefill}
@@ -65,6 +66,7 @@ class Recipes:
     def __init__(self, plan: Plan, searched: list[Case], context: EvalContext) -> None:
         self._context = context
         self._plan, self._baseline, self._random = plan, plan.sets[0], random.Random(plan.spec.seed)
+        self._abilities = Abilities(self._baseline, context)
         self._classes = plan.mapping.classes
         self._references = [case.references[0] for case in searched if case.references]
         self._is_arithmetic = not self._classes and all(map(states_number, self._references))
@@ -83,7 +85,8 @@ class Recipes:
         """Raises where the file, the baseline or its server does not allow the candidate."""
         values = {key: value for key, value in self._baseline.values.items() if key not in ("do_sample", "shots")}
         values |= {key: value for key, value in vars(candidate).items() if value and key != "examples"}
-        eval_set = EvalSet.of(name, self._limits(candidate) | values | {"temperature": 0})
+        greedy = {"temperature": 0} if self._abilities.takes_temperature else {}
+        eval_set = EvalSet.of(name, self._limits(candidate) | values | greedy)
         run_set = self._plan.completed(eval_set, [self.pool[at] for at in candidate.examples])
         return with_model(run_set.model_copy(update={"shots": run_set.example_rows or None}), self._context)
 
@@ -92,7 +95,8 @@ class Recipes:
         start = Candidate(constrain=not self.no_constraint_because and not self._is_arithmetic, examples=self._first(1))
         layouts = self._layouts()
         is_one_turn = all(len(case.messages or ()) < 3 and not (case.follow_ups or case.tools) for case in self.scored)
-        seeds = [replace(start, mode="raw", template=layout) for layout in layouts if is_one_turn and self.pool]
+        may_be_raw = is_one_turn and self.pool and self._abilities.takes_raw_text
+        seeds = [replace(start, mode="raw", template=layout) for layout in layouts if may_be_raw]
         seeds += [start, *(replace(start, template=layout) for layout in layouts[:1])]
         return [*seeds, *(replace(start, examples=(), system=text) for text in [None, *self._instructions()])]
 
@@ -110,7 +114,8 @@ class Recipes:
         variants += [replace(best, template=layout) for layout in self._layouts()]
         variants += [] if self.no_constraint_because else [replace(best, constrain=not best.constrain)]
         prefill = "Let's think step by step." if self._is_arithmetic else f"{self._answer_name}:"
-        return variants if best.mode == "raw" else [*variants, replace(best, prefill=prefill)]
+        may_prefill = best.mode != "raw" and self._abilities.takes_prefill
+        return [*variants, replace(best, prefill=prefill)] if may_prefill else variants
 
     def _drawn(self, cases: list[Case], tested: list[Case], most: int) -> list[Case]:
         """Draw examples in rounds that each have one of every class. None repeats a tested row, even nearly."""
@@ -159,6 +164,8 @@ class Recipes:
                 notes.append(f"None of them has the class {list_names(missing)}.")
         if winner.system and self.own_instructions:
             notes.append("The instruction of the tuned set takes the place of the rows' own system prompt.")
+        if not self._abilities.takes_raw_text:
+            notes.append("The search tried only chat, since the server takes no raw text.")
         if self._classes and self.no_constraint_because:
             notes.append(f"The search did not try “only allowed answers”: {self.no_constraint_because}.")
         return notes
@@ -204,7 +211,8 @@ class Recipes:
         """A reply may not run far past the longest reference, unless it works its way there."""
         limits: dict[str, Any] = {}
         longest = max(len(reference.encode()) for reference in self._references)
-        if not self._is_arithmetic and longest < 128:
+        may_think = self._abilities.is_server and candidate.mode != "raw"  # unseen, and within the limit
+        if not (self._is_arithmetic or may_think) and longest < 128:
             limits["max_new_tokens"] = max(_LEAST_NEW_TOKENS, 2 * longest)
         if candidate.mode == "raw" and not (candidate.constrain or self._baseline.constrain):
             has_paragraphs = any("\n\n" in reference for reference in self._references)

@@ -9,7 +9,7 @@ from optuna.trial import TrialState
 
 from evals.runs.evaluator import Evaluator
 from evals.runs.plan import Plan
-from evals.runs.shared_sampling import takes
+from evals.strategies.abilities import Abilities
 from evals.strategies.meter import CONFIRMING_SHARE, MIN_CASES, TokenMeter, Winner
 from evals.strategies.space import distributions, value_of
 from evals.types.cases import Case
@@ -17,6 +17,7 @@ from evals.types.notes import Note
 from evals.types.records import RunSet
 from evals.types.sets import EvalSet, format_values, on_top_of
 from handler_core.errors import RequestError
+from handler_core.wording import Hint, list_names
 
 _GROWTH = 3  # each stage of a round keeps a third of the candidates, and takes three times the prompts
 _CANDIDATES = (9, 3, 1)  # in each stage
@@ -28,12 +29,15 @@ class ParameterSearch:
     def __init__(self, plan: Plan, evaluator: Evaluator, meter: TokenMeter) -> None:
         self._plan, self._evaluator, self._meter, self._budget = plan, evaluator, meter, meter.budget
         space: dict[str, Any] = distributions(plan.spec.space)
-        backend = evaluator.context.backend_of(plan.sets[0])  # of the default space, a server may lack a part
+        abilities = Abilities(plan.sets[0], evaluator.context)  # of the default space, a server may lack a part
         self._space = {
             name: span
             for name, span in space.items()
-            if plan.spec.space or takes(backend, {name: (span.low + span.high) / 2})
+            if plan.spec.space or abilities.takes({name: (span.low + span.high) / 2})
         }
+        if not self._space:
+            hint = Hint("Name other values to search", "space", ({"reasoning_effort": ["low", "high"]},))
+            raise RequestError(f"The server takes none of {list_names(space)}.", hint=hint)
         self._notes = [
             Note(f"{name} was not searched, since the server's API cannot carry it.")
             for name in space

@@ -45,7 +45,7 @@ def propose(
         ]
         content = _REQUEST.format(failures="\n\n".join(shown), instruction=instruction or "(none)")
         requests.append(Case(id=f"proposal {start}", messages=[{"role": "user", "content": content}]))
-    writer = RunSet(**dict(proposer) | {"parameters": {"temperature": 0, "max_new_tokens": 256}})
+    writer = RunSet(**dict(proposer), unstated={"temperature": 0})
     outputs = Evaluator(evaluator.context, evaluator.cache, Scoring.choose([CLEAN], requests)).evaluate(
         [writer], requests, meter
     )

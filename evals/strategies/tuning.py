@@ -6,20 +6,20 @@ The search is seeded and every output is stored by its key. So a tuning that was
 import json
 import random
 from dataclasses import dataclass, replace
+from typing import Any
 
 from evals.datasets.clusters import ONLY_EQUAL_INPUTS
 from evals.runs.evaluator import Evaluator
 from evals.runs.plan import Plan
 from evals.strategies.meter import MIN_CASES, TokenMeter, Winner
-from evals.strategies.parameter_search import ParameterSearch
 from evals.strategies.recipe_search import RecipeSearch
-from evals.strategies.space import distributions
 from evals.types.cases import Case
 from evals.types.notes import Note
 from evals.types.outputs import Output
 from evals.types.records import TUNED, Overlap, Tuning
 from evals.types.sets import sent_fields
 from handler_core.errors import RequestError
+from handler_core.extras import require
 from handler_core.wording import Hint, counted
 
 
@@ -50,7 +50,6 @@ class Found:
 def prepared(plan: Plan) -> Plan:
     """Check that the plan can be tuned, and choose what to search. Its first set is the baseline."""
     spec, notes = plan.spec, [*plan.notes]
-    distributions(spec.space)  # a bad one is refused before a model loads
     has_references = 2 * sum(bool(case.references) for case in plan.cases) > len(plan.cases)
     search = spec.search or ("recipe" if has_references and not spec.space else "parameters")
     if search == "recipe" and (spec.space or not has_references):
@@ -63,6 +62,11 @@ def prepared(plan: Plan) -> Plan:
         raise RequestError("a tuning needs a score of each reply by itself: use judge:RUBRIC", "scorer")
     if plan.sets[0].name == TUNED:
         raise RequestError(f"The winner will be named {TUNED!r}; give the baseline another name.")
+    if search == "parameters":
+        require("optuna", "search", "A search of parameters")
+        from evals.strategies.space import distributions
+
+        distributions(spec.space)  # a bad one is refused before a model loads
     if search == "parameters" and not spec.space:
         hint = Hint("Search the prompt", "search", ("recipe",)) if has_references else None
         notes.append(
@@ -93,7 +97,7 @@ def prepared(plan: Plan) -> Plan:
 def search(plan: Plan, evaluator: Evaluator) -> Found:
     searched, held_back = _halves(plan)
     meter = TokenMeter(evaluator.context, plan.spec.budget)
-    kind = RecipeSearch if plan.search == "recipe" else ParameterSearch
+    kind = RecipeSearch if plan.search == "recipe" else _parameter_search()
     winner = kind(plan, replace(evaluator, scoring=plan.scoring.for_search()), meter).find(searched, len(held_back))
 
     fields = sent_fields([*plan.sets, winner.set])
@@ -103,6 +107,12 @@ def search(plan: Plan, evaluator: Evaluator) -> Found:
     affordable = max(int((meter.budget - meter.spent) / meter.tokens_per_output / 2), MIN_CASES // 2)
     notes = [*plan.notes, *winner.notes, Note("These prompts were held back from the search that chose the tuned set.")]
     return Found(replace(plan, cases=held_back[:affordable], sets=[*plan.sets, tuned], notes=notes), winner, meter)
+
+
+def _parameter_search() -> Any:
+    from evals.strategies.parameter_search import ParameterSearch  # it imports Optuna, which is an extra
+
+    return ParameterSearch
 
 
 def _halves(plan: Plan) -> tuple[list[Case], list[Case]]:

@@ -19,6 +19,16 @@ def faults_in_batch(loader: Any, encoder: PromptEncoder, plan: Plan) -> Iterator
         yield "The training data is a stream, which reading would change, so its format was not checked."
         return
     batch = loader.collate_fn([rows[at] for at in range(min(_ROWS, len(rows)))])
+    recipe, variables = plan.sets[0].recipe, plan.sets[0].parameters.get("chat_template_kwargs", {})
+    chats = [prompt for case in plan.cases if isinstance(prompt := case.to_send(recipe), Chat) and encoder.has_template]
+    if isinstance(batch, list):  # GRPO and its kin get the rows as they are, and render their prompts later
+        prompts = [row["prompt"] if isinstance(row["prompt"], str) else Chat(row["prompt"]) for row in batch]
+        texts = [prompt if isinstance(prompt, str) else _rendered(prompt, encoder, variables) for prompt in prompts]
+        yield from _template_faults(texts, chats, encoder, variables)
+        return
+    if "input_ids" not in batch:
+        yield "The trainer's batches have no input_ids, so their format was not checked."
+        return
     vocabulary, ids = encoder.vocabulary, batch["input_ids"]
     masks = batch["attention_mask"].bool() if "attention_mask" in batch else [slice(None)] * len(ids)
     sequences = [row[mask].tolist() for row, mask in zip(ids, masks, strict=True)]
@@ -27,10 +37,7 @@ def faults_in_batch(loader: Any, encoder: PromptEncoder, plan: Plan) -> Iterator
         yield "The training rows start with BOS twice, and prompts with one. Tokenize with add_special_tokens=False."
         sequences = [sequence[1:] for sequence in sequences]
 
-    recipe = plan.sets[0].recipe
-    chats = [prompt for case in plan.cases if isinstance(prompt := case.to_send(recipe), Chat) and encoder.has_template]
-    texts = [*map(vocabulary.decode, sequences)]
-    yield from _template_faults(texts, chats, encoder, plan.sets[0].parameters.get("chat_template_kwargs", {}))
+    yield from _template_faults([*map(vocabulary.decode, sequences)], chats, encoder, variables)
     end_of_turn = encoder.turn_format.end_of_turn if chats else None
     ends = vocabulary.eos_ids if end_of_turn is None else {end_of_turn}
     if ends and "labels" in batch and not ends & {*batch["labels"].flatten().tolist()}:
@@ -40,12 +47,15 @@ def faults_in_batch(loader: Any, encoder: PromptEncoder, plan: Plan) -> Iterator
         )
 
 
+def _rendered(chat: Chat, encoder: PromptEncoder, variables: Any) -> str:
+    return encoder.vocabulary.decode(encoder.encode(chat, variables, is_constrained=True).ids)
+
+
 def _template_faults(texts: list[str], chats: list[Chat], encoder: PromptEncoder, variables: Any) -> Iterator[str]:
     def around_question(system: str | None) -> list[str]:
         messages: list[Message] = [{"role": "system", "content": system}] if system else []
         chat = Chat([*messages, {"role": "user", "content": _QUESTION}])
-        ids = encoder.encode(chat, variables, is_constrained=True).ids
-        return encoder.vocabulary.decode(ids).split(_QUESTION)
+        return _rendered(chat, encoder, variables).split(_QUESTION)
 
     if not chats:
         marks = around_question(None)[-1].strip() if encoder.has_template else ""

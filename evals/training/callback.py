@@ -1,7 +1,6 @@
 """Evaluates a model inside transformers' Trainer."""
 
 import inspect
-import math
 import os
 import tempfile
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from typing import Any
 
 from accelerate.utils import broadcast_object_list
 from tqdm.auto import tqdm
-from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 from evals.analysis import headline
 from evals.datasets.frames import path_or_rows
@@ -24,6 +23,7 @@ from evals.training.batch_check import faults_in_batch
 from evals.training.host import refuse_loading_keys, unnoticed
 from evals.training.live_run import LiveRun, Metrics, folder_for, metrics_of, name_at
 from evals.training.saving import record_saved
+from evals.training.selection import Selection
 from evals.types.notes import Note
 from evals.types.records import Checkpoint
 from evals.types.spec import Spec
@@ -38,6 +38,8 @@ _NOT_IN_TRAINING = ("model", "tune", "until_sure", "forgetting")
 
 class EvalCallback(TrainerCallback):
     """Scores the model on `data` at each evaluation, or else at each save, and reports `eval_score`.
+
+    Bad data or options raise here. Once the training runs, a failure is printed, and never ends it.
 
     `options` are the keys of `evaluate`. `out` is the run folder; by default, `evals` in the trainer's `output_dir`.
     `tokenizer` is needed only where neither the trainer nor the model names one.
@@ -69,22 +71,17 @@ class EvalCallback(TrainerCallback):
         self._is_training = False
         self._step: int | None = None  # of the last evaluation
         self._metrics: Metrics = {}
+        self._run: LiveRun | None = None
+        self._selection = Selection(self._plan, _say)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
         trainer = _calling_trainer()
-        if trainer.is_fsdp_enabled or getattr(trainer.accelerator.state.deepspeed_plugin, "zero_stage", 0) == 3:
-            raise HandlerError("EvalCallback cannot run under FSDP or ZeRO-3. Run `checkpoints` on the saved folders.")
+        self._selection.prepare(trainer, self)
+        self._run, self._is_training = None, True
         self._metrics = _on_first_process(state, lambda: self._begin(trainer, train_dataloader))
-        self._is_training, self._step = True, state.global_step if self._metrics else None
-        callbacks = trainer.callback_handler.callbacks
-        is_late = any(isinstance(other, EarlyStoppingCallback) for other in callbacks[: callbacks.index(self)])
-        if is_late and _watched_metric(args) in ("eval_score", *self._metrics):
-            raise HandlerError(
-                "The order of callbacks is wrong: put EvalCallback before EarlyStoppingCallback, "
-                f"which otherwise never sees {_watched_metric(args)}."
-            )
-        if not state.global_step:
-            Trainer.log(trainer, dict(self._metrics))
+        self._step = state.global_step if self._metrics else None
+        if self._metrics and not state.global_step:
+            _reported(lambda: Trainer.log(trainer, dict(self._metrics)))
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **_: Any) -> None:
         trainer = _calling_trainer()
@@ -94,11 +91,8 @@ class EvalCallback(TrainerCallback):
             self._metrics = _on_first_process(state, lambda: self._evaluate_aside(trainer))
         for name, value in self._metrics.items():
             metrics.setdefault(name, value)
-        if not self._metrics and (watched := _watched_metric(args)) and watched not in metrics:
-            metrics[watched] = math.nan  # the Trainer would raise without it
-            for callback in trainer.callback_handler.callbacks:
-                if isinstance(callback, EarlyStoppingCallback):
-                    callback.early_stopping_patience_counter -= 1  # our failure says nothing of the model
+        if self._is_training:
+            self._selection.after_evaluation(trainer, metrics)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if args.eval_strategy == "no":
@@ -109,11 +103,12 @@ class EvalCallback(TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._is_training = False
-        if state.is_world_process_zero and self._shows_scores:
-            _reported(lambda: _say(f"{headline(StoredRun(self._run.folder))} See {self._run.folder.path}."))
+        self._selection.restore(args)
+        if (run := self._run) and run.folder.exists and self._shows_scores:
+            _reported(lambda: _say(f"{headline(StoredRun(run.folder))} See {run.folder.path}."))
 
     def _begin(self, trainer: Any, loader: Any) -> Metrics:
-        self._model = model = self._live_model(trainer)
+        model = self._live_model(trainer)
         encoder = PromptEncoder(Vocabulary(model.tokenizer, trainer.model), self._plan.spec.settings())
         faults = _reported(lambda: [*map(Note, faults_in_batch(loader, encoder, self._plan))]) or []
         plan = replace(self._plan, notes=[*self._plan.notes, *faults])
@@ -140,11 +135,13 @@ class EvalCallback(TrainerCallback):
         state = trainer.state
         if self._step != state.global_step:
             self._step = state.global_step
-            self._metrics = _on_first_process(state, lambda: _reported(lambda: self._evaluate(state)) or {})
-            if self._metrics:
-                Trainer.log(trainer, dict(self._metrics))  # a subclass's own `log` would flush its running means
+            self._metrics = _on_first_process(state, lambda: self._evaluate(state))
+            if self._metrics:  # a subclass's own `log` would flush its running means
+                _reported(lambda: Trainer.log(trainer, dict(self._metrics)))
 
     def _evaluate(self, state: Any) -> Metrics:
+        if not self._run:
+            raise HandlerError("There is no score, for the reason that was given at the start of the training.")
         name = name_at(state.global_step)
         loss = last_loss(state.log_history, state.global_step)
         results = self._run.evaluate(name, Checkpoint(step=state.global_step, training_loss=loss, in_training=True))
@@ -161,10 +158,13 @@ class EvalCallback(TrainerCallback):
             return metrics_of(run.evaluate("model", Checkpoint()), "model")
 
     def _record_saved(self, name: str, source: str) -> None:
-        with unnoticed():
-            _reported(lambda: record_saved(self._run.folder, name, source, self._model.source))
+        if run := self._run:
+            with unnoticed():
+                _reported(lambda: record_saved(run.folder, name, source, run.model.source))
 
     def _live_model(self, trainer: Any) -> LiveModel:
+        if trainer.is_fsdp_enabled or getattr(trainer.accelerator.state.deepspeed_plugin, "zero_stage", 0) == 3:
+            raise HandlerError("It cannot run under FSDP or ZeRO-3. Run `checkpoints` on the saved folders.")
         of_trainer = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
         return LiveModel(trainer.model, self._tokenizer or of_trainer)
 
@@ -179,24 +179,15 @@ def _calling_trainer() -> Any:
     return frame.f_locals["self"]
 
 
-def _watched_metric(args: Any) -> str:
-    return f"eval_{args.metric_for_best_model.removeprefix('eval_')}" if args.metric_for_best_model else ""
-
-
 def _on_first_process(state: Any, work: Callable[[], Metrics]) -> Metrics:
-    """Run on the first process and share the result. If it fails all do, so that none waits for the others."""
-    outcome: list[Metrics | str] = ["The first process was stopped."]
+    """Run on the first process, and share the metrics with all. There are none where the work fails."""
+    outcome: list[Metrics] = [{}]
     try:
         if state.is_world_process_zero:
             with unnoticed():
-                outcome[0] = work()
-    except Exception as error:
-        outcome[0] = str(error)
-        raise
+                outcome[0] = _reported(work) or {}
     finally:
-        broadcast_object_list(outcome)
-    if isinstance(outcome[0], str):
-        raise HandlerError(outcome[0])
+        broadcast_object_list(outcome)  # also after Ctrl-C, so that no process waits
     return outcome[0]
 
 

@@ -58,15 +58,15 @@ def _is_of_training(folder: RunFolder, step: int, log_history: list[dict[str, An
 class LiveRun:
     def __init__(self, plan: Plan, model: LiveModel, folder: RunFolder) -> None:
         self._plan = replace(plan, spec=plan.spec.model_copy(update={"model": model.name}))
-        self._model, self.folder = model, folder
+        self.model, self.folder = model, folder
         self._told: set[tuple[str, bool]] = set()
 
     def evaluate(self, name: str, checkpoint: Checkpoint) -> StoredRun:
         """The base starts the run afresh. Any other set joins it."""
         (template,) = self._plan.sets
-        bare = {"adapter": BASE} if name == BASE and self._model.has_plain_adapter else {}
+        bare = {"adapter": BASE} if name == BASE and self.model.has_plain_adapter else {}
         eval_set = template.model_copy(update={"name": name, "parameters": template.parameters | bare})
-        borrow = partial(self._model.borrow, version=secrets.token_hex(8))
+        borrow = partial(self.model.borrow, version=secrets.token_hex(8))
         with BackendLoader(self._plan.spec, borrow=borrow) as backends:
             plan = replace(self._plan, sets=[eval_set], cases=reviewed(self._plan.cases, self.folder.reviews()))
             execute(plan, EvalContext(backends, self.folder), keep_other_sets=name != BASE, checkpoint=checkpoint)
@@ -93,14 +93,19 @@ class LiveRun:
         return messages
 
 
+def metric_name(score: str) -> str:
+    return f"eval_{'reference_loss' if score == 'loss' else score}"  # the Trainer has an `eval_loss` of its own
+
+
 def metrics_of(run: StoredRun, name: str) -> Metrics:
-    """`eval_score` is the deciding score, such that higher is better. The Trainer has an `eval_loss` of its own."""
+    """Return a set's metrics. `eval_score` is the deciding score, such that higher is better."""
     deciding = run.score_named(None)
     means = {score: float(run.means(score)[name]) for score in [*run.scores, *run.metrics]}
-    if math.isnan(means[deciding]):
+    scored = run.per_case(deciding).count()
+    if scored[name] < max(scored.max(), 1):  # a mean over other rows than the others' must choose no checkpoint
         failures = (output.error or output.score_error for output in run.by_set[name])
-        raise HandlerError(f"No output of {name} has a score. {next(filter(None, failures), '')}")
-    metrics = {f"eval_{'reference_loss' if score == 'loss' else score}": mean for score, mean in means.items()}
+        raise HandlerError(f"Only {scored[name]:,} rows of {name} have a score. {next(filter(None, failures), '')}")
+    metrics = {metric_name(score): mean for score, mean in means.items()}
     cut_off = run.share(lambda output: output.finish_reason == "length")[name].mean()
     metrics |= {"eval_score": run.sign(deciding) * means[deciding], "eval_cut_off": float(cut_off)}
     return {metric: value for metric, value in metrics.items() if not math.isnan(value)}

@@ -21,6 +21,7 @@ Kind = Literal[
     "incomplete",  # what the scores lack
     "basis",  # what else the scores rest on
     "outputs",  # a warning that a model or a server gave
+    "usage",  # the tokens that a server counted
     "confidence",
     "suspects",
 ]

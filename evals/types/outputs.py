@@ -1,7 +1,7 @@
 """What a set wrote for a case. These are stored, so a change here needs a new format version and a migration."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel, Field, computed_field, field_serializer
 
@@ -57,6 +57,19 @@ class Turn(BaseModel):
         return self.answer + "".join(map(tool_calls.as_tagged, self.tool_calls))
 
 
+class Usage(NamedTuple):
+    """The tokens that a server counted, and may charge for."""
+
+    prompt: int = 0
+    reply: int = 0
+    thinking: int = 0  # a part of `reply`
+
+    @classmethod
+    def total(cls, usages: Iterable["Usage | None"]) -> "Usage | None":
+        known = [*filter(None, usages)]
+        return cls(*map(sum, zip(*known, strict=True))) if known else None
+
+
 class Generated(BaseModel):
     """The replies that a model wrote for one task."""
 
@@ -67,6 +80,7 @@ class Generated(BaseModel):
     prompt_tokens: int = 0
     cached_tokens: int = 0  # of those, the ones that were not computed again
     new_tokens: int = 0
+    usage: Usage | None = None  # over all turns, and over the tries that were cut off
     tokens_per_second: float | None = None
     mean_logprob: float | None = None
     confidence: float | None = None  # the probability of the last answer, under its constraint

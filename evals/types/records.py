@@ -203,6 +203,7 @@ class Server(BaseModel):
     revision: str  # in the keys of its outputs
     digest: str = ""  # of its weights, where it tells
     samples: list[ServerSample] = []
+    warnings: list[str] = []  # such as which of our parameters it refuses
 
 
 class Judgement(BaseModel):

@@ -15,11 +15,14 @@ from handler_core.params import ALIASES, clean, is_parameter, means_to_sample
 from handler_core.prompts.fields import fields_in
 from handler_core.prompts.recipe import Mode
 from handler_core.turns.messages import valid_text
+from handler_core.wording import Hint
 
 MODEL_KEYS = ("model", "endpoint", "dtype", "quantization")
-RECIPE_KEYS = (*MODEL_KEYS, "system", "template", "shots", "prefill", "mode", "replies", "constrain")
+THINKING_KEYS = ("reasoning_effort", "think")
+RECIPE_KEYS = (*MODEL_KEYS, *THINKING_KEYS, "system", "template", "shots", "prefill", "mode", "replies", "constrain")
 CLASSES = "classes"  # in a template or a system prompt, it lists the file's classes
 _MAX_SETS = 1000
+_THINKING_OFF = {"chat_template_kwargs": {"enable_thinking": False}}
 _TEXT_VALUED = ("model", "endpoint", "system", "template", "prefill", "regex", "adapter", "replies")
 _PROSE = ("system", "template", "prefill", "regex")
 _LIST_VALUED = ("stop", "stop_strings", "choices", "avoid")
@@ -37,6 +40,8 @@ class EvalSet(BaseModel):
     endpoint: str | None = None  # empty asks for a local model, where the run's default is a server
     dtype: Literal["auto", "float32", "bfloat16", "float16"] | None = None
     quantization: Literal["none", "int8", "4bit"] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    think: bool | Literal["low", "medium", "high"] | None = None  # Ollama's word for it
     system: Text | None = None
     template: Text | None = None
     shots: NonNegativeInt | str | list[Any] | None = None  # a number of the data's own rows, FILE[:COUNT], or rows
@@ -63,9 +68,21 @@ class EvalSet(BaseModel):
                 raise RequestError.from_validation(error) from None
             if made.template and not fields_in(made.template):
                 raise RequestError("names no field, so every prompt would be the same. Write {column}.", "template")
+            if len(made.thinking) > 1:
+                raise RequestError("is another word for reasoning_effort; keep one", "think")
             return made
         except RequestError as error:
             raise error.within(f"set {repr(name)[:80]}") from None
+
+    @property
+    def thinking(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in THINKING_KEYS if getattr(self, key) is not None}
+
+    def refuse_thinking(self) -> None:
+        """Raise where a set that runs in this process has a key that only servers take."""
+        if self.thinking:
+            hint = Hint("A local model's template may take a switch", "common", (_THINKING_OFF,))
+            raise RequestError(f"{next(iter(self.thinking))} is for a server", f"set {self.name!r}", hint)
 
     @property
     def values(self) -> dict[str, Any]:

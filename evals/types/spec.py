@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qsl
 
 from pydantic import Field, ValidationError, field_serializer, field_validator, model_validator
 
@@ -18,6 +19,8 @@ from handler_core.settings import Settings
 WEB_OPTIONS = {"sets", *(name for name, option in OPTIONS.items() if option.label or option.on_web)}
 _SHORTHANDS = [name for name, option in OPTIONS.items() if option.group == RECIPE and name != "common"]
 _MAY_BE_URLS = ("endpoint", "model", "judge", "proposer")
+_SECRET = re.compile("key|token|secret|sig|auth|pass|cred|code", re.IGNORECASE)
+_LONGEST_PLAIN = 20  # characters of a query's value, such as an API version; keys are longer
 SEARCH_BUDGET = 100_000
 
 
@@ -143,7 +146,11 @@ def _set_of(name: str, model_or_url: str | None) -> EvalSet | None:
 def _refuse_key_in_url(name: str, value: object) -> None:
     """A spec is stored whole, also the parts that no set uses. The error must not quote the URL either."""
     for url in map(str, value if isinstance(value, list) else [value]):
-        if (name == "endpoint" or "://" in url) and ("?" in url or "@" in url.partition("://")[2].partition("/")[0]):
+        query = parse_qsl(url.partition("?")[2].partition("#")[0], keep_blank_values=True)
+        has_secret = any(
+            _SECRET.search(field) or len(max(field, text, key=len)) > _LONGEST_PLAIN for field, text in query
+        )
+        if (name == "endpoint" or "://" in url) and (has_secret or "@" in url.partition("://")[2].partition("/")[0]):
             raise RequestError(f"give a plain http(s) URL, and its key in {KEY_VARIABLE}", name)
 
 

@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 from evals.types.cases import digest
-from evals.types.outputs import Generated
+from evals.types.outputs import Generated, Usage
 from handler_core.prompts import Chat
 from handler_core.turns.messages import Message
 from handler_core.turns.reasoning import split_reasoning
+
+ROOMS = (1024, 4096, 16384)  # the token limits that a reply gets in turn, while one of ours cuts it off
 
 
 class Continuation(NamedTuple):
@@ -63,5 +65,9 @@ class Task:
         """Join the replies into one result, or return None while there is a further turn to ask for."""
         if len(replies) <= len(self.follow_ups) and not replies[-1].error:
             return None
-        turns = [reply.turns[-1] for reply in replies]
-        return replies[-1].model_copy(update={"turns": turns, "new_tokens": sum(reply.new_tokens for reply in replies)})
+        whole = {
+            "turns": [reply.turns[-1] for reply in replies],
+            "new_tokens": sum(reply.new_tokens for reply in replies),
+            "usage": Usage.total(reply.usage for reply in replies),
+        }
+        return replies[-1].model_copy(update=whole)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from handler_core import compat
 from handler_core.errors import LoadError, RequestError
 from handler_core.models.adapter_files import AdapterFiles, are_low_rank
 from handler_core.params import BASE
@@ -44,10 +45,11 @@ class Adapters:
                     self._change_base("it has added tokens")
                 self._attach(model, adapter.peft_name, adapter_files)
             except (ValueError, RuntimeError, TypeError, KeyError) as error:
-                raise LoadError(f"Adapter '{name}' cannot be loaded: {' '.join(str(error).split())[:500]}") from error
+                cause = " ".join(str(error).split())[:500]
+                raise LoadError(f"Adapter '{name}' cannot be loaded: {cause}{compat.FOR_RENAMED_LAYERS}") from error
             self.loaded[name] = adapter
         self._switchable = [module for module in model.modules() if hasattr(module, "_disable_adapters")]
-        self._scalable = [module for module in self._switchable if hasattr(module, "lora_A")]
+        self._scalable = [module for module in self._switchable if "lora_A" in module._modules]
         self._scaling = [dict(layer.scaling) for layer in self._scalable]
         self._active: Adapter | None = None
         self._switch(None)

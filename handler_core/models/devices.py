@@ -1,6 +1,5 @@
 """Where a model runs, and in which precision."""
 
-import importlib.util
 import logging
 import os
 from functools import cache
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 
 from handler_core import compat
-from handler_core.errors import LoadError
+from handler_core.extras import require
 from handler_core.settings import Settings, on_zero_gpu
 
 logger = logging.getLogger(__name__)
@@ -85,8 +84,7 @@ def placement_of(settings: Settings, config: Any, stored: torch.dtype) -> dict[s
         # "sequential" fills one GPU before it takes the next.
         placement["device_map"] = "sequential" if (settings.device, device) == ("auto", "cuda") else device
     if settings.quantization == "4bit":
-        if not importlib.util.find_spec("bitsandbytes"):
-            raise LoadError('4-bit weights need bitsandbytes: pip install ".[4bit]"')
+        require("bitsandbytes", "4bit", "Loading in 4 bits")
         from transformers import BitsAndBytesConfig
 
         # As QLoRA trains.
@@ -98,8 +96,7 @@ def placement_of(settings: Settings, config: Any, stored: torch.dtype) -> dict[s
             | {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, **options)}
         )
     if settings.quantization == "int8":
-        if not importlib.util.find_spec("torchao"):
-            raise LoadError('8-bit weights need torchao: pip install ".[int8]"')
+        require("torchao", "int8", "Loading in 8 bits on a GPU")
         from torchao.quantization import Int8WeightOnlyConfig
         from transformers import TorchAoConfig
 

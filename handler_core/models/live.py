@@ -88,6 +88,7 @@ class LiveModel:
         settings = settings.model_copy(update=changed | {"model": self.name})
         if not uses_kernels(settings, twin.config):  # torch's fused pass would copy the weights
             settings = settings.model_copy(update={"lean_layers": False})
+            _use_one_dtype(twin)
         tokenizers: dict[str | None, Any] = {None: self.tokenizer}
         adapters = Adapters(twin, {})
         if self._adapter:
@@ -143,6 +144,19 @@ def _twin_of(model: Any) -> Any:
     keep_4bit_layout(twin)
     twin.is_borrowed = True
     return twin.eval()
+
+
+def _use_one_dtype(twin: Any) -> None:
+    """Narrow the layers that a script has upcast, as the autocast of its training does."""
+    kept = ["lora_", *(twin._keep_in_fp32_modules or ()), *(getattr(twin, "_keep_in_fp32_modules_strict", None) or ())]
+    weights = [
+        weight
+        for path, weight in twin.named_parameters()
+        if type(weight) is nn.Parameter and weight.is_floating_point() and not any(part in path for part in kept)
+    ]
+    narrowest = min((weight.dtype for weight in weights), key=lambda dtype: dtype.itemsize, default=None)
+    for weight in weights:
+        weight.data = weight.data.to(narrowest)
 
 
 def _are_hooks(name: str, value: Any) -> bool:

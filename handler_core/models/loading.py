@@ -1,7 +1,6 @@
 """From a name or a folder to a model with its tokenizer and adapters. No weight that nobody trained is ever served."""
 
 import copy
-import importlib.util
 import json
 import logging
 import os
@@ -16,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from handler_core import compat
 from handler_core.errors import LoadError
+from handler_core.extras import require
 from handler_core.models.adapter_files import AdapterFiles, base_model_of
 from handler_core.models.adapters import Adapters
 from handler_core.models.devices import keep_4bit_layout, placement_of
@@ -145,8 +145,8 @@ def _check_config(name: str, config: Any) -> None:
         raise LoadError(
             f"{name} is a {architecture}, which was not trained to write text. Only causal language models can be run."
         )
-    if quantization_of(config) == "bitsandbytes" and not importlib.util.find_spec("bitsandbytes"):
-        raise LoadError(f'{name} is quantized, and needs bitsandbytes: pip install ".[4bit]".')
+    if quantization_of(config) == "bitsandbytes":
+        require("bitsandbytes", "4bit", f"{name} is quantized. Loading it")
 
 
 def quantization_of(config: Any) -> str:

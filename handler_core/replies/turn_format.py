@@ -59,13 +59,13 @@ class TurnFormat:
         learned = cls(vocabulary)
         with suppress(RequestError):  # a template that refuses a plain exchange explains that at each request
             learned = learned._with_ending(template)
-            if not learned.response_template_is_own and compat.parses_responses():
+            if not learned.response_template_is_own:
                 learned = learned._with_reasoning(template)._with_calls(template)
         return learned
 
     @property
     def response_template_is_own(self) -> bool:
-        return compat.parses_responses() and bool(getattr(self.vocabulary.tokenizer, "response_template", None))
+        return compat.PARSES_RESPONSES and bool(getattr(self.vocabulary.tokenizer, "response_template", None))
 
     @property
     def is_tagged(self) -> bool:
@@ -134,15 +134,16 @@ class TurnFormat:
         turn = template.finished(Chat([_QUESTION]), _thinking_reply(), {}).partition(QUESTION)[2]
         before, is_shown, rest = turn.partition(_THOUGHT)
         if not is_shown:  # a template that drops reasoning still has to name its marks
-            named = (known for known in REASONING_FORMATS if known.opener in template.source)
-            return replace(self, reasoning=(known := next(named, THINK_TAGS)), after_reasoning=known.closer)
-        for known in REASONING_FORMATS:
+            known = next((known for known in REASONING_FORMATS if known.opener in template.source), THINK_TAGS)
+            if known == THINK_TAGS or compat.PARSES_RESPONSES:
+                return replace(self, reasoning=known, after_reasoning=known.closer)
+        for known in REASONING_FORMATS if is_shown else ():
             trial = replace(self, reasoning=known, after_reasoning=rest.partition(ANSWER)[0])
             reply = turn[before.rfind(known.opener) :]
             if known.opener in before and trial._read(reply) == Parts(_THOUGHT, ANSWER):
                 return trial
         warning = "The chat template marks reasoning in a way that is not known, so it counts as part of the answer."
-        return replace(self, warnings=self.warnings | {"reasoning": warning})
+        return replace(self, warnings=self.warnings | {"reasoning": warning + compat.FOR_ALL_FORMATS})
 
     def _with_calls(self, template: ChatTemplate) -> "TurnFormat":
         chat = Chat([_QUESTION], tools=[_TOOL])
@@ -162,7 +163,7 @@ class TurnFormat:
             if not parts.content and [call["function"] for call in parts.calls] == [_CALL["function"]]:
                 return trial
         warning = "The chat template writes tool calls in a way that is not known, so the model's calls stay text."
-        return replace(self, shows_calls=True, warnings=self.warnings | {"calls": warning})
+        return replace(self, shows_calls=True, warnings=self.warnings | {"calls": warning + compat.FOR_ALL_FORMATS})
 
     @staticmethod
     def _rendered_calls(template: ChatTemplate, chat: Chat, calls: list[ToolCall]) -> str:
@@ -175,7 +176,9 @@ class TurnFormat:
         """A rendered turn, as far as the model would write it."""
         if self.end_of_turn is not None:
             reply = reply.partition(self.vocabulary.piece(self.end_of_turn))[0]
-        parser = TemplateParser(self._response_template(has_tools=True), "", [_TOOL], self.vocabulary)
+        parser: Parser = TagParser(in_reasoning=False, has_tools=True)
+        with suppress(ImportError, ValueError):  # an older transformers lacks the parser, or a part that this needs
+            parser = TemplateParser(self._response_template(has_tools=True), "", [_TOOL], self.vocabulary)
         parts = parser.feed(Chunk(0, reply, finish=Finish("stop")))
         return replace(parts, content=parts.content.strip())
 

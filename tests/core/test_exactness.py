@@ -38,7 +38,8 @@ def test_architecture(name, kernels):
     assert_exact(core, model, PROMPTS)
     if name != "longrope":  # its one pass over the whole text rotates differently from its steps
         ours = reply(core, PROMPTS[-1], max_new_tokens=8, logprobs=0)
-        logprobs = model(torch.tensor([PROMPTS[-1] + ours.ids])).logits[0, len(PROMPTS[-1]) - 1 : -1].log_softmax(-1)
+        logits = model(torch.tensor([PROMPTS[-1] + ours.ids]), use_cache=False).logits
+        logprobs = logits[0, len(PROMPTS[-1]) - 1 : -1].log_softmax(-1)
         expected = [row[id].item() for row, id in zip(logprobs, ours.ids, strict=True)]
         assert [token.logprob for token in ours.tokens] == pytest.approx(expected, abs=2e-4)
 

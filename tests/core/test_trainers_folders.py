@@ -1,7 +1,7 @@
 """A folder answers as transformers and peft would, or is refused with its real cause."""
 
-import importlib.util
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -204,10 +204,7 @@ def test_a_quantized_base_names_both_ways_out(tmp_path, monkeypatch):
     base = save_tiny(tmp_path / "base")
     save_adapter(tmp_path, base, 1)
     edit_json(tmp_path / "base/config.json", quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
-    real = importlib.util.find_spec
-    monkeypatch.setattr(
-        importlib.util, "find_spec", lambda name, *rest: None if name == "bitsandbytes" else real(name, *rest)
-    )
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     with pytest.raises(LoadError, match=r"\[4bit\].*base="):
         serve(tmp_path)
 

@@ -34,7 +34,7 @@ def installed(source, folder):
     call(sys.executable, "-m", "venv", "--without-pip", folder)
     packages = next(folder.glob("lib/*/site-packages"))
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    call(folder / "bin/python", "-m", "pip", "install", "--no-deps", "--no-compile", source)
+    call(folder / "bin/python", "-m", "pip", "install", "--no-deps", "--no-compile", "--ignore-installed", source)
     return {
         file.relative_to(packages): file.read_bytes()
         for file in packages.rglob("*")

@@ -9,8 +9,9 @@ import sys
 import pytest
 import torch
 import transformers as hf
+import trl
 from datasets import Dataset
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from trl import SFTConfig, SFTTrainer
 
@@ -131,25 +132,85 @@ def test_the_score_stops_a_training_picks_its_best_and_reaches_a_tracker(tmp_pat
     assert texts_of(evals.load_run(tmp_path / "run"), "checkpoint-2") == replies_of(saved)
 
 
-def test_a_wrong_order_and_bad_data_fail_before_the_first_step(tmp_path, base):
+def test_bad_data_fails_at_once_and_early_stopping_works_in_any_order(tmp_path, base):
     with pytest.raises(HandlerError):
         evals.EvalCallback(tmp_path / "missing.jsonl")
-    callbacks = hf.EarlyStoppingCallback(2), evals.EvalCallback(ROWS, common=COMMON)
-    trainer = trainer_of(model_of(base), tmp_path, *callbacks, **BEST)
-    with pytest.raises(HandlerError, match="before EarlyStoppingCallback"):
-        trainer.train()
-    assert trainer.state.global_step == 0
-
-
-def test_a_later_failure_does_not_end_the_training(tmp_path, base, monkeypatch, capsys):
-    class Breaking(hf.TrainerCallback):
-        def on_step_end(self, *_, **__):
-            monkeypatch.setattr(LocalBackend, "generate", None)
-
-    callbacks = Breaking(), evals.EvalCallback(ROWS, common=COMMON), hf.EarlyStoppingCallback(1)
-    trainer = trainer_of(model_of(base), tmp_path, *callbacks, max_steps=6, **BEST)
+    callbacks = hf.EarlyStoppingCallback(1), evals.EvalCallback(ROWS, common=COMMON, scorers=lambda reply, row: 1)
+    trainer = trainer_of(model_of(base), tmp_path, *callbacks, max_steps=8, **BEST)
     trainer.train()
-    assert trainer.state.global_step == 6 and capsys.readouterr().out.count("the training goes on") == 3
+    assert trainer.state.global_step == 4
+
+
+@pytest.mark.parametrize(
+    ("failing", "saving", "kept", "loaded"),
+    [
+        ({0, 2, 4, 6}, "steps", [2, 4, 6], 6),
+        ({4, 6}, "steps", [2, 4, 6], 6),
+        ({4, 6}, "best", [2, 4, 6], 6),
+        ({4}, "steps", [2, 4, 6], 2),
+        ({0}, "steps", [2], 2),
+    ],
+)
+def test_a_missing_score_ends_no_training_and_chooses_or_deletes_no_checkpoint(
+    tmp_path, base, capsys, failing, saving, kept, loaded
+):
+    def falling(reply, row):
+        is_failing = trainer.state.global_step in failing and (row["question"] == "q1" or 0 in failing)
+        return (10 - trainer.state.global_step) / (not is_failing)
+
+    callbacks = evals.EvalCallback(ROWS, common=COMMON, scorers=falling), hf.EarlyStoppingCallback(2)
+    arguments = BEST | {"max_steps": 6, "save_total_limit": 1, "save_strategy": saving}
+    trainer = trainer_of(model_of(base), tmp_path, *callbacks, **arguments)
+    trainer.train()
+    assert trainer.state.global_step == 6 and capsys.readouterr().out.count("the training goes on") == len(failing)
+    assert sorted(int(path.name[-1]) for path in tmp_path.glob("checkpoint-*")) == kept
+    saved = PeftModel.from_pretrained(hf.AutoModelForCausalLM.from_pretrained(base), tmp_path / f"checkpoint-{loaded}")
+    assert all(map(torch.equal, saved.parameters(), trainer.model.parameters()))
+    assert trainer.args.save_total_limit == 1 and trainer.args.load_best_model_at_end
+
+
+def test_a_model_that_we_cannot_run_is_trained_anyway(tmp_path, base, capsys):
+    model = get_peft_model(model_of(base, "full"), PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM"))
+    trainer = trainer_of(model, tmp_path, evals.EvalCallback(ROWS, common=COMMON), **BEST)
+    trainer.train()
+    assert trainer.state.global_step == 4 and "adapter cannot be run" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernels", ["true", "false"])
+@pytest.mark.parametrize("upcast", [("lm_head",), ("lm_head", "norm"), ("lm_head", "norm", "embed")])
+def test_a_float32_output_layer_on_bfloat16_weights(tmp_path, base, upcast, kernels, monkeypatch, capsys):
+    monkeypatch.setenv("HANDLER_KERNELS", kernels)
+    model = hf.AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16)
+    for name, weight in model.named_parameters():
+        weight.data = weight.data.float() if any(part in name for part in upcast) else weight.data
+    model = get_peft_model(model, LoraConfig(r=4, task_type="CAUSAL_LM"))
+    types = [weight.dtype for weight in model.parameters()]
+    trainer = trainer_of(model, tmp_path, evals.EvalCallback(ROWS, common=COMMON, out=tmp_path / "run"), bf16=True)
+    trainer.train()
+    assert "failed" not in capsys.readouterr().out and types == [weight.dtype for weight in model.parameters()]
+    ours = evals.load_run(tmp_path / "run").outputs.query("set == 'checkpoint-4'")["loss"]
+    saved = evals.evaluate(ROWS, model=tmp_path / "checkpoint-4", dtype="float32", scorers="loss", progress=False)
+    assert ours.tolist() == pytest.approx(saved.outputs["loss"].tolist(), abs=0.1)
+
+
+@pytest.mark.slow
+def test_under_grpo_the_prompts_are_checked_and_the_steps_scored(tmp_path, base, capsys):
+    tokenizer = tiny_tokenizer()
+    tokenizer.pad_token = tokenizer.eos_token
+    prompts = [[{"role": "system", "content": "the red"}, *chat[:1]] for chat in CHATS]
+    trainer = trl.GRPOTrainer(
+        model_of(base),
+        lambda completions, **_: [float(len(str(completion))) for completion in completions],
+        trl.GRPOConfig(str(tmp_path), **ARGUMENTS, num_generations=2, max_completion_length=4),
+        train_dataset=Dataset.from_dict({"prompt": prompts}),
+        processing_class=tokenizer,
+        callbacks=[evals.EvalCallback(ROWS, common=COMMON)],
+    )
+    trainer.train()
+    said = capsys.readouterr().out
+    assert [*scores_of(trainer)] == [0, 2, 4] and "system prompt differs" in said and "failed" not in said
+    assert texts_of(evals.load_run(tmp_path / "evals"), "checkpoint-4") == replies_of(trainer.model)
 
 
 @pytest.mark.slow

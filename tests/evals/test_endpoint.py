@@ -1,8 +1,4 @@
-import json
-import threading
 import time
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -11,34 +7,9 @@ from evals.backends.local import LocalBackend
 from evals.types.cases import Case, FollowUp
 from handler_core.errors import HandlerError, RequestError
 from tests.evals.fakes import questions, run_into, texts
+from tests.evals.mock_server import mock_server
 from tests.helpers import served, user
 from tests.models import tiny_core
-
-
-@contextmanager
-def stand_in(answer):
-    """An OpenAI-compatible server of unknown make. `answer` gives each request's status."""
-
-    class Server(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send(200, {"data": [{"id": "m", "owned_by": "someone"}]})
-
-        def do_POST(self):
-            status = answer(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send(status, {"choices": [{"message": {"content": "yes"}, "finish_reason": "stop"}]})
-
-        def send(self, status, body):
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(json.dumps(body).encode())
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Server) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/v1"
-        server.shutdown()
 
 
 @pytest.mark.slow
@@ -71,10 +42,10 @@ def test_concurrency_is_bounded_and_failures_are_retried(tmp_path):
         peak.append(len(active))
         time.sleep(0.02)
         active.remove(prompt)
-        return 400 if prompt == "q0" else (429, 503, 200)[tries[prompt] - 1]
+        return (400, {}) if prompt == "q0" else ((429, {}), (503, {}), "yes")[tries[prompt] - 1]
 
-    with stand_in(answer) as url:
-        outputs = run_into(tmp_path, EndpointBackend(url, concurrency=3), questions(9), "a").outputs()
+    with mock_server(answer) as server:
+        outputs = run_into(tmp_path, EndpointBackend(server.url, concurrency=3), questions(9), "a").outputs()
     assert 1 < max(peak) <= 3 and tries["q0"] == 1
     assert sorted(each.text for each in outputs) == ["", *["yes"] * 8] and "400" in "".join(
         each.error or "" for each in outputs
@@ -82,7 +53,8 @@ def test_concurrency_is_bounded_and_failures_are_retried(tmp_path):
 
 
 def test_a_parameter_that_the_api_cannot_carry_is_an_error_and_a_server_that_is_down_ends_the_run(tmp_path):
-    with stand_in(lambda body: 503) as url:
+    with mock_server(lambda body: (503, {})) as server:
+        url = server.url
         with pytest.raises(RequestError, match="top_k: this server's API cannot carry it"):
             run_into(tmp_path, EndpointBackend(url), questions(2), "a:top_k=5")
         with pytest.raises(HandlerError, match="503, also after 3 more tries"):
