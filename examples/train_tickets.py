@@ -24,7 +24,10 @@ import evals
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM = "Sort the ticket."
-THINGS = ("lamp", "kettle", "jacket", "printer", "backpack", "blender", "tent", "keyboard", "rug", "drill")
+THINGS = (
+    *("lamp", "kettle", "jacket", "printer", "backpack", "blender", "tent", "keyboard", "rug", "drill"),
+    *("toaster", "camera", "chair", "helmet", "watch", "speaker", "mirror", "suitcase", "heater", "bicycle"),
+)
 TICKETS = {
     "billing": (
         "I was charged twice for the {}.",

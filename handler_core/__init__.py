@@ -8,7 +8,6 @@ from handler_core.params import Params
 if TYPE_CHECKING:
     from handler_core.serving.handler import EndpointHandler
 
-__version__ = "0.2.0"
 __all__ = ["EndpointHandler", "HandlerError", "Params", "RequestError"]
 
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from handler_core import __version__
 from handler_core.errors import RequestError
+from handler_core.version import __version__
 
 
 def _print_version(is_wanted: bool) -> None:

@@ -128,6 +128,7 @@ class Settings(Limits):
     quantization: Literal["int8", "4bit"] | None = _setting(
         None, "Keep linear weights in 8 bits (on a GPU, the `int8` extra), or in QLoRA's 4 (the `4bit` extra)."
     )
+    llama_cpp: str | None = _setting(None, "The folder of llama.cpp, for GGUF files, if it is not on PATH.")
     trust_remote_code: bool = _setting(False, "Run the Python code in the model's repository.")
 
     host: str | None = _setting(None, "Address to listen on; loopback, or every address on a Space.")

@@ -5,7 +5,7 @@ import tomllib
 import pytest
 from packaging.requirements import Requirement
 
-import handler_core
+from handler_core.version import __version__
 from tests.helpers import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -43,7 +43,7 @@ def test_the_lowest_pins_are_the_lower_bounds():
 @pytest.mark.slow
 def test_without_its_extras_an_eval_runs_and_the_rest_says_what_to_install(tmp_path, tiny_dir):
     assert without_extras("evals", "--version") == without_extras("app", "--version")
-    assert without_extras("app", "--version") == (0, f"Handler Lab {handler_core.__version__}\n")
+    assert without_extras("app", "--version") == (0, f"Handler Lab {__version__}\n")
     run = ["--model", tiny_dir, "--limit", "8", "--common", "max_new_tokens=2", "--out", tmp_path / "run"]
     assert without_extras("evals", "run", "example", *run)[0] == 0
     (tmp_path / "rows.parquet").write_bytes(b"PAR1")

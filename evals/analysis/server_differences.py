@@ -12,6 +12,7 @@ from evals.types.sets import MODEL_KEYS
 
 Cause = Literal["prompt", "truncated", "stop", "sampling", "weights", "precision"]
 Pairs = Sequence[tuple[Generated, Generated]]  # what was evaluated, and what was served
+_SURE = 0.8
 _SLACK = 3  # tokens by which two tokenizers of one model may differ on a row
 
 
@@ -61,12 +62,22 @@ def by_endings(pairs: Pairs) -> Diagnosis | None:
     return None
 
 
+def _by_sure_replies(pairs: Pairs) -> Diagnosis | None:
+    """Rounding changes only replies that were nearly tied."""
+    sure = [pair for pair in pairs if (pair[0].confidence or 0) > _SURE]
+    changed = sum(not is_same(*pair) for pair in sure)
+    if changed < 2 or 10 * changed <= len(sure):
+        return None
+    claim = f"It changes {changed} of the {len(sure)} replies that were over {_SURE:.0%} sure."
+    return Diagnosis("weights", f"{claim} The file has other weights, or too few bits.")
+
+
 def between_servers(run: StoredRun) -> Iterator[tuple[str, str]]:
     """A set's name and a diagnosis, for each pair of sets that differ in nothing but the server."""
     for one, other in combinations(run.sets, 2):
-        if one.origin.endpoint == other.origin.endpoint or _recipe(one) != _recipe(other) or one.replies:
+        if one.server == other.server or _recipe(one) != _recipe(other) or one.replies:
             continue
-        ours, served = (other, one) if one.origin.endpoint and not other.origin.endpoint else (one, other)
+        ours, served = (other, one) if one.server and not other.server else (one, other)
         by_case = {output.case_id: output for output in run.by_set[ours.name] if not (output.error or output.repeat)}
         pairs = [
             (by_case[output.case_id], output)
@@ -77,7 +88,8 @@ def between_servers(run: StoredRun) -> Iterator[tuple[str, str]]:
         gaps = {mine.prompt_tokens - theirs.prompt_tokens for mine, theirs in pairs}
         exact = sum(mine.prompt_tokens == theirs.prompt_tokens for mine, theirs in pairs)
         is_one_model = len(gaps) == 1 or 2 * exact > len(pairs) or _short_name(ours) == _short_name(served)
-        if pairs and is_one_model and (diagnosis := by_lengths(pairs) or by_endings(pairs)):
+        of_weights = None if served.origin.endpoint else _by_sure_replies(pairs)  # a server may well have another model
+        if pairs and is_one_model and (diagnosis := by_lengths(pairs) or by_endings(pairs) or of_weights):
             same = sum(is_same(*pair) for pair in pairs)
             yield (
                 served.name,

@@ -321,6 +321,11 @@ class LlamaCppApi(OpenAiApi):
         literals = [json.dumps(choice, ensure_ascii=False) for choice in stated.pop("choices", ())]
         return {"grammar": f"root ::= {' | '.join(literals)}"} if literals else OpenAiApi.constraint_fields(stated)
 
+    def generate(self, prompt: str | Chat, parameters: dict[str, Any], alternatives: int = 0) -> Generated:
+        if isinstance(prompt, Chat) and prompt.prefill:  # as raw text, since its own way depends on the template
+            prompt = f"{self.rendered(Chat(prompt.messages, tools=prompt.tools))}{prompt.prefill}"
+        return super().generate(prompt, parameters, alternatives)
+
     def rendered(self, chat: Chat) -> str | None:
         return str(self._connection.post("/apply-template", chat_fields(chat))["prompt"])
 

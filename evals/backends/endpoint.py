@@ -30,14 +30,13 @@ _POLL_SECONDS = 0.2
 class EndpointBackend:
     def __init__(
         self,
-        url: str,
+        server: str | Connection,
         model: str | None = None,
         concurrency: int = 8,
         *,
-        only_host: bool = True,
         thinking: Mapping[str, Any] = {},
     ) -> None:
-        self._connection = Connection(url, only_host=only_host)
+        self._connection = Connection(server) if isinstance(server, str) else server
         self._concurrency = concurrency
         self._api = api = choose_api(self._connection, model)
         name = f"{api.model} at {self._connection.url}"
@@ -57,11 +56,12 @@ class EndpointBackend:
     def generate(self, tasks: Sequence[Task], stop: threading.Event) -> Generator[tuple[Task, Generated]]:
         if any(task.continuations for task in tasks):
             raise RequestError("loss and choice_logprob need the model itself, and not an endpoint", "scorer")
-        self._connection.stopped = over = threading.Event()
+        over = threading.Event()
         self._last_tasks = tasks[-1:]
         waiting, results = deque(tasks), SimpleQueue[tuple[Task, Generated] | Exception]()
 
         def work() -> None:
+            self._connection.end_with(over)
             with suppress(IndexError):  # another thread has taken the last task
                 while not over.is_set():
                     results.put(self._outcome(waiting.popleft()))
@@ -105,7 +105,7 @@ class EndpointBackend:
             except RequestError as error:
                 replies.append(Generated(error=str(error)))
             except OutageError as error:
-                if self._connection.stopped.is_set() or not self._answers_another(task):
+                if not self._answers_another(task):
                     raise
                 replies.append(Generated(error=str(error)))
             except (ValueError, LookupError, TypeError, AttributeError):

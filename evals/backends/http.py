@@ -13,7 +13,7 @@ from urllib.parse import quote
 import httpx
 import tenacity
 
-from evals.backends.keys import key_for
+from evals.backends.keys import Key, key_for
 from evals.types.options import KEY_VARIABLE
 from handler_core.errors import HandlerError, LoadError, RequestError
 
@@ -54,25 +54,31 @@ def parse_url(url: str) -> httpx.URL:
     return address
 
 
+class _ThreadState(threading.local):
+    may_retry = True
+    stopped = threading.Event()
+
+
 class Connection:
     """A path that starts with a slash is below the server's root, and any other is below the URL itself."""
 
-    def __init__(self, url: str, *, only_host: bool = True) -> None:
+    def __init__(self, url: str, *, only_host: bool = True, own_key: str = "") -> None:
+        """`own_key` is that of a server that we have started. It has no proxy, and no failure that passes."""
+        self._retries = 0 if own_key else _RETRIES
         self.address = parse_url(url)
         path, _, query = url.partition("?")
         self.base = path.rstrip("/").removesuffix("/chat/completions")
         self.root, self._query = self.base.removesuffix("/v1"), query and f"?{query}"
         self.url = self.base + self._query
-        self.stopped, self._thread = threading.Event(), threading.local()
-        self.key = key_for(self.address, only_host=only_host)
+        self._thread = _ThreadState()
+        self.key = Key("", own_key) if own_key else key_for(self.address, only_host=only_host)
         headers = {"X-Scale-Up-Timeout": str(_SCALE_UP_SECONDS)}
         if self.key.value:
             headers["Authorization"] = f"Bearer {self.key.value}"
             if "api-version" in self.address.params:  # there, Azure takes a bearer token for a login's
                 headers["api-key"] = self.key.value
-        self._client = httpx.Client(
-            headers=headers, timeout=httpx.Timeout(_SCALE_UP_SECONDS + _REPLY_SECONDS, connect=30)
-        )
+        timeout = httpx.Timeout(_SCALE_UP_SECONDS + _REPLY_SECONDS, connect=30)
+        self._client = httpx.Client(headers=headers, timeout=timeout, trust_env=not own_key)
 
     def probe(self, path: str) -> Any:
         """Return the JSON at a route that the server may lack, or else None."""
@@ -109,17 +115,21 @@ class Connection:
     @contextmanager
     def without_retries(self) -> Iterator[None]:
         """Send this thread's requests only once."""
-        self._thread.retries = 0
+        self._thread.may_retry = False
         try:
             yield
         finally:
-            del self._thread.retries
+            self._thread.may_retry = True
+
+    def end_with(self, stopped: threading.Event) -> None:
+        """Make this thread's requests and waits end once the event is set."""
+        self._thread.stopped = stopped
 
     def close(self) -> None:
         self._client.close()
 
     def _send(self, method: str, path: str, body: Any = None) -> httpx.Response:
-        retries, stopped = getattr(self._thread, "retries", _RETRIES), self.stopped
+        retries, stopped = self._retries if self._thread.may_retry else 0, self._thread.stopped
 
         def request() -> httpx.Response:
             if stopped.is_set():
@@ -135,6 +145,8 @@ class Connection:
                 sleep=stopped.wait,  # type: ignore[arg-type]
             )(request)
         except tenacity.RetryError as error:
+            if not (self._retries or error.last_attempt.failed):
+                return error.last_attempt.result()
             last, again = error.last_attempt, f", also after {retries} more tries"
             if last.failed:
                 raise OutageError(f"{self.url} gave {type(last.exception()).__name__}{again}.") from None

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from evals.backends import Backend
 from evals.backends.cluster import RayBackend
 from evals.backends.endpoint import EndpointBackend
-from evals.backends.http import parse_url
+from evals.backends.gguf import GgufBackend, check_gguf
+from evals.backends.http import Connection, parse_url
 from evals.types.records import RunSet
-from evals.types.sets import EvalSet
+from evals.types.sets import EvalSet, is_gguf
 from evals.types.spec import Spec
 from handler_core.errors import RequestError
 from handler_core.models.adapter_files import is_adapter
@@ -71,6 +72,12 @@ class BackendLoader:
         eval_set.refuse_thinking()
         # The named adapters belong to the run's own model, and another gets them only where a set asks for one.
         model = eval_set.model or default
+        if is_gguf(model):
+            if eval_set.dtype or eval_set.quantization:
+                raise RequestError(
+                    "a GGUF file has its own type; leave out dtype and quantization", f"set {eval_set.name!r}"
+                )
+            return Target(model)
         with_adapters = model == default or eval_set.parameters.get("adapter", BASE) != BASE
         quantization = None if eval_set.quantization == "none" else eval_set.quantization or self._settings.quantization
         return Target(model, None, with_adapters, eval_set.dtype or self._settings.dtype, quantization)
@@ -82,6 +89,8 @@ class BackendLoader:
         target = self.target(eval_set)
         if target.endpoint:
             self._load(target).close()
+        elif is_gguf(target.model):
+            check_gguf(Path(target.model or ""), self._settings.llama_cpp)
         elif not (self._spec.ray or self._is_borrowed(target)):  # under Ray the model may be on the nodes alone
             from handler_core.models.sources import check_exists
 
@@ -124,11 +133,11 @@ class BackendLoader:
     def _load(self, target: Target) -> Backend:
         spec = self._spec
         if target.endpoint:
-            only_host, thinking = len(self._hosts) < 2, dict(target.thinking)
-            return EndpointBackend(
-                target.endpoint, target.model, spec.concurrency, only_host=only_host, thinking=thinking
-            )
+            connection = Connection(target.endpoint, only_host=len(self._hosts) < 2)
+            return EndpointBackend(connection, target.model, spec.concurrency, thinking=dict(target.thinking))
         self._say(f"Loading {target.model}")
+        if is_gguf(target.model):
+            return GgufBackend(Path(target.model or ""), self._settings.llama_cpp)
         if spec.ray:
             return RayBackend(spec.ray, self._settings_of(target), spec.workers)
         from evals.backends.local import LocalBackend  # these import torch, which takes seconds

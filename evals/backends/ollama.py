@@ -20,7 +20,7 @@ _LEAST_CONTEXT = 2048  # that any version gives unasked
 
 class OllamaApi(OpenAiApi):
     names: ClassVar = {"max_new_tokens": "num_predict", "repetition_penalty": "repeat_penalty"} | same_names(
-        "temperature", "top_k", "top_p", "min_p", "typical_p", "seed", "stop", "presence_penalty", "frequency_penalty"
+        "temperature", "top_k", "top_p", "min_p", "seed", "stop", "presence_penalty", "frequency_penalty"
     )
 
     def __init__(self, connection: Connection, model: str, digest: str) -> None:
@@ -39,8 +39,14 @@ class OllamaApi(OpenAiApi):
             body["format"] = response_format["json_schema"]["schema"]
         options.setdefault("num_predict", options.pop("max_tokens"))
         if options.get("repeat_penalty", 1) != 1:
-            options["repeat_last_n"] = -1  # its default is the last 64 tokens
+            options["repeat_last_n"] = _LEAST_CONTEXT  # its default is the last 64 tokens
         return body | {"options": options}, warnings
+
+    def completed(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """Leave out a neutral `typical_p`, which newer versions refuse and older ones assume."""
+        return {
+            name: value for name, value in super().completed(parameters).items() if (name, value) != ("typical_p", 1)
+        }
 
     def adapter_fields(self, stated: dict[str, Any]) -> dict[str, Any]:
         if stated.pop("adapter", BASE) != BASE:
@@ -62,7 +68,8 @@ class OllamaApi(OpenAiApi):
         # Without these, it cuts a long prompt and says nothing.
         body |= {"logprobs": True, "top_logprobs": alternatives, "truncate": False, "shift": False}
         context = self._context_for(prompt, body["options"]["num_predict"])
-        body["options"] |= {"num_ctx": context} if context else {}
+        if context:
+            body["options"] |= dict.fromkeys(["num_ctx", *body["options"].keys() & {"repeat_last_n"}], context)
         generated = self._send(prompt, body)
         if context and generated.prompt_tokens >= context - 1:  # an older one cuts it anyway
             raise RequestError(f"the prompt does not fit the model's context of {context:,} tokens")

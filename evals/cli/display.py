@@ -44,7 +44,7 @@ def note(text: str | Note) -> None:
 
 
 @contextmanager
-def progress_line() -> Iterator[Callable[[Progress], None]]:
+def progress_line(*, is_resumable: bool = True) -> Iterator[Callable[[Progress], None]]:
     logged = 0.0
 
     def show(progress: Progress) -> None:
@@ -61,7 +61,12 @@ def progress_line() -> Iterator[Callable[[Progress], None]]:
         try:
             yield show
         except KeyboardInterrupt:
-            note("Stopped. What was finished is kept; the same command goes on from there.")
+            kept = (
+                "What was finished is kept; the same command goes on from there."
+                if is_resumable
+                else "Nothing is kept."
+            )
+            note(f"Stopped. {kept}")
             raise
 
 

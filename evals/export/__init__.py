@@ -6,9 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from evals.analysis import analyze
-from evals.export.contents import ExportSpec
+from evals.export.contents import ExportSpec, GgufOptions
 from evals.export.folders import write_endpoint, write_space
 from evals.export.generation_config import write_generation_config
+from evals.export.gguf import is_installed, write_gguf
 from evals.export.model import write_model
 from evals.export.ollama import write_ollama
 from evals.export.weights import check_unchanged
@@ -19,7 +20,7 @@ from evals.types.notes import Note
 from handler_core.errors import RequestError
 from handler_core.wording import Hint
 
-__all__ = ["TARGETS", "ExportSpec", "choose", "export"]
+__all__ = ["GGUF_TARGETS", "TARGETS", "ExportSpec", "GgufOptions", "choose", "export", "is_installed"]
 
 # Each writes into a folder, and returns what its reader should know.
 TARGETS: dict[str, Callable[[ExportSpec, Path], list[Note]]] = {
@@ -27,8 +28,9 @@ TARGETS: dict[str, Callable[[ExportSpec, Path], list[Note]]] = {
     "space": write_space,
     "generation-config": write_generation_config,
 }
-# These load the model once more, and so are not offered on the web.
-_WITH_WEIGHTS = {"model": write_model, "ollama": write_ollama}
+# These load the model once more, and hand out its weights.
+GGUF_TARGETS = {"gguf": write_gguf, "ollama": write_ollama}
+_WITH_WEIGHTS = GGUF_TARGETS | {"model": write_model}
 
 
 def choose(
@@ -45,7 +47,7 @@ def choose(
         if found.threshold is None:
             raise RequestError(found.message)
         notes.append(Note(found.message))
-    spec = replace(ExportSpec.of(run, report.set), abstain_below=found.threshold if found else None)
+    spec = replace(ExportSpec.of(run, report.set), abstain_below=found.threshold if found else None, score=score)
     return spec, notes + [note for note in report.findings if note.set in (report.set, None)]
 
 
@@ -53,14 +55,15 @@ def export(spec: ExportSpec, target: str, folder: Path) -> list[Note]:
     if folder.is_dir() and any(folder.iterdir()):
         raise StorageError(f"{folder} is not empty. Export into a new folder, so that nothing is overwritten.")
     check_target(folder)
-    notes = check_unchanged(spec)
+    notes, is_new = check_unchanged(spec), not folder.exists()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        return notes + (TARGETS | _WITH_WEIGHTS)[target](spec, folder)
-    except RequestError:  # so that the same folder can be named again
-        for path in folder.iterdir():
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
-        raise
+        try:
+            return notes + (TARGETS | _WITH_WEIGHTS)[target](spec, folder)
+        except BaseException:  # so that nothing half written stays, and the same folder can be named again
+            for path in [folder] if is_new else [*folder.iterdir()]:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+            raise
     except OSError as error:
         raise StorageError(
             f"Cannot export to {folder.name}: {error.strerror}: {Path(error.filename or '').name}"

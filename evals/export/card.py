@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from evals.export.contents import ExportSpec
 TEMPLATES = Path(__file__).with_name("templates")
 _templates = jinja2.Environment(loader=jinja2.FileSystemLoader(TEMPLATES), trim_blocks=True, keep_trailing_newline=True)
 _templates.filters["python"] = repr
+_templates.filters["shell"] = shlex.join
 _templates.filters["json"] = lambda value: json.dumps(value, indent=2, ensure_ascii=False)
 
 

@@ -8,14 +8,16 @@ from typing import Any, Protocol
 
 from evals.backends.apis import OpenAiApi
 from evals.backends.discovery import choose_api
+from evals.backends.gguf import check_gguf
 from evals.backends.http import Connection, RefusalError
+from evals.backends.llama_cpp import LlamaServer
 from evals.backends.tgi import HandlerApi
 from evals.export.carried import CarriedRecipe
+from evals.export.model import llama_flags
 from evals.types.cases import Case
 from evals.types.outputs import Generated
 from evals.types.tasks import Task
 from handler_core.errors import HandlerError, RequestError
-from handler_core.params import Params
 from handler_core.settings import Settings
 
 
@@ -35,8 +37,8 @@ class Client(Protocol):
 
 
 class HttpClient:
-    def __init__(self, carried: CarriedRecipe, url: str, model: str | None) -> None:
-        self._carried, self._connection = carried, Connection(url)
+    def __init__(self, carried: CarriedRecipe, connection: Connection, model: str | None = None) -> None:
+        self._carried, self._connection = carried, connection
         self._api = choose_api(self._connection, model)
         if (
             isinstance(self._api, HandlerApi)
@@ -82,12 +84,11 @@ class HttpClient:
 class FolderClient:
     """A client of an exported folder that follows its README, so that only weights and template are tested."""
 
-    def __init__(self, carried: CarriedRecipe, folder: Path, takes: Callable[[str], bool] = lambda name: True) -> None:
-        """`takes` says which parameters the folder's server has."""
+    def __init__(self, carried: CarriedRecipe, folder: Path) -> None:
         from evals.backends.local import LocalBackend  # these import torch, which takes seconds
         from handler_core.core import Core
 
-        self._carried, self._takes = carried, takes
+        self._carried = carried
         settings: dict[str, Any] = {
             "model": str(folder),
             "revision": None,
@@ -97,12 +98,7 @@ class FolderClient:
         }
         settings |= {"profile": "default", "trust_remote_code": carried.spec.chosen.origin.trust_remote_code}
         self._backend = LocalBackend(Core(Settings.read(dtype=carried.spec.model.dtype).model_copy(update=settings)))
-        self._duties = {
-            name: getattr(Params(), name)
-            for name in self._backend.info.defaults
-            if name in Params.model_fields and not takes(name)
-        }
-        self._duties |= {name: carried.spec.parameters[name] for name in ("stop",) if name in carried.spec.parameters}
+        self._duties = {name: carried.spec.parameters[name] for name in ("stop",) if name in carried.spec.parameters}
 
     def ask(self, case: Case, parameters: dict[str, Any]) -> Generated:
         task = Task(case.id, case.id, self._carried.sent_by_client(case), self._duties | parameters)
@@ -112,14 +108,30 @@ class FolderClient:
     state = ask
 
     def can_send(self, name: str, value: Any) -> bool:
-        return self._takes(name)
+        return True
 
     def rendered(self, case: Case) -> str | None:
         return None
 
     def close(self) -> None:
-        self._backend.close()
-        del self._backend
+        if backend := vars(self).pop("_backend", None):  # so that its memory is free for the evaluated model
+            backend.close()
+
+
+class GgufClient(HttpClient):
+    """A client of a file that we serve, under the flags that an export's README gives."""
+
+    def __init__(self, carried: CarriedRecipe, file: Path, takes: Callable[[str], bool] = lambda name: True) -> None:
+        """`takes` says which parameters the file's real server has."""
+        check_gguf(file, llama_cpp := carried.spec.gguf.llama_cpp)
+        self._server, self._takes = LlamaServer(file, llama_cpp, llama_flags(carried.spec, takes)), takes
+        super().__init__(carried, self._server.connection)
+
+    def can_send(self, name: str, value: Any) -> bool:
+        return self._takes(name) and super().can_send(name, value)
+
+    def close(self) -> None:
+        self._server.close()
 
 
 def _refused(error: RequestError) -> Generated:

@@ -1,6 +1,6 @@
 """All that an export must carry to write what was evaluated."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,6 +10,7 @@ from evals.runs.constraints import constraint_for_row
 from evals.runs.stored import StoredRun
 from evals.runs.tasks import parameters_of
 from evals.types.cases import Case
+from evals.types.progress import Progress
 from evals.types.records import RunSet
 from handler_core.errors import RequestError
 from handler_core.models.fingerprints import LOCAL
@@ -17,6 +18,17 @@ from handler_core.models.info import ModelInfo
 from handler_core.params import BASE, FILTERS, resolve
 from handler_core.prompts.fields import field_name, fields_in
 from handler_core.prompts.recipe import Mode, Recipe
+
+MARGIN = 0.05  # the loss of score that a served copy may have
+
+
+@dataclass(frozen=True)
+class GgufOptions:
+    quant: str | None = None
+    margin: float = MARGIN
+    llama_cpp: str | None = None
+    say: Callable[[str], object] = lambda step: None
+    on_progress: Callable[[Progress], object] = lambda progress: None
 
 
 @dataclass(frozen=True)
@@ -26,6 +38,8 @@ class ExportSpec:
     with_weights: bool = True  # whether an adapter in a folder may be copied; a visitor gets no weights
     run: StoredRun | None = None  # of the run that it was evaluated in
     abstain_below: float | None = None
+    score: str | None = None  # which a served copy must hold, if not the deciding one
+    gguf: GgufOptions = GgufOptions()
 
     @classmethod
     def of(cls, run: StoredRun, name: str | None) -> "ExportSpec":
@@ -36,6 +50,10 @@ class ExportSpec:
             raise RequestError(f"The set {self.chosen.name} takes its replies from the data, so it cannot be exported.")
         if self.chosen.origin.endpoint:
             raise RequestError("This set ran on an endpoint, so its model and its defaults are not known.")
+        if self.chosen.server:
+            raise RequestError(
+                f"The set {self.chosen.name} is a GGUF file already. Choose the set that it was made of."
+            )
         if self.chosen.was_never_saved:
             raise RequestError(f"The set {self.chosen.name} ran on weights in memory. Save them, and evaluate that.")
         if not self.chosen.info:

@@ -10,6 +10,7 @@ from evals.types.notes import Note
 from handler_core.params import BASE, FILTERS, Params, group_of
 
 _SAMPLING = ("temperature", *FILTERS)
+_ALL_TOKENS = 1_000_000  # more than any vocabulary
 _SAME_NAME = (
     *_SAMPLING,
     *("max_new_tokens", "min_new_tokens", "max_length", "repetition_penalty", "no_repeat_ngram_size"),
@@ -42,6 +43,8 @@ def save_generation_config(spec: ExportSpec, folder: Path) -> list[str]:
                 config[name] = value
         elif name in params.changed() and value != BASE:
             lost.append(name)
+    if config.get("top_k") == 0:  # SGLang refuses 0, transformers refuses -1, and without one it takes 50
+        config["top_k"] = _ALL_TOKENS
     if params.greedy:  # vLLM ignores do_sample
         config["temperature"] = 0.0
     text = json.dumps({name: value for name, value in config.items() if value is not None}, indent=2)

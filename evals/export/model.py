@@ -1,7 +1,7 @@
 """An ordinary model folder, with the recipe in its chat template and none of our code."""
 
 import math
-import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,9 +37,6 @@ def write_model(spec: ExportSpec, folder: Path) -> list[Note]:
     _, lost, notes = save_model(carried, folder)
     params, context = Params.model_validate(spec.parameters), context_of(spec)
     lost += [name for name in params.changed() if name in _READ_ONLY_BY_TRANSFORMERS or group_of(name) == "generate"]
-    flags = [part for name, flag in _LLAMA_FLAGS.items() for part in (flag, str(getattr(params, name)))]
-    flags += ["-c", str(context), "--repeat-last-n", str(context), "--samplers", _LLAMA_SAMPLERS]
-    flags += [part for stop in params.stop for part in ("-r", stop.replace("\\", "\\\\").replace("\n", "\\n"))]
     duties = carried.duties(lost)
     constraint = {name: spec.parameters[name] for name in constraints_in(spec.parameters)}
     servers = {"vLLM": VllmApi, "llama-server": LlamaCppApi}
@@ -53,9 +50,18 @@ def write_model(spec: ExportSpec, folder: Path) -> list[Note]:
         spellings=spellings,
         duties=duties,
         context=context,
-        llama_flags=shlex.join(flags),
+        flags=llama_flags(spec),
     )
     return [*notes, *notes_on(duties), Note("Its README.md has the command for each server.")]
+
+
+def llama_flags(spec: ExportSpec, takes: Callable[[str], bool] = lambda name: True) -> list[str]:
+    """Return the flags under which llama-server's defaults are the evaluated parameters."""
+    params = Params.model_validate({name: value for name, value in spec.parameters.items() if takes(name)})
+    context = str(context_of(spec))
+    flags = ["--jinja", *(part for name, flag in _LLAMA_FLAGS.items() for part in (flag, str(getattr(params, name))))]
+    flags += ["-c", context, "--repeat-last-n", context, "--samplers", _LLAMA_SAMPLERS]
+    return flags + [part for stop in params.stop for part in ("-r", stop.replace("\\", "\\\\").replace("\n", "\\n"))]
 
 
 def save_model(carried: CarriedRecipe, folder: Path) -> tuple["PromptEncoder", list[str], list[Note]]:

@@ -1,6 +1,5 @@
-"""A model folder with a Modelfile. Every value is stated, since Ollama's own defaults are not neutral."""
+"""A GGUF with a Modelfile. Every value is stated, since Ollama's own defaults are not neutral."""
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,7 +8,8 @@ from evals.export.card import write_file
 from evals.export.carried import IN_THE_FOLDER, MARK, CarriedRecipe
 from evals.export.chat_templates import ONE_MESSAGE, evaluated_text
 from evals.export.contents import ExportSpec
-from evals.export.model import context_of, edit_json, notes_on, save_model
+from evals.export.gguf import build
+from evals.export.model import context_of, notes_on
 from evals.types.notes import Note
 from handler_core.params import Params
 from handler_core.turns.messages import Message
@@ -17,27 +17,20 @@ from handler_core.turns.messages import Message
 if TYPE_CHECKING:
     from handler_core.encoder import PromptEncoder
 
-# Those that its converter reads from the files that we write.
-_CONVERTED = ("LlamaForCausalLM", "Qwen2ForCausalLM", "GemmaForCausalLM", "Gemma2ForCausalLM", "MixtralForCausalLM")
 _SYSTEM, _ASKED, _ANSWERED = "SYSTEM7MARK", "ASKED7MARK", "ANSWERED7MARK"
 
 
 def write_ollama(spec: ExportSpec, folder: Path) -> list[Note]:
     carried, params = CarriedRecipe(spec), Params.model_validate(spec.parameters)
-    encoder, _, notes = save_model(carried, folder)
-    tokenizer = encoder.vocabulary.tokenizer
-    # Ollama's tokenizer adds the BOS, so its template must not.
-    start = tokenizer.decode(encoder.vocabulary.start_ids)
-    adds_bos = bool(start) and _text(carried, encoder, ONE_MESSAGE).startswith(start)
-    edit_json(folder / "tokenizer_config.json", lambda config: config | {"add_bos_token": adds_bos})
-    template, takes_history = _go_template(carried, encoder, start if adds_bos else "")
+    built = build(spec, folder, ollama_takes)
+    tokenizer, notes = built.encoder.vocabulary.tokenizer, [*built.notes]
+    template, takes_history = _go_template(carried, built.encoder, built.bos)  # its tokenizer adds the BOS
 
-    needs_gguf = json.loads((folder / "config.json").read_bytes())["architectures"][0] not in _CONVERTED
     values = {theirs: getattr(params, ours) for ours, theirs in OllamaApi.names.items() if ours not in ("seed", "stop")}
     values |= {"num_ctx": context_of(spec), "repeat_last_n": context_of(spec)}
     ends = tokenizer.convert_ids_to_tokens([*spec.model.token_ids["eos_token_id"], *params.eos_token_id])
     stops = [*dict.fromkeys([*ends, *params.stop])]
-    lines = [f"FROM {'./model.gguf' if needs_gguf else '.'}", f'TEMPLATE """{template}"""']
+    lines = [f"FROM ./{built.file.name}", f'TEMPLATE """{template}"""']
     lines += [f"PARAMETER {name} {value}" for name, value in values.items()]
     lines += [f'PARAMETER stop """{stop}"""' for stop in stops if _fits_in_quotes(stop)]
     (folder / "Modelfile").write_text("\n".join(lines) + "\n", encoding="utf-8", newline="")
@@ -50,7 +43,7 @@ def write_ollama(spec: ExportSpec, folder: Path) -> list[Note]:
         "ollama.md.jinja",
         spec,
         duties=duties,
-        needs_gguf=needs_gguf,
+        built=built,
         untaken=untaken_parameters(spec),
         spellings={"Ollama": {"format": params.json_schema}} if "json_schema" in duties else {},
     )
@@ -60,15 +53,7 @@ def write_ollama(spec: ExportSpec, folder: Path) -> list[Note]:
         notes.append(
             Note(f"The Modelfile's template has no place for tools{'' if takes_history else ' or earlier turns'}.")
         )
-    if not needs_gguf and _is_split_otherwise(folder):
-        notes.append(
-            Note(
-                "Ollama's converter does not know this tokenizer, and splits some punctuation otherwise. "
-                "If `verify` shows that to matter, start from a GGUF, as the README.md says."
-            )
-        )
-    step = "Make model.gguf as its README.md shows, then run" if needs_gguf else "Run"
-    return [*notes, *notes_on(duties), Note(f"{step} `ollama create NAME` in that folder.")]
+    return [*notes, *notes_on(duties), Note("Run `ollama create NAME` in that folder.")]
 
 
 def ollama_takes(name: str) -> bool:
@@ -81,15 +66,8 @@ def untaken_parameters(spec: ExportSpec) -> list[str]:
     return [name for name in changed if not ollama_takes(name) and name not in ("eos_token_id", *IN_THE_FOLDER)]
 
 
-def _is_split_otherwise(folder: Path) -> bool:
-    """Ollama knows a byte-level tokenizer by the pattern that it splits words with."""
-    steps = json.loads((folder / "tokenizer.json").read_bytes()).get("pre_tokenizer") or {}
-    kinds = {step.get("type") for step in steps.get("pretokenizers", [steps])}
-    return "ByteLevel" in kinds and "Split" not in kinds
-
-
 def _go_template(carried: CarriedRecipe, encoder: "PromptEncoder", bos: str) -> tuple[str, bool]:
-    """It is cut out of the evaluated prompt. With whether it shows earlier turns."""
+    """Cut a Go template out of the evaluated prompt. Also return whether it shows earlier turns."""
 
     def text(*earlier: Message, with_template: bool = False) -> str:
         return _text(carried, encoder, [*earlier, *ONE_MESSAGE], with_template).removeprefix(bos)

@@ -9,7 +9,7 @@ from rapidfuzz.distance import Prefix
 
 from evals.analysis.server_differences import Cause, Diagnosis, Pairs, by_endings, by_lengths, is_same
 from evals.export.clients import Client
-from evals.export.contents import ExportSpec
+from evals.export.contents import MARGIN, ExportSpec
 from evals.runs.stored import StoredRun
 from evals.scorers import Sample
 from evals.scorers.types import Score
@@ -22,13 +22,16 @@ from handler_core.wording import list_names
 if TYPE_CHECKING:
     from evals.export.evaluated import EvaluatedModel
 
-ROWS, MARGIN = 24, 0.05
+ROWS = 24
 _NEAR_TIE = 0.7  # nats: our token is at most twice as likely
 _UNLIKELY = 0.15  # nats a token; rounding stays far below
 _SPARE_TOKENS = 16  # past the evaluated reply, which show whether the server would have gone on
 _SAMPLING = ("temperature", *FILTERS, "repetition_penalty", "presence_penalty", "frequency_penalty")
-_GGUF = "Make the GGUF with llama.cpp's converter, which knows more tokenizers than Ollama's."
+_GGUF = "Make the GGUF with llama.cpp's converter, as `export --to gguf` does."
 _LEVEL = 0.01  # for what only a test can show of sampled replies
+
+
+Scores = list[float | None]  # None where a row has nothing to score against
 
 
 @dataclass(frozen=True)
@@ -47,14 +50,7 @@ class Verifier:
         self._run: StoredRun = spec.run
         self._params, self._notes = Params.model_validate(spec.parameters), list[str]()
         self._unsent: set[str] = set()
-        outputs = [
-            output
-            for output in self._run.by_set[spec.chosen.name]
-            if output.has_reply and len(output.turns) == 1 and not (output.error or output.repeat)
-        ]
-        if not outputs:
-            raise RequestError("This set has no reply of one turn to replay.")
-        outputs.sort(key=lambda output: -output.prompt_tokens)  # the longest is always among them
+        outputs = sorted(replayable(spec), key=lambda output: -output.prompt_tokens)  # the longest is always among them
         self._outputs = [outputs[at * len(outputs) // min(rows, len(outputs))] for at in range(min(rows, len(outputs)))]
         self._cases = [self._run.cases[output.case_id] for output in self._outputs]
 
@@ -81,8 +77,8 @@ class Verifier:
         pairs = list(zip(greedy, stated, strict=True))
         diagnosis = self._of_prompts(plain, rendering) or by_endings(pairs) or self._of_replies(plain, pairs)
         passed = diagnosis is None or diagnosis.cause == "precision"
-        if passed and (scores := self._scores(served)):
-            name, ours, theirs = scores
+        if passed and (scores := served_scores(self._spec, self._outputs, served)):
+            name, (ours, theirs) = scores[0], ([value for value in side if value is not None] for side in scores[1:])
             drop = self._run.sign(name) * (fmean(ours) - fmean(theirs))
             self._notes.append(f"On these rows, {name} was {fmean(ours):.3f}, and is {fmean(theirs):.3f} as served.")
             if drop > margin + 1e-9 and (self._params.greedy or paired(ours, theirs).p < _LEVEL):
@@ -211,16 +207,43 @@ class Verifier:
         of_base = self._model.replies(self._cases, {"temperature": 0, "adapter": BASE})
         return sum(is_same(ours, served) for ours, (_, served) in zip(of_base, stated, strict=True))
 
-    def _scores(self, served: list[Generated]) -> tuple[str, list[float], list[float]] | None:
-        """Score the evaluated and the served replies, by the first scorer that needs no model and no code."""
-        if not (scorer := next(filter(None, map(self._run.plain_scorer, self._run.scores)), None)):
-            return None
-        means = []
-        for replies in (self._outputs, map(_as_served, self._outputs, served)):
-            samples = [Sample(reply, case, self._spec.chosen) for reply, case in zip(replies, self._cases, strict=True)]
-            scores = scorer.scores_of(samples)
-            means.append([score.value if isinstance(score, Score) else 0.0 for score in scores if score is not None])
-        return (scorer.name, means[0], means[1]) if means[0] else None
+
+def replayable(spec: ExportSpec, *, with_repeats: bool = False) -> list[Output]:
+    """Return the set's outputs that are one reply to one request."""
+    outputs = [
+        output
+        for output in (spec.run.by_set[spec.chosen.name] if spec.run else ())
+        if output.has_reply and len(output.turns) == 1 and not output.error and (with_repeats or not output.repeat)
+    ]
+    if not outputs:
+        raise RequestError("This set has no reply of one turn to replay.")
+    return outputs
+
+
+def served_scores(
+    spec: ExportSpec, outputs: list[Output], served: list[Generated]
+) -> tuple[str, Scores, Scores] | None:
+    """Score the evaluated and the served replies, by the first scorer that needs no model and no code.
+
+    There is none where a judge or the user's code decides, since a lesser score may miss what that would see.
+    """
+    run = spec.run
+    assert run
+    deciding = run.of_rows(spec.score or run.score_named(None))
+    names = [*run.scores] if run.scores[deciding].evidence == "likelihood" else [deciding]
+    if not (scorer := next(filter(None, (run.plain_scorer(name, may_be_slow=True) for name in names)), None)):
+        return None
+    ours, theirs = (
+        scorer.scores_of([Sample(reply, run.cases[reply.case_id], spec.chosen) for reply in replies])
+        for replies in (outputs, map(_as_served, outputs, served))
+    )
+    if not any(isinstance(score, Score) for score in ours):
+        return None
+    pairs = [
+        (mine.value, other.value if isinstance(other, Score) else 0.0) if isinstance(mine, Score) else (None, None)
+        for mine, other in zip(ours, theirs, strict=True)
+    ]
+    return scorer.name, [pair[0] for pair in pairs], [pair[1] for pair in pairs]
 
 
 def _as_served(output: Output, reply: Generated) -> Output:

@@ -87,15 +87,13 @@ class StoredRun:
         """The scorers as they were named. A folder may come from anyone, so one that runs code is left incomplete."""
         return [f"{spec}:" if runs_code(spec) else spec for spec in map(str, self.spec.scorers)]
 
-    def plain_scorer(self, score: str) -> TurnScorer | None:
-        """Rebuild a score's scorer, unless it needs a model, a process or the user's code."""
-        if (
-            self.scores[score].evidence not in ("class", "match", "overlap", "check")
-            or score in registry.START_PROCESSES
-        ):
+    def plain_scorer(self, score: str, *, may_be_slow: bool = False) -> TurnScorer | None:
+        """Rebuild a score's scorer, unless it needs a model or runs code. A slow one starts a process."""
+        is_plain = self.scores[score].evidence in ("class", "match", "overlap", "check")
+        if not is_plain or (score in registry.START_PROCESSES and not may_be_slow):
             return None
         spec = next((spec for spec in self.scorer_specs if spec.partition(":")[0] == score), score)
-        with suppress(RequestError):
+        with suppress(HandlerError):
             scorer = registry.load(spec, [*self.cases.values()], self.manifest.mapping.classes)
             return scorer if isinstance(scorer, TurnScorer) and not scorer.continuations else None
         return None

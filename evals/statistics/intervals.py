@@ -113,6 +113,21 @@ def worst_plausible(difference: Difference, sign: int, alpha: float = ALPHA) -> 
     return min(sign * difference.low, sign * difference.high, sign * difference.mean - unseen_loss)
 
 
+def prompts_needed_within(difference: Difference, sign: int, margin: float, alpha: float = ALPHA) -> int | None:
+    """Estimate how many more prompts would show a loss to be within the margin. None where it seems not to be."""
+    if not (room := min(margin + sign * difference.mean, 0.99)) > 0 or difference.clusters < 2:
+        return None
+    # The variance has that of one more difference, which shrinks faster than the rest.
+    own, z = (
+        max(0.0, difference.deviation**2 - difference.count / difference.effective_count**2),
+        -special.ndtri(alpha / 2),
+    )
+    by_spread = z**2 * (own + math.sqrt(own**2 + 4 * room**2 / z**2)) / (2 * room**2)
+    by_unseen = math.log(alpha) / math.log(1 - room) * difference.count / difference.effective_count
+    more = max(math.ceil(max(by_spread, by_unseen)) - difference.count, 5)
+    return math.ceil(more / (step := 10 ** max(0, len(str(more)) - 2))) * step
+
+
 def sign_test(points: ArrayLike) -> float:
     """Return the p-value of wins (above a half) against losses (below it). Ties count for neither."""
     wins, losses = int((np.asarray(points) > 0.5).sum()), int((np.asarray(points) < 0.5).sum())

@@ -14,6 +14,7 @@ FindingKind = Literal[
 Kind = Literal[
     FindingKind,
     "conclusion",  # of a search, or on automating answers
+    "table",  # of figures, as Markdown
     "votes",
     "columns",  # which column became what
     "scoring",  # why a scorer was chosen

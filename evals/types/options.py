@@ -146,7 +146,8 @@ class Options(BaseModel):
     ] = None
 
     model: Annotated[
-        str | None, Option(MODEL, "A Hub id or a folder; with an endpoint, the server's name for it.", is_path=True)
+        str | None,
+        Option(MODEL, "A Hub id, a folder or a GGUF file; with an endpoint, the server's name for it.", is_path=True),
     ] = None
     revision: Annotated[str | None, Option(MODEL, "The model's branch, tag or commit.")] = None
     base: Annotated[
@@ -165,6 +166,9 @@ class Options(BaseModel):
     ] = None
     endpoint: Annotated[
         str | None, Option(MODEL, f"A server's URL. Its key goes in {KEY_VARIABLE}.", metavar="URL")
+    ] = None
+    llama_cpp: Annotated[
+        str | None, Option(MODEL, "The folder of llama.cpp, if it is not on PATH.", is_path=True, metavar="DIR")
     ] = None
     concurrency: Annotated[int, Option(MODEL, "Requests at one time to an endpoint."), Field(ge=1)] = 8
     ray: Annotated[str | None, Option(MODEL, "A Ray cluster's address, or `local`.")] = None

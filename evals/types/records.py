@@ -10,7 +10,7 @@ from evals.types.cases import Case, cases_named
 from evals.types.mapping import FieldMapping
 from evals.types.notes import Note
 from evals.types.outputs import Generated
-from evals.types.sets import EvalSet
+from evals.types.sets import EvalSet, is_gguf
 from evals.types.spec import Spec
 from handler_core.models.fingerprints import LIVE
 from handler_core.models.info import ModelInfo
@@ -76,6 +76,11 @@ class RunSet(EvalSet):
     def adapter(self) -> str:
         assert self.info
         return self.parameters.get("adapter") or self.info.defaults.get("adapter") or self.info.default_adapter or BASE
+
+    @property
+    def server(self) -> str | None:
+        """Return what tells the set's server from another: its URL, or the GGUF file that we served."""
+        return self.origin.endpoint or (self.info.model if self.info and is_gguf(self.info.model) else None)
 
     @property
     def was_never_saved(self) -> bool:

@@ -89,6 +89,10 @@ class EvalSet(BaseModel):
         return self.parameters | {key: getattr(self, key) for key in RECIPE_KEYS if getattr(self, key) is not None}
 
 
+def is_gguf(model: str | None) -> bool:
+    return bool(model) and str(model).lower().endswith(".gguf")
+
+
 def sent_fields(sets: Iterable[EvalSet]) -> list[str]:
     """Return the columns that these sets' templates send."""
     return sorted({name for eval_set in sets for name in fields_in(eval_set.template or "")} - {CLASSES})

@@ -89,7 +89,7 @@ class Spec(Options):
         return _set_of("the proposer", self.proposer)
 
     def settings(self) -> Settings:
-        keys = {"model", "revision", "base", "adapters", "dtype", "quantization", "draft", "profile"}
+        keys = {"model", "revision", "base", "adapters", "dtype", "quantization", "draft", "profile", "llama_cpp"}
         return Settings.read(**self.model_dump(include=keys))
 
     @field_serializer("data")

@@ -28,7 +28,7 @@ _BESIDE_TOKENIZER = (
 _HUB_SECONDS = 10
 _GGUF = (
     "It is a GGUF file, which is llama.cpp's format. Give the folder that it was converted from, "
-    "or serve it with llama-server and evaluate that as an endpoint."
+    "or give the file itself to an eval, which serves it with llama-server."
 )
 
 

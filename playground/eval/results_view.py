@@ -22,6 +22,7 @@ from playground.eval.remedies import remedy_button
 from playground.eval.run_store import RunVersion, Visitor, report_of, run_of
 from playground.eval.selection import Selection
 from playground.eval.wording import as_control, error_text
+from playground.exporting import targets_on_offer
 from playground.widgets import Values, notice, on, on_download, packed, render, show_errors_in, stored, view
 
 _ROWS_PER_PAGE = 15
@@ -36,8 +37,12 @@ _SECTIONS = {
     "export": "Use and export",
 }
 _ACCURACIES = {text: f"{float(text):.0%}" for text in get_args(Selection.model_fields["accuracy"].annotation)}
+_ON_GGUF = (
+    "A GGUF takes minutes: each type answers the run's rows. A model folder is made by the command line's export."
+)
 _ON_THE_COMMAND_LINE = (
-    "A model for Ollama, llama.cpp or vLLM is made by the command line's export, from this run's folder."
+    "A GGUF for Ollama or llama.cpp is offered here where llama.cpp is installed, and the app is not public. "
+    "The command line's export also makes a model folder."
 )
 
 
@@ -105,6 +110,7 @@ class ResultsView:
                 **tools,
                 sections=sections,
                 count=len(ids),
+                targets=targets_on_offer(self._settings),
             ),
             self.section: self._section(run, report, selection, ids),
         }
@@ -122,7 +128,7 @@ class ResultsView:
             case "prompt" | "details":
                 return render_part(selection.section, report, as_control)
             case "export":
-                return notice(_ON_THE_COMMAND_LINE, "info")
+                return notice(_ON_GGUF if "gguf" in targets_on_offer(self._settings) else _ON_THE_COMMAND_LINE, "info")
 
     def _decide(self, values: Values, click: gr.EventData) -> Values:
         run, selection = self.shown(values)

@@ -22,7 +22,7 @@ class Selection(BaseModel):
     opened: str = ""  # a case
     chosen: str = ""  # the set to ship; empty for the recommended one
     reviewed: str = ""  # the set under review, which stays although the decisions may change the recommended one
-    target: Literal["endpoint", "space", "generation-config"] = "endpoint"
+    target: Literal["endpoint", "space", "generation-config", "gguf", "ollama"] = "endpoint"
     rival: str = ""  # of the baseline, in votes
     section: Literal["replies", "prompt", "review", "confidence", "votes", "details", "export"] = "replies"
     accuracy: Literal["0.8", "0.9", "0.95", "0.98", "0.99"] = "0.95"

@@ -3,24 +3,30 @@
 import os
 import shutil
 import subprocess
+import sys
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import httpx
 import psutil
 
+from evals.export import is_installed
 from tests.helpers import free_port, require, wait_until
 
 
 @contextmanager
-def _running(command, url, **environment):
+def _running(command, url, folder=None, **environment):
     def answers():
         assert process.poll() is None, command
         with suppress(httpx.TransportError):
             return httpx.get(url).is_success
 
-    require(shutil.which(command[0]), command[0])
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    require(program := shutil.which(command[0], path=path), command[0])
     quiet = subprocess.DEVNULL
-    with subprocess.Popen([*map(str, command)], env=os.environ | environment, stdout=quiet, stderr=quiet) as process:
+    with subprocess.Popen(
+        [program, *map(str, command[1:])], cwd=folder, env=os.environ | environment, stdout=quiet, stderr=quiet
+    ) as process:
         try:
             wait_until(answers, 120)
             yield
@@ -46,12 +52,11 @@ class Ollama:
     def create(self, name, folder, modelfile=None):
         if modelfile:
             (folder / name).write_text(modelfile)
+        # From 0.34.1 on, Ollama refuses what the older one that CI has still takes.
+        lines = (modelfile or (folder / "Modelfile").read_text()).splitlines()
+        assert lines[0].startswith("FROM ") and lines[0].endswith(".gguf")
+        assert not any(line.startswith(("ADAPTER", "PARAMETER typical_p")) or line.endswith(" -1") for line in lines)
         self._call("create", name, *(["-f", name] if modelfile else []), cwd=folder)
-
-    def gguf_of(self, name):
-        return next(
-            line[5:] for line in self._call("show", name, "--modelfile").splitlines() if line.startswith("FROM ")
-        )
 
     def _call(self, *arguments, cwd=None):
         done = subprocess.run(
@@ -62,9 +67,12 @@ class Ollama:
 
 
 @contextmanager
-def llama_server(gguf, *flags):
+def serving(command, folder):
+    """Run a README's command for a server, on a free port."""
     port = free_port()
-    with _running(
-        ["llama-server", "-m", gguf, "--port", port, "--threads", 1, *flags], f"http://127.0.0.1:{port}/health"
-    ):
+    with _running([*command, "--port", port], f"http://127.0.0.1:{port}/health", folder):
         yield f"http://127.0.0.1:{port}/v1"
+
+
+def require_llama_cpp():
+    require(is_installed(None), "llama.cpp with its converter")

@@ -38,12 +38,6 @@ def test_an_adapter_on_tied_embeddings_is_merged_into_its_own_layer(tmp_path, co
     assert ('"tie_word_embeddings": true' in (tmp_path / "model/config.json").read_text()) == (not config)
 
 
-def test_an_ollama_export_that_needs_its_choices_fails(tmp_path, tiny_dir):
-    evaluated(tmp_path, tiny_dir, {"choices": ["yes", "no"]})
-    done = export(tmp_path, "ollama", "--verify")
-    assert done.exit_code == 1 and "0 of 4 replayed" in done.stdout
-
-
 def test_verify_sends_only_the_message_and_reads_an_error_by_its_code(tmp_path, tiny_dir):
     texts = dict(evaluated(tmp_path, tiny_dir, {}).outputs[["prompt", "text"]].to_numpy())
     with mock_server(lambda body: texts[body["messages"][0]["content"]]) as server:

@@ -7,7 +7,7 @@ import pytest
 import torch
 import trl
 from huggingface_hub import ModelCard
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import evals
 from evals.export import ExportSpec
@@ -77,15 +77,21 @@ def test_a_recipe_is_written_into_each_familys_template(tmp_path, family):
     )
 
 
-@pytest.mark.parametrize("to", ["model", "ollama", "endpoint", "space", "generation-config"])
+@pytest.mark.parametrize("to", ["model", "endpoint", "space", "generation-config"])
 def test_every_export_has_a_card_and_names_what_it_cannot_carry(tmp_path, tiny_dir, to):
     values = {"template": "{topic}: {question}", "choices": ["yes", "no"]}
     evals.evaluate(ROWS, {"s": values}, model=tiny_dir, scorers="exact", out=tmp_path / "run")
     said = cli("export", tmp_path / "run", "--to", to, "--out", tmp_path / to).stdout
     card = ModelCard.load(tmp_path / to / "README.md")
     assert card.data.eval_results[0].metric_type == "exact" and "On 8 rows" in card.text and "zebra" not in card.content
-    lost = {"model": "cannot carry: choices; this template, filled in", "ollama": "no way to take choices"}
+    lost = {"model": "cannot carry: choices; this template, filled in"}
     assert lost.get(to, "Exported") in said
+
+
+def test_a_sampled_set_has_a_top_k_that_sglang_and_transformers_both_take(tmp_path, tiny_dir):
+    evals.evaluate(ROWS, model=tiny_dir, common={"temperature": 0.7, "max_new_tokens": 2}, out=tmp_path / "run")
+    export(tmp_path, "model")
+    assert GenerationConfig.from_pretrained(tmp_path / "model").top_k >= 2**18
 
 
 def test_layers_keep_the_names_that_converters_know(tmp_path):
