@@ -48,7 +48,7 @@ class Run:
     @cached_property
     def outputs(self) -> pd.DataFrame:
         """Return one row for each output, with its scores and the data's columns."""
-        return pd.DataFrame([row | self._run.cases[row["case_id"]].columns | row for row in output_rows(self._run)])
+        return pd.DataFrame(output_rows(self._run))
 
     @property
     def summary(self) -> pd.DataFrame:

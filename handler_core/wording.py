@@ -23,6 +23,9 @@ def flag_of(option: str) -> str:
 
 def as_flag(option: str, value: Any) -> str:
     """Word an option as it is typed on the command line."""
+    if option == "sets" and isinstance(value, dict):
+        named = (f"{name}:{','.join(f'{key}={text}' for key, text in own.items())}" for name, own in value.items())
+        return " ".join(f"--set {_as_argument(text.removesuffix(':'))}" for text in named)
     if isinstance(value, dict):
         value = (
             ",".join(f"{name}={inner}" for name, inner in value.items()) if option == "common" else json.dumps(value)

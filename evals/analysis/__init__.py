@@ -8,7 +8,9 @@ from evals.analysis.basis import basis_of
 from evals.analysis.confidence import Automation, accuracy_by_coverage, automation, confidence_notes
 from evals.analysis.evidence import doubts_about
 from evals.analysis.gates import Check, checks_of
+from evals.analysis.good_enough import against_baseline
 from evals.analysis.mistakes import Group, Suspect, answer_of, groups_of, mistakes_of, suspect_references
+from evals.analysis.patterns import patterns_of
 from evals.analysis.recommendation import Recommendation, recommend
 from evals.analysis.sentences import sentence_of
 from evals.analysis.summary import breakdowns_of, summary_of
@@ -25,6 +27,7 @@ __all__ = [
     "analyze",
     "answer_of",
     "automation",
+    "decide",
     "headline",
     "mistakes_of",
     "next_pair",
@@ -40,6 +43,16 @@ class Comparison:
     summary: pd.DataFrame  # one row a set
     verdicts: list[Verdict]
     checks: list[Check]  # where they were asked for
+
+
+@dataclass(frozen=True)
+class Example:
+    case_id: str
+    prompt: str
+    reference: str
+    reply: str
+    reason: str
+    is_failure: bool
 
 
 @dataclass(frozen=True)
@@ -60,6 +73,7 @@ class Report:
     suspects: list[Suspect]
     set: str  # which the next two are about: the leader, unless another was named
     failures: list[Group]
+    examples: list[Example]  # typical failures, or else right replies
     automation: Automation | None
     tuned_prompt: str  # on one row, where a search found it
     tuned_parts: list[dict[str, object]]
@@ -83,12 +97,14 @@ def analyze(
     *,
     chosen: str | None = None,
     accuracy: float | None = None,
+    margin: float | None = None,
+    title: str | None = None,
     with_checks: bool = False,
 ) -> Report:
     score, baseline, by = run.score_named(score), run.set_named(baseline).name, by or run.spec.by
-    slices, recommendation = run.slices(by) if by else {}, recommend(run, score)
+    slices, recommendation = run.slices(by) if by else {}, decide(run, score, baseline, margin)
     chosen = run.set_named(chosen or recommendation.leader).name
-    automated = None if accuracy is None else automation(run, chosen, score, accuracy)
+    automated = None if accuracy is None else automation(run, chosen, score, accuracy, by)
     suspects, suspect_notes = suspect_references(run, score)
     texts: dict[Kind, list[str]] = {
         "conclusion": [*_tuning_conclusion(run), *([automated.message] if automated else [])],
@@ -97,17 +113,20 @@ def analyze(
         "suspects": suspect_notes,
     }
     notes = [*recommendation.findings, *(Note(text, kind=kind) for kind, lines in texts.items() for text in lines)]
+    notes += patterns_of(run, score, chosen)
     notes += doubts_about(run, score, chosen, []) if chosen != recommendation.leader else []
     notes += [note for note in run.manifest.notes if note.kind != "scoring" or score == run.deciding] + basis_of(run)
 
     def compared(part: StoredRun) -> Comparison:
         verdicts = within(part, score, baseline)
+        verdicts = verdicts if recommendation.margin is None else [verdict.for_margin() for verdict in verdicts]
         checks = checks_of(part, score, verdicts, with_findings=part is run) if with_checks else []
         return Comparison(summary_of(part, score), verdicts, checks)
 
     has_prompt = run.tuning and run.manifest.search == "recipe"
     return Report(
-        name=run.name,
+        name=title or run.name,
+        examples=_examples(run, chosen, score),
         manifest=run.manifest,
         state=run.state,
         score=score,
@@ -129,9 +148,37 @@ def analyze(
     )
 
 
+def decide(
+    run: StoredRun, score: str | None = None, baseline: str | None = None, margin: float | None = None
+) -> Recommendation:
+    """Recommend a set. With a margin, the question is whether one can replace the baseline."""
+    decided = recommend(run, score)
+    if margin is None and not run.spec.until_sure:  # there, the run's margin says when to stop
+        margin = run.spec.margin
+    return decided if margin is None else against_baseline(run, decided, run.set_named(baseline).name, margin)
+
+
+def _examples(run: StoredRun, name: str, score: str) -> list[Example]:
+    """Pick a failure from each of the two largest groups. Right replies fill what is left."""
+    failures = {output.case_id: output for output in mistakes_of(run, name, score)}
+    ids = dict.fromkeys([*(group.case_ids[0] for group in groups_of(run, name, score)), *failures])
+    outputs = [*(failures[id] for id in ids), *(output for output in run.by_set[name][:9] if output.case_id not in ids)]
+    return [
+        Example(
+            output.case_id,
+            run.headline(output.case_id),
+            " | ".join(run.cases[output.case_id].references),
+            output.turns[-1].answer_with_calls,
+            output.error or output.reasons.get(run.of_rows(score), ""),
+            output.case_id in failures,
+        )
+        for output in outputs[:2]
+    ]
+
+
 def headline(run: StoredRun) -> str:
     """Return the one sentence that a list of runs shows."""
-    return next(iter(_tuning_conclusion(run)), "") or sentence_of(recommend(run))
+    return next(iter(_tuning_conclusion(run)), "") or sentence_of(decide(run))
 
 
 def _tuning_conclusion(run: StoredRun) -> list[str]:

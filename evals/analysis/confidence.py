@@ -1,9 +1,9 @@
 """What a set's confidence says about its answers, and which of them can go unchecked."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import stats
 
+from evals.analysis.regressions import slices_of
 from evals.runs.stored import StoredRun
 from evals.statistics.intervals import ALPHA
 from handler_core.errors import RequestError
@@ -33,6 +34,7 @@ class Automation:
     coverage: float
     more_rows: int | None
     message: str
+    slices: dict[str, tuple[int, int]] = field(default_factory=dict)  # of each, the right and the automated answers
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Ranking:
     confidences: NDArray[np.float64]
     is_right: NDArray[np.bool_]
     clusters: NDArray[Any]
+    case_ids: Sequence[str] = ()
 
     @classmethod
     def of(cls, run: StoredRun, name: str, score: str) -> "Ranking":
@@ -79,6 +82,7 @@ class Ranking:
             confidences[order],
             is_right[order],
             run.clusters[[output.case_id for output in outputs]].to_numpy()[order],
+            [outputs[at].case_id for at in order],
         )
 
     @cached_property
@@ -129,7 +133,7 @@ def confidence_notes(run: StoredRun, score: str) -> list[str]:
     return [f"Confidence is not shown to tell right from wrong answers of {list_names(names)}."] if names else []
 
 
-def automation(run: StoredRun, name: str, score: str, accuracy: float) -> Automation:
+def automation(run: StoredRun, name: str, score: str, accuracy: float, by: str | None = None) -> Automation:
     if not 0 < accuracy < 1:
         raise RequestError("is a share between 0 and 1, such as 0.95", "accuracy")
     if not run.is_finished:
@@ -139,18 +143,58 @@ def automation(run: StoredRun, name: str, score: str, accuracy: float) -> Automa
     clusters = len({*ranking.clusters})
     rests_on = f" That rests on {counted(rows, 'row')} in {counted(clusters, 'cluster')}." if clusters < rows else ""
     if count := certified_count(ranking, accuracy):
-        threshold = float(ranking.confidences[count - 1])
+        threshold = _rounded(ranking, count)
         message = (
             f"Automate the answers of {name} with a confidence of {threshold} or more. They are {count / rows:.0%} "
             f"of the rows, and {promise}."
         )
-        message += rests_on
-        return Automation(name, accuracy, threshold, count / rows, None, message)
+        slices, on_slices = _by_slice(
+            run, dict(zip(ranking.case_ids[:count], ranking.is_right, strict=False)), accuracy, by
+        )
+        return Automation(name, accuracy, threshold, count / rows, None, message + rests_on + on_slices, slices)
     more = _rows_needed(ranking, accuracy)
     advice = f"That needs about {counted(more, 'more row')}." if more else "Even its most confident ones fall short."
+    lower = (percent / 100 for percent in range(math.ceil(100 * accuracy) - 1, 49, -1))
+    if best := next(((each, count) for each in lower if (count := certified_count(ranking, each))), None):
+        advice += (
+            f" The best that can be shown is {best[0]:.0%}: from a confidence of {_rounded(ranking, best[1])} on, "
+            f"which is {best[1] / rows:.0%} of the rows."
+        )
     return Automation(
         name, accuracy, None, 0.0, more, f"No answers of {name} are shown to be {promise}.{rests_on} {advice}"
     )
+
+
+def _rounded(ranking: Ranking, count: int) -> float:
+    """Return the threshold in three digits, or in as many more as keep just the same answers above it."""
+    exact, below = float(ranking.confidences[count - 1]), max(ranking.confidences[count:], default=-1)
+    floors = (math.floor(exact * 10**digits) / 10**digits for digits in range(3, 16))
+    return next((floor for floor in floors if below < floor <= exact), exact)
+
+
+def _by_slice(
+    run: StoredRun, is_right: dict[str, bool], accuracy: float, by: str | None
+) -> tuple[dict[str, tuple[int, int]], str]:
+    """Count the automated answers in each slice that was asked for, and in any other that falls short."""
+
+    def counts(ids: Iterable[str]) -> tuple[int, int]:
+        automated = [is_right[id] for id in ids if id in is_right]
+        return int(sum(automated)), len(automated)
+
+    asked = {f"{by} = {label}": counts(part.cases) for label, part in run.slices(by).items()} if by else {}
+    others = {label: counts(ids) for label, ids in slices_of(run).items()}
+    short = {
+        label: (right, total)
+        for label, (right, total) in (others | asked).items()
+        if stats.binom.cdf(right, total, accuracy) < ALPHA / (1 if label in asked else len(others))
+    }
+
+    def listed(slices: dict[str, tuple[int, int]]) -> str:
+        return "; ".join(f"{label}, {right:,} of {total:,}" for label, (right, total) in [*slices.items()][:12])
+
+    sentences = [f" Right among them: {listed(asked)}."] if asked else []
+    sentences += [f" The promise does not hold for {listed(short)} right."] if short else []
+    return short | asked, "".join(sentences)
 
 
 def certified_count(ranking: Ranking, accuracy: float) -> int:

@@ -1,6 +1,7 @@
 """Tests a scorer on this data, with replies that need no model."""
 
 import random
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from rapidfuzz.distance import LCSseq
 from evals.runs.stored import StoredRun
 from evals.scorers import Sample
 from evals.scorers.matching import contains, words
+from evals.scorers.registry import READERS
 from evals.scorers.types import Answer, Score
 from handler_core.errors import RequestError
 
@@ -18,6 +20,14 @@ _ROWS = 200  # drawn from a larger run
 _ABOUT_AS_WELL = 0.1
 _MANY = 0.3  # of a set's replies
 _MAX_CLASSES = 100
+_NEARLY_FULL = 0.9
+_OPPOSITES = {"<": ">", ">": "<", "<=": ">", ">=": "<", "=": "!=", "==": "!=", "!=": "=", "+": "-", "*": "/", "/": "*"}
+_TURNS: dict[str, tuple[re.Pattern[str], Callable[[str], str]]] = {
+    "an operator": (re.compile(r"(?<= )(?:[<>!=]=|[<>=+*/])(?= )"), _OPPOSITES.__getitem__),
+    "a sign": (re.compile(r"(?<![\w.,-])-?(?=\d)"), lambda sign: "" if sign else "-"),
+    "a digit": (re.compile(r"[0-9]"), lambda digit: "8" if digit == "7" else "7"),
+    "a field": (re.compile(r'(?<=: ")(?=[^"]*"\s*[,}])'), lambda _: "not "),
+}
 
 
 @dataclass(frozen=True)
@@ -30,7 +40,11 @@ class Control:
 def weakness(run: StoredRun, score: str, name: str) -> str:
     """Describe a control reply that scores like this set and resembles its replies, if there is one."""
     score, eval_set = run.of_rows(score), run.set_named(name)
-    outputs = [output for output in run.by_set[name] if score in output.scores and not output.repeat]
+    outputs = [
+        output
+        for output in run.by_set[name]
+        if score in output.scores and not output.repeat and not run.cases[output.case_id].is_unanswerable
+    ]
     outputs = random.Random(0).sample(outputs, min(_ROWS, len(outputs)))
     if not (outputs and (scorer := run.plain_scorer(score))):
         return ""
@@ -53,6 +67,10 @@ def weakness(run: StoredRun, score: str, name: str) -> str:
         and (references_mean := fmean(value(at, firsts[at]) for at in places)) < 0.9
     ):
         return f"{score} does not fit this data: the references themselves score only {references_mean:.2f}."
+    if scorer.info.evidence == "distance" or scorer.info.field:  # a near miss, or a wrong other field, is meant to pass
+        return ""
+    if (scorer.info.reads_references or scorer.info.aggregate) and (turn := _passed_turn(score, firsts, value)):
+        return turn
     mean = fmean(map(value, places))
     for control in _controls(answers, firsts, value):
         control_mean = fmean(value(at, control.reply(at)) for at in places)
@@ -63,6 +81,25 @@ def weakness(run: StoredRun, score: str, name: str) -> str:
                 f"{share:.0%} of the replies of {name} are like that."
             )
     return ""
+
+
+def _passed_turn(score: str, firsts: list[str], value: Callable[..., float]) -> str:
+    """Describe a small change that turns the meaning of the references, and that the scorer lets pass."""
+    # A scorer that reads one answer out of a text is right to ignore the working before it.
+    for change in ("a digit",) if score in READERS else _TURNS:
+        turned = {at: text for at, first in enumerate(firsts) if (text := _turned(first, change)) != first}
+        passed = [at for at, text in turned.items() if value(at, text) >= _NEARLY_FULL]
+        if len(turned) >= _MANY * len(firsts) and 2 * len(passed) > len(turned):
+            mean = fmean(value(at, text) for at, text in turned.items())
+            return f"A reference with {change} changed still scores {mean:.2f} by {score}, so a wrong reply may pass."
+    return ""
+
+
+def _turned(reference: str, change: str) -> str:
+    """Make the change at the last place that allows it."""
+    pattern, replace_with = _TURNS[change]
+    *_, last = None, *pattern.finditer(reference)
+    return f"{reference[: last.start()]}{replace_with(last[0])}{reference[last.end() :]}" if last else reference
 
 
 def _controls(answers: list[Answer], firsts: list[str], value: Callable[..., float]) -> list[Control]:

@@ -18,7 +18,7 @@ class Saving(NamedTuple):
 
 def cheaper_set(run: StoredRun, score: str, sides: dict[str, Side], leader: str, others: list[str]) -> Saving | None:
     """Find the cheapest of the others that is shown to be within the margin of the leader."""
-    margin = run.spec.margin
+    margin = run.spec.equal_within
     leaders = _costs(run, leader)
     shares = {
         name: {kind: cost / leaders[kind] for kind, cost in _costs(run, name).items() if cost and leaders[kind]}

@@ -7,9 +7,10 @@ import pandas as pd
 
 from evals.analysis.controls import weakness
 from evals.analysis.findings import finding, unasked
-from evals.analysis.regressions import losses
+from evals.analysis.regressions import field_losses, losses
 from evals.analysis.verdicts import LEVEL, pairing
 from evals.runs.stored import StoredRun
+from evals.scorers.json_records import RECORD
 from evals.statistics.intervals import paired
 from evals.types.notes import Note
 from handler_core.wording import Hint, counted, list_names
@@ -45,6 +46,8 @@ def _lost(
     sign = run.sign(score)
     if lost := losses(run, sign * run.per_case(score)[name], sign * before[score], margin):
         yield finding("regression", name, f"{name} has lost against {baseline}: {lost}.", _by_all_classes(run, score))
+    if lost := field_losses(run, name, before, margin):
+        yield finding("regression", name, f"{name} has lost against {baseline}: {lost}.")
     checks = [other for other, info in run.scores.items() if info.evidence == "check" and other in before]
     for check in (check for check in checks if check != run.of_rows(score)):
         now = run.per_case(check)[name]
@@ -61,6 +64,7 @@ def _weak_scorer(run: StoredRun, score: str, name: str, beaten: list[str]) -> It
     rescore = ("rescore", str(run.folder.path))
     if weak := weakness(run, score, name):
         stricter = "meaning" if is_overlap else "label" if run.manifest.mapping.classes else "exact"
+        stricter = RECORD if run.scores[run.of_rows(score)].aggregate == "fields" else stricter
         hint = Hint("Score it again", "scorers", (stricter,), command=rescore)
         hint = Hint("Have the replies judged", "judge") if score in (stricter, "assert", "regex") else hint
         yield finding("weak_scorer", name, weak, hint)

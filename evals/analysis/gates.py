@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from evals.analysis.corrections import by_references_of
 from evals.analysis.evidence import doubts_about, regression_between
 from evals.analysis.findings import findings_of
 from evals.analysis.verdicts import Verdict, between, left_out, sample_size, within
@@ -43,8 +44,10 @@ class Rules:
 
 def gate(old: StoredRun | None, new: StoredRun, score: str | None, rules: Rules) -> Gate:
     """Judge the new run's sets against the old run, or else against its own baseline."""
-    score, only, margin = (old or new).score_named(score), rules.only, rules.margin
+    score, only, margin = score or (old or new).score_named(None), rules.only, rules.margin
+    old, corrections = by_references_of(new, old) if old else (None, [])
     verdicts = between(old, new, score, rules.baseline, only) if old else within(new, score, rules.baseline, only)
+    verdicts = verdicts if margin is None else [verdict.for_margin() for verdict in verdicts]
     by_set = {verdict.set: verdict for verdict in verdicts}
     judged = ([only] if only else new.set_names) if old else [*by_set] or [new.set_named(only).name]
     needs_pairs = rules.min_score is None or margin is not None or rules.fail_on == "not-better"
@@ -61,7 +64,7 @@ def gate(old: StoredRun | None, new: StoredRun, score: str | None, rules: Rules)
         deciding += [_verdict(verdict, rules.fail_on) for verdict in verdicts]
     shown, notes = (
         asked + [check for check in others if not check.passed],
-        left_out(old, new, verdicts, judged) if old else [],
+        corrections + left_out(old, new, verdicts, judged) if old else [],
     )
     return Gate(verdicts, notes, shown, all(check.passed for check in deciding))
 

@@ -3,19 +3,19 @@
 import json
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 from rapidfuzz.distance import Prefix
 
 from evals.runs.stored import StoredRun
+from evals.scorers.json_records import FIELDS, MISSING, RECORD, record_in, with_field
 from evals.scorers.matching import words
-from evals.scorers.structure import json_values, whole_json
 from evals.types.outputs import Output
 from handler_core.wording import counted, list_names
 
 _MAX_GROUPS = 12
 _AS_GOOD = 0.05  # sets within this of the best are the best sets
+_GOOD = 0.75
 _EXAMPLES = 3
 _HABIT = 3  # rows with one confusion
 _RELIABLE = 2 / 3  # of the times that an answer is given confidently, it is right
@@ -40,12 +40,7 @@ class Suspect:
 
 
 def mistakes_of(run: StoredRun, name: str, score: str) -> list[Output]:
-    score = run.of_rows(score)
-    if run.sign(score) < 0:
-        return []
-    is_graded = any(0 < output.scores.get(score, 0) < 1 for output in run.outputs)
-    limit = 1 if run.scores[score].aggregate or not is_graded else 0.5
-    return [output for output in run.by_set[name] if output.error or output.scores.get(score, 1) < limit]
+    return [output for output in run.by_set[name] if run.is_failure(output, score)] if run.sign(score) > 0 else []
 
 
 def groups_of(run: StoredRun, name: str, score: str) -> list[Group]:
@@ -67,7 +62,9 @@ def _keys(run: StoredRun, output: Output, score: str) -> list[tuple[str, str]]:
         return [("reason", "failed to generate")]
     if score in output.unclear:
         return [("reason", "no clear answer")]
-    if aggregate == "classes" and detail:
+    if score == RECORD and FIELDS in run.scores and record_in(output.turns[-1].answer) is not None:
+        aggregate, detail = run.scores[FIELDS].aggregate, output.details.get(FIELDS)
+    if aggregate in ("classes", "field_classes") and detail:
         return [("classes", f"{detail[0]} taken for {detail[1]}")]
     if aggregate == "several_classes" and detail:
         wanted, named = map(set, detail)
@@ -78,7 +75,8 @@ def _keys(run: StoredRun, output: Output, score: str) -> list[tuple[str, str]]:
         return [("field", f"{path} is wrong") for path in wrong]
     if output.faults:
         return [("reason", output.faults[0].replace("_", " "))]
-    reasons_repeat = run.scores[score].evidence in ("check", "unknown")  # the others quote the row
+    # The other scorers' reasons quote the row, so they make no groups.
+    reasons_repeat = score in ("sql", RECORD) or run.scores[score].evidence in ("check", "unknown")
     reason = output.reasons.get(score) if reasons_repeat else None
     return [("reason", reason or "another answer")]
 
@@ -86,11 +84,19 @@ def _keys(run: StoredRun, output: Output, score: str) -> list[tuple[str, str]]:
 def answer_of(run: StoredRun, output: Output, score: str) -> str:
     """Return an output's answer in the form of a reference."""
     text = output.turns[-1].answer_with_calls.strip()
+    info, record = run.scores[score], record_in(text)
+    if info.field and isinstance(record, dict) and (references := run.cases[output.case_id].references):
+        return json.dumps(with_field(record_in(references[0]), info.field, record), ensure_ascii=False)
+    if score == RECORD or info.aggregate == "fields" or info.field:
+        return text if record is None else json.dumps(record, ensure_ascii=False)
+    return _named(output, score)
+
+
+def _named(output: Output, score: str) -> str:
     match output.details.get(score):
         case [_, named] if score not in output.unclear:  # what was wanted, and the class, classes or option it names
             return named if isinstance(named, str) else ", ".join(named)
-    values = chain(whole_json(text), json_values(text)) if run.scores[score].aggregate == "fields" else ()
-    return next((json.dumps(value, ensure_ascii=False) for value in values), text)
+    return output.turns[-1].answer_with_calls.strip()
 
 
 def suspect_references(run: StoredRun, score: str) -> tuple[list[Suspect], list[str]]:
@@ -99,6 +105,9 @@ def suspect_references(run: StoredRun, score: str) -> tuple[list[Suspect], list[
     The notes name the listed rows, and those that are more likely the model's own mistakes.
     """
     score = run.of_rows(score)
+    if score in (RECORD, FIELDS) and run.field_scores:
+        by_case = {found.case_id: found for field in run.field_scores for found in suspect_references(run, field)[0]}
+        return (listed := sorted(by_case.values(), key=lambda found: -found.confidence)), _suspect_notes(listed, [])
     means = run.means(score).dropna()
     if run.scores[score].evidence not in ("class", "match") or not len(means):
         return [], []
@@ -109,13 +118,23 @@ def suspect_references(run: StoredRun, score: str) -> tuple[list[Suspect], list[
     bars = {name: bar for name in best if (bar := _confident(run.by_set[name], score)) is not None}
     if not bars:
         return [], ["No reference is listed as suspect, since the outputs of the best sets have no confidence."]
-    suspects = []
+    suspects, good = [], [name for name in means.index if means[name] >= _GOOD]
     for id, case in run.cases.items():
+        # A record's confidence is that of all its fields, so there a second model that agrees says more.
+        agreeing = (
+            [output for output in run.by_case.get(id, ()) if output.set in good] if run.scores[score].field else []
+        )
+        has_witness = (
+            len({_model_of(run, output) for output in agreeing})
+            > 1
+            == len({_named(output, score) for output in agreeing})
+        )
         outputs = [output for output in run.by_case.get(id, ()) if output.set in bars]
         is_against = all(
             output.scores.get(score) == 0
             and score not in output.unclear
-            and (output.confidence or 0) >= bars[output.set]
+            and _named(output, score) != MISSING
+            and (has_witness or (output.confidence or 0) >= bars[output.set])
             for output in outputs
         )
         if outputs and is_against and case.references and id not in run.reviewed:
@@ -126,6 +145,11 @@ def suspect_references(run: StoredRun, score: str) -> tuple[list[Suspect], list[
     habits = {id for name, bar in bars.items() for id in _habits(run, name, score, bar)}
     listed = sorted((found for found in suspects if found.case_id not in habits), key=lambda found: -found.confidence)
     return listed, _suspect_notes(listed, [found for found in suspects if found.case_id in habits])
+
+
+def _model_of(run: StoredRun, output: Output) -> tuple[str, str]:
+    eval_set = run.set_named(output.set)
+    return (eval_set.info.model, eval_set.adapter) if eval_set.info else ("", "")
 
 
 def _suspect_notes(listed: list[Suspect], habitual: list[Suspect]) -> list[str]:
@@ -144,11 +168,12 @@ def _habits(run: StoredRun, name: str, score: str, bar: float) -> list[str]:
     confusions: dict[tuple[str, str], set[str]] = defaultdict(set)
     for output in run.by_set[name]:
         if score in output.scores and (references := run.cases[output.case_id].references):
-            answer = answer_of(run, output, score)
+            answer = _named(output, score)
+            wanted = output.details[score][0] if run.scores[score].field else references[0]
             if (output.confidence or 0) >= bar:
                 are_right[answer].append(output.scores[score] == 1)
             if not output.scores[score]:
-                confusions[references[0], answer].add(output.case_id)
+                confusions[wanted, answer].add(output.case_id)
     doubtful = {answer for answer, outcomes in are_right.items() if np.mean(outcomes) < _RELIABLE}
     return [id for (_, answer), ids in confusions.items() if len(ids) >= _HABIT and answer in doubtful for id in ids]
 

@@ -17,11 +17,12 @@ from evals.types.notes import Note
 from evals.types.records import Evidence, Sequential
 from handler_core.params import BASE
 
-SHIP_NONE = ("unfinished", "unscored", "unasked", "unlearned", "all_wrong")
+SHIP_NONE = ("unfinished", "unscored", "unasked", "unlearned", "all_wrong", "worse")
 DOUBTS = ("weak_scorer", "regression", "failures", "unreadable")
 Outcome = Literal[
     "unfinished", "unscored", "unasked", "unlearned", "all_wrong",
     "only_set", "better", "same", "level", "cut_off", "no_best", "none_better",
+    "good_enough", "worse", "open",
 ]  # fmt: skip
 
 
@@ -43,10 +44,15 @@ class Recommendation:
     passed_over: tuple[str, Literal["collapse", "gone", "overfit"]] | None = None  # a set that scores as well, and why
     is_gone: bool = False  # the leader's weights are
     sequential: Sequential | None = None
+    # Where the question is whether the leader can replace the baseline:
+    baseline: tuple[str, float] = ("", math.nan)  # its name and its score
+    margin: float | None = None
+    exceptions: list[str] = field(default_factory=list)  # the slices and fields on which it is further behind
+    more_prompts: int | None = None  # that would settle it
 
     @property
     def is_sure(self) -> bool:
-        return self.outcome in ("better", "only_set")
+        return self.outcome in ("better", "only_set", "good_enough")
 
     @property
     def may_ship(self) -> bool:

@@ -7,6 +7,7 @@ from evals.analysis.verdicts import sample_size
 from evals.statistics.intervals import ALPHA
 from handler_core.wording import counted, list_names
 
+_EXCEPTIONS = 3
 _SURE = f"with {1 - ALPHA:.0%} confidence"
 _CLAIMS = {
     "unfinished": "Nothing to recommend yet: the run is not finished, and the order of the sets may still change.",
@@ -20,6 +21,10 @@ _CLAIMS = {
     "no_best": "No set is shown to be the best. If you must choose now, take {leader} ({figure}).",
     "none_better": "No set is shown to be better than another. If you must choose now, take {leader} ({figure}).",
     "better": "Ship {leader} ({figure}): it is better than {losers}, {sure}.",
+    "good_enough": "{leader} is good enough ({figure}): it is within {margin} of {baseline}, {sure}.",
+    "doubted_enough": "{leader} is within {margin} of {baseline} overall ({figure}), but {doubts}.",
+    "worse": "{leader} is worse ({figure}): it is more than {margin} behind {baseline}.",
+    "open": "Cannot tell yet whether {leader} ({figure}) is within {margin} of {baseline}.",
     "doubted": "{leader} scores higher than {losers} ({figure}), but {doubts}.",
     "overlap": "{leader} leads in word overlap ({figure}), ahead of {losers}. Its meaning is not checked.",
 }
@@ -32,7 +37,7 @@ _CLAIMS_BY_VOTES = {
 _VOTES = {"votes": "your blind votes", "checked_judge": "the judge, corrected by your votes"}
 _DOUBTS = {
     "weak_scorer": "the score may not measure what you want",
-    "regression": "it has lost a class, a slice or a check",
+    "regression": "it has lost a class, a slice, a field or a check",
     "failures": "it failed on prompts that its score leaves out",
     "unreadable": "unclear replies could change that",
 }
@@ -49,12 +54,16 @@ def sentence_of(decided: Recommendation) -> str:
     claim: str = decided.outcome
     if claim == "better":
         claim = "overlap" if decided.evidence == "overlap" else "doubted" if decided.doubts else claim
+    elif claim == "good_enough" and decided.doubts:
+        claim = "doubted_enough"
     first = (_CLAIMS | (_CLAIMS_BY_VOTES if decided.evidence in _VOTES else {}))[claim].format(
         leader=decided.leader,
         score=decided.score,
         figure=f"{decided.score} {decided.mean:.3f}",
         losers=list_names(decided.beaten),
         sure=_SURE,
+        margin=f"{decided.margin or 0:g}",
+        baseline="{} ({:.3f})".format(*decided.baseline),
         votes=_VOTES.get(decided.evidence),
         doubts=", and ".join(_DOUBTS[kind] for kind in decided.doubts),
         with_a_score=" with a score" if decided.unscored else "",
@@ -66,6 +75,12 @@ def _qualifications(decided: Recommendation) -> Iterator[str]:
     if decided.sample and decided.sample.clusters < decided.sample.count:
         yield f"That rests on {sample_size(decided.sample)}."
     yield from decided.limits
+    if decided.more_prompts:
+        yield f"About {decided.more_prompts:,} more prompts would settle it."
+    if exceptions := "; ".join(decided.exceptions[:_EXCEPTIONS]):
+        more = f"; and {left} more" if (left := len(decided.exceptions) - _EXCEPTIONS) > 0 else ""
+        start = "It is furthest behind on" if decided.outcome == "open" else "That does not hold for"
+        yield f"{start} {exceptions}{more}."
     if decided.beaten and decided.close:
         yield f"{list_names(decided.close)} may be as good."
     if decided.unscored and decided.evidence in _VOTES:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from statistics import fmean
 
@@ -36,18 +37,24 @@ def summary_of(run: StoredRun, score: str) -> pd.DataFrame:
     summary = _joined(
         summary, pd.DataFrame({name: run.means(name) for name in run.metrics if name != score}).to_dict("index")
     )
-    for aggregate, by_set in _aggregates(run):
-        summary = _joined(summary, {name: aggregate.metrics(scores) for name, scores in by_set.items() if scores})
+    for of, aggregate, by_set in _aggregates(run):
+        prefix = f"{of}." if of in run.field_scores else ""
+        metrics = {name: aggregate.metrics(scores) for name, scores in by_set.items() if scores}
+        summary = _joined(summary, {name: {prefix + key: own[key] for key in own} for name, own in metrics.items()})
     checkpoints = {eval_set.name: eval_set.checkpoint for eval_set in run.sets}
     summary = _joined(summary, {name: _measures(checkpoint) for name, checkpoint in checkpoints.items() if checkpoint})
     return _joined(summary, _health(run, score))
 
 
 def breakdowns_of(run: StoredRun) -> list[Breakdown]:
-    return [table for aggregate, by_set in _aggregates(run) for table in aggregate.breakdowns(by_set)]
+    return [
+        replace(table, title=f"{run.field_scores[of]}: {table.title}") if of in run.field_scores else table
+        for of, aggregate, by_set in _aggregates(run)
+        for table in aggregate.breakdowns(by_set)
+    ]
 
 
-def _aggregates(run: StoredRun) -> Iterator[tuple[Aggregate, dict[str, list[Score]]]]:
+def _aggregates(run: StoredRun) -> Iterator[tuple[str, Aggregate, dict[str, list[Score]]]]:
     """Yield each aggregate metric that the scorers declare, with its scores by set."""
     for score, info in run.scores.items():
         if info.aggregate:
@@ -59,7 +66,7 @@ def _aggregates(run: StoredRun) -> Iterator[tuple[Aggregate, dict[str, list[Scor
                 ]
                 for name, outputs in run.by_set.items()
             }
-            yield AGGREGATES[info.aggregate], by_set
+            yield score, AGGREGATES[info.aggregate], by_set
 
 
 def _scores(run: StoredRun, score: str) -> pd.DataFrame:
@@ -89,6 +96,9 @@ def _health(run: StoredRun, score: str) -> dict[str, dict[str, float]]:
             if run.spec.repeats > 1:
                 repeats = [(one, other) for one, other in pairwise(done) if one.case_id == other.case_id]
                 row["diversity"] = _mean([Indel.normalized_distance(words(a.text), words(b.text)) for a, b in repeats])
+            row["seconds"] = _mean(
+                [output.new_tokens / output.tokens_per_second for output in done if output.tokens_per_second]
+            )
             for field in ("mean_logprob", "prompt_tokens", "new_tokens", "tokens_per_second"):
                 row[field] = _mean([getattr(output, field) for output in done])
         eval_set = run.set_named(name)

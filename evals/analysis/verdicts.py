@@ -11,8 +11,7 @@ from evals.runs.room import loops
 from evals.runs.stored import StoredRun
 from evals.runs.tasks import has_stated_limit
 from evals.statistics.bootstrap import RowCounts
-from evals.statistics.intervals import ALPHA, Difference, Estimate, holm, paired, prompts_needed
-from evals.types.cases import digest
+from evals.statistics.intervals import ALPHA, Difference, Estimate, holm, paired, prompts_needed, worst_plausible
 from evals.types.notes import Note
 from evals.types.outputs import Output
 from evals.types.sets import sent_fields
@@ -93,6 +92,15 @@ class Verdict:
         return (
             f"{self.score} {difference.mean:+.3f} (95%: {difference.low:+.3f} to {difference.high:+.3f}) "
             f"on {sample_size(difference)}; {p}"
+        )
+
+    def for_margin(self) -> "Verdict":
+        """Widen the interval by the losses that unseen prompts may have, which "no worse" must allow for."""
+        if (difference := self.difference).clusters < 2:
+            return self
+        worst = self.sign * worst_plausible(difference, self.sign)
+        return replace(
+            self, difference=replace(difference, low=min(difference.low, worst), high=max(difference.high, worst))
         )
 
 
@@ -280,7 +288,7 @@ def left_out(old: StoredRun, new: StoredRun, verdicts: list[Verdict], names: lis
 
 
 def pairing(old: StoredRun, new: StoredRun) -> list[dict[str, str]]:
-    """Return, for each run, each case's id to a key that its partner has too: its input and the file's references.
+    """Return, for each run, each case's id to a key that its partner has too: its input.
 
     One file may hold as its input what the other run made by a template. Then the prompts pair as they were sent.
     """
@@ -289,10 +297,7 @@ def pairing(old: StoredRun, new: StoredRun) -> list[dict[str, str]]:
         name for name in sent_fields([*old.sets, *new.sets]) if all(case.column(name) is not None for case in cases)
     ]
     for identity in (lambda run, case: case.identity(fields), lambda run, case: run.as_sent(case.id).identity()):
-        keys = [
-            {id: digest(identity(run, case), case.as_in_file.references) for id, case in run.cases.items()}
-            for run in (old, new)
-        ]
+        keys = [{id: identity(run, case) for id, case in run.cases.items()} for run in (old, new)]
         if {*keys[0].values()} & {*keys[1].values()}:
             return keys
     raise RequestError("The two runs have no prompt in common.")

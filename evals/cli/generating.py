@@ -89,12 +89,18 @@ def tune(
 def checkpoints(
     training: Annotated[Path, Argument(metavar="TRAINING_DIR", help="The folder that holds checkpoint-N.")],
     data: Data = None,
+    sets: Annotated[
+        list[str] | None,
+        Option("--set", help="NAME:k=v,k=v: a set to compare with, such as logged replies. Repeatable."),
+    ] = None,
     config: Config = None,
     **flags: Any,
 ) -> None:
     """Say which checkpoint of a training to ship. Run again, it does only the new ones."""
     options = options_of(config)
     of_training, notes = spec_of_training(training, flags.pop("base") or options.get("base"))
+    named = [*map(parse_set, sets or [])]
+    of_training["sets"] = by_name([*named, *of_training["sets"].items()])  # so the first of them is the baseline
     if replaced := sorted(options.keys() & of_training.keys() - {"base", "checkpoints"}):
         notes.append(Note(f"The training's checkpoints take the place of the config's {list_names(replaced)}."))
     folder = RunFolder(Path(flags["out"] or options.get("out") or ""))

@@ -17,7 +17,7 @@ from evals.reports.formats import FORMATS
 from evals.runs import rescoring
 from evals.runs.stored import StoredRun
 from evals.store.folder import RunFolder, explained
-from evals.types.options import SCORING
+from evals.types.options import OPTIONS, SCORING
 from evals.types.spec import Spec
 from handler_core.errors import RequestError
 from handler_core.wording import as_flag
@@ -34,10 +34,22 @@ def report(
     baseline: Baseline = None,
     accuracy: Accuracy = None,
     chosen: Chosen = None,
+    margin: Annotated[float | None, Option(metavar="D", min=0, help=OPTIONS["margin"].help)] = None,
+    title: Annotated[str | None, Option(help="The report's title. Default: the folder's name.")] = None,
 ) -> None:
     """Print a run's summary, and write it as one HTML file and as CSV; or give it as JSON, Markdown or JUnit."""
     run = StoredRun(RunFolder(folder))
-    found = analyze(run, score, baseline, by, chosen=chosen, accuracy=accuracy, with_checks=format == "junit")
+    found = analyze(
+        run,
+        score,
+        baseline,
+        by,
+        chosen=chosen,
+        accuracy=accuracy,
+        margin=margin,
+        title=title,
+        with_checks=format == "junit",
+    )
     if format in FORMATS:
         return (
             write_files(run, found, {format: out})

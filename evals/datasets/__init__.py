@@ -18,6 +18,7 @@ from evals.datasets.roles import LEFT_OUT, OPTIONS, REFERENCE, SYSTEM, VERDICT
 from evals.datasets.sources import read_rows, rows_under
 from evals.datasets.tables import UnknownHeaderError
 from evals.datasets.text import Rows, display_name
+from evals.datasets.whole_file import settled
 from evals.types.cases import Case
 from evals.types.mapping import FieldMapping
 from evals.types.notes import Note
@@ -126,12 +127,14 @@ def _recognised(rows: Rows, options: ReadOptions, limits: Limits) -> tuple[Rows,
     sample, rows = [row for _, row in first if isinstance(row, dict)], chain(first, rows)
     if any(map(is_stored_case, sample)):
         return rows, Reading(options, limits, layout_of([], options.mapping), frozenset())
-    layout = layout_of(sample, options.mapping)
+    templates = [*filter(None, options.templates)]
+    layout = layout_of(sample, options.mapping, templates)
     if path := options.mapping.rows or layout.mapping.rows:
         rows = rows_under(rows, path, limits)
         first = list(islice(rows, _FIRST_ROWS))
         sample, rows = [row for _, row in first if isinstance(row, dict)], chain(first, rows)
-        layout = layout_of(sample, options.mapping) if options.mapping.rows else layout
+        layout = layout_of(sample, options.mapping.model_copy(update={"rows": path}), templates)
+        layout = layout.model_copy(update={"mapping": layout.mapping.model_copy(update={"rows": path})})
     return rows, Reading(options, limits, layout, _list_columns(sample))
 
 
@@ -181,7 +184,10 @@ class _Reader:
         for read in self._rows:
             if read.readings:
                 read.cases = [read.cases[0].model_copy(update={"references": letters_of(read.readings, ways)})]
-        found.surveyed = [case for read in self._rows for case in read.cases]
+        found.surveyed, of_file = settled([case for read in self._rows for case in read.cases], options.mapping)
+        remaining, notes = iter(found.surveyed), notes + of_file
+        for read in self._rows:
+            read.cases = [*islice(remaining, len(read.cases))]
         found.cases = found.surveyed[: options.limit]
         for path in [*options.mapping.paths, *options.replies]:
             if not (fields_in(path) or self._any_row_has(path)):
@@ -193,8 +199,7 @@ class _Reader:
         found.notes += [Note(layout.note)] if layout.note else []
         found.notes += notes + [Note(f"{counted(count, 'row')}: {note}") for note, count in self._notes.items()]
         if options.is_test_data:
-            stated = options.mapping.model_copy(update={"reference": self._reading.mapping.answer_paths})
-            found.notes += doubts_about(self._rows, stated, has_template=None not in options.templates)
+            found.notes += doubts_about(self._rows, options, self._reading.mapping)
 
     def _mapping(self, ways: list[str]) -> FieldMapping:
         """Return the mapping with the roles that were found by name, so that a user can state it as it is."""
@@ -206,7 +211,9 @@ class _Reader:
         found: dict[str, Any] = {"options": by_role[OPTIONS]}
         if all({*row.parts} <= {*parts} and row.parts for row in rows):
             found["prompt"] = parts
-        if not (by_role[VERDICT] or any(read.cases[0].follow_ups for read in self._rows)):
+        if not (
+            self._reading.mapping.record or by_role[VERDICT] or any(read.cases[0].follow_ups for read in self._rows)
+        ):
             found["reference"] = by_role[REFERENCE] if by_role[OPTIONS] or not self._rows[0].readings else []
         found |= {key: by_role[role][0] for key, role in (("id", "id"), ("system", SYSTEM)) if by_role[role]}
         answer_as = ways[0] if by_role[OPTIONS] and len(ways) == 1 else None

@@ -73,8 +73,15 @@ def _choose_split(splits: list[str], wanted: str | None, notes: list[Note]) -> s
     return str(chosen)
 
 
+def _without_padding(value: Any) -> Any:
+    """Arrow gives every object the keys of all others in its column, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_padding(inner) for key, inner in value.items() if inner is not None}
+    return [*map(_without_padding, value)] if isinstance(value, list) else value
+
+
 def _with_class_names(rows: Iterable[dict[str, Any]], features: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """A hidden label, which is -1, becomes none."""
+    """Replace the numbers of classes by their names. A hidden label, which is -1, becomes none."""
     inner = {
         column: feature.get("feature", feature) for column, feature in features.items() if isinstance(feature, dict)
     }
@@ -84,7 +91,7 @@ def _with_class_names(rows: Iterable[dict[str, Any]], features: dict[str, Any]) 
         if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and feature.get("names")
     }
     for row in rows:
-        yield row | {
+        yield {column: _without_padding(value) for column, value in row.items()} | {
             column: [*map(names.get, row[column])] if isinstance(row[column], list) else names.get(row[column])
             for column, names in classes.items()
             if column in row

@@ -3,13 +3,13 @@
 import re
 from dataclasses import dataclass, field
 from itertools import takewhile
-from string import ascii_uppercase as LETTERS
+from string import ascii_lowercase
 from typing import Any
 
 from evals.datasets.cells import is_filled, parse_cell
 from evals.datasets.layouts import NAMES
 from evals.datasets.roles import OPTIONS, REFERENCE, Row
-from evals.types.cases import Case
+from evals.types.cases import LETTERS, Case
 from evals.types.mapping import AnswerAs
 from evals.types.notes import Note
 from handler_core.errors import RequestError
@@ -19,9 +19,9 @@ from handler_core.wording import Hint
 
 INSTRUCTION = "Answer with the letter of the correct option.\nAnswer:"
 _PREFIXES = ("", "option_", "option", "choice_", "choice", "answer_", "answer", "op", "sol", "ending")
-_NUMBERINGS = (LETTERS.lower(), [str(n) for n in range(26)], [str(n) for n in range(1, 27)])
+_NUMBERINGS = (ascii_lowercase, [str(n) for n in range(26)], [str(n) for n in range(1, 27)])
 _COLUMNS = [[prefix + mark for mark in marks] for prefix in _PREFIXES for marks in _NUMBERINGS]
-_MARKED = re.compile(r"\s*\(?([A-Za-z])\s*[.):]\s*(.*)", re.DOTALL)
+_MARKED = re.compile(r"\s*\(?([A-Za-z]{1,2})\s*[.):]\s*(.*)", re.DOTALL)
 _WORDING = {"letter": "a letter", "text": "the option's text", "index0": "an index from 0", "index1": "an index from 1"}
 
 Readings = dict[str, frozenset[int]]  # each way to read an answer, and the options that it then means
@@ -60,7 +60,7 @@ class Choices:
             at = list(labels).index(marked[1].upper()) if marked and marked[1].upper() in list(labels) else None
             if marked and at is not None and (marked[2] or "").casefold() in ("", folded[at]):
                 positions.setdefault("letter", at)
-        if "letter" not in positions and (number := re.fullmatch(r"([0-9]{1,2})(?:\.0)?", text)):
+        if "letter" not in positions and (number := re.fullmatch(r"([0-9]{1,3})(?:\.0)?", text)):
             positions |= {
                 f"index{base}": int(number[1]) - base for base in (0, 1) if 0 <= int(number[1]) - base < len(folded)
             }
@@ -181,7 +181,7 @@ def _from_value(value: Any, name: str) -> Choices | None:
 
 def _from_columns(row: Row, candidates: list[list[str]]) -> Choices | None:
     for names in candidates:
-        if row.find(names[:1]) and row.find(names[1:2]):
+        if row.find(names[:1]) and row.find(names[1:2]) and REFERENCE not in map(row.roles.get, names):
             present = list(takewhile(row.__contains__, names))
             while present and not is_filled(row.fields[present[-1]]):
                 present.pop()

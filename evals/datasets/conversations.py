@@ -9,9 +9,12 @@ from handler_core.prompts import Chat
 from handler_core.prompts.fields import as_text, field_name
 from handler_core.turns.messages import Message
 
+_SPEAKERS = ("role", "from", "speaker", "author", "sender", "type")
+_TEXTS = ("content", "value", "parts", "text", "message", "utterance")
 _ROLES = {
-    **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "bot", "model", "function_call", "tool_call"), "assistant"),
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
+    **dict.fromkeys(("human", "prompter", "customer"), "user"),
+    **dict.fromkeys(("gpt", "bot", "chatbot", "ai", "agent", "model", "function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("function", "observation", "function_response", "tool_response", "ipython"), "tool"),
 }
 _ASSISTANT_STARTS = re.compile(
@@ -27,7 +30,7 @@ _TURN_ENDS = re.compile(
 
 
 def read_conversation(raw: object) -> dict[str, Any]:
-    """The fields of a case. A last turn of the assistant is not sent, and is its `last_answer`."""
+    """Return the fields of a case. A last turn of the assistant is not sent, and is its `last_answer`."""
     if isinstance(raw, list) and raw and all(isinstance(conversation, list) for conversation in raw):
         if len(raw) > 1:
             raise RequestError(f"holds {len(raw)} conversations, and a row can have only one", "the prompt")
@@ -39,7 +42,9 @@ def read_conversation(raw: object) -> dict[str, Any]:
     if len(messages) == 1:
         raise RequestError("hold only the assistant's answer, and nothing to send", "messages")
     assert isinstance(raw, list)
-    return {"messages": messages[:-1], "last_answer": answer_of(raw[-1])}
+    # Trainers learn nothing from such a turn, often because it is a bad one.
+    is_trained = all(raw[-1].get(flag) not in (0, "0", "false") for flag in ("weight", "train", "training"))
+    return {"messages": messages[:-1], "last_answer": answer_of(raw[-1]) if is_trained else None}
 
 
 def answer_of(raw: object) -> str:
@@ -50,7 +55,29 @@ def answer_of(raw: object) -> str:
 
 
 def is_message(value: object) -> bool:
-    return isinstance(value, dict) and any(field_name(name) in ("role", "from") for name in value)
+    """Tell a turn by its shape: someone whom we know speaks, or it has nothing but a role and a text."""
+    if not isinstance(value, dict):
+        return False
+    fields = {field_name(name): inner for name, inner in value.items()}
+    has_content = fields.keys() & {*_TEXTS, "tool_calls", "function_call"}
+    return bool(has_content and _speaker(fields) in _ROLES) or fields.keys() in ({"role", "content"}, {"from", "value"})
+
+
+def is_conversation(value: object) -> bool:
+    """Tell whether a value is a list of turns that has something to send, and is more than an assistant's reply."""
+    if not (isinstance(value, list) and value):
+        return False
+    if isinstance(value[0], list):
+        return len(value) == 1 and is_conversation(value[0])
+    return is_message(value[0]) and any(is_message(turn) and _role(turn) != "assistant" for turn in value)
+
+
+def text_in(value: object) -> object:
+    """Return the text of a system prompt that is written as parts, or as a turn."""
+    if isinstance(value, dict) and "parts" in value:
+        value = value["parts"]
+    is_parts = isinstance(value, list) and all(isinstance(part, dict) and "text" in part for part in value)
+    return "".join(str(part["text"]) for part in value) if isinstance(value, list) and is_parts else value
 
 
 def read_history(history: object) -> list[Message]:
@@ -76,8 +103,8 @@ def _message(raw: object) -> Any:
     if not isinstance(raw, dict):
         return raw
     fields = {field_name(name): value for name, value in raw.items() if value is not None}
-    written = str(fields.get("role", fields.get("from"))).lower()
-    role, content = _ROLES.get(written, written), fields.get("content", fields.get("value"))
+    written, role = _speaker(fields), _role(fields)
+    content = next((fields[name] for name in _TEXTS if name in fields), None)
     if written in ("function_call", "tool_call") and isinstance(content, str):
         fields["tool_calls"], content = content, ""
     if isinstance(calls := fields.get("tool_calls"), str) and calls:
@@ -93,7 +120,18 @@ def _message(raw: object) -> Any:
     return fields | {"role": role, "content": content}
 
 
+def _speaker(fields: dict[str, Any]) -> str:
+    named = {field_name(name): str(value).lower() for name, value in fields.items() if field_name(name) in _SPEAKERS}
+    return next((named[name] for name in _SPEAKERS if name in named), "")
+
+
+def _role(fields: dict[str, Any]) -> str:
+    return _ROLES.get(_speaker(fields), _speaker(fields))
+
+
 def _part(part: object) -> object:
-    if isinstance(part, dict) and part.get("type") == "text":
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if isinstance(part, dict) and (part.get("type") or ("text" in part and "text")) == "text":
         return {"type": "text", "text": part.get("text") or part.get("value") or part.get("content", "")}
     return part

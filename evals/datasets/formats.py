@@ -9,12 +9,12 @@ from pydantic import ValidationError
 
 from evals.datasets.cells import as_prose, texts_in_cell
 from evals.datasets.choices import Readings, read_choices
-from evals.datasets.conversations import is_message, read_conversation, read_history
+from evals.datasets.conversations import is_conversation, read_conversation, read_history, text_in
 from evals.datasets.layouts import NAMES, Layout
 from evals.datasets.options import ReadOptions
 from evals.datasets.paths import NestedRow, has, root_of
-from evals.datasets.references import read_assertions, read_references, read_tests, texts_of
-from evals.datasets.roles import LEFT_OUT, PROMPT, PROMPT_AND_REFERENCE, REFERENCE, REPLIES, SYSTEM, Row
+from evals.datasets.references import HIDDEN, read_assertions, read_references, read_tests, texts_of
+from evals.datasets.roles import FIELDS, LEFT_OUT, PROMPT, PROMPT_AND_REFERENCE, REFERENCE, REPLIES, SYSTEM, Row
 from evals.datasets.user_turn import mapped_user_turn, read_user_turn
 from evals.types.cases import ID_FIELDS, Case, fields_of
 from evals.types.mapping import FieldMapping
@@ -27,10 +27,11 @@ from handler_core.serving.handler_requests import read_inputs
 from handler_core.serving.openai_format import constraint_of_format
 from handler_core.settings import Limits
 from handler_core.turns.messages import valid_text
-from handler_core.wording import list_names
+from handler_core.wording import Hint, list_names
 
 Parts = dict[str, Any]  # some fields of a case
 
+_SYSTEM_PROMPTS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
 _MARKS_OF_RAW_TEXT = ("completion", "entry_point", "canonical_solution")
 # Beside a prompt, `seed`, `n` or `choices` usually belong to the data set. In `parameters`, any name counts.
 _SAMPLING = {name for name in Params.model_fields if group_of(name) in ("basic", "sampling")}
@@ -63,7 +64,7 @@ def understand(raw: Any, number: str, reading: Reading) -> Understood:
     columns = _columns(raw, reading.layout)
     for template in filter(None, options.templates):
         fill(template, {CLASSES: ""} | columns)
-    if is_stored_case(raw) and not (options.mapping.prompt or options.mapping.answer_paths):
+    if is_stored_case(raw) and not (options.mapping.prompt or options.mapping.states_reference):
         return Understood([_case(raw)], Row({}, reading.limits))
     row = _row(columns, reading)
     test, shown_asserts = read_tests(row)
@@ -128,6 +129,8 @@ def _row(columns: dict[str, Any], reading: Reading) -> Row:
     row.add_paths(path for path in [*reading.mapping.paths, *reading.options.replies] if not fields_in(path))
     used = {*map(field_name, reading.mapping.paths)}
     row.roles = {name: LEFT_OUT for name in map(field_name, reading.mapping.unused) if name not in used}
+    opened = (keys[0] for keys in reading.layout.inside)
+    row.roles |= {field_name(name): FIELDS for name in opened if isinstance(columns.get(name), dict)}
     row.roles |= {name: REPLIES for name in map(field_name, reading.options.replies) if name not in used}
     return row
 
@@ -139,10 +142,14 @@ def _columns(raw: Any, layout: Layout) -> dict[str, Any]:
         raise RequestError("should be an object, a conversation or a string")
     if is_stored_case(raw):
         return dict(raw["columns"])
-    inner = layout.inside or "vars"  # a test of promptfoo has its fields there
-    if isinstance(raw.get(inner), dict):
-        return {name: value for name, value in raw.items() if name != inner} | raw[inner]
-    return raw
+    columns = dict(raw)
+    for keys in layout.inside:
+        inner: Any = raw
+        for key in keys:
+            inner = inner.get(key) if isinstance(inner, dict) else None
+        if isinstance(inner, dict):
+            columns |= inner
+    return columns
 
 
 def _without_batch_body(columns: dict[str, Any]) -> dict[str, Any]:
@@ -184,9 +191,8 @@ def _own_prompts(row: Row, reading: Reading) -> list[Parts]:
     if isinstance(chosen, list) and len(chosen) > 1 and not isinstance(row.fields.get("prompt"), list):
         row.take(PROMPT, "prompt")  # DPO repeats it in the conversation
         return [read_conversation(row.take(PROMPT_AND_REFERENCE, "chosen"))]
-    for name in (*NAMES.questions, "input"):
-        if _is_conversation(row.fields.get(name)):
-            return [read_conversation(row.take(PROMPT, name))]
+    if name := _conversation_in(row):
+        return [read_conversation(row.take(PROMPT, name))]
     if (instances := row.take_structure(PROMPT_AND_REFERENCE, "instances")) is not None:
         if not isinstance(instances, list) or not all(isinstance(instance, dict) for instance in instances):
             raise RequestError("should be a list of {input, output} objects", "instances")
@@ -194,6 +200,22 @@ def _own_prompts(row: Row, reading: Reading) -> list[Parts]:
         rows = [Row(row.fields | instance, row.limits) for instance in instances]
         return [read_user_turn(inner, mapping) | read_references(inner, None, FieldMapping()) for inner in rows]
     return [read_user_turn(row, mapping)]
+
+
+def _conversation_in(row: Row) -> str | None:
+    """Name the field that is the row's conversation. Beside a question that it lacks, it is only the earlier turns."""
+    names = [name for name in row.unused if is_conversation(row.fields[name]) and name not in NAMES.comments]
+    question = row.find(name for name in (*NAMES.questions, *NAMES.instructions, "input") if name not in names)
+    if not question or {*names} & {*NAMES.questions, "input"}:
+        if len(names) > 1 and not (names := [name for name in names if name in (*NAMES.questions, "input")]):
+            raise RequestError("has several conversations", hint=Hint("Name the one to send", "prompt_field"))
+        return next(iter(names), None)
+    for name in names[:1]:
+        sent = read_conversation(row.fields[name])["messages"]
+        if as_text(row.fields[question]).strip() in sent[-1]["content"]:
+            row.take(PROMPT, question)
+            return name
+    return None
 
 
 def _turns(turns: object, row: Row) -> Parts:
@@ -211,7 +233,7 @@ def _mapped_prompt(row: Row, mapping: FieldMapping) -> Parts:
     name = field_name(mapping.prompt[0])
     if len(mapping.prompt) == 1:
         value = row.take_structure(PROMPT, name) if name in NAMES.conversations else row.take(PROMPT, name)
-        if _is_conversation(value):
+        if is_conversation(value) or (isinstance(value, list) and any(map(is_conversation, value))):
             return read_conversation(value)
         if isinstance(value, dict):
             raise RequestError(f"is an object. Name one of its fields: {list_names(value)}", "the prompt")
@@ -220,22 +242,22 @@ def _mapped_prompt(row: Row, mapping: FieldMapping) -> Parts:
     return {"text": text}
 
 
-def _is_conversation(value: object) -> bool:
-    return isinstance(value, list) and bool(value) and (is_message(value[0]) or _is_conversation(value[0]))
-
-
 def _add_choices(parts: Parts, row: Row, mapping: FieldMapping) -> Readings | None:
     """Add a row's options to its prompt.
 
     Without a question only a list counts, since columns named a and b may be anything.
     """
     mapped = [*map(field_name, mapping.options)]
+    row.roles |= dict.fromkeys(row.fields.keys() & {*map(field_name, mapping.answer_paths)}, REFERENCE)
     choices = read_choices(row, mapped) if parts["text"] or row.find([*mapped, "choices", "options"]) else None
     if choices is None:
         return None
     parts |= {"text": parts["text"] and choices.shown_after(parts["text"]), "options": choices.texts, "references": []}
     names = [*map(field_name, mapping.reference)] or [*NAMES.answers, *NAMES.labels]
-    answer = None if choices.marked_right else row.take(REFERENCE, *names)
+    answer = None if choices.marked_right or not mapping.has_reference else row.take(REFERENCE, *names)
+    if as_text(answer).strip() == HIDDEN and HIDDEN not in choices.texts:
+        answer = None
+        row.notes.append(f"The answer is {HIDDEN}, as in a test split whose answers are hidden, so it is no reference.")
     readings = choices.readings(answer) if answer is not None or choices.marked_right else None
     if readings and any(len(right) > 1 for right in readings.values()):
         row.notes.append("Several options are right. A reply should pick one of them: picking several is wrong.")
@@ -244,7 +266,11 @@ def _add_choices(parts: Parts, row: Row, mapping: FieldMapping) -> Readings | No
 
 def _completed(parts: Parts, row: Row, mapping: FieldMapping) -> Parts:
     """A prompt, with what any row may have beside it."""
-    if "references" not in parts or (mapping.answer_paths and "options" not in parts):
+    if mapping.answer_after and "text" in parts:
+        parts |= _split_at(mapping.answer_after, parts.pop("text"))
+    if not mapping.has_reference:
+        parts["references"] = []
+    elif "references" not in parts or (mapping.answer_paths and "options" not in parts):
         parts |= read_references(row, parts.get("last_answer"), mapping)
     if "parameters" not in parts:
         loose = {
@@ -257,18 +283,26 @@ def _completed(parts: Parts, row: Row, mapping: FieldMapping) -> Parts:
     )
     mode = row.take("chat or raw", "mode") if row.fields.get("mode") in ("chat", "raw") else None
     if (text := parts.pop("text", None)) is not None:
-        history = row.take_structure("earlier turns", "history")
+        earlier = (name for name in row.unused if is_conversation(row.fields[name]) and name not in NAMES.comments)
+        history = row.take_structure("earlier turns", "history", *earlier)
         if not history and (mode == "raw" or any(name in row for name in _MARKS_OF_RAW_TEXT)):
             parts["prompt"] = text
         else:
             parts["messages"] = read_history(history) if history else []
             parts["messages"] += [{"role": "user", "content": text}] if text else []
-    if system := row.take(SYSTEM, *_names(mapping.system, "system", "system_prompt")):
+    if system := text_in(row.take(SYSTEM, *_names(mapping.system, *_SYSTEM_PROMPTS))):
         if "messages" in parts:
             parts["messages"] = with_system(parts["messages"], valid_text(system, "system"))
         else:
             parts["system"] = system
     return parts
+
+
+def _split_at(marker: str, text: str) -> Parts:
+    before, found, answer = text.rpartition(marker)
+    if not (found and answer.strip()):
+        raise RequestError(f"has no answer after {marker!r}")
+    return {"prompt": before + marker, "references": [answer.rstrip()]}
 
 
 def _with_decimal_point(name: str, cell: object) -> object:

@@ -1,5 +1,6 @@
 """The names and the layouts in layouts.yaml, and which layout a file has."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,9 @@ import yaml
 from pydantic import BaseModel
 
 from evals.datasets.paths import has, root_of, value_at
+from evals.datasets.shapes import holds_prompt, lists_of_rows, names_any, objects_in
 from evals.types.mapping import FieldMapping
+from handler_core.prompts.fields import field_name, fields_in
 
 
 class Names(BaseModel):
@@ -25,6 +28,8 @@ class Names(BaseModel):
     certainty: list[list[str]]
     checks: list[str]
     comments: list[str]
+    replies: list[str]
+    descriptions: list[str]
 
     @property
     def turn_parts(self) -> list[str]:
@@ -39,7 +44,7 @@ class Layout(BaseModel):
     name: str = ""
     fields: list[str] = []
     without: list[str] = []
-    inside: str = ""
+    inside: list[tuple[str, ...]] = []
     pair: str = ""
     mapping: FieldMapping = FieldMapping()
     note: str = ""
@@ -77,11 +82,35 @@ PROMPT_NAMES = [
 ]
 
 
-def layout_of(rows: list[Any], stated: FieldMapping) -> Layout:
-    """`rows` are the file's first."""
+def layout_of(rows: list[Any], stated: FieldMapping, templates: Sequence[str] = ()) -> Layout:
+    """Find the layout of a file's first rows: a known one, or else one by their shape."""
     objects = [row for row in rows if isinstance(row, dict)]
     for layout in LAYOUTS:
         fitting = next((row for row in objects if layout.fits(row)), None)
         if fitting and not any(has(row, name) for row in objects for name in layout.without):
             return layout.for_row(fitting, stated)
-    return Layout()
+    return _by_shape(objects[0], stated, templates) if objects else Layout()
+
+
+def _by_shape(row: dict[str, Any], stated: FieldMapping, templates: Sequence[str]) -> Layout:
+    """Find a prompt that lies in a list of rows inside this one, or in one of its objects."""
+    sent = [name for text in (*templates, *stated.prompt) for name in fields_in(text) or [field_name(root_of(text))]]
+    asking = sent or [*NAMES.questions, *NAMES.instructions, *NAMES.conversations]
+    if holds_prompt(row, asking) or (sent and all(has(row, name) for name in sent)):
+        return Layout()
+    nested = [
+        path
+        for path, first in lists_of_rows(row)
+        if holds_prompt(first, asking) and field_name(root_of(path)) not in (*NAMES.answers, *NAMES.comments)
+    ]
+    if nested and all(nested[-1].startswith(path) for path in nested) and not (stated.rows or stated.answer_paths):
+        return Layout(mapping=FieldMapping(rows=nested[-1]))
+    objects = [*objects_in(row)]
+    holders = [keys for keys, fields in objects if holds_prompt(fields, sent or PROMPT_NAMES)]
+    holders = [keys for keys in holders if field_name(keys[0]) not in (*NAMES.answers, *NAMES.comments, "body")]
+    is_request = "parameters" in row or [*row] == ["inputs"]  # a handler's, which its profile reads
+    if len(holders) != 1 or holds_prompt(row, PROMPT_NAMES) or (is_request and holders[0] == ("inputs",)):
+        return Layout()
+    answers = [keys for keys, fields in objects if len(fields) == 1 and names_any(fields, NAMES.answers + NAMES.labels)]
+    is_record = answers and field_name(answers[0][-1]) in NAMES.answers and not names_any(row, ["inputs"])
+    return Layout(inside=[*holders, *(answers if len(answers) == 1 and not is_record else [])])

@@ -12,7 +12,7 @@ names:
   # The first that a row has is its reference, unless a later one competes with it.
   answers:
     [references, reference, ideal, target, targets, expected, expected_output, expected_answer, answer, answers,
-     best_answer, completion, canonical_solution, response, output, solution, chosen, gold, gold_answer,
+     best_answer, completion, canonical_solution, response, output, solution, chosen, preferred_output, gold, gold_answer,
      correct_answer, correct_option, correct, ground_truth, final_answer, answerkey, answer_key, answer_idx,
      answer_index, cop, summary, highlights, ground_truths]
   labels: [label_text, label_name, label, gold_label, class, intent, sentiment, labels, intents, true_label]
@@ -29,20 +29,17 @@ names:
   # These say how an answer came about, or give wrong ones. They belong in no prompt.
   comments:
     [rejected, incorrect_answers, best_incorrect_answer, explanation, rationale, reasoning, reason, cot_content,
-     actual_output, mc2_targets, kwargs, challenge_test_list]
+     non_preferred_output, mc2_targets, kwargs, challenge_test_list]
+  # These may hold what a model once wrote.
+  replies: [completion, response, output, reply, actual_output, prediction, generation]
+  # A field with few values is asked about, unless a word of its name says that it only describes the row.
+  descriptions:
+    [category, categories, topic, topics, tag, tags, type, kind, group, subject, domain, task, source, dataset, split,
+     lang, language, locale, difficulty, level, model, version, author, annotator, user, for]
 
 # The first layout fits of which the rows have all `fields` and none of `without`. Its `answer_as` only breaks a tie.
-# `inside` names an object whose fields count as the row's own, and `pair` one that holds a prompt and its answer.
+# `inside` has the keys of objects whose fields count as the row's own. `pair` holds a prompt and its answer.
 layouts:
-  - name: SQuAD
-    fields: ["data[].paragraphs[].qas[]"]
-    mapping: {rows: "data[].paragraphs[].qas"}
-  - name: SQuAD
-    fields: ["paragraphs[].qas[]"]
-    mapping: {rows: "paragraphs[].qas"}
-  - name: SQuAD
-    fields: [context, "qas[]"]
-    mapping: {rows: qas}
   - name: ARC
     fields: [question.stem, question.choices]
     mapping: {prompt: [para, question.stem], options: question.choices}
@@ -106,17 +103,17 @@ layouts:
       {prompt: [context, retrieval_context, input], context: [context, retrieval_context], reference: expected_output}
   - name: Label Studio
     fields: [data, "annotations[0].result[].value.choices[]"]
-    inside: data
+    inside: [[data]]
     mapping: {labels: "annotations[0].result[].value.choices[]"}
     note: The first annotation of each task is its reference.
   - name: Label Studio
     fields: [data, "annotations[0].result[].value.labels[]"]
-    inside: data
+    inside: [[data]]
     mapping: {sequence: "annotations[0].result[?value.labels].value.{text: text, label: labels[0]}"}
     note: The spans in the first annotation of each task are its reference.
   - name: Label Studio
     fields: [data, "annotations[0].result[].value.text[]"]
-    inside: data
+    inside: [[data]]
     mapping: {reference: "annotations[0].result[].value.text[]"}
     note: The first annotation of each task is its reference.
   - name: BFCL

@@ -17,6 +17,9 @@ class ReadOptions:
     subset: str | None = None
     templates: tuple[str | None, ...] = (None,)  # those of the sets, which every row must fit; None needs a prompt
     replies: tuple[str, ...] = ()  # the fields from which sets take their text
+    grouping: tuple[str, ...] = ()  # the fields that name slices or clusters
+    encoding: str | None = None
+    needs_references: bool = True  # it does not where the user has named the scorers
     limit: int | None = None
     max_rows: int | None = None  # that an eval from the web has room for
     skip_bad_rows: bool = False

@@ -71,16 +71,6 @@ def nested_rows(parent: dict[str, Any], path: str) -> Iterator[NestedRow]:
         yield from nested_rows(row, rest) if rest else [row]
 
 
-def lists_of_rows(value: Any, path: str = "") -> Iterator[str]:
-    """The paths at which a value may hold rows."""
-    for name, inner in value.items() if isinstance(value, dict) else ():
-        if _keys_of_rows(inner):
-            yield f"{path}{name}"
-            yield from lists_of_rows(inner[0], f"{path}{name}[].")
-        else:
-            yield from lists_of_rows(inner, f"{path}{name}.")
-
-
 def _keys_of_rows(value: Any) -> set[str]:
     return set(value[0]) if isinstance(value, list) and value and isinstance(value[0], dict) else set()
 

@@ -36,17 +36,17 @@ def is_config(value: object) -> bool:
     return isinstance(value, dict) and "tests" in value and bool(value.keys() & {"prompts", "defaultTest"})
 
 
-def read_config(path: Path, limits: Limits, *, may_read_files: bool) -> PromptfooConfig | None:
+def read_config(path: Path, limits: Limits, encoding: str | None, *, may_read_files: bool) -> PromptfooConfig | None:
     """Read a promptfoo config, or return None if the file is something else."""
     if path.suffix.lower() not in (".yaml", ".yml", ".json") or not path.is_file():
         return None
     notes: list[Note] = []
-    text = read_text(path, notes)
+    text = read_text(path, encoding)
     if "tests" not in text or not ("prompts" in text or "defaultTest" in text):  # spares parsing most files twice
         return None
     limits.enforce("max_unpacked_bytes", YAML_GROWTH * len(text), "the file, once it is read")
     try:
-        document = limits.parse_json(text, path.name) if path.suffix.lower() == ".json" else parse_yaml(text, notes)
+        document = limits.parse_json(text, path.name) if path.suffix.lower() == ".json" else parse_yaml(text)
     except RequestError:  # the reader of rows says why
         return None
     if not is_config(document):

@@ -12,6 +12,7 @@ from handler_core.errors import RequestError
 from handler_core.prompts.fields import as_text, field_name
 from handler_core.wording import Hint, list_names
 
+HIDDEN = "-1"  # the label of every row in a test split whose answers are withheld
 THRESHOLDS = ("_threshold", "threshold")
 _SEVERAL = ("answers", "references", "targets", "correct_answers", "ground_truths")
 _VERDICTS = {"true": True, "1": True, "false": False, "0": False}
@@ -21,6 +22,9 @@ _ASSERTION = re.compile(r"([a-z]+(?:-[a-z]+)*)(?:\(([\d.]+)\))?(?::(?!//)\s*(.*)
 
 def read_references(row: Row, last_answer: str | None, mapping: FieldMapping) -> dict[str, Any]:
     """The `references` of a case, and its `labels` where all of several classes are wanted."""
+    if mapping.record:  # its values get their types from the whole column
+        values = {path: row.take(REFERENCE, field_name(path)) for path in mapping.record}
+        return {"references": [as_text(values)] if any(map(is_filled, values.values())) else []}
     if mapping.sequence:
         value = row.take(REFERENCE, field_name(mapping.sequence))
         return {"references": [] if value is None else [as_text(texts_in_cell(value) or value)]}
@@ -38,11 +42,19 @@ def read_references(row: Row, last_answer: str | None, mapping: FieldMapping) ->
         labels = [*NAMES.labels, *(NAMES.topics if is_bare_text(row) else ())]
         if name := row.find(labels) or next((name for name in labels if row.fields.get(name) == []), None):
             return _classes(row, name)
+    lists = (name for name in names or NAMES.answers if name != "references" and _is_empty_list(row.fields.get(name)))
+    if not (references or last_answer) and (name := next(lists, None)):
+        row.roles[name] = REFERENCE
+        return {"references": [], "is_unanswerable": True}
     return {"references": list(dict.fromkeys(references or ([] if names else texts_of(last_answer))))}
 
 
+def _is_empty_list(value: object) -> bool:
+    return value == [] or (isinstance(value, dict) and value.get("text") == [])
+
+
 def is_bare_text(row: Row) -> bool:
-    """Whether its prompt is a text that asks nothing."""
+    """Tell whether a row's prompt is a text that asks nothing."""
     return bool(row.roles.keys() & {*NAMES.texts}) and not row.find([*NAMES.questions, *NAMES.instructions])
 
 
@@ -73,7 +85,7 @@ def texts_of(value: object) -> list[str]:
         return texts_of(value[-1])
     if isinstance(value, list) and not all(isinstance(item, dict) and "answer_start" not in item for item in value):
         return [text for item in value for text in texts_of(item)]
-    if isinstance(value, dict) and is_message(value) and {"content", "value", "tool_calls"} & value.keys():
+    if is_message(value):
         return texts_of(answer_of(value))
     if isinstance(value, dict) and "answer_start" in value:  # SQuAD
         if "text" not in value:

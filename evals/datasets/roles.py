@@ -12,7 +12,7 @@ from handler_core.wording import list_names
 
 PROMPT, REFERENCE, REPLIES, LEFT_OUT = "prompt", "reference", "replies", "left out"
 VERDICT, SYSTEM, OPTIONS = "whether the reply is right", "system prompt", "options"
-PROMPT_AND_REFERENCE = "prompt and reference"
+PROMPT_AND_REFERENCE, FIELDS = "prompt and reference", "the row's fields"
 
 
 class Row:
@@ -20,6 +20,7 @@ class Row:
 
     def __init__(self, fields: dict[str, Any], limits: Limits) -> None:
         self.fields = {field_name(name): value for name, value in fields.items()}
+        self.written = {field_name(name): name for name in fields}  # each field's path, as the file spells it
         self.roles: dict[str, str] = {}
         self.notes: list[str] = []
         self.parts: list[str] = []  # of its user turn, as a mapping would name them
@@ -37,6 +38,7 @@ class Row:
             for name, value in whole.items() if isinstance(whole, dict) else ():
                 if not any(path.startswith(field_name(f"{root}.{name}")) for path in nested):
                     self.fields[field_name(f"{root}.{name}")] = value
+                    self.written[field_name(f"{root}.{name}")] = f"{self.written[root]}.{name}"
         self.fields |= {path: value for path, (_, value) in nested.items()}
 
     @property
@@ -49,7 +51,7 @@ class Row:
     def find(self, names: Iterable[str]) -> str | None:
         """The first of these that is filled in."""
         filled = (name for name in names if is_filled(self.fields.get(name)))
-        return next((name for name in filled if self.roles.get(name) not in (LEFT_OUT, REPLIES)), None)
+        return next((name for name in filled if self.roles.get(name) not in (LEFT_OUT, REPLIES, FIELDS)), None)
 
     def take(self, role: str, *names: str) -> Any:
         """The value of the first of these that is filled in, or None."""

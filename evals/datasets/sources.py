@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from evals.datasets import arrow, tables
-from evals.datasets.layouts import layout_of
+from evals.datasets.layouts import NAMES
 from evals.datasets.options import ReadOptions
-from evals.datasets.paths import nested_rows
-from evals.datasets.text import Rows, decoded, display_name, json_rows, parse_yaml, read_text
+from evals.datasets.paths import nested_rows, root_of
+from evals.datasets.shapes import holds_prompt, lists_of_rows, names_any, objects_in, tables_in
+from evals.datasets.splits import rows_of_split
+from evals.datasets.text import Rows, TypedNumber, decoded, display_name, json_rows, parse_yaml, read_text
 from evals.types.notes import Note
 from handler_core.errors import LimitError, RequestError
 from handler_core.prompts.fields import field_name
@@ -23,38 +25,33 @@ from handler_core.wording import Hint, list_names
 
 _HUB_ID = re.compile(r"([\w-]+/[\w-]+(?:\.\d[\w-]*)*)(?::(\w+))?")
 _OTHER_FORMATS = (".xls", ".ods", ".numbers", ".zip", ".tar", ".bz2", ".xz", ".zst", ".arrow", ".xml", ".html", ".toml")
+_STRUCTURES = ("parameters", "schema", "answer_schema", "tools", "functions", "arguments")
 YAML_GROWTH = 20  # its parser is that much slower and larger than those of the other formats
 
 
 def read_rows(source: Path | list[Any], options: ReadOptions, limits: Limits, notes: list[Note]) -> Rows:
     """`notes` gets what was chosen or left out on the way."""
     if isinstance(source, list):
-        return _given_rows(source, limits)
+        return rows_of_split(_given_rows(source, options, limits), options.split, notes)
     suffix = source.suffix.lower()
-    if source.is_dir():
-        return _given_rows(arrow.dataset_rows(str(source), options.subset, options.split, limits, notes), limits)
-    if not source.exists() and (hub := _HUB_ID.fullmatch(source.as_posix())):
-        return _given_rows(arrow.dataset_rows(hub[1], options.subset, options.split or hub[2], limits, notes), limits)
+    hub = None if source.exists() else _HUB_ID.fullmatch(source.as_posix())
+    if source.is_dir() or hub:
+        name, split = (hub[1], options.split or hub[2]) if hub else (str(source), options.split)
+        return _given_rows(arrow.dataset_rows(name, options.subset, split, limits, notes), options, limits)
     if options.subset:
         notes.append(Note(f"Only a dataset has subsets, so {options.subset} was not used."))
     if suffix == ".parquet":
-        notes += _unused_split(options)
-        return _given_rows(arrow.parquet_rows(source, limits), limits)
+        return rows_of_split(_given_rows(arrow.parquet_rows(source, limits), options, limits), options.split, notes)
     if suffix in (".xlsx", ".xlsm"):
         return tables.xlsx_rows(source, options, limits, notes)
     if suffix in _OTHER_FORMATS:
         raise RequestError(f"A {suffix} file cannot be read. Save it as JSONL, CSV, xlsx or Parquet.")
     name = display_name(source)
     if suffix == ".gz":
-        return _text_rows(
-            decoded(_unzipped(source, limits), name, notes),
-            Path(source.stem).suffix.lower(),
-            name,
-            options,
-            limits,
-            notes,
-        )
-    return _text_rows(read_text(source, notes), suffix, name, options, limits, notes)
+        text, suffix = decoded(_unzipped(source, limits), name, options.encoding), Path(source.stem).suffix.lower()
+    else:
+        text = read_text(source, options.encoding)
+    return _text_rows(text, suffix, name, options, limits, notes)
 
 
 def rows_under(parents: Rows, path: str, limits: Limits) -> Rows:
@@ -91,10 +88,14 @@ def _text_rows(text: str, suffix: str, name: str, options: ReadOptions, limits: 
     starts = re.match(r"(?:\s*(?:---|#.*)\n)*\s*(?:- +(\w+):\s|\w+:\s*\n\s*- )", text[:10_000])
     if suffix in (".yaml", ".yml") or (starts and (starts[1] or "vars") in (*names, "vars", "id", "description")):
         limits.enforce("max_unpacked_bytes", YAML_GROWTH * len(text), "the YAML file, once it is read")
-        found = parse_yaml(text, notes)
+        found = parse_yaml(text)
         rows = found if isinstance(found, list) else [found] if found else []
-        return _unwrapped(_given_rows(rows, limits), options, notes)
-    notes += _unused_split(options)
+        return _unwrapped(_given_rows(rows, options, limits), options, notes)
+    return rows_of_split(_table_or_lines(text, suffix, name, options, notes), options.split, notes)
+
+
+def _table_or_lines(text: str, suffix: str, name: str, options: ReadOptions, notes: list[Note]) -> Rows:
+    names = options.header_names
     if columns := options.mapping.columns:
         return tables.headless_rows(text, columns, notes)
     is_table = suffix in (".csv", ".tsv")
@@ -108,53 +109,50 @@ def _text_rows(text: str, suffix: str, name: str, options: ReadOptions, limits: 
 
 
 def _unwrapped(rows: Rows, options: ReadOptions, notes: list[Note]) -> Rows:
-    """A file that is one object, and no row itself, may hold its rows in a list."""
-    first = list(islice(rows, 2))
+    """Find the rows inside a file that is one object, and no row itself."""
+    first, names = list(islice(rows, 2)), options.header_names
     whole = first[0][1] if len(first) == 1 else None
-    chosen = _list_of_rows(whole, options) if isinstance(whole, dict) else None
-    if chosen != options.split:
-        notes += _unused_split(options)
-    if not (chosen and whole):
-        return chain(first, rows)
-    if others := [name for name in whole if name != chosen]:
-        notes.append(Note(f"Read the rows under {chosen}. Not used: {list_names(others)}."))
-    return enumerate(whole[chosen], 1)
-
-
-def _list_of_rows(whole: dict[str, Any], options: ReadOptions) -> str | None:
-    if options.mapping.rows or layout_of([whole], options.mapping).mapping.rows:
-        return None
-    lists = [name for name, value in whole.items() if isinstance(value, list) and value and _are_rows(value, options)]
-    if not lists or any(field_name(name) in options.header_names for name in whole if name not in lists):
-        return None
-    if len(lists) > 1 and options.split not in lists:
-        raise RequestError(
-            f"The file holds several lists of rows: {list_names(lists)}.", hint=Hint("Choose one", "split")
-        )
-    chosen = options.split if options.split in lists else lists[0]
-    return None if field_name(chosen) in ("inputs", "instances") else chosen
-
-
-def _unused_split(options: ReadOptions) -> list[Note]:
-    return [Note(f"The file has no split {options.split}, so all its rows were read.")] if options.split else []
-
-
-def _are_rows(values: list[Any], options: ReadOptions) -> bool:
-    names = {*options.header_names, "vars"}
-    return (
-        all(isinstance(item, dict) for item in values)
-        and "role" not in values[0]
-        and any(field_name(name) in names for name in values[0])
+    is_request = isinstance(whole, dict) and names_any(whole, ("inputs", "instances"))
+    found = (
+        dict(tables_in(whole, names)) if isinstance(whole, dict) and not (is_request or options.mapping.rows) else {}
     )
+    found = {path: table for path, table in found.items() if _has_prompts(table[0], names)} or found
+    if not (found and isinstance(whole, dict)):
+        return rows_of_split(chain(first, rows), options.split, notes)
+    named = [path for path in found if options.split in (path, *path.split("."))]
+    if len(named or found) > 1:
+        hint = Hint("Choose one", "split", (*found,)[:4])
+        raise RequestError(f"The file holds several lists of rows: {list_names(found)}.", hint=hint)
+    (path,) = named or found
+    if path and (others := [name for name in whole if name != root_of(path)]):
+        notes.append(Note(f"Read the rows under {path}. Not used: {list_names(others)}."))
+    table = enumerate(found[path], 1)
+    return table if named else rows_of_split(table, options.split, notes, [path] if path else [])
 
 
-def _given_rows(rows: Iterable[Any], limits: Limits) -> Rows:
-    """Python's values as the JSON that a file would hold. A missing value, which pandas calls NaN, is left out."""
+def _has_prompts(row: Any, names: list[str]) -> bool:
+    inner = [*objects_in(row), *lists_of_rows(row)] if isinstance(row, dict) else []
+    return not isinstance(row, dict) or any(holds_prompt(fields, names) for fields in [row, *dict(inner).values()])
+
+
+def _as_typed(value: Any, records: set[str], name: str = "") -> Any:
+    """Keep the spelling of YAML's numbers, except inside a record, whose numbers are compared as numbers."""
+    if isinstance(value, dict):
+        is_record = field_name(name) in records
+        return value if is_record else {key: _as_typed(inner, records, key) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_as_typed(item, records, name) for item in value]
+    return value.text if isinstance(value, TypedNumber) else value
+
+
+def _given_rows(rows: Iterable[Any], options: ReadOptions, limits: Limits) -> Rows:
+    """Turn Python's values into the JSON that a file would hold. A missing value, pandas' NaN, is left out."""
+    records = {*NAMES.answers, *map(field_name, options.mapping.answer_paths), *_STRUCTURES}
     for number, row in enumerate(rows, 1):
         if isinstance(row, dict):
             row = {name: value for name, value in row.items() if not (isinstance(value, float) and math.isnan(value))}
         try:
-            yield number, limits.parse_json(json.dumps(row, default=_as_json), "the row")
+            yield number, limits.parse_json(json.dumps(_as_typed(row, records), default=_as_json), "the row")
         except RequestError as error:
             yield number, RequestError(error.message)
         except (TypeError, ValueError, RecursionError) as error:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from evals.datasets.options import ReadOptions
+from evals.datasets.splits import rows_of_split
 from evals.datasets.text import Rows
 from evals.types.notes import Note
 from handler_core.errors import RequestError
@@ -140,15 +141,14 @@ def _under_columns(records: Iterable[tuple[int, Any]], columns: list[str], notes
 def xlsx_rows(path: Path, options: ReadOptions, limits: Limits, notes: list[Note]) -> Rows:
     import openpyxl
 
-    names, sheet, columns = options.header_names, options.split, options.mapping.columns
+    names, columns = options.header_names, options.mapping.columns
     try:
         with zipfile.ZipFile(path) as archive:
             limits.enforce(
                 "max_unpacked_bytes", sum(member.file_size for member in archive.infolist()), "the unpacked file"
             )
         book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
-        if sheet and sheet not in book.sheetnames:
-            raise RequestError(f"the workbook has {list_names(book.sheetnames)}", "split")
+        sheet = options.split if options.split in book.sheetnames else None
         tops = {
             name: list(islice(_cells(book[name], limits), _ROWS_ABOVE_HEADER))
             for name in ([sheet] if sheet else book.sheetnames)
@@ -161,7 +161,8 @@ def xlsx_rows(path: Path, options: ReadOptions, limits: Limits, notes: list[Note
         if others := [sheet_name for sheet_name in book.sheetnames if sheet_name != name and not sheet]:
             notes.append(Note(f"Read the sheet {name}, and not {list_names(others)}.", Hint("Choose another", "split")))
         records = islice(enumerate(_cells(book[name], limits), 1), above, None)
-        yield from _under_columns(records, columns, notes) if columns else _under_header(records, "")
+        rows = _under_columns(records, columns, notes) if columns else _under_header(records, "")
+        yield from rows if sheet else rows_of_split(rows, options.split, notes, book.sheetnames)
     except RequestError:
         raise
     except Exception as error:  # a damaged workbook raises many kinds
@@ -207,11 +208,28 @@ def _records(lines: list[str], separator: str, spaced: bool) -> Iterator[tuple[i
         reader, first = csv.reader(rest, delimiter=separator, skipinitialspace=spaced, strict=True), start
         try:
             for cells in reader:
-                yield start + 1, cells
-                start = first + reader.line_num
+                end = first + reader.line_num
+                if separator == "\t" and end > start + 1 and _are_whole_rows(lines[start:end]):
+                    yield from ((at + 1, _split_plainly(lines[at])) for at in range(start, end))
+                else:
+                    yield start + 1, cells
+                start = end
         except csv.Error as error:
             start += 1
+            if separator == "\t":  # many TSV files quote nothing
+                yield start, _split_plainly(lines[start - 1])
+                continue
             yield start, RequestError(f'a quote is out of place ({error}). Inside quotes, write " as "".')
+
+
+def _are_whole_rows(lines: list[str]) -> bool:
+    """Tell whether the lines of one quoted record are each a row, so that their quotes are only text."""
+    widths = {len(_split_plainly(line)) for line in lines if line.strip()}
+    return len(widths) == 1 and min(widths) > 1
+
+
+def _split_plainly(line: str) -> list[str]:
+    return line.removesuffix("\n").split("\t")
 
 
 def _under_header(records: Iterable[tuple[int, list[str] | RequestError]], advice: str) -> Rows:

@@ -8,21 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
-import chardet
 import yaml
 
-from evals.types.notes import Note
 from handler_core.errors import LimitError, RequestError
 from handler_core.settings import Limits
+from handler_core.wording import Hint
 
 Rows = Iterator[tuple[int, Any]]  # each with its line; a row that cannot be read is its RequestError
 
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
-# What spreadsheets save in.
-_ENCODINGS = (
-    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"),
-    *("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp932", "cp949", "gb18030", "big5"),
-)
 _MAX_ALIASED = 10_000_000  # characters and items that a YAML file's aliases may add
 
 
@@ -31,41 +25,40 @@ def display_name(path: Path) -> str:
     return os.fsencode(path.name).decode(errors="replace")
 
 
-def read_text(path: Path, notes: list[Note] | None = None) -> str:
+def read_text(path: Path, encoding: str | None = None) -> str:
     try:
-        return decoded(path.read_bytes(), display_name(path), notes)
+        return decoded(path.read_bytes(), display_name(path), encoding)
     except OSError as error:
         raise RequestError(f"Cannot read {display_name(path)}: {error.strerror}.") from None
 
 
-def decoded(data: bytes, name: str, notes: list[Note] | None) -> str:
-    """What is valid UTF-8 is never guessed at."""
-    if (text := _text_in("utf-8-sig", data)) is None:
-        encoding = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
-        if not encoding or (text := _text_in(encoding, data)) is None:
-            raise RequestError(f"{name} is not text in an encoding that we know. Save it as UTF-8 CSV or JSONL.")
-        if notes is not None and not encoding.lower().startswith("utf"):
-            sample = next((line for line in text.splitlines() if not line.isascii()), text)[:80]
-            notes.append(Note(f"{name} was read as {encoding}: {sample!r}. If that looks wrong, save it as UTF-8."))
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _text_in(encoding: str, data: bytes) -> str | None:
+def decoded(data: bytes, name: str, encoding: str | None) -> str:
+    hint = Hint("Save it as UTF-8, or name its encoding", "encoding", ("cp1252", "utf-16"))
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        return None
-    return None if "\0" in text else text
+        text = data.decode(encoding or "utf-8").removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = len((data[: error.start] + b".").splitlines())
+        raise RequestError(
+            f"{name}, line {line}: the byte {data[error.start]:#04x} is not {encoding or 'UTF-8'}.", hint=hint
+        ) from None
+    except (LookupError, UnicodeError):
+        raise RequestError("is none that Python knows", "encoding") from None
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise RequestError(f"{name}, line {line}: it holds a NUL byte, which no text does.", hint=hint)
+    return text
+
+
+class TypedNumber(float):
+    """A number in YAML that was typed otherwise than Python prints it, such as 3.10."""
+
+    text: str
 
 
 class _YamlLoader(yaml.SafeLoader):
     """A YAML loader that types values as JSON would, so `No`, `010` and `12:30` stay text."""
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}
-
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
-        self.respelled: dict[str, float] = {}  # such as 3.10
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         """PyYAML would keep only the last of two equal keys."""
@@ -77,7 +70,8 @@ class _YamlLoader(yaml.SafeLoader):
     def construct_object(self, node: Any, deep: bool = False) -> Any:
         value = super().construct_object(node, deep)
         if isinstance(value, float) and str(value) != node.value:
-            self.respelled[node.value] = value
+            value = TypedNumber(value)
+            value.text = node.value
         return value
 
 
@@ -91,21 +85,15 @@ for _tag, _pattern in {
     _YamlLoader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(rf"(?:{_pattern})\Z"), None)
 
 
-def parse_yaml(text: str, notes: list[Note] | None = None) -> Any:
+def parse_yaml(text: str) -> Any:
     try:
         loader = _YamlLoader(text)
         node = loader.get_single_node()
         if node and _expanded_size(node, {}) > len(text) + _MAX_ALIASED:
             raise LimitError("its YAML aliases expand too far")
-        value = node and loader.construct_document(node)
+        return node and loader.construct_document(node)
     except (yaml.YAMLError, RecursionError) as error:
         raise RequestError(f"not valid YAML: {' '.join(str(error).split())[:300]}") from None
-    if notes is not None and loader.respelled:
-        written, number = next(iter(loader.respelled.items()))
-        notes.append(
-            Note(f"YAML reads {written[:40]} as the number {number}. Put such values in quotes to keep their spelling.")
-        )
-    return value
 
 
 def _expanded_size(node: Any, known: dict[int, int]) -> int:

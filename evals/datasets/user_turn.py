@@ -7,8 +7,8 @@ from typing import Any
 from evals.datasets.cells import as_prose, is_filled, is_list_of_texts
 from evals.datasets.conversations import split_rendered
 from evals.datasets.layouts import NAMES, PROMPT_NAMES
-from evals.datasets.paths import lists_of_rows
 from evals.datasets.roles import LEFT_OUT, PROMPT, PROMPT_AND_REFERENCE, Row
+from evals.datasets.shapes import lists_of_rows
 from evals.types.mapping import FieldMapping
 from handler_core.errors import RequestError
 from handler_core.prompts.fields import as_text, field_name, fields_in, fill
@@ -48,13 +48,15 @@ def read_user_turn(row: Row, mapping: FieldMapping) -> dict[str, Any]:
                 "is a list, an object or a number, and no text", name, Hint("Name a path in it", "prompt_field")
             )
     labelled = "\n".join(f"{name.capitalize()}: {{{name}}}" for name in pair)
-    return {"text": mapped_user_turn(row, FieldMapping(prompt=[*texts, *filter(None, [labelled])]))}
+    if not (text := mapped_user_turn(row, FieldMapping(prompt=[*texts, *filter(None, [labelled])]))).strip():
+        raise RequestError("is empty", next(iter(texts)))
+    return {"text": text}
 
 
 def _no_prompt(row: Row) -> RequestError:
     if empty := [name for name in PROMPT_NAMES if name in row and not is_filled(row.fields[name])]:
         return RequestError("is empty", empty[0])
-    nested = tuple(lists_of_rows(row.fields))[:4]
+    nested = tuple(path for path, _ in lists_of_rows(row.fields))[:4]
     otherwise = Hint("If the rows are nested, find them", "rows", nested) if nested else None
     return RequestError(
         f"has no field such as prompt, messages or question; it has {row.names}",

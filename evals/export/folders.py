@@ -12,6 +12,7 @@ from packaging.requirements import Requirement
 from evals.export.card import TEMPLATES, write_file
 from evals.export.contents import ExportSpec
 from evals.export.weights import folder_of, full_model
+from evals.scorers.structure import json_or_none
 from evals.types.notes import Note
 from handler_core.prompts.fields import fields_in
 from handler_core.wording import Hint
@@ -117,6 +118,8 @@ def _write_settings(spec: ExportSpec, folder: Path, files: dict[str, str]) -> li
         "adapter": spec.adapter
         and {"name": spec.adapter[0], "source": _shipped(spec, spec.adapter[1], folder / "adapter", notes)},
         "request": json.dumps({"inputs": _example_input(spec)}, ensure_ascii=False),
+        "reply": json.dumps(_example_reply(spec), ensure_ascii=False),
+        "abstain_below": spec.abstain_below,
         "parts": spec.prompt_parts,
         "fields": fields_in(spec.recipe.template or ""),
         "mode": spec.mode,
@@ -184,6 +187,14 @@ def _example_input(spec: ExportSpec) -> Any:
         return "Your text"
     inputs = spec.inputs_of(spec.cases[0]) if spec.cases else dict.fromkeys(fields_in(spec.recipe.template), "")
     return _placeholders(inputs, fields_in(spec.recipe.template)[0])
+
+
+def _example_reply(spec: ExportSpec) -> Any:
+    """Make a reply in the shape that the handler gives, with a record's fields and none of its values."""
+    record = json_or_none(next((reference for case in spec.cases for reference in case.references), ""))
+    text = json.dumps(dict.fromkeys(record, "…"), ensure_ascii=False) if isinstance(record, dict) else "The reply"
+    remarks = {} if spec.abstain_below is None else {"confidence": 0.98, "abstain": False}
+    return [{"generated_text": text} | remarks]
 
 
 def _placeholders(value: Any, name: str) -> Any:

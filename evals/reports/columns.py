@@ -28,6 +28,15 @@ _COLUMNS = {
     "list_recall": Column("list_recall", "Of the items that are wanted, the share that replies list", is_detail=True),
     "list_f1": Column("list_f1", "The balance of listing all wanted items and no others"),
     "made_up_fields": Column("made-up fields", "Replies with a field that their reference lacks", _SHARE),
+    "mean_absolute_error": Column("mean error", "How far a reply's number is from the reference's, on average"),
+    "spearman": Column("Spearman", "How alike the replies and the references rank the rows, from -1 to 1"),
+    "nulls_missed": Column(
+        "nulls missed", "Replies with a value where the reference has null", "{:.0f}", is_detail=True
+    ),
+    "nulls_made_up": Column(
+        "nulls made up", "Replies with null where the reference has a value", "{:.0f}", is_detail=True
+    ),
+    "seconds": Column("seconds", "That a reply took, while others shared the machine", "{:.2f}", is_detail=True),
     "perplexity": Column("perplexity", "The loss as a number of equally likely tokens", is_detail=True),
     "step": Column("step", "Of the training", "{:.0f}", is_detail=True),
     "training_loss": Column("training loss", "The last that the trainer logged"),
@@ -49,9 +58,11 @@ _COLUMNS = {
     "median_seconds": Column("median seconds", "Of a request that is sent alone"),
     "p95_seconds": Column("95th percentile", "Of the seconds of a request that is sent alone", is_detail=True),
 }
+_OF_FIELDS = ("mean_absolute_error", "nulls_missed", "nulls_made_up")
 _SCORES = {
     "class": "The share of replies that pick the right class or option",
     "match": "The share of replies that give the reference's answer",
+    "distance": "How near a reply's number is to the reference's: 1 is exact, and 0 is off by the whole scale",
     "meaning": "The share of replies in which a model finds the same meaning",
     "overlap": "How many words a reply shares with its reference, from 0 to 1",
     "check": "The share of replies that pass this check",
@@ -63,10 +74,38 @@ _SCORES = {
 }
 
 
+_OWN_MEANINGS = {
+    "json_record": "The share of records with every field right",
+    "json_fields": "The share of a record's fields that are right, on average",
+    "json": "The share of replies that are valid JSON",
+    "labels": "The balance of naming all wanted classes and no others, from 0 to 1",
+    "sql": "The share of queries that are the reference's, or give its rows",
+    "chrf": "How many runs of letters a reply shares with its reference, from 0 to 1",
+    "grounded": "The share of a reply's sentences that follow from its context",
+    "meaning": "How much of the reference a model finds in a reply, from 0 to 1",
+}
+
+
+def meaning_of(score: str, manifest: Manifest) -> str:
+    if not (info := manifest.scores.get(score)):
+        return _column(score).meaning
+    if info.field:
+        return f"The share of records with the field {info.field} right"
+    return _SCORES[info.evidence] if info.evidence == "unknown" else _OWN_MEANINGS.get(score, _SCORES[info.evidence])
+
+
+def _column(name: str) -> Column:
+    """Describe a column. A measure of one field has that field's score before its name."""
+    score, _, measure = name.rpartition(".")
+    if measure in _OF_FIELDS and score:
+        return _COLUMNS[measure]._replace(title=f"{score.partition('.')[2]}: {_COLUMNS[measure].title}", is_detail=True)
+    return _COLUMNS.get(name, Column(name, ""))
+
+
 def readable(summary: pd.DataFrame, score: str, *, is_short: bool = False) -> pd.DataFrame:
     """The summary as text, with the interval beside its mean. A column that is all 0 or n/a is left out."""
     columns = {
-        name: _COLUMNS.get(name, Column(name, ""))
+        name: _column(name)
         for name, values in summary.items()
         if name in ("mean", "low", "high") or values.fillna(0).any()
     }
@@ -86,7 +125,11 @@ def meanings(manifest: Manifest) -> dict[str, str]:
     """Explain the columns of `readable`, by their titles."""
     known = {key: column.meaning for name, column in _COLUMNS.items() for key in (name, column.title)}
     known |= {f"pass@{k}": f"The chance that one of {k} tries passes" for k in (5, 10, 100, manifest.spec.repeats)}
-    return known | {name: _SCORES[info.evidence] for name, info in manifest.scores.items()}
+    of_fields = (
+        _column(f"{name}.{measure}") for name, info in manifest.scores.items() if info.field for measure in _OF_FIELDS
+    )
+    known |= {column.title: column.meaning for column in of_fields}
+    return known | {name: meaning_of(name, manifest) for name in manifest.scores}
 
 
 def tuned_parts(parts: list[dict[str, Any]]) -> pd.DataFrame:

@@ -15,6 +15,7 @@ from evals.runs.stored import StoredRun
 from evals.store.folder import as_line
 from evals.store.guard import check_target
 from evals.types.cases import Case
+from handler_core.prompts.fields import as_text
 from handler_core.wording import Wording
 
 _SIGNED_NUMBER = re.compile(r" *[+-](?:[0-9][0-9,]*(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?%? *")
@@ -66,10 +67,14 @@ def write_file(
 
 
 def output_rows(run: StoredRun, score: str | None = None) -> Iterator[dict[str, Any]]:
-    """Yield one flat row for each output. Later turns get `prompt_2`, `reference_2` and `text_2`."""
+    """Yield one flat row for each output. Later turns get `prompt_2`, `reference_2` and `text_2`.
+
+    The data's own columns come last, with `data.` before a name that is taken.
+    """
     turns = 1 + max((len(case.follow_ups) for case in run.cases.values()), default=0)
     deciding = run.of_rows(run.score_named(score))
     has_history = any(_history(case) for case in run.cases.values())
+    data_columns = {name: None for case in run.cases.values() for name in case.columns}
     for output in run.outputs:
         case = run.as_sent(output.case_id, output.set)
         row: dict[str, Any] = {"case_id": output.case_id, "set": output.set, "repeat": output.repeat}
@@ -84,7 +89,9 @@ def output_rows(run: StoredRun, score: str | None = None) -> Iterator[dict[str, 
         others = {"faults": " ".join(output.faults)} | {name: getattr(output, name) for name in _PLAIN_FIELDS}
         for name in run.scores:
             row[f"{name} score" if name in row or name in others else name] = output.scores.get(name)
-        yield row | {"reason": output.reasons.get(deciding, ""), "unclear": deciding in output.unclear} | others
+        row |= {"reason": output.reasons.get(deciding, ""), "unclear": deciding in output.unclear} | others
+        own = run.cases[output.case_id].columns
+        yield row | {f"data.{name}" if name in row else name: own.get(name) for name in data_columns}
 
 
 def _write_csv(run: StoredRun, path: Path, score: str | None = None) -> None:
@@ -92,8 +99,9 @@ def _write_csv(run: StoredRun, path: Path, score: str | None = None) -> None:
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         for number, row in enumerate(output_rows(run, score)):
             if number == 0:
-                writer.writerow(map(_escape_formula, row))
-            writer.writerow(map(_escape_formula, row.values()))
+                writer.writerow(map(escape_formula, row))
+            cells = (as_text(cell) if isinstance(cell, dict | list) else cell for cell in row.values())
+            writer.writerow(map(escape_formula, cells))
 
 
 def _history(case: Case) -> str:
@@ -102,7 +110,7 @@ def _history(case: Case) -> str:
     return "\n\n".join(f"{message['role']}: {message['content']}" for message in earlier)
 
 
-def _escape_formula(cell: object) -> object:
+def escape_formula(cell: object) -> object:
     """A spreadsheet would run text that starts like a formula. A signed number is none."""
     if not isinstance(cell, str) or _SIGNED_NUMBER.fullmatch(cell):
         return cell

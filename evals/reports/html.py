@@ -84,6 +84,7 @@ def page(report: Report, run: StoredRun, wording: Wording, listed: list[str] | N
     ids = sorted(table.index if listed is None else listed, key=lambda id: id not in disagreements)[:_REPORTED_CASES]
     return templates.get_template("report.html").render(
         run=run,
+        report=report,
         score=report.score,
         overview=all_parts(report, wording),
         models=list(dict.fromkeys(_model_line(eval_set.info) for eval_set in run.sets if eval_set.info)),

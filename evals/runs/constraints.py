@@ -1,14 +1,14 @@
 """What `constrain` and `{classes}` mean for a file."""
 
 import re
-from string import ascii_uppercase
 from typing import Any
 
 from genson import SchemaBuilder
 
 from evals.scorers import choice, numbers, structure
+from evals.scorers.json_records import are_classes, values_by_field
 from evals.scorers.registry import references_of
-from evals.types.cases import Case
+from evals.types.cases import LETTERS, Case
 from evals.types.records import RunSet
 from evals.types.sets import CLASSES, EvalSet
 from handler_core.errors import RequestError
@@ -47,7 +47,7 @@ def constraint_of(eval_set: RunSet, classes: list[str], cases: list[Case]) -> di
     counts = [choice.option_count(case) for case in cases if case.options or case.references]
     if any(case.options for case in cases) or (counts and all(counts) and not classes):
         options = max(counts)
-        return {"choices": [space + letter for letter in ascii_uppercase[:options]]}
+        return {"choices": [space + letter for letter in LETTERS[:options]]}
     if classes and any(len(case.labels or ()) > 1 for case in cases):
         either = f"(?:{'|'.join(map(re.escape, classes))})"
         return {"regex": f"{space}{either}(?:, {either}){{0,{len(classes) - 1}}}"}
@@ -62,7 +62,7 @@ def constraint_of(eval_set: RunSet, classes: list[str], cases: list[Case]) -> di
         builder = SchemaBuilder(schema_uri=None)
         for value in values:
             builder.add_object(value)
-        return {"json_schema": _closed(builder.to_schema())}
+        return {"json_schema": _with_classes(_closed(builder.to_schema()), values_by_field(references))}
     if references and all(map(numbers.states_number, references)):
         return {"regex": space + _NUMBER}
     raise RequestError("needs references that are classes, options, numbers or JSON; these are free text", "constrain")
@@ -75,6 +75,18 @@ def constraint_for_row(eval_set: RunSet, case: Case) -> dict[str, Any]:
     if case.answer_schema and "json_schema" in eval_set.constraint:
         return {"json_schema": case.answer_schema}
     return eval_set.constraint
+
+
+def _with_classes(schema: dict[str, Any], values: dict[str, list[Any]], path: str = "") -> dict[str, Any]:
+    """Hold each field whose texts are a few that recur to those."""
+    texts = [value for value in values.get(path, ()) if value is not None]
+    if are_classes(texts) and all(isinstance(text, str) for text in texts):
+        return {"enum": [*sorted({*texts}), *([None] if None in values[path] else [])]}
+    fields = {
+        key: _with_classes(inner, values, f"{path}.{key}" if path else key)
+        for key, inner in schema.get("properties", {}).items()
+    }
+    return schema | {"properties": fields} if fields else schema
 
 
 def _closed(schema: Any) -> Any:

@@ -12,6 +12,7 @@ from evals.datasets import BUILT_IN_SETS, PromptSet, ReadOptions, promptfoo, rea
 from evals.datasets.choices import reference_under
 from evals.datasets.clusters import clusters_of
 from evals.datasets.overlap import overlap
+from evals.datasets.paths import value_at
 from evals.datasets.shots import Shots, own_rows_needed
 from evals.datasets.text import display_name
 from evals.runs import web_limits
@@ -102,13 +103,15 @@ def make_plan(
     """
     limits = settings.for_uploads() if from_web else settings
     data, config_notes = _data(spec.data), []
-    if isinstance(data, Path) and (config := promptfoo.read_config(data, limits, may_read_files=not from_web)):
+    if isinstance(data, Path) and (
+        config := promptfoo.read_config(data, limits, spec.encoding, may_read_files=not from_web)
+    ):
         spec, source = _with_prompts(spec, config.sets), source or display_name(data)
         data, config_notes = config.rows, config.notes
     if from_web:
         web_limits.check_sets(spec, settings)
     sets = spec.all_sets
-    is_remote = spec.ray or any(spec.endpoint if each.endpoint is None else each.endpoint for each in sets)
+    is_remote = spec.ray or all(spec.endpoint if each.endpoint is None else each.endpoint for each in sets)
     if spec.forgetting and is_remote:
         raise RequestError("needs the model in this process, and not on a server or a cluster", "forgetting")
     variants = sets + _tuning_variants(spec, sets[0])
@@ -119,6 +122,9 @@ def make_plan(
     options = ReadOptions(
         mapping=spec.stated_mapping,
         replies=tuple(variant.replies for variant in variants if variant.replies),
+        grouping=tuple(filter(None, [spec.by, spec.cluster])),
+        encoding=spec.encoding,
+        needs_references=not spec.scorers or AUTO in spec.scorers,
         split=spec.split,
         subset=spec.subset,
         templates=tuple(dict.fromkeys(variant.template or None for variant in variants)),
@@ -155,6 +161,7 @@ def make_plan(
         classes=classes,
         run_tests=spec.run_tests,
         own_code=not from_web,
+        data=spec.data,
         judge=spec.judge_set,
         earlier=earlier if earlier and _has_same_task(earlier, spec, source or found.name, found.mapping) else None,
     )
@@ -165,7 +172,7 @@ def make_plan(
     plan = replace(plan, sets=[plan.completed(eval_set) for eval_set in sets])
     if spec.score and spec.score not in scoring.names:
         raise RequestError(f"choose from {list_names(scoring.names)}", "score")
-    if spec.by and all(case.column(spec.by) is None for case in cases):
+    if spec.by and all(value_at(case.columns, spec.by) is None for case in cases):
         raise RequestError(f"choose from {list_names(cases[0].columns)}", "by")
     if spec.cluster:
         clusters_of(cases, [], spec.cluster)  # a column that no row has is refused before a model loads
@@ -220,6 +227,7 @@ def _training_cases(name: str, options: ReadOptions, limits: Settings, notes: li
         FieldMapping(answer_as=options.mapping.answer_as),
         split=options.split and "train",
         subset=options.subset,
+        encoding=options.encoding,
         skip_bad_rows=True,
         is_test_data=False,
     )

@@ -53,7 +53,7 @@ def plan_on_rows_of(run: StoredRun, options: dict[str, Any], settings: Settings,
     """Plan a run from the web on an earlier run's rows. They are read anew only if a column is picked."""
     mapping, reference = run.manifest.mapping, options.get("reference_field")
     is_read_anew = bool(options.get("prompt_field") or reference)
-    kept = mapping.model_dump(include={"prompt", "reference", "labels", "sequence"}) if is_read_anew else {}
+    kept = mapping.model_dump(include={"prompt", "reference", "labels", "sequence", "record"}) if is_read_anew else {}
     classes = mapping.classes if not reference or [reference] == mapping.answer_paths else []
     spec = Spec.from_web(str(run.all_cases_file), options | {"mapping": kept | {"classes": classes}})
     has_same_scorers = spec.scorers == run.spec.scorers

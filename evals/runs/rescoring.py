@@ -26,6 +26,7 @@ def rescore(spec: Spec, context: EvalContext) -> None:
             classes=manifest.mapping.classes,
             run_tests=spec.run_tests,
             own_code=True,
+            data=run.spec.data,
             judge=spec.judge_set,
             earlier=None if is_new_choice else manifest,
         )

@@ -11,6 +11,7 @@ from typing import Literal
 import pandas as pd
 
 from evals.datasets.clusters import clusters_of
+from evals.datasets.paths import value_at
 from evals.datasets.text import display_name
 from evals.scorers import registry, runs_code
 from evals.scorers.aggregates import AGGREGATES, Counts
@@ -89,7 +90,7 @@ class StoredRun:
 
     def plain_scorer(self, score: str, *, may_be_slow: bool = False) -> TurnScorer | None:
         """Rebuild a score's scorer, unless it needs a model or runs code. A slow one starts a process."""
-        is_plain = self.scores[score].evidence in ("class", "match", "overlap", "check")
+        is_plain = self.scores[score].evidence in ("class", "match", "distance", "overlap", "check")
         if not is_plain or (score in registry.START_PROCESSES and not may_be_slow):
             return None
         spec = next((spec for spec in self.scorer_specs if spec.partition(":")[0] == score), score)
@@ -159,13 +160,13 @@ class StoredRun:
 
     def slices(self, column: str) -> dict[str, "StoredRun"]:
         """The run for each value of a column."""
-        if not any(case.column(column) is not None for case in self.cases.values()):
+        if not any(value_at(case.columns, column) is not None for case in self.cases.values()):
             names = list_names({name: None for case in self.cases.values() for name in case.columns})
             advice = "Run it again to add them: nothing is generated twice" if names == "none" else f"It has {names}"
             raise RequestError(f"{self.name} has no column {column!r}. {advice}.")
         ids: dict[str, list[str]] = defaultdict(list)
         for case in self.cases.values():
-            for label in slice_labels(case.column(column)):
+            for label in slice_labels(value_at(case.columns, column)):
                 ids[label].append(case.id)
         if len(ids) > _MAX_SLICES:
             raise RequestError(f"has {len(ids):,} different values, and at most {_MAX_SLICES} make slices", column)
@@ -291,9 +292,18 @@ class StoredRun:
         if show == "disagreements":
             return table[table.max(axis=1) - table.min(axis=1) > 1e-9]
         if show == "failures":
-            wrong = self.share(lambda output: output.error or (self.sign(score) > 0 and output.scores.get(score) == 0))
+            wrong = self.share(lambda output: self.is_failure(output, score))
             return table[wrong.loc[table.index].max(axis=1) > 0]
         return table
+
+    def is_failure(self, output: Output, score: str) -> bool:
+        info = self.scores[score := self.of_rows(score)]
+        return bool(output.error) or (info.sign > 0 and output.scores.get(score, 1) < info.passing)
+
+    @cached_property
+    def field_scores(self) -> dict[str, str]:
+        """Map the score of each field of a JSON record to that field."""
+        return {name: info.field for name, info in self.scores.items() if info.field}
 
     def means(self, score: str, ids: pd.Index | None = None) -> pd.Series:
         """Return each set's score, on all prompts or on these."""

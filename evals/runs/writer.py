@@ -135,7 +135,7 @@ class RunWriter(Recorder):
         if self.measure:
             named = {eval_set.name for eval_set in self.plan.sets}
             for eval_set in sets:
-                if eval_set.name in named:
+                if eval_set.name in named and not (eval_set.replies or eval_set.server):
                     self.sets[eval_set.name] = self.measure(self.sets[eval_set.name])
                     self.context.folder.update_manifest(self._manifest())
             if self.plan.spec.forgetting:

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
 from evals.context import EvalContext
 from evals.scorers import automatic
 from evals.scorers.aggregates import AGGREGATES
 from evals.scorers.faults import CLEAN, CleanScorer, faults_of
+from evals.scorers.json_records import FIELDS, RECORD
 from evals.scorers.judge import JUDGE, PAIRWISE, JudgeScorer
-from evals.scorers.registry import BUILT_IN, READERS, TESTS, load, runs_code
+from evals.scorers.registry import BUILT_IN, READERS, TESTS, field_scorers, load, runs_code
 from evals.scorers.rereading import RereadingScorer
 from evals.scorers.types import Sample, Score, Scorer, TurnScorer
 from evals.types.cases import Case, digest
@@ -23,7 +25,7 @@ from handler_core.errors import RequestError
 __all__ = ["AUTO", "BUILT_IN", "JUDGE", "PAIRWISE", "Sample", "Scoring", "runs_code"]
 
 AUTO = "auto"
-_VERSION = 4  # raise it when a built-in scorer changes, so that stored outputs are scored again
+_VERSION = 5  # raise it when a built-in scorer changes, so that stored outputs are scored again
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Scoring:
         classes: Sequence[str] = (),
         run_tests: bool = False,
         own_code: bool = False,
+        data: object = None,
         judge: EvalSet | None = None,
         earlier: Manifest | None = None,
     ) -> Self:
@@ -66,13 +69,20 @@ class Scoring:
             specs = [*specs, TESTS]
 
         scorers: dict[str, Scorer] = {}
+        folder = (Path(data).parent if isinstance(data, str) else Path()) if own_code else None
         for spec in dict.fromkeys(specs):
-            scorer = load(spec, [*surveyed] or cases, classes, run_tests=run_tests, own_code=own_code, judge=judge)
+            scorer = load(
+                spec, [*surveyed] or cases, classes, run_tests=run_tests, own_code=own_code, judge=judge, folder=folder
+            )
             if judge and spec in READERS and isinstance(scorer, TurnScorer):
                 info = scorer.info.model_copy(update={"loads_model": True})
                 scorer = RereadingScorer(scorer.name, info, scorer, judge, classes, version=scorer.version)
             longer_name = spec if isinstance(spec, str) and spec not in scorers else f"{scorer.name} {len(scorers) + 1}"
             scorers[longer_name if scorer.name in scorers else scorer.name] = scorer
+        if scorers.keys() & {RECORD, FIELDS}:
+            scorers |= {
+                scorer.name: scorer for scorer in field_scorers([*surveyed] or cases) if scorer.name not in scorers
+            }
         if judge and not any(scorer.info.evidence == "preference" for scorer in scorers.values()):
             rubric = next((scorer.rubric for scorer in scorers.values() if isinstance(scorer, JudgeScorer)), "")
             scorers[_free_name(PAIRWISE, scorers)] = load(f"{PAIRWISE}:{rubric}", cases, judge=judge)
@@ -117,6 +127,8 @@ class Scoring:
         return replace(self, scorers=kept)
 
     def continuations(self, case: Case, eval_set: RunSet) -> tuple[Continuation, ...]:
+        if self._lacks_likelihoods(eval_set):
+            return ()
         return tuple(text for scorer in self.scorers.values() for text in scorer.continuations_of(case, eval_set))
 
     def at_once(self, samples: Sequence[Sample], context: EvalContext) -> list[Output]:
@@ -141,11 +153,16 @@ class Scoring:
         """Add the scores that need a model to outputs that have the others. The baseline's samples come first."""
         self._add_scores(samples, context, loads_model=True)
 
+    def _lacks_likelihoods(self, eval_set: RunSet) -> bool:
+        """Logged replies and servers have none, so they go without such a score, unless it decides."""
+        return bool(eval_set.replies or eval_set.server) and not self.scorers[self.deciding].continuations
+
     def _add_scores(self, samples: Sequence[Sample], context: EvalContext, *, loads_model: bool) -> None:
         for name, scorer in self.scorers.items():
-            if scorer.info.loads_model != loads_model or not samples:
+            due = [sample for sample in samples if not (scorer.continuations and self._lacks_likelihoods(sample.set))]
+            if scorer.info.loads_model != loads_model or not due:
                 continue
-            for sample, outcome in zip(samples, scorer.score_all(samples, context), strict=True):
+            for sample, outcome in zip(due, scorer.score_all(due, context), strict=True):
                 output = sample.output
                 if isinstance(outcome, RequestError):
                     output.score_error = f"{name}: {outcome}"

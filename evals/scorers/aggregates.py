@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from evals.scorers.structure import LIST_ITEMS, MADE_UP
+from evals.scorers.json_records import LIST_ITEMS, MADE_UP, MISSING, NULL
 from evals.scorers.types import Score
 
 _MAX_ROWS = 40
@@ -132,6 +132,32 @@ def _made_up_share(scores: list[Score]) -> dict[str, float]:
     return {"made_up_fields": fmean(bool(_made_up(score)) for score in scores)} if is_counted else {}
 
 
+def _nulls(scores: list[Score]) -> dict[str, float]:
+    pairs = _confusions(scores).items()
+    return {
+        "nulls_missed": sum(
+            count for (wanted, given), count in pairs if wanted == NULL and given not in (NULL, MISSING)
+        ),
+        "nulls_made_up": sum(count for (wanted, given), count in pairs if wanted != NULL and given == NULL),
+    }
+
+
+def _numbers(scores: list[Score]) -> pd.DataFrame:
+    """Return the wanted and the given number, of the rows that have both."""
+    pairs = pd.DataFrame([score.detail for score in scores if score.detail], columns=["wanted", "given"])
+    return pairs.apply(pd.to_numeric, errors="coerce").astype(float).replace([-math.inf, math.inf], math.nan).dropna()
+
+
+def _error(scores: list[Score]) -> dict[str, float]:
+    pairs = _numbers(scores)
+    return {"mean_absolute_error": (pairs["wanted"] - pairs["given"]).abs().mean()}
+
+
+def _error_and_correlation(scores: list[Score]) -> dict[str, float]:
+    pairs = _numbers(scores)
+    return _error(scores) | {"spearman": pairs.corr("spearman").iloc[0, 1]}
+
+
 def _perplexity(losses: list[Score]) -> dict[str, float]:
     return {"perplexity": math.exp(min(fmean(loss.value for loss in losses), _MAX_LOSS))}
 
@@ -145,5 +171,9 @@ AGGREGATES = {
     "classes": Aggregate(_majority, _confusion_matrices, {"macro_f1": _macro_f1}, _class_counts),
     "several_classes": Aggregate(breakdowns=_class_tables, deciding={"macro_f1": _macro_f1}, counts=_class_counts),
     "fields": Aggregate(_made_up_share, _field_table, _OF_LISTS, _item_counts),
+    "field": Aggregate(_nulls),
+    "field_classes": Aggregate(_nulls, lambda by_set: _confusion_matrices(by_set) + _class_tables(by_set)),
+    "field_numbers": Aggregate(lambda scores: _error(scores) | _nulls(scores)),
+    "ratings": Aggregate(_error_and_correlation),
     "perplexity": Aggregate(_perplexity),
 }

@@ -1,7 +1,10 @@
 """Which scorers suit the cases, and why."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import and_
 from statistics import median
 
 from evals.datasets.layouts import NAMES
@@ -19,6 +22,9 @@ from handler_core.wording import Hint
 
 _FEW_CLASSES = 5
 _MOST = 0.9  # so that an odd row does not change the scorer of all others
+_PARSED = 200  # references that are tried as SQL
+_SQL_WORD = re.compile(r"\b(?:from|into|set|table)\b", re.IGNORECASE)
+_DIGITS = re.compile(r"\d+(?:\.\d+)?")
 _PROSE = re.compile(r"(?<![\\{])\b[^\W\d]{3}")
 _LATEX = re.compile(r"\\(?:boxed|[dt]?frac|sqrt|pi|left|cdot|infty)\b|\^\{?\d")
 
@@ -92,8 +98,12 @@ def _by_references(cases: list[Case], classes: Sequence[str], run_tests: bool) -
         return ["tool_calls"], "references are tool calls"
     if are_json:
         form = "json_schema" if any(case.answer_schema for case in cases) else "json"
-        return ["json_fields", form], are_json
-    different = len({reference.strip().casefold() for reference in references})
+        return ["json_record", "json_fields", form], are_json
+    if are_queries := _most(references[:_PARSED], _is_query, "are SQL"):
+        return ["sql"], are_queries
+    if _are_ratings(cases, references):
+        return ["closeness"], "the references are ratings on a scale"
+    different = len({*map(labels.class_key, references)})
     is_short = median(len(reference.split()) for reference in references) <= 3
     if is_short and 1 < different <= MAX_CLASSES and _is_labelled(cases):
         return ["label"], f"the references are labels of {different} classes"
@@ -125,6 +135,28 @@ def _most(references: list[str], fits: Callable[[str], bool], claim: str) -> str
 
 def _is_json(reference: str) -> bool:
     return isinstance(structure.json_or_none(reference), dict | list)
+
+
+def _is_query(reference: str) -> bool:
+    if not _SQL_WORD.search(reference):
+        return False
+    from evals.scorers.sql import is_query  # sqlglot takes a while to import
+
+    return is_query(reference)
+
+
+def _are_ratings(cases: list[Case], references: list[str]) -> bool:
+    """Tell whether the references are fractions on a short scale. Those of sums have numbers in their prompts."""
+    values = [
+        numbers.final_number(text)[0] if len(text) < 25 and numbers.states_number(text) else None for text in references
+    ]
+    if not all(value is not None and -1 <= value <= 10 for value in values) or len({*values}) < 3:
+        return False
+    fractions = sum(value is not None and value.denominator > 1 for value in values)
+    numbers_in = [Counter(_DIGITS.findall(case.headline)) for case in cases]
+    shared = reduce(and_, numbers_in)
+    own_numbers = [(found - shared).total() for found in numbers_in]
+    return 5 * fractions >= len(values) and (_is_labelled(cases) or median(own_numbers) < 2)
 
 
 def _are_letters(cases: list[Case]) -> bool:

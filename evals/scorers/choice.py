@@ -3,17 +3,17 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from string import ascii_uppercase
 
 from evals.scorers.matching import folded, normalized
 from evals.scorers.mentions import Mention, may_be_negated, mentions_in, names_in, spans_of
 from evals.scorers.statements import MARKUP, STATES, before_next_question
 from evals.scorers.types import Answer, Score, unclear
-from evals.types.cases import Case
+from evals.types.cases import LETTERS, Case
 
 _LETTER_REFERENCE = re.compile(r"\s*[(\[]?([A-Z])[)\].]?\s*", re.IGNORECASE)
+_TWO_LETTERS = re.compile(r"\b[A-Z]{2}\b")  # of the options after Z
 _LISTED_OPTION = re.compile(r"^[ \t]*\(?([A-Z])[.):]\s*(\S.*)$", re.MULTILINE)
-_DEFAULT_LETTERS = ascii_uppercase[:10]
+_DEFAULT_LETTERS = LETTERS[:10]
 # "I" is a word too, and so is "A" at the start of a sentence.
 _LETTER = re.compile(
     r"(?<![A-Za-z\d'\u2019°\\])"
@@ -47,17 +47,20 @@ def option_count(case: Case) -> int:
     if case.options or not (case.references and is_letter(case.references[0], case.question)):
         return len(case.options)
     letters = [letter for letter, _ in _LISTED_OPTION.findall(case.question)]
-    return ascii_uppercase.index(max([*letters, letter_of(case.references[0]) or "A"])) + 1
+    return LETTERS.index(max([*letters, letter_of(case.references[0]) or "A"])) + 1
 
 
 def choice(answer: Answer) -> Score | None:
     if not answer.references:
         return None
-    options = dict(zip(ascii_uppercase, answer.case.options, strict=False)) or dict(
+    options = dict(zip(LETTERS, answer.case.options, strict=False)) or dict(
         _LISTED_OPTION.findall(answer.sent.question)
     )
     by_text = {folded(text): letter for letter, text in options.items()}
-    right = {letter_of(reference) or by_text.get(folded(reference), "?") for reference in answer.references}
+    right = {
+        reference if reference in options else letter_of(reference) or by_text.get(folded(reference), "?")
+        for reference in answer.references
+    }
     question = _Question(
         letters=options.keys() if options.keys() >= right else {*_DEFAULT_LETTERS, *right},
         spellings={text.rstrip("."): letter for text, letter in by_text.items()},
@@ -67,8 +70,8 @@ def choice(answer: Answer) -> Score | None:
     picked = names_in(picks := question.picks_in(text))
     if len(picked) != 1:
         return unclear(f"it picks several options: {', '.join(picked)}" if picked else "it picks no option")
-    if question.is_doubtful(picks[0]):
-        return unclear(f"it names {picked[0]} beside a negation")
+    if question.is_doubtful(picks[0], answer.case.question):
+        return unclear(f"it names {picked[0]} beside what may be a negation")
     return Score(float(picked[0] in right), f"it picks {picked[0]}", [min(right), picked[0]])
 
 
@@ -88,9 +91,9 @@ class _Question:
         called_right = [mention for mention in mentions if self._is_called(_CALLED_RIGHT, mention)]
         return stated[-1:] or called_right or _leading(mentions) or self._mentions(text, with_lowercase=False)
 
-    def is_doubtful(self, pick: Mention) -> bool:
+    def is_doubtful(self, pick: Mention, prompt: str) -> bool:
         mentions = self._all_mentions(pick.text, with_lowercase=False)
-        return not self.asks_for_the_wrong_one and may_be_negated(pick, mentions)
+        return not self.asks_for_the_wrong_one and may_be_negated(pick, mentions, prompt)
 
     def _mentions(self, text: str, *, with_lowercase: bool) -> list[Mention]:
         """Find the mentioned options, without those that the text rules out."""
@@ -100,7 +103,7 @@ class _Question:
     def _all_mentions(self, text: str, *, with_lowercase: bool) -> list[Mention]:
         letters = [
             (*found.span(), found[0].upper())
-            for found in _LETTER.finditer(text)
+            for found in (*_LETTER.finditer(text), *_TWO_LETTERS.finditer(text))
             if (found[0].upper() if with_lowercase else found[0]) in self.letters
         ]
         return mentions_in(text, [*letters, *spans_of(text, self.spellings)])
@@ -121,4 +124,4 @@ def _leading(mentions: list[Mention]) -> list[Mention]:
 
 
 def _is_by_letter(mention: Mention) -> bool:
-    return bool(_LETTER.match(mention.text, mention.start))
+    return any(pattern.match(mention.text, mention.start) for pattern in (_LETTER, _TWO_LETTERS))

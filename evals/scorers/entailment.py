@@ -9,7 +9,7 @@ from evals.datasets.cells import as_prose
 from evals.datasets.layouts import NAMES
 from evals.scorers.entailment_model import EntailmentModel, Pair
 from evals.scorers.matching import contains, token_f1
-from evals.scorers.types import Answer, Outcome, Sample, Score, Scorer, mean_of_turns, quoted, unclear
+from evals.scorers.types import Answer, Outcome, Sample, Score, Scorer, mean_of_turns, quoted, unanswerable, unclear
 from evals.types.cases import Case, digest
 from evals.types.progress import Progress
 from evals.types.records import Judgement, ScoreInfo
@@ -62,13 +62,11 @@ class EntailmentScorer(Scorer):
     def score_all(self, samples: Sequence[Sample], context: EvalContext) -> list[Outcome]:
         entailments = Entailments(EntailmentModel(self.model))
 
+        def score(answer: Answer) -> Score | None:
+            return (self.name == "meaning" and unanswerable(answer, self.info)) or self.score(answer, entailments)
+
         def outcomes() -> list[Outcome]:
-            return [
-                None
-                if sample.output.error
-                else mean_of_turns([self.score(turn, entailments) for turn in sample.answers])
-                for sample in samples
-            ]
+            return [None if sample.output.error else mean_of_turns([*map(score, sample.answers)]) for sample in samples]
 
         outcomes()
         entailments.verdicts |= _verdicts(entailments.model, entailments.verdicts, context)

@@ -5,6 +5,8 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import yaml
+
 from evals.context import EvalContext
 from evals.scorers.types import Outcome, Sample, Score, Scorer
 from evals.types.outputs import Turn
@@ -13,11 +15,13 @@ from evals.types.records import ScoreInfo
 FAULTS = ("cut_off", "empty", "looping", "leaking", "still_thinking")
 CLEAN = "clean"
 
-_ROLE_MARKER = re.compile(
-    r"<\|[\w:]{2,30}\|>|\[/?INST\]|<</?SYS>>|</?s>(?!\w)|<(?:start|end)_of_turn>"
-    r"|^(?:#{2,3} ?)?(?:user|assistant|human|system) ?:|^### ?(?:instruction|response):|^(?:user|assistant)$",
+_TURN_MARK = re.compile(r"<\|[\w:]{2,30}\|>|\[/?INST\]|<</?SYS>>|</?s>(?!\w)|<(?:start|end)_of_turn>", re.IGNORECASE)
+_ROLE_LINE = re.compile(
+    r"^(?:#{2,3} ?)?(?:user|assistant|human|system) ?:|^### ?(?:instruction|response):|^(?:user|assistant)$",
     re.IGNORECASE | re.MULTILINE,
 )
+_CODE_BLOCK = re.compile(r"```.*?```", re.DOTALL)
+_MAX_YAML = 20_000  # characters
 _MIN_LOOP_BYTES = 60
 _TAIL_BYTES = 600
 _LOOP_RATIO = 3.2
@@ -40,8 +44,24 @@ class CleanScorer(Scorer):
 def faults_of(turn: Turn, finish_reason: str) -> list[str]:
     text = turn.text
     is_empty = not text.strip() or not (turn.answer.strip() or turn.tool_calls or turn.is_unfinished)
-    found = (finish_reason == "length", is_empty, _loops(text), bool(_ROLE_MARKER.search(text)), turn.is_unfinished)
+    found = (finish_reason == "length", is_empty, _loops(text), _leaks(text), turn.is_unfinished)
     return [name for name, present in zip(FAULTS, found, strict=True) if present]
+
+
+def _leaks(text: str) -> bool:
+    """Tell whether a reply writes the marks of another turn. In code or in YAML, `user:` is only a key."""
+    prose = _CODE_BLOCK.sub("", text)
+    return bool(_TURN_MARK.search(text) or (_ROLE_LINE.search(prose) and not _is_yaml(prose)))
+
+
+def _is_yaml(text: str) -> bool:
+    """Tell a mapping of lowercase keys from a transcript, in which the assistant speaks too."""
+    try:
+        node = yaml.compose(text[:_MAX_YAML], yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError):
+        return False
+    keys = [str(key.value) for key, _ in node.value] if isinstance(node, yaml.MappingNode) else []
+    return bool(keys) and "assistant" not in keys and all(line.islower() for line in _ROLE_LINE.findall(text))
 
 
 def _loops(text: str) -> bool:

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable
 
 from evals.scorers.matching import folded, normalized
-from evals.scorers.mentions import may_be_negated, mentions_in, names_in, spans_of
+from evals.scorers.mentions import Mention, may_be_negated, mentions_in, names_in, spans_of
+from evals.scorers.statements import without_scale
 from evals.scorers.types import Answer, Score, ScoreFunction, Scorer, TurnScorer, quoted, unclear
 from evals.types.cases import digest
 from evals.types.records import ScoreInfo
@@ -21,7 +22,7 @@ _SYNONYMS = (
 
 
 def are_yes_and_no(classes: Iterable[str]) -> bool:
-    keys = {*map(_key, classes)}
+    keys = {*map(class_key, classes)}
     return any(keys <= synonyms.keys() for synonyms in _SYNONYMS)
 
 
@@ -31,7 +32,7 @@ def scorer(name: str, classes: list[str]) -> Scorer:
 
 
 def label(classes: Iterable[str], *, several: bool = False) -> ScoreFunction:
-    names = {_key(class_name): class_name.strip() for class_name in sorted(classes, reverse=True)}
+    names = {class_key(class_name): class_name.strip() for class_name in sorted(classes, reverse=True)}
     spellings = {key: key for key in names}
     for synonyms in _SYNONYMS:
         if names.keys() <= synonyms.keys():
@@ -41,17 +42,24 @@ def label(classes: Iterable[str], *, several: bool = False) -> ScoreFunction:
     def score(answer: Answer) -> Score | None:
         if not (answer.references or (several and answer.case.labels is not None)):
             return None
-        right, text = [_key(name) for name in answer.references], _plain(normalized(answer.text))
+        right, text = [class_key(name) for name in answer.references], without_scale(_plain(normalized(answer.text)))
         mentions = mentions_in(text, spans_of(text, spellings))
+        stated = [] if several else [mention for mention in mentions[:_MAX_MENTIONS] if mention.is_stated]
+        if len(names_in(stated)) == 1 and not _takes_back(stated[0], mentions):
+            mentions = stated  # the rest gives reasons
         affirmed = [mention for mention in mentions if not mention.is_negated]
         keys = names_in(affirmed) or [opposites[key] for key in names_in(mentions) if key in opposites]
         # A class that is plainly named once stands, whatever else the reply says of it.
-        plain = names_in(mention for mention in affirmed[:_MAX_MENTIONS] if not may_be_negated(mention, mentions))
+        plain = names_in(
+            mention
+            for mention in affirmed[:_MAX_MENTIONS]
+            if not may_be_negated(mention, mentions, answer.case.question)
+        )
         doubtful = [names.get(key, key) for key in names_in(affirmed) if key not in plain]
         named = [names.get(key, key) for key in keys]
         if several:
             listed = answer.references if answer.case.labels is None else answer.case.labels
-            wanted = [names.get(_key(name), name) for name in listed]
+            wanted = [names.get(class_key(name), name) for name in listed]
             if doubtful or (wanted and not named):
                 return unclear(_doubt(doubtful, named), [wanted, []])
             return _f1(wanted, named)
@@ -64,9 +72,15 @@ def label(classes: Iterable[str], *, several: bool = False) -> ScoreFunction:
     return score
 
 
+def _takes_back(stated: Mention, mentions: list[Mention]) -> bool:
+    """A bare class before another may be a first thought. After a title such as "Label:", it is the answer."""
+    has_title = ":" in stated.before.rpartition("\n")[2]
+    return not (has_title or "\n" in stated.after[:3]) and len(names_in(mentions)) > 1
+
+
 def _doubt(doubtful: list[str], named: list[str]) -> str:
     if doubtful:
-        return f"it names {quoted(doubtful[0])} beside a negation"
+        return f"it names {quoted(doubtful[0])} beside what may be a negation"
     return f"it names {', '.join(map(quoted, named[:5])) or 'no class'}"
 
 
@@ -82,5 +96,7 @@ def _plain(text: str) -> str:
     return re.sub(r"(?<=\d)\.0+(?!\.?\d)", "", text.replace("_", " "))
 
 
-def _key(name: str) -> str:
-    return folded(_plain(name))
+def class_key(name: str) -> str:
+    """Return what two spellings of one class share: not their letter case, spacing or closing punctuation."""
+    plain = folded(_plain(name))
+    return plain.rstrip(".!,;。").strip("\"' ") or plain

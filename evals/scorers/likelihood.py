@@ -1,10 +1,8 @@
 """Scores from the model's own probabilities. They need no reply."""
 
-from string import ascii_uppercase
-
 from evals.datasets.choices import is_shown
 from evals.scorers.types import Answer, Score, Scorer, TurnScorer
-from evals.types.cases import Case
+from evals.types.cases import LETTERS, Case
 from evals.types.records import ScoreInfo
 from evals.types.tasks import Continuation
 from handler_core.errors import RequestError
@@ -16,7 +14,7 @@ def loss() -> Scorer:
         if not references:
             return []
         if case.options:
-            return [_options(case, sent, "")[ascii_uppercase.index(references[0])]._replace(ends_turn=True)]
+            return [_options(case, sent, "")[LETTERS.index(references[0])]._replace(ends_turn=True)]
         return [Continuation(references[0].removeprefix(sent.prefill), ends_turn=True)]
 
     def score(answer: Answer) -> Score | None:
@@ -35,7 +33,7 @@ def choice_logprob(argument: str) -> Scorer:
         if not answer.likelihoods:
             return None
         logprobs = [logprob for logprob, _ in answer.likelihoods]
-        letter = ascii_uppercase[logprobs.index(max(logprobs))]
+        letter = LETTERS[logprobs.index(max(logprobs))]
         return Score(
             float(letter in answer.references), f"the likeliest is {letter}, at a logprob of {max(logprobs):.2f}"
         )

@@ -3,17 +3,15 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
-import yaml
-
-from evals.scorers.matching import folded, whole_word_spans, words
+from evals.scorers.languages import has_negation, may_hide_negation
+from evals.scorers.matching import folded, whole_word_spans
 
 Span = tuple[int, int, str]  # where the text names an alternative, and which
 
 _CONTEXT = 60  # characters on either side of a mention
-_NEGATIONS = yaml.load(Path(__file__).with_name("negations.yaml").read_text(encoding="utf-8"), yaml.BaseLoader)
-_NEGATING_WORDS = {word for listed in _NEGATIONS["words"].values() for word in listed}
+_LINE_OPENING = re.compile(r"""(?:\A|\n)[\W_]*(?:([^\n:.]{1,30}):[^\w\n]*)?\Z""")
+_STATEMENT_END = re.compile(r"""[^\w\n?]*(?:\n|\Z)|[*"']*(?:[.!;]\s| +[-\u2013\u2014(] ?)|",""")
 _CLAUSE_END = re.compile(r"[.,;:!?()\n。、—।]| - |\b(?:but|because|since|as|so)\b")
 _REACH_AFTER = 3  # words; many languages negate after the word, as in "olumlu değil"
 _NEGATION = re.compile(
@@ -51,6 +49,12 @@ class Mention:
     def is_negated(self) -> bool:
         return bool(_NEGATION.search(self.before))
 
+    @property
+    def is_stated(self) -> bool:
+        """Tell whether it is all that its line's first statement says, as in "Label: spam"."""
+        opening = _LINE_OPENING.search(self.text, 0, self.start) if self.start < 10 * _CONTEXT else None
+        return bool(opening and _STATEMENT_END.match(self.after)) and not has_negation((opening and opening[1]) or "")
+
     def goes_on_with(self, other: "Mention") -> bool:
         if other.names == self.names[-1:] and _SAME_AGAIN.fullmatch(self.text, self.end, other.start):
             return True
@@ -85,8 +89,8 @@ def mentions_in(text: str, spans: Iterable[Span]) -> list[Mention]:
     return found
 
 
-def may_be_negated(mention: Mention, mentions: list[Mention]) -> bool:
-    """Whether its clause holds a negation that belongs to none of the mentions."""
+def may_be_negated(mention: Mention, mentions: list[Mention], prompt: str) -> bool:
+    """Tell whether a mention's clause may hold a negation that belongs to none of the mentions."""
     characters = list(mention.text[: mention.end + _CONTEXT])
     for other in mentions:
         if other.start < len(characters):
@@ -97,8 +101,8 @@ def may_be_negated(mention: Mention, mentions: list[Mention]) -> bool:
     after = _CLAUSE_END.split("".join(characters[mention.end :]))[0]
     # "No it is not" goes on from its answer.
     is_reply = mention.text[mention.start : mention.end].casefold() in ("yes", "no")
-    clause = folded(" ".join([before, *([] if is_reply else after.split()[:_REACH_AFTER])]))
-    return bool(_NEGATING_WORDS & {*words(clause)}) or any(part in clause for part in _NEGATIONS["parts"])
+    clause = " ".join([*before.split(), *([] if is_reply else after.split()[:_REACH_AFTER])])
+    return has_negation(clause) or may_hide_negation(clause, prompt)
 
 
 def names_in(mentions: Iterable[Mention]) -> list[str]:

@@ -4,8 +4,8 @@ import re
 from fractions import Fraction
 
 from evals.scorers.numerals import COMMA_FIRST, POINT_FIRST, in_digits, words_in_digits
-from evals.scorers.statements import MARKUP, STATES, before_next_question
-from evals.scorers.types import Answer, Score, unclear
+from evals.scorers.statements import MARKUP, STATES, before_next_question, without_scale
+from evals.scorers.types import Answer, Score, ScoreFunction, unclear
 from handler_core.errors import RequestError
 
 _SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
@@ -20,10 +20,13 @@ _TWO_GUESSES = re.compile(r"(?<![\w/])(?<!\d[.,])\d+ or \$?\d+(?![\w%/]|[.,]\d)"
 # Around a number, these make it a part of an expression.
 _BEFORE_PART = re.compile(r"(?:\^\{?|(?:sqrt|√|\\log|\\ln|\\sin|\\cos|\\tan) ?[{(]?)$")
 _AFTER_PART = re.compile(r" ?(?:\^|\\?sqrt|√|\\pi|π)")
+_OVER_SCALE = re.compile(r"(?<=\d) ?/ ?(?:5|10|100)(?:\.0)?\b")
+_LARGEST = 10**15
 _MAX_RIVALS = 20
 _MAX_WORDED = 2000  # characters of a reply without a digit that are searched for number words
 _SPELLINGS = {
     "[\N{MINUS SIGN}\N{EN DASH}]": "-",
+    r"(?i)(?<![\d)] )\b(?:negative|minus|moins|menos|meno) (?=\$?\.?\d)": "-",
     r"\N{MULTIPLICATION SIGN}|\\times|\\cdot": "x",
     r"\{,\}|,\\!|(?<=\d)\\,(?=\d{3})": ",",
     r"(?<=\d)\\[dt]?frac": r" \\frac",
@@ -47,13 +50,35 @@ _CALCULATION = re.compile(rf"{_TERM}(?: *[-+*/x÷] *{_TERM}){{1,30}} *=[ $]*")
 
 
 def same_number(answer: Answer) -> Score | None:
-    text = before_next_question(answer.text, _MARKS.search)
+    text = _answering_part(answer)
     # To "how many million?", the answer "18 million" may stand for 18.
     readings = [text, *(text.replace(f" {word}", "") for word in _SCALES if word in answer.case.question)]
     scores = [
         _against(reading, reference, answer.case.question) for reading in readings for reference in answer.references
     ]
     return max(scores, key=lambda score: score.value, default=None)
+
+
+def closeness(span: float) -> ScoreFunction:
+    """Score a rating from 1 where it is the reference, down to 0 where it is off by the whole scale."""
+
+    def score(answer: Answer) -> Score | None:
+        if not (wanted := [number for text in answer.references if (number := final_number(text)[0]) is not None]):
+            return None
+        replied, spelling = final_number(_OVER_SCALE.sub("", _answering_part(answer)))
+        replied, spelling = (replied, spelling) if spelling else _in_words(answer.text, answer.case.question)
+        if replied is None or abs(replied) > _LARGEST:
+            return unclear("it gives no one number")
+        nearest = min(wanted, key=lambda number: abs(number - replied))
+        error = float(abs(replied - nearest))
+        detail = [f"{float(nearest):g}", f"{float(replied):g}"]
+        return Score(max(0.0, 1 - error / span), f"it gives {detail[1]}, which is off by {error:.3g}", detail)
+
+    return score
+
+
+def _answering_part(answer: Answer) -> str:
+    return without_scale(before_next_question(answer.text, _MARKS.search))
 
 
 def states_number(reference: str) -> bool:
@@ -115,7 +140,7 @@ def _against(text: str, reference: str, question: str) -> Score:
 
 def _in_words(text: str, question: str) -> tuple[Fraction | None, str]:
     """Find a number written in words. "One" is left out, since it is as often an article or a pronoun."""
-    digits = words_in_digits(text[:_MAX_WORDED], question[:_MAX_WORDED])
+    digits = without_scale(_respelled(words_in_digits(text[:_MAX_WORDED], question[:_MAX_WORDED]), POINT_FIRST))
     if _MARKS.search(digits) or (len(text.split()) == 1 and len(text) < 10):
         return final_number(digits)
     cardinals = (number for number in _NUMBER.finditer(digits) if not re.match("[a-zº]", digits[number.end() :]))

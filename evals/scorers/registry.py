@@ -12,6 +12,7 @@ from evals.scorers import (
     assertions,
     choice,
     entailment,
+    json_records,
     labels,
     likelihood,
     matching,
@@ -29,7 +30,7 @@ from evals.types.sets import EvalSet
 from evals.types.spec import function_name
 from handler_core.errors import RequestError
 from handler_core.extras import require
-from handler_core.wording import Hint
+from handler_core.wording import Hint, list_names
 
 TESTS = "tests"
 _BROKEN = "{} cannot work on this machine: the process that it starts fails an answer that is known to be right"
@@ -62,13 +63,16 @@ _AGAINST_REFERENCES: dict[str, tuple[ScoreInfo, ScoreFunction]] = {
     "f1": (_OVERLAP, _best_of(matching.token_f1, "it shares {:.0%} of its words with")),
     "chrf": (_OVERLAP, _best_of(matching.chrf, "it shares {:.0%} of its runs of letters with")),
     "rouge_l": (_OVERLAP, _best_of(matching.rouge_l, "it shares {:.0%} of its words, in order, with")),
-    "json_fields": (ScoreInfo(evidence="check", aggregate="fields"), structure.json_fields),
+    "json_record": (_MATCH, json_records.json_record),
+    "json_fields": (ScoreInfo(evidence="check", aggregate="fields"), json_records.json_fields),
     "tool_calls": (_CHECK, structure.tool_calls),
 }
 BUILT_IN = (
     *_AGAINST_REFERENCES,
     "label",
     "labels",
+    "closeness",
+    "sql",
     "meaning",
     "grounded",
     "json",
@@ -88,7 +92,9 @@ def load(
     run_tests: bool = False,
     own_code: bool = False,
     judge: EvalSet | None = None,
+    folder: Path | None = None,
 ) -> Scorer:
+    """Make a scorer. `folder` is where the files that rows name may be read."""
     if not isinstance(spec, str):
         return _own_scorer(function_name(spec), spec)
     if own_code and (in_file := _OWN_FUNCTION.fullmatch(spec)):
@@ -138,6 +144,24 @@ def load(
             require("math_verify", "math", "The scorer math")
             _require([symbolic.works()], _BROKEN.format(name))
             return _with_references(name, cases)
+        case "closeness":
+            values = (numbers.final_number(reference)[0] for case in cases for reference in references_of(case))
+            ratings = [float(value) for value in values if value is not None]
+            _require(
+                [ratings], "closeness needs references that are numbers", Hint("Name their column", "reference_field")
+            )
+            span = max(ratings) - min(ratings) or 1
+            info = ScoreInfo(evidence="distance", aggregate="ratings")
+            return TurnScorer(name, info, numbers.closeness(span), version=str(span))
+        case "sql":
+            from evals.scorers.sql import same_query  # sqlglot takes a while to import
+
+            _require_references(name, cases)
+            return TurnScorer(name, _MATCH, same_query(folder), version=str(folder))
+        case _ if name.startswith(f"{json_records.FIELDS}."):
+            scorers = {scorer.name: scorer for scorer in field_scorers(cases)}
+            _require([name in scorers], f"the references have no such field; choose from {list_names(scorers)}")
+            return scorers[name]
         case "label" | "labels":
             _require_references(name, cases)
             return labels.scorer(name, [*classes] or class_names(cases))
@@ -150,7 +174,11 @@ def load(
 
 
 START_PROCESSES = (TESTS, "math")
-READERS = ("label", "labels", "choice", "number", "math")  # they read an answer out of free text
+READERS = ("label", "labels", "choice", "number", "closeness", "math")  # they read an answer out of free text
+
+
+def field_scorers(cases: list[Case]) -> list[Scorer]:
+    return json_records.field_scorers([reference for case in cases for reference in references_of(case)[:1]])
 
 
 def runs_code(spec: str) -> bool:
@@ -163,9 +191,9 @@ def references_of(case: Case) -> list[str]:
 
 
 def class_names(cases: list[Case]) -> list[str]:
-    """List the classes, each in its commonest letter case."""
+    """List the classes, each in its commonest spelling."""
     uses = Counter(name.strip() for case in cases for name in case.labels or references_of(case))
-    return sorted({name.casefold(): name for name, _ in reversed(uses.most_common())}.values())
+    return sorted({labels.class_key(name): name for name, _ in reversed(uses.most_common())}.values())
 
 
 def _require_references(name: str, cases: list[Case]) -> None:

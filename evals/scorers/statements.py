@@ -6,7 +6,16 @@ from collections.abc import Callable
 # The words before a stated answer, with the markup that may follow them.
 STATES = r"(?i:answer[*\"]*(?: is\b:?| would be\b|:|>)|answer\**(?=\n)|答案[是为]?[:\uff1a]?)"
 MARKUP = r"[\s*_$\"'`]|\\[(\[]"
+_SCALE = re.compile(
+    r"(?<=\d)(?: [^\W\d]+)? (?:out of|von|sur|sobre|su) (?:a (?:possible |maximum of )?)?\d+(?:\.0)?\b"
+    r"|(?<=\d) of \d+(?= (?:stars|points))|\(?\b(?:on a scale|out) of \d+(?: ?(?:to|-) ?\d+)?\b\)?"
+)
 _NEXT_QUESTION = re.compile(r"\n[#* ]*(?:Q|Question|Problem|User|Human) ?\d*\**:")
+
+
+def without_scale(text: str) -> str:
+    """Turn "2 out of 5" into "2", since the top of a scale is no answer."""
+    return _SCALE.sub("", text)
 
 
 def states_answer(text: str) -> bool:

@@ -3,11 +3,8 @@
 import json
 import re
 import time
-from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import chain
-from statistics import fmean
 from typing import Any
 
 from pydantic_core import SchemaError, SchemaValidator, core_schema
@@ -15,9 +12,7 @@ from pydantic_core import SchemaError, SchemaValidator, core_schema
 from evals.scorers.types import Answer, Score, quoted
 from handler_core.errors import RequestError
 from handler_core.turns.tool_calls import calls_in_json, split_tool_calls
-from handler_core.wording import list_names
 
-LIST_ITEMS, MADE_UP = "(list items)", "(made up)"  # in the detail of json_fields, beside the fields
 _SCHEMA_SECONDS = 0.5
 _DECODER = json.JSONDecoder(parse_constant=int)  # `int` refuses NaN and Infinity
 _OPENING = re.compile(r'\{\s*["}]|\[\s*[\[{"\]]')
@@ -80,57 +75,6 @@ def require_schema(reference: str) -> None:
         )
 
 
-def json_fields(answer: Answer) -> Score | None:
-    """The share of the reference's fields that the reply has with the same value. Nested fields count one by one."""
-    scores = []
-    for reference in answer.references:
-        wanted = json_or_none(reference)
-        if not isinstance(wanted, dict | list):
-            raise RequestError(f"the reference {quoted(reference)} is no JSON object")
-        values = json_values(answer.text, _ANY_OPENING if isinstance(wanted, list) else _OPENING)
-        scores.append(_fields_against(next(chain(whole_json(answer.text), values), None), wanted))
-    return max(scores, key=lambda score: score.value, default=None)
-
-
-def _fields_against(value: Any, wanted: Any) -> Score:
-    written, leaves = dict(_leaves(value)), dict(_leaves(wanted))
-    right = {path: path in written and same_json(written[path], leaf) for path, leaf in leaves.items()}
-    known = {*map(_without_indexes, leaves)}
-    made_up = [path for path in map(_without_indexes, written) if not any(_overlap(path, other) for other in known)]
-    items, given = Counter(_list_items(wanted)), Counter(_list_items(value))
-    found = (items & given).total()
-    faults = {
-        "wrong or missing": [path or "the whole" for path, is_right in right.items() if not is_right],
-        "made up": dict.fromkeys(made_up),
-    }
-    parts = [f"{fault}: {list_names(paths)}" for fault, paths in faults.items() if paths]
-    if items != given:
-        parts.append(f"its lists have {found} of the {items.total()} items, and {given.total() - found} more")
-    reason = "it holds no JSON" if value is None else "; ".join(parts) or "all fields are right"
-    detail = right | {LIST_ITEMS: [items.total(), given.total(), found], MADE_UP: [*faults["made up"]]}
-    return Score(fmean(right.values()), reason, detail)
-
-
-def _without_indexes(path: str) -> str:
-    return re.sub(r"\[\d+\]", "[]", path)
-
-
-def _overlap(path: str, other: str) -> bool:
-    """Whether one field is the other, or lies in it."""
-    short, long = sorted((path, other), key=len)
-    return not short or short == long or long.startswith((f"{short}.", f"{short}["))
-
-
-def _list_items(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
-    """Yield every item of every list, with the path of its list."""
-    if isinstance(value, dict):
-        for key, inner in value.items():
-            yield from _list_items(inner, f"{path}.{key}")
-    elif isinstance(value, list):
-        for entry in value:
-            yield path, json.dumps(json.loads(json.dumps(entry), parse_int=float), sort_keys=True)
-
-
 def calls_in(text: str) -> list[Any]:
     """Tagged, or as JSON anywhere in the text."""
     calls = split_tool_calls(text)[1] or [
@@ -148,7 +92,12 @@ def tool_calls(answer: Answer) -> Score | None:
         left = list(written)
         for call in wanted:
             left = next(
-                ([*left[:at], *left[at + 1 :]] for at, other in enumerate(left) if same_json(other, call)), left
+                (
+                    [*left[:at], *left[at + 1 :]]
+                    for at, other in enumerate(left)
+                    if same_json(without_spare_nulls(other, call), call)
+                ),
+                left,
             )
         is_right = len(written) == len(wanted) and not left and bool(answer.text.strip())
         shown = "; ".join(f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})" for call in written)
@@ -165,6 +114,16 @@ def same_json(one: Any, other: Any) -> bool:
     return bool(one == other) and isinstance(one, bool) == isinstance(other, bool)
 
 
+def without_spare_nulls(value: Any, wanted: Any) -> Any:
+    """Copy a value without the nulls that the reference does not have. Both ways say that there is none."""
+    if isinstance(value, dict) and isinstance(wanted, dict):
+        kept = {key: inner for key, inner in value.items() if inner is not None or key in wanted}
+        return {key: without_spare_nulls(inner, wanted.get(key)) for key, inner in kept.items()}
+    if isinstance(value, list) and isinstance(wanted, list) and len(value) == len(wanted):
+        return [*map(without_spare_nulls, value, wanted)]
+    return value
+
+
 def whole_json(text: str) -> list[Any]:
     """The one value that the text is, bare or in a code fence; nothing if it is not JSON."""
     fenced = _FENCED.fullmatch(text.strip())
@@ -178,27 +137,15 @@ def json_or_none(text: str) -> Any:
     return next(iter(whole_json(text)), None)
 
 
-def json_values(text: str, openings: re.Pattern[str] = _OPENING) -> Iterator[Any]:
-    """The objects and lists in a text, from its start. Of one that is broken, no inner part counts."""
-    position = 0
+def json_values(text: str, *, any_list: bool = False) -> Iterator[Any]:
+    """Yield the objects and lists in a text, from its start. No inner part of a broken one counts."""
+    position, openings = 0, _ANY_OPENING if any_list else _OPENING
     while opening := openings.search(text, position):
         try:
             value, position = _DECODER.raw_decode(text, opening.start())
             yield value
         except (ValueError, RecursionError) as error:
             position = max(getattr(error, "pos", len(text)), opening.end())
-
-
-def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """A list of plain values is one field."""
-    if isinstance(value, dict) and value:
-        for key, inner in value.items():
-            yield from _leaves(inner, f"{path}.{key}" if path else key)
-    elif isinstance(value, list) and any(isinstance(entry, dict) for entry in value):
-        for at, inner in enumerate(value):
-            yield from _leaves(inner, f"{path}[{at}]")
-    else:
-        yield path, value
 
 
 def schema_fault(value: Any, source: str) -> str:

@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from evals.context import EvalContext
+from evals.scorers.languages import declines
 from evals.types.cases import Case
 from evals.types.outputs import Output
 from evals.types.records import RunSet, ScoreInfo
@@ -115,7 +116,7 @@ class TurnScorer(Scorer):
                 sample.output.likelihoods[text.key] for text in self.continuations_of(sample.case, sample.set)
             ]
             return [self.score(replace(sample.answers[0], likelihoods=likelihoods))]
-        scores = [self.score(answer) for answer in sample.answers]
+        scores = [unanswerable(answer, self.info) or self.score(answer) for answer in sample.answers]
         for at, (score, turn) in enumerate(zip(scores, sample.output.turns, strict=False)):
             if score is not None and turn.is_unfinished:
                 scores[at] = _as_score(score)._replace(
@@ -124,6 +125,17 @@ class TurnScorer(Scorer):
             elif isinstance(score, Score) and score.is_unclear and not sample.answers[at].text.strip():
                 scores[at] = score._replace(reason="it is empty", is_unclear=False)
         return scores
+
+
+def unanswerable(answer: Answer, info: ScoreInfo) -> Score | None:
+    """Score a reply to a row that has no answer, where the scorer would compare it with a reference."""
+    if not (answer.case.is_unanswerable and info.reads_references) or answer.references:
+        return None
+    return (
+        Score(1, "it declines, as it should")
+        if declines(answer.text)
+        else Score(0, "it answers, and there is no answer")
+    )
 
 
 def mean_of_turns(turn_scores: Sequence[Score | float | None]) -> Score | None:

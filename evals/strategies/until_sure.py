@@ -31,7 +31,12 @@ def until_sure(plan: Plan, evaluate: Callable[[list[RunSet], list[Case], Sequent
     cases = random.Random(spec.seed).sample(plan.cases, len(plan.cases))
     looks, sign = elimination.looks(len(cases)), plan.scoring.infos[score].sign
     trials = [size for size in _TRIAL_SIZES if spec.budget and size < looks[0]]
-    standing, left, done, outputs = Sequential(max_looks=len(looks), margin=spec.margin), plan.sets, 0, list[Output]()
+    standing, left, done, outputs = (
+        Sequential(max_looks=len(looks), margin=spec.equal_within),
+        plan.sets,
+        0,
+        list[Output](),
+    )
 
     for size in trials + looks:
         end = min(size, done + _affordable_prompts(plan, outputs, left))
@@ -49,7 +54,9 @@ def until_sure(plan: Plan, evaluate: Callable[[list[RunSet], list[Case], Sequent
         left = [eval_set for eval_set in left if eval_set.name not in standing.dropped]
         if len(left) == 1:
             standing.ending = "winner"
-        elif elimination.are_equal({eval_set.name: scores[eval_set.name] for eval_set in left}, spec.margin, *tests):
+        elif elimination.are_equal(
+            {eval_set.name: scores[eval_set.name] for eval_set in left}, spec.equal_within, *tests
+        ):
             standing.ending = "equal"
         elif is_out_of_budget or done == len(cases):
             standing.ending = "budget" if is_out_of_budget else "prompts"

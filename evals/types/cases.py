@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
+from itertools import product
 from string import ascii_uppercase
 from typing import Any
 
@@ -13,6 +14,7 @@ from handler_core.prompts.fields import as_text, field_name
 from handler_core.prompts.recipe import Input, Recipe, render
 from handler_core.turns.messages import Message
 
+LETTERS = (*ascii_uppercase, *map("".join, product(ascii_uppercase, repeat=2)))  # of options; AA follows Z
 ID_FIELDS = ("id", "case_id", "task_id", "question_id", "custom_id", "key", "uid")
 
 
@@ -40,6 +42,8 @@ class Case(BaseModel):
     options: list[str] = []  # of a multiple-choice question, whose references are then letters
     references: list[str] = []
     labels: list[str] | None = None  # classes, all of which are wanted; the reference lists them
+    is_unanswerable: bool = False  # it has no reference, and a right reply declines
+    is_untyped: bool = False  # its record comes from a spreadsheet's cells, so 12 and "12" are the same
     context: str = ""  # where a mapping names it
     follow_ups: list[FollowUp] = []
     parameters: dict[str, Any] = {}
@@ -62,9 +66,9 @@ class Case(BaseModel):
         return self
 
     @property
-    def letters(self) -> str:
+    def letters(self) -> tuple[str, ...]:
         """Return the letters of the options."""
-        return ascii_uppercase[: len(self.options)]
+        return LETTERS[: len(self.options)]
 
     @property
     def space_before_answer(self) -> str:

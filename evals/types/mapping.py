@@ -6,7 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 AnswerAs = Literal["letter", "text", "index0", "index1"]
 MAX_CLASSES = 500
-_PATH_ROLES = ("prompt", "context", "reference", "labels", "sequence", "options", "id", "system", "tools")
+NO_REFERENCE = "none"  # as the reference's field
+_PATH_ROLES = ("prompt", "context", "reference", "labels", "sequence", "record", "options", "id", "system", "tools")
 
 
 class FieldMapping(BaseModel):
@@ -21,6 +22,9 @@ class FieldMapping(BaseModel):
     reference: list[str] = Field([], max_length=20)  # each of their values is a right answer
     labels: str = ""  # classes, all of which are wanted
     sequence: str = ""  # a list that is one answer, in its order
+    record: list[str] = Field([], max_length=100)  # fields that make up one JSON object, which is the answer
+    answer_after: str = ""  # the marker at which a text is split into its prompt and its answer
+    has_reference: bool = True
     options: list[str] = Field([], max_length=26)  # one list, or a field for each
     answer_as: AnswerAs | None = None
     id: str = ""
@@ -45,7 +49,11 @@ class FieldMapping(BaseModel):
 
     @property
     def answer_paths(self) -> list[str]:
-        return [*self.reference, *filter(None, [self.labels, self.sequence])]
+        return [*self.reference, *self.record, *filter(None, [self.labels, self.sequence])]
+
+    @property
+    def states_reference(self) -> bool:
+        return bool(self.answer_paths or self.answer_after or not self.has_reference)
 
     @property
     def paths(self) -> list[str]:
@@ -63,6 +71,13 @@ class FieldMapping(BaseModel):
         below = other.stated
         for role in ("prompt", "reference"):
             below[role] = [path for path in below.get(role, ()) if path.casefold() not in taken]
-        if self.answer_paths:
-            below |= {"reference": [], "labels": "", "sequence": ""}
+        if self.states_reference:
+            below |= {
+                "reference": [],
+                "labels": "",
+                "sequence": "",
+                "record": [],
+                "answer_after": "",
+                "has_reference": True,
+            }
         return self.model_validate(below | self.stated)

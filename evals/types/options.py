@@ -38,7 +38,11 @@ class Options(BaseModel):
         str | None, Option(READING, "The field that holds the prompt, or a path such as pair.en.", "Prompt column")
     ] = None
     reference_field: Annotated[
-        str | None, Option(READING, "The field that holds the right answer.", "Reference column")
+        list[str] | str | None,
+        Option(READING, "The field that holds the right answer, or `none`. Several make a record.", "Reference column"),
+    ] = None
+    answer_after: Annotated[
+        str | None, Option(READING, r"Split each text into prompt and answer at this marker: '\nA:'.", "Answer after")
     ] = None
     id_field: Annotated[str | None, Option(READING, "The field that names a row.", "Id column")] = None
     answer_as: Annotated[
@@ -54,8 +58,9 @@ class Options(BaseModel):
         FieldMapping, Option(READING, "All roles of the fields, as an object.", on_web=True, metavar="JSON")
     ] = FieldMapping()
     split: Annotated[
-        str | None, Option(READING, "A dataset's split, a sheet, or a list in a JSON object.", "Sheet or list")
+        str | None, Option(READING, "A split, a sheet, or a list in a JSON object.", "Split, sheet or list")
     ] = None
+    encoding: Annotated[str | None, Option(READING, "A text file's, if not UTF-8: cp1252, utf-16.", "Encoding")] = None
     subset: Annotated[str | None, Option(READING, "A dataset's subset, such as `main`.")] = None
     skip_bad_rows: Annotated[
         bool, Option(READING, "Go on without rows that cannot be read.", "Skip rows that cannot be read")
@@ -123,10 +128,12 @@ class Options(BaseModel):
         Option(COMPARING, "Drop sets once they are beaten, and stop when sure.", "Stop as soon as the answer is clear"),
     ] = False
     margin: Annotated[
-        float,
-        Option(COMPARING, "Sets that differ by less count as equal.", "Equal within"),
+        float | None,
+        Option(
+            COMPARING, "Ask whether a set is at most this much worse than the first.", "Good enough within", metavar="D"
+        ),
         Field(ge=0, allow_inf_nan=False),
-    ] = 0.02
+    ] = None
     budget: Annotated[
         _Count, Option(COMPARING, "Generated tokens, for `until_sure` or a search. A search has 100,000.", "Budget")
     ] = None

@@ -25,6 +25,7 @@ Overlap = Literal["exactly", "nearly", "searched"]  # how a test row was seen be
 Evidence = Literal[
     "class",  # the reply picks the right one of a few
     "match",  # it gives the reference's answer
+    "distance",  # its number is near the reference's
     "meaning",  # a model finds that it says what a text says
     "overlap",  # it shares words with the reference
     "check",  # it passes a test of its form or its effect
@@ -140,6 +141,18 @@ class ScoreInfo(BaseModel):
     is_automatic: bool = False  # it was chosen from the data
     aggregate: str = ""  # its own metrics and tables, as a key of `scorers.aggregates.AGGREGATES`
     loads_model: bool = False  # it is given in a phase of its own, once the replies are there
+    field: str = ""  # of a JSON record, where it scores that alone
+
+    @property
+    def reads_references(self) -> bool:
+        return self.evidence in ("class", "match", "distance", "meaning", "overlap")
+
+    @property
+    def passing(self) -> float:
+        """Return the least score that is no failure. A score by degrees seldom reaches 1."""
+        return {"overlap": 0.5, "distance": 0.8, "judgement": 0.5, "preference": 0.5, "unknown": 0.5}.get(
+            self.evidence, 1
+        )
 
     @property
     def sign(self) -> int:

@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl
 
 from pydantic import Field, ValidationError, field_serializer, field_validator, model_validator
 
-from evals.types.mapping import FieldMapping
+from evals.types.mapping import NO_REFERENCE, FieldMapping
 from evals.types.options import KEY_VARIABLE, OPTIONS, RECIPE, Options
 from evals.types.sets import EvalSet, by_name, combine, parse_grid, parse_set, parse_values
 from handler_core.errors import RequestError
@@ -22,6 +22,7 @@ _MAY_BE_URLS = ("endpoint", "model", "judge", "proposer")
 _SECRET = re.compile("key|token|secret|sig|auth|pass|cred|code", re.IGNORECASE)
 _LONGEST_PLAIN = 20  # characters of a query's value, such as an API version; keys are longer
 SEARCH_BUDGET = 100_000
+EQUAL_WITHIN = 0.02
 
 
 class Spec(Options):
@@ -69,12 +70,26 @@ class Spec(Options):
 
     @property
     def stated_mapping(self) -> FieldMapping:
-        keys = {"rows": self.rows, "columns": self.columns, "answer_as": self.answer_as, "id": self.id_field}
-        keys |= {"prompt": self.prompt_field, "reference": self.reference_field}
+        keys: dict[str, Any] = {
+            "rows": self.rows,
+            "columns": self.columns,
+            "answer_as": self.answer_as,
+            "id": self.id_field,
+        }
+        keys |= {"prompt": self.prompt_field, "answer_after": (self.answer_after or "").replace("\\n", "\n")}
+        fields = [self.reference_field] if isinstance(self.reference_field, str) else self.reference_field or []
+        keys["record" if len(fields) > 1 else "reference"] = [*filter(None, fields)]
+        stated = {key: value for key, value in keys.items() if value}
+        if fields == [NO_REFERENCE]:
+            stated |= {"reference": [], "has_reference": False}
         try:
-            return FieldMapping.model_validate({key: value for key, value in keys.items() if value}).over(self.mapping)
+            return FieldMapping.model_validate(stated).over(self.mapping)
         except ValidationError as error:
             raise RequestError.from_validation(error) from None
+
+    @property
+    def equal_within(self) -> float:
+        return EQUAL_WITHIN if self.margin is None else self.margin
 
     @property
     def compares_checkpoints(self) -> bool:

@@ -85,6 +85,7 @@ class Adapters:
         )
         if is_tied := embeddings.weight is head.weight:  # or the update of one would be added to both
             head.weight = torch.nn.Parameter(head.weight.detach().clone(), requires_grad=False)
+            model.config.tie_word_embeddings = False  # or peft warns that we have untied them
         self._peft.merge_and_unload(adapter_names=[adapter.peft_name])
         embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
         if is_tied:

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from evals.datasets import BUILT_IN_SETS, ReadOptions, column_names
 from evals.runs.stored import StoredRun
-from evals.types import OPTIONS, READING, AnswerAs, Case, FieldMapping, Options
+from evals.types import NO_REFERENCE, OPTIONS, READING, AnswerAs, Case, FieldMapping, Options
 from handler_core.errors import HandlerError, RequestError
 from handler_core.settings import Settings
 from playground.eval.run_store import Visitor
@@ -19,7 +19,7 @@ from playground.widgets import Values, on, packed, stored, unpacked
 
 _FOUND = ("automatic", "")
 _COLUMNS = ("prompt_field", "reference_field", "id_field")
-_SHAPING = ("prompt_field", "rows", "columns", "split")  # these decide which columns are found
+_SHAPING = ("prompt_field", "rows", "columns", "split", "encoding")  # these decide which columns are found
 _MAX_CHOICES = 200
 
 
@@ -72,14 +72,17 @@ class DataPicker:
         self.options[name] = gr.Dropdown([_FOUND], value="", label=LABELS[name], allow_custom_value=True, min_width=140)
 
     def _offer_columns(self, values: Values) -> Values:
-        prompt, rows, columns, split = ((values[self.options[name]] or "").strip() for name in _SHAPING)
+        prompt, rows, columns, split, encoding = ((values[self.options[name]] or "").strip() for name in _SHAPING)
         try:
             mapping = FieldMapping.model_validate({"prompt": prompt or [], "rows": rows, "columns": columns or []})
             file = self.file(values)
-            names = column_names(file, ReadOptions(mapping, split=split or None), self._limits) if file else []
+            options = ReadOptions(mapping, split=split or None, encoding=encoding or None)
+            names = column_names(file, options, self._limits) if file else []
         except (HandlerError, ValidationError):  # the preview shows it
             names = []
-        return {self.options[name]: gr.update(choices=[_FOUND, *names[:_MAX_CHOICES]]) for name in _COLUMNS}
+        choices = {name: [_FOUND, *names[:_MAX_CHOICES]] for name in _COLUMNS}
+        choices["reference_field"].append(NO_REFERENCE)
+        return {self.options[name]: gr.update(choices=offered) for name, offered in choices.items()}
 
     def reset(self, source: dict[str, str], values: Values | None = None) -> Values:
         return {self.source: packed(source)} | {control: control.value for control in self.options.values()}

@@ -1,0 +1,44 @@
+"""What we know of other languages: their negations, and how a reply declines to answer."""
+
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from evals.scorers.matching import folded, words
+
+_TABLE = yaml.load(Path(__file__).with_name("negations.yaml").read_text(encoding="utf-8"), yaml.BaseLoader)
+_NEGATING_WORDS = {word for listed in _TABLE["words"].values() for word in listed}
+_NOTHING = ([], ["none"], ["null"], ["n", "a"])
+_CLEARLY = 3  # times as likely
+
+
+def has_negation(text: str) -> bool:
+    return bool(_NEGATING_WORDS & {*words(text)}) or any(part in folded(text) for part in _TABLE["parts"])
+
+
+def declines(reply: str) -> bool:
+    return words(reply) in _NOTHING or any(phrase in folded(reply) for phrase in _TABLE["declines"])
+
+
+def may_hide_negation(clause: str, prompt: str) -> bool:
+    """Tell whether a clause may be in a language whose negations we lack. A few words say little, so the prompt helps."""
+    if not any(map(str.isalpha, clause)):
+        return False
+    return _odds_of_unknown(clause) > (1 / _CLEARLY if _odds_of_unknown(prompt[-300:]) > _CLEARLY else _CLEARLY)
+
+
+@lru_cache(maxsize=4096)
+def _odds_of_unknown(text: str) -> float:
+    best = {True: 1e-9, False: 1e-9}
+    for language, probability in reversed(_identifier().rank(text.encode(errors="replace").decode())):
+        best[language in (*_TABLE["languages"], "zxx")] = max(float(probability), 1e-9)
+    return best[False] / best[True]
+
+
+@cache
+def _identifier() -> Any:
+    from py3langid.langid import MODEL_FILE, LanguageIdentifier  # its model takes a second to load
+
+    return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
