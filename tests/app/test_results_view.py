@@ -78,7 +78,10 @@ def test_failures_are_reviewed_by_keyboard(visit, core, tmp_path):
         expect(me.tab.locator("#preview")).to_contain_text("Scored by number")
         me.choose("Reference column", "automatic")
         me.choose("Prompt column", "farm")
-        expect(me.tab.locator("#preview")).to_contain_text("It keeps 1 of the 1 decision")
+        expect(me.tab.locator("#preview")).to_contain_text(re.compile("farm → prompt.*0 of the review's", re.DOTALL))
+        me.choose("Prompt column", "text")  # a decision is about an input, so it comes back with that
+        expect(me.tab.locator("#preview")).to_contain_text("text → prompt")
+        expect(me.tab.locator("#preview")).not_to_contain_text("of the review's")
         me.cell(0, "parameters").fill("max_new_tokens=1")
         run(me, "rows")
         me.press("Failures and review")
