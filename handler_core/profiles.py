@@ -16,6 +16,16 @@ from handler_core.prompts.recipe import Input, Recipe, fields_of_message, render
 from handler_core.turns.messages import Message
 
 
+class Demo(BaseModel):
+    """What the app's Task tab needs beside the recipe."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    notes: list[str] = []  # such as how the recipe scored
+    shapes: dict[str, str] = {}  # of each field that takes a list or an object, an example in JSON
+    tools: list[Any] = []
+
+
 class Profile(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -42,6 +52,7 @@ class Profile(BaseModel):
     unknown_parameters: Literal["error", "ignore"] = Field("error", description="An ignored one is logged by name.")
     errors: Literal["raise", "object", "list"] = Field("raise", description="Raised, `{error}` or `[{error}]`.")
     long_prompt: Literal["error", "keep_end"] = Field("error", description="What a prompt past the context gets.")
+    demo: Demo | None = Field(None, description="Open the app on its Task tab, which shows the `notes` in this.")
 
     @field_validator("parameters", "fallback_parameters")
     @classmethod

@@ -26,6 +26,7 @@ from handler_core.stream import Reply
 from handler_core.turns.messages import valid_text
 from playground.eval.jobs import EvalJob, EvalJobs
 from playground.eval.run_store import check_quota
+from playground.task.answers import answer
 from playground.transcript.generation import HEARTBEAT_SECONDS
 from playground.widgets import caller
 
@@ -51,6 +52,10 @@ def add_endpoints(core: Core, jobs: EvalJobs) -> None:
         """What the Inference Endpoints handler answers."""
         return _handle(core, request)
 
+    def task(inputs: str | dict) -> Updates:
+        """Answer one input under the app's recipe, as the Task tab does. Ends with the answer and its confidence."""
+        return _answer(core, inputs)
+
     def evaluate(prompts: list | str, sets: dict | None = None, options: dict | None = None) -> Updates:
         """Replay rows, or the text of a prompt file, under named sets. Streams progress, and ends with the results."""
         return _evaluate(core, jobs, prompts, sets, options)
@@ -59,6 +64,7 @@ def add_endpoints(core: Core, jobs: EvalJobs) -> None:
     _add("complete", complete)
     _add("continue", continue_reply)
     _add("handler", handler)
+    _add("task", task)
     _add("evaluate", evaluate)
 
 
@@ -107,6 +113,12 @@ async def _handle(core: Core, body: object) -> Updates:
                 yield response
     except HandlerError as error:
         yield returned_or_raised(core.profile, error)
+
+
+async def _answer(core: Core, inputs: object) -> Updates:
+    async with aclosing(answer(core, core.profile, inputs)) as answers:
+        async for so_far in answers:
+            yield so_far.as_json()
 
 
 async def _evaluate(core: Core, jobs: EvalJobs, prompts: object, sets: object, options: object) -> Updates:

@@ -1,4 +1,4 @@
-"""The page: three tabs beside one parameter panel, and the Eval tab."""
+"""The page: three tabs beside one parameter panel, the Eval tab and the Task tab."""
 
 from collections.abc import Sequence
 
@@ -17,6 +17,7 @@ from playground.tabs.base import GenerationTab
 from playground.tabs.chat import ChatTab
 from playground.tabs.completion import CompletionTab
 from playground.tabs.continuation import ContinuationTab
+from playground.task.tab import TaskTab
 from playground.widgets import Values, keep_across_reloads, packed, render
 
 
@@ -30,15 +31,19 @@ def build_page(core: Core, jobs: EvalJobs) -> gr.Blocks:
             with gr.Column(scale=1, min_width=340, elem_id="panel"):
                 panel = Panel(core, jobs.backend, presets)
         with main, gr.Tabs() as tabs:
+            demo = TaskTab(core) if core.profile.demo else None  # the page opens on its first tab
             playground = ChatTab(core, panel), CompletionTab(core, panel), ContinuationTab(core, panel)
             evaluation = EvalTab(core, panel, jobs, visitor)
-        Links(core, evaluation, panel, tabs, *playground)
+            task = demo or TaskTab(core)
+        Links(core, evaluation, panel, tabs, task, *playground)
 
         _export_the_open_tab(core, panel, playground)
-        kept = {name: field for part in (panel, evaluation, *playground) for name, field in part.kept_fields.items()}
+        parts = (panel, evaluation, task, *playground)
+        kept = {name: field for part in parts for name, field in part.kept_fields.items()}
         restored = keep_across_reloads(page, kept)
         panel.follow_presets(restored)
         evaluation.draw_after(restored)
+        task.draw_after(restored)
         for tab in playground:
             tab.wire(restored, lambda transcript, values: None)
         add_endpoints(core, jobs)

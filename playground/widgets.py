@@ -75,8 +75,7 @@ def keep_across_reloads(page: gr.Blocks, fields: Mapping[str, Any]) -> Any:
     """The browser tab saves each field as it changes. Returns the trigger for when all are back."""
     for name, field in fields.items():
         field.change(None, field, js=f"value => handlerLab.keep({packed(name)}, value)", api_visibility="private")
-    names = {field.elem_id or f"component-{field._id}": name for name, field in fields.items()}
-    restore, is_restored = f"(...values) => [...handlerLab.restore({packed(names)}, values), 'true']", stored(False)
+    restore, is_restored = f"(...values) => [...handlerLab.restore({packed([*fields])}, values), 'true']", stored(False)
     page.load(None, [*fields.values()], [*fields.values(), is_restored], js=restore, api_visibility="private")
     return is_restored.change
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from evals.analysis import analyze
 from evals.export.contents import ExportSpec, GgufOptions
+from evals.export.demo import demo_profile
 from evals.export.folders import write_endpoint, write_space
 from evals.export.generation_config import write_generation_config
 from evals.export.gguf import is_installed, write_gguf
@@ -20,7 +21,7 @@ from evals.types.notes import Note
 from handler_core.errors import RequestError
 from handler_core.wording import Hint
 
-__all__ = ["GGUF_TARGETS", "TARGETS", "ExportSpec", "GgufOptions", "choose", "export", "is_installed"]
+__all__ = ["GGUF_TARGETS", "TARGETS", "ExportSpec", "GgufOptions", "choose", "demo_profile", "export", "is_installed"]
 
 # Each writes into a folder, and returns what its reader should know.
 TARGETS: dict[str, Callable[[ExportSpec, Path], list[Note]]] = {

@@ -163,6 +163,7 @@ class ExportSpec:
             | ({"default_system": self.system} if self.system and self.recipe.system is None else {}),
             "parameters": parameters,
         }
+        profile.pop("demo", None)  # it tells the score of the app that the run was made in
         if self.abstain_below is not None:
             profile["abstain_below"] = self.abstain_below
         if not all(isinstance(self.inputs_of(case), str) for case in self.cases):

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,9 @@ from packaging.requirements import Requirement
 
 from evals.export.card import TEMPLATES, write_file
 from evals.export.contents import ExportSpec
+from evals.export.demo import demo_profile
+from evals.export.examples import example_input, example_reply
 from evals.export.weights import folder_of, full_model
-from evals.scorers.structure import json_or_none
 from evals.types.notes import Note
 from handler_core.prompts.fields import fields_in
 from handler_core.wording import Hint
@@ -37,7 +37,8 @@ def write_endpoint(spec: ExportSpec, folder: Path) -> list[Note]:
     _copy_code(folder, "handler_core")
     requirements = (TEMPLATES / "endpoint-requirements.txt").read_text(encoding="utf-8").splitlines()
     _write_requirements(folder, requirements + [name for name in spec.model.libraries if name != "torchao"])
-    notes = _write_settings(spec, folder, {"handler.py": "handler.py.jinja", "README.md": "endpoint.md.jinja"})
+    files = {"handler.py": "handler.py.jinja", "README.md": "endpoint.md.jinja"}
+    notes = _write_settings(spec, folder, spec.profile, files)
     known_types = (TEMPLATES / "container-model-types.txt").read_text(encoding="utf-8").partition("\n")[2].split()
     if spec.model.model_type not in ("", *known_types) and not spec.chosen.origin.trust_remote_code:
         lack = f"The stock container's transformers 4.51.3 lacks the architecture {spec.model.model_type}"
@@ -58,9 +59,8 @@ def write_space(spec: ExportSpec, folder: Path) -> list[Note]:
     _copy_code(folder, "handler_core", "evals", "playground")
     shutil.copy(_ROOT / "app.py", folder)
     _write_requirements(folder, _own_requirements() + spec.model.libraries)
-    notes = _write_settings(
-        spec, folder, {"space.py": "space.py.jinja", "README.md": "space.md.jinja", "Dockerfile": "Dockerfile.jinja"}
-    )
+    files = {"space.py": "space.py.jinja", "README.md": "space.md.jinja", "Dockerfile": "Dockerfile.jinja"}
+    notes = _write_settings(spec, folder, demo_profile(spec), files)
     if spec.hub_revision is None:
         variable = "HANDLER_BASE" if spec.is_the_adapter else "HF_MODEL_ID"
         notes.append(
@@ -102,9 +102,9 @@ def _gradio_version() -> str:
     return next(f"{bound.version}.0" for bound in gradio.specifier if bound.operator == ">=")
 
 
-def _write_settings(spec: ExportSpec, folder: Path, files: dict[str, str]) -> list[Note]:
+def _write_settings(spec: ExportSpec, folder: Path, profile: dict[str, Any], files: dict[str, str]) -> list[Note]:
     model, notes = spec.model, _request_notes(spec)
-    (folder / "profile.json").write_text(json.dumps(spec.profile, indent=2) + "\n", encoding="utf-8")
+    (folder / "profile.json").write_text(json.dumps(profile, indent=2) + "\n", encoding="utf-8")
     full = full_model(spec)
     local = folder_of(spec, full)
     values = {
@@ -117,8 +117,9 @@ def _write_settings(spec: ExportSpec, folder: Path, files: dict[str, str]) -> li
         "tuned": _shipped(spec, model.model, folder / "tuned", notes) if spec.is_the_adapter else None,
         "adapter": spec.adapter
         and {"name": spec.adapter[0], "source": _shipped(spec, spec.adapter[1], folder / "adapter", notes)},
-        "request": json.dumps({"inputs": _example_input(spec)}, ensure_ascii=False),
-        "reply": json.dumps(_example_reply(spec), ensure_ascii=False),
+        "inputs": example_input(spec),
+        "request": json.dumps({"inputs": example_input(spec)}, ensure_ascii=False),
+        "reply": json.dumps(example_reply(spec), ensure_ascii=False),
         "abstain_below": spec.abstain_below,
         "parts": spec.prompt_parts,
         "fields": fields_in(spec.recipe.template or ""),
@@ -179,28 +180,3 @@ def _request_notes(spec: ExportSpec) -> list[Note]:
             Note("Some rows have a system prompt, earlier turns, a prefill or tools: send those as a conversation.")
         )
     return notes
-
-
-def _example_input(spec: ExportSpec) -> Any:
-    """Make an example input in the shape of the first row's, without its text."""
-    if not spec.recipe.template:
-        return "Your text"
-    inputs = spec.inputs_of(spec.cases[0]) if spec.cases else dict.fromkeys(fields_in(spec.recipe.template), "")
-    return _placeholders(inputs, fields_in(spec.recipe.template)[0])
-
-
-def _example_reply(spec: ExportSpec) -> Any:
-    """Make a reply in the shape that the handler gives, with a record's fields and none of its values."""
-    record = json_or_none(next((reference for case in spec.cases for reference in case.references), ""))
-    text = json.dumps(dict.fromkeys(record, "…"), ensure_ascii=False) if isinstance(record, dict) else "The reply"
-    remarks = {} if spec.abstain_below is None else {"confidence": 0.98, "abstain": False}
-    return [{"generated_text": text} | remarks]
-
-
-def _placeholders(value: Any, name: str) -> Any:
-    if isinstance(value, str) and value.startswith(("[", "{")):  # a spreadsheet's cell, which a template may index
-        with suppress(ValueError):
-            value = json.loads(value)
-    if isinstance(value, dict):
-        return {key: inner if key == "role" else _placeholders(inner, key) for key, inner in value.items()}
-    return [_placeholders(entry, name) for entry in value] if isinstance(value, list) else f"Your {name}"

@@ -1,8 +1,8 @@
-// Runs once for the page: keeps its fields across a reload, and says when the server cannot be reached.
+// Runs once for the page: keeps its fields across a reload.
 window.handlerLab = (() => {
   const PREFIX = "handler-lab:";
   const TABS = "open tabs";
-  let names; // of the kept fields, by element id; unset until they are restored
+  let isRestored = false; // until then, a field's value is only its default
 
   // Each browser tab has its own. A new one starts from the last Eval form and run.
   const outlivesThePage = (name) => name.startsWith("Eval ");
@@ -12,7 +12,7 @@ window.handlerLab = (() => {
   }
 
   function keep(name, value) {
-    if (!names) return;
+    if (!isRestored) return;
     try {
       sessionStorage.setItem(PREFIX + name, JSON.stringify(value));
       if (outlivesThePage(name)) localStorage.setItem(PREFIX + name, JSON.stringify(value));
@@ -30,8 +30,8 @@ window.handlerLab = (() => {
     setTimeout(reopen, 40, [id, ...inner], tries - 1);
   }
 
-  function restore(namesById, values) {
-    names = namesById;
+  function restore(names, values) {
+    isRestored = true;
     const address = new URL(location);
     const run = address.searchParams.get("run");
     if (run) {
@@ -40,14 +40,9 @@ window.handlerLab = (() => {
       history.replaceState(null, "", address);
     }
     reopen(run ? ["Eval", "results"] : saved(TABS) ?? []);
-    return Object.values(names).map((name, at) => saved(name) ?? values[at]);
+    return names.map((name, at) => saved(name) ?? values[at]);
   }
 
-  // Gradio sends no more events once it has lost a stream, but people go on typing.
-  addEventListener("input", ({ target }) => {
-    const name = target.matches("textarea[data-testid=textbox]") && names?.[target.closest(".block")?.id];
-    if (name) keep(name, target.value);
-  });
   // The second click of two would send again. The server checks too, but can be late.
   addEventListener("click", (event) => event.detail > 1 && event.target.matches("button.primary") && event.stopPropagation(), true);
   addEventListener("pagehide", () => {
@@ -62,21 +57,5 @@ window.handlerLab = (() => {
     document.body.append(banner);
   }
 
-  // Left alone, Gradio reloads the page after one failed request, and shows nothing when the login has ended.
-  const send = window.fetch;
-  window.fetch = async (url, options) => {
-    if (!/\/gradio_api\/(queue\/join|upload)\b/.test(url)) return send(url, options);
-    try {
-      const response = await send(url, options);
-      if (response.status === 401) say("Your login has ended. Your text is kept.", "Log in again");
-      else if (response.ok) say("");
-      else say((await response.clone().json().catch(() => ({}))).error ?? "The server refused that. Try again.");
-      return response;
-    } catch {
-      say("The server cannot be reached. Your text is kept: try again.");
-      return Response.json({}, { status: 502 });
-    }
-  };
-
-  return { keep, saved, restore };
+  return { keep, saved, restore, say };
 })();

@@ -8,10 +8,12 @@ let lastTop = 0;
 let lastOpened;
 let lastOnce = -Infinity;
 let pressed;
-let beingSaved;
+let beingSaved = [];
 
 // An edit that was neither saved nor cancelled comes back when its turn is edited again.
-const draftName = (box) => `edit of ${box.defaultValue}`;
+const draftName = (box) => `${box.dataset.draft} of ${box.defaultValue}`;
+const drafts = (within) => [...(within?.querySelectorAll("[data-draft]") ?? [])];
+const announce = (box) => box.dispatchEvent(new Event("draft", { bubbles: true }));
 
 function copy(code) {
   getSelection().selectAllChildren(code); // without HTTPS there is no clipboard, but Ctrl+C still works
@@ -21,10 +23,12 @@ function copy(code) {
 function act(event) {
   const target = event.target.closest("[data-action]");
   if (!target) return;
-  const box = target.closest(".editor, .typed-answer")?.querySelector("textarea, input");
-  const data = { ...target.dataset, text: box?.value };
-  if (data.action === "save") beingSaved = draftName(box); // it is kept until the server has it
-  else if (target.closest(".editor")) handlerLab.keep(draftName(box), null);
+  const form = target.closest(".editor, .tool-results, .typed-answer");
+  const box = form?.querySelector("textarea, input");
+  const data = { ...target.dataset, text: box?.value, texts: drafts(form).map((each) => each.value) };
+  const names = drafts(form).map(draftName);
+  if (["save", "results"].includes(data.action)) beingSaved = names; // they are kept until the server has them
+  else for (const name of names) handlerLab.keep(name, null);
   if (target.closest(".typed-answer")) box.blur(); // or the next keys would add to this answer
   if (data.action === "copy") return copy(target.closest("section").querySelector("pre"));
   if ("once" in data) { // the second click of two would land on what the first has brought
@@ -47,7 +51,11 @@ element.addEventListener("pointerup", ({ target }) => {
   const button = target.closest("button");
   if (pressed && !pressed.isConnected && button?.outerHTML === pressed.outerHTML) button.click();
 });
-element.addEventListener("input", ({ target }) => target.matches(".editor textarea") && handlerLab.keep(draftName(target), target.value));
+element.addEventListener("input", ({ target }) => {
+  if (!target.dataset.draft) return;
+  handlerLab.keep(draftName(target), target.value);
+  announce(target);
+});
 element.addEventListener("keydown", (event) => {
   if (event.key === "Enter" && event.target.matches("[data-action]:not(button)")) act(event);
   if (event.key === "Enter" && !event.isComposing) event.target.closest(".typed-answer")?.querySelector("button:not(:focus)")?.click();
@@ -62,8 +70,11 @@ turns()?.addEventListener("scroll", ({ currentTarget: box }) => {
 function afterDrawing() {
   for (const fold of element.querySelectorAll("details")) fold.open = toggled.get(fold.dataset.fold) ?? fold.open;
   for (const control of element.querySelectorAll("[data-value]:not(input:focus)")) control.value = control.dataset.value;
-  for (const box of element.querySelectorAll(".editor textarea")) box.value = handlerLab.saved(draftName(box)) ?? box.value;
-  if (beingSaved && !element.querySelector(".editor")) beingSaved = handlerLab.keep(beingSaved, null);
+  for (const box of drafts(element)) {
+    box.value = handlerLab.saved(draftName(box)) ?? box.defaultValue;
+    announce(box);
+  }
+  if (!drafts(element).length) for (const name of beingSaved.splice(0)) handlerLab.keep(name, null);
   const opened = element.querySelector(".alternatives, .editor, .case");
   if (opened && opened.textContent !== lastOpened) opened.scrollIntoView({ block: "nearest" });
   if (following && turns() && !turns().querySelector(".alternatives, .editor")) turns().scrollTop = turns().scrollHeight;

@@ -21,8 +21,7 @@ _KINDS = {"report.html": "html", "results.csv": "csv", "results.jsonl": "jsonl"}
 
 
 def export(run: StoredRun, selection: Selection, settings: Settings) -> tuple[Path, str]:
-    accuracy = float(selection.accuracy) if selection.abstains else None
-    spec, notes = choose(run, selection.target, selection.chosen, selection.score, accuracy)
+    spec, notes = choose(run, selection.target, selection.chosen, selection.score, selection.wanted_accuracy)
     file, said = exported(spec, selection.target, settings)
     return file, "\n".join(
         [f"Exported the set {spec.chosen.name}.", said, *(note.worded(as_control) for note in notes)]

@@ -6,7 +6,7 @@ from typing import Any
 
 import gradio as gr
 
-from evals.export import ExportSpec
+from evals.export import ExportSpec, choose, demo_profile
 from evals.runs.stored import StoredRun
 from evals.runs.tasks import parameters_of
 from evals.types import RunSet
@@ -21,6 +21,7 @@ from playground.tabs.base import GenerationTab
 from playground.tabs.chat import ChatTab
 from playground.tabs.completion import CompletionTab
 from playground.tabs.continuation import ContinuationTab
+from playground.task.tab import TaskTab
 from playground.widgets import Values, notice, on, packed
 
 
@@ -31,25 +32,20 @@ class Links:
         evaluation: EvalTab,
         panel: Panel,
         tabs: gr.Tabs,
+        task: TaskTab,
         chat: ChatTab,
         completion: CompletionTab,
         continuation: ContinuationTab,
     ) -> None:
-        self._core, self._panel, self._tabs = core, panel, tabs
+        self._core, self._panel, self._tabs, self._task = core, panel, tabs, task
         self._data, self._results = evaluation.form.data, evaluation.results
         self._chat, self._completion, self._continuation = playground = chat, completion, continuation
         for tab in playground:
             added = self._data.added
             on(tab.to_eval.click, partial(self._add_exchange, tab), [*tab.inputs, added], [added, *tab.outputs])
-        inputs = [*self._results.inputs, *(component for tab in playground for component in tab.inputs)]
-        outputs = [
-            tabs,
-            panel.open_tab,
-            self._results.section_message,
-            panel.presets.stored,
-            *panel.components,
-            chat.setup_fold,
-        ]
+        inputs = [*self._results.inputs, *task.inputs, *(component for tab in playground for component in tab.inputs)]
+        outputs = [tabs, panel.open_tab, self._results.section_message, panel.presets.stored, *panel.components]
+        outputs += task.outputs
         outputs += [component for tab in playground for component in tab.outputs]
         on([self._results.sections.apply, self._results.section.apply], self._clicked, inputs, outputs)
 
@@ -69,8 +65,9 @@ class Links:
             if click._data.get("action") == "output":
                 return self._open_output(values, click._data)
             run, chosen = self._results.chosen(values)
-            spec = ExportSpec.of(run, chosen.name)
-            return self._save_preset(run, spec) if click._data.get("action") == "preset" else self._use(spec, values)
+            if click._data.get("action") == "preset":
+                return self._save_preset(run, ExportSpec.of(run, chosen.name))
+            return self._use(run, chosen, values)
         except HandlerError as error:
             gr.Warning(html.escape(str(error)))  # the button may be far from the view's own message
             return {self._results.section_message: notice(error)}
@@ -83,26 +80,22 @@ class Links:
         saved = self._panel.presets.save(name, self._panel.as_preset(spec.parameters))
         return saved | {self._results.section_message: notice(said, "info")}
 
-    def _use(self, spec: ExportSpec, values: Values) -> Values:
-        """As its export would answer."""
-        shown = self._parameters(spec.chosen, spec.parameters)
-        if spec.mode == "raw":
-            return (
-                shown
-                | self._completion.apply(self._completion.with_recipe(spec.recipe), values)
-                | self._select(self._completion)
-            )
-        tools = spec.cases[0].tools if all(case.tools == spec.cases[0].tools for case in spec.cases) else []
-        result = self._chat.with_recipe(spec.recipe.model_copy(update={"system": spec.system}), tools)
-        fold = {self._chat.setup_fold: gr.Accordion(open=bool(spec.prompt_parts or tools))}
-        return shown | self._chat.apply(result, values) | self._select(self._chat) | fold
+    def _use(self, run: StoredRun, chosen: RunSet, values: Values) -> Values:
+        """Open the Task tab as a Space that is exported from this set would."""
+        _, selection = self._results.shown(values)
+        spec, _ = choose(run, "space", chosen.name, selection.score, selection.wanted_accuracy)
+        notes = [f"This is the set {chosen.name} of the run {run.name}.", *self._on_other_weights(chosen)]
+        return self._task.loaded(demo_profile(spec, notes), values) | {self._tabs: gr.Tabs(selected=TaskTab.title)}
 
     def _open_output(self, values: Values, click: Any) -> Values:
         """The next reply repeats the output. Later ones get fresh seeds."""
         run, _ = self._results.shown(values)
         output = clicked_output(run, click)
         case, chosen = run.cases[output.case_id], run.set_named(output.set)
-        shown = self._parameters(chosen, chosen.info.defaults if chosen.info else {}, parameters_of(case, chosen))
+        for warning in self._on_other_weights(chosen):
+            gr.Warning(html.escape(warning))
+        defaults = chosen.info.defaults if chosen.info else {}
+        shown = self._panel.show(defaults, parameters_of(case, chosen), {"seed": None})
         prompt = case.to_send(chosen.recipe)
         tab: GenerationTab = self._completion
         if not isinstance(prompt, str):  # in Continuation, a constraint would cover the prefill too
@@ -110,12 +103,12 @@ class Links:
             tab = self._continuation if prompt.prefill and not is_constrained else self._chat
         loaded = tab.apply(tab.loaded(prompt), values)
         tab.transcript(values).next_seed = output.seed
-        return shown | loaded | self._select(tab)
+        return shown | loaded | {self._tabs: gr.Tabs(selected=tab.title), self._panel.open_tab: packed(tab.title)}
 
-    def _parameters(self, chosen: RunSet, *layers: dict[str, Any]) -> Values:
-        if chosen.info and chosen.info.model != self._core.info.model:
-            gr.Warning(html.escape(f"{chosen.name} ran on {chosen.info.model}. Here {self._core.info.model} answers."))
-        return self._panel.show(*layers, {"seed": None})
-
-    def _select(self, tab: GenerationTab) -> Values:
-        return {self._tabs: gr.Tabs(selected=tab.title), self._panel.open_tab: packed(tab.title)}
+    def _on_other_weights(self, chosen: RunSet) -> list[str]:
+        ran, loaded = chosen.info or self._core.info, self._core.info
+        if ran.model != loaded.model:
+            return [f"{chosen.name} ran on {ran.model}. Here {loaded.model} answers."]
+        adapter = chosen.adapter if chosen.info else ""
+        weights = {(info.revision, info.precision, info.adapters.get(adapter)) for info in (ran, loaded)}
+        return [f"{chosen.name} ran on other weights of this model than are loaded."] if len(weights) > 1 else []

@@ -55,6 +55,11 @@ class Selection(BaseModel):
         """Empty for the recommended one."""
         return (self.reviewed if self.section == "review" else "") or self.chosen
 
+    @property
+    def wanted_accuracy(self) -> float | None:
+        """Return the accuracy that an export keeps by marking its unsure answers, if it does."""
+        return float(self.accuracy) if self.abstains else None
+
     def case_ids(self, run: StoredRun) -> list[str]:
         """Those that pass the filters."""
         part = run.slices(self.by).get(self.slice) if self.by and self.slice else None

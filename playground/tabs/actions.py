@@ -32,12 +32,6 @@ def clear(transcript: Transcript, values: Values) -> ActionResult:
     return ActionResult(())
 
 
-def go_on(transcript: Transcript, values: Values) -> ActionResult:
-    if not transcript.turns or transcript.turns[-1].role in ("user", "system", "tool"):
-        raise RequestError("There is no reply to go on with yet.")
-    return ActionResult(transcript.turns, generates=True)
-
-
 def with_turn(turns: tuple[Turn, ...], at: int, turn: Turn) -> tuple[Turn, ...]:
     return (*turns[:at], turn, *turns[at + 1 :])
 
@@ -55,22 +49,18 @@ def on_turn(
             transcript.picked = picked if has_alternatives and picked != transcript.picked else None
         case "edit" | "cancel":
             transcript.editing = at if click["action"] == "edit" else None
-        case "result":
-            transcript.change((*turns, Turn("tool")))
-            transcript.editing = len(turns)
         case "delete":
             return ActionResult((*turns[:at], *turns[at + 1 :]))
         case "seed":
             return ActionResult(updates={controls["seed"].component: str(turn.steps[-1].reply.seed)})
         case "keep":
-            steps = (*turn.steps[:-1], turn.variants[int(click["variant"])])
-            return ActionResult(with_turn(turns, at, replace(turn, steps=steps, variants=())))
+            if at != len(turns) - 1:
+                raise RequestError("Later turns rest on the first of these replies. Undo them to keep another.")
+            return ActionResult(with_turn(turns, at, turn.with_variant(turn.variants[int(click["variant"])])))
         case "heal":
             again = (*turns[:at], replace(turn, steps=turn.steps[:-1], variants=()))
             overrides = {"token_healing": True, "max_new_tokens": turn.steps[-1].parameters["max_new_tokens"]}
             return ActionResult(again, {controls["token_healing"].component: True}, True, overrides)
-        case "more":
-            return ActionResult(turns[: at + 1], generates=True)
         case "branch":
             step, id = int(click["step"]), int(click["id"])
             cut = turn.steps[step].cut_at(int(click["token"]), id, vocabulary)

@@ -1,8 +1,6 @@
 """What the Chat, Completion and Continuation tabs share: the transcript, how an action is carried out, and Undo."""
 
-import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -19,24 +17,17 @@ from handler_core.turns.reasoning import split_reasoning
 from handler_core.turns.tool_calls import as_one_text
 from playground.panel.panel import Panel
 from playground.tabs.actions import Action, ActionResult, on_turn, with_turn
+from playground.tabs.presses import LastPress
 from playground.transcript.display import history_html, last_turn_html, prompt_view_html
 from playground.transcript.generation import generate_turn, prompt_of
-from playground.transcript.parts import as_history
+from playground.transcript.parts import as_history, with_edit
 from playground.transcript.recovery import recover, snapshot
 from playground.transcript.snippets import snippets
+from playground.transcript.tool_results import Round
 from playground.transcript.turns import Replaced, Setup, Transcript, Turn
 from playground.widgets import Values, notice, on, packed, render, stored, unpacked, view
 
-_DOUBLE_CLICK_SECONDS = 0.6
 _OPEN_EDIT = "Save or cancel your edit first."
-
-
-@dataclass
-class _Press:
-    """The last press of a tab's main button."""
-
-    time: float = 0
-    inputs: list[Any] | None = None
 
 
 class GenerationTab:
@@ -49,7 +40,7 @@ class GenerationTab:
         self.fields: dict[str, Any] = {}  # the tab's own inputs
         self._actions: list[tuple[Any, Action]] = []
         with gr.Tab(self.title, id=self.title, elem_id=self.title.lower(), render_children=True) as self.tab:
-            self._state, self._press, self._snapshot = gr.State(Transcript()), gr.State(_Press()), stored({})
+            self._state, self._press, self._snapshot = gr.State(Transcript()), gr.State(LastPress()), stored({})
             if core.profile.has_recipe:
                 view(
                     notice(
@@ -61,7 +52,7 @@ class GenerationTab:
                 self._prompt_view = view(prompt_view_html(core, None))
             with gr.Accordion("This request as code", open=False):
                 self._code = view(render("snippets.html", snippets={}))
-        views = [self._history, self._last_turn, self._error, self._prompt_view, self._code]
+        views = [self._history, self._last_turn, self._aside, self._error, self._prompt_view, self._code]
         self.outputs = [*views, self._snapshot, *self.fields.values()]
         for triggers, action in self._actions:
             self.wire(triggers, action)
@@ -74,10 +65,14 @@ class GenerationTab:
     def setup(self, values: Values) -> Setup:
         return Setup()
 
-    def edited(self, transcript: Transcript, at: int, text: str) -> ActionResult:
-        turn = as_history(self.core, transcript.turns[at], with_reasoning=True)
-        edited = replace(turn, typed=text, steps=(), variants=())
-        return ActionResult(with_turn(transcript.turns, at, edited))
+    def changed(self, turns: tuple[Turn, ...], at: int, values: Values) -> ActionResult:
+        """Return what follows once the visitor has written the turn `at` of these."""
+        return ActionResult(turns)
+
+    def go_on(self, transcript: Transcript, values: Values) -> ActionResult | None:
+        if not transcript.turns or transcript.turns[-1].role in ("user", "system", "tool"):
+            raise RequestError("There is no reply to go on with yet.")
+        return ActionResult(transcript.turns, generates=True)
 
     def loaded(self, prompt: str | Chat) -> ActionResult:
         """What puts a prompt into the tab, ready to send."""
@@ -89,7 +84,7 @@ class GenerationTab:
 
     @property
     def inputs(self) -> list[Any]:
-        return [self._state, self._snapshot, *self.fields.values()]
+        return [self._state, self._press, self._snapshot, *self.fields.values()]
 
     @property
     def kept_fields(self) -> dict[str, Any]:
@@ -99,7 +94,7 @@ class GenerationTab:
         with gr.Column(elem_classes="turns"):
             self._history = view()
             self._last_turn = view(last_turn_html(self.core, Transcript(), self.hint, formatted=False))
-        self._error = view()
+        self._aside, self._error = view(), view()
 
     def button(
         self, label: str, action: Action, *, primary: bool = False, also_on: Any = None, small: bool = False
@@ -148,24 +143,23 @@ class GenerationTab:
 
     def apply(self, result: ActionResult, values: Values) -> Values:
         """An action that generates nothing."""
-        transcript, replaced = self.transcript(values), self._replaced(result, values)
-        if result.turns is not None or replaced:
-            transcript.change(transcript.turns if result.turns is None else result.turns, replaced)
+        transcript = self.transcript(values)
+        transcript.change(result.turns, self._replaced(result, values))
         return self.redraw(transcript) | result.updates
 
     def undo(self, transcript: Transcript, values: Values) -> ActionResult:
-        """A box gets back what it held. Whatever has been typed there since stays too."""
-        updates = {}
+        """Give each box back what it held. Whatever else stands there by now is set aside."""
+        texts = {}
         for name, (before, after) in transcript.undo().items():
             now = values[self.fields[name]] or ""
-            typed_since = "" if now in (after, before) else now
-            updates[self.fields[name]] = "\n\n".join(filter(None, [before, typed_since]))
-        values.update(updates)  # so that this is no step of its own
-        return ActionResult(updates=updates)
+            transcript.swap(name, "" if now == after else now, before)
+            texts[self.fields[name]] = before
+        return _unrecorded(texts, values)
 
     def redraw(self, transcript: Transcript) -> Values:
         return self._redraw_last(transcript) | {
             self._history: history_html(self.core, transcript, formatted=self.formatted),
+            self._aside: render("aside.html", aside=transcript.aside),
             self._error: notice(transcript.error) if transcript.error else "",
             self._snapshot: packed(snapshot(self.core, transcript)),
         }
@@ -175,7 +169,7 @@ class GenerationTab:
             async for update in self._perform(action, values, request):
                 yield update
 
-        on(triggers, handle, [*self.inputs, self._press, *self.panel.inputs, *inputs], self.outputs)
+        on(triggers, handle, [*self.inputs, *self.panel.inputs, *inputs], self.outputs)
 
     def _wire_clicks(self) -> None:
         async def handle(values: Values, request: gr.Request, click: gr.EventData) -> AsyncIterator[Values]:
@@ -183,7 +177,7 @@ class GenerationTab:
                 yield update
 
         set_by_clicks = [self.panel.controls[name].component for name in ("seed", "token_healing")]
-        triggers = [self._history.select, self._last_turn.select]
+        triggers = [self._history.select, self._last_turn.select, self._aside.select]
         on(triggers, handle, [*self.inputs, *self.panel.inputs], [*self.outputs, *set_by_clicks])
 
     async def _perform(self, action: Action, values: Values, request: gr.Request) -> AsyncIterator[Values]:
@@ -204,6 +198,7 @@ class GenerationTab:
                 updates = await run_in_threadpool(self.apply, result, values)
         except HandlerError as error:
             transcript.error = str(error)
+            values[self._press].forget()
         url = request.headers.get("origin") or str(request.base_url).rstrip("/")
         drawn = updates or await run_in_threadpool(self.redraw, transcript)
         drawn |= await run_in_threadpool(self._details, transcript, url)
@@ -227,31 +222,44 @@ class GenerationTab:
         }
 
     def once(self, action: Action, transcript: Transcript, values: Values) -> ActionResult | None:
-        """The second click of two brings the same inputs, or the boxes that the first has emptied."""
-        press: _Press = values[self._press]
+        """Carry an action out, unless it is the second click of two."""
         inputs = [values[component] for component in (*self.fields.values(), *self.panel.components)]
-        is_repeat = press.inputs and all(now in (then, "") for then, now in zip(press.inputs, inputs, strict=True))
-        if is_repeat and time.monotonic() - press.time < _DOUBLE_CLICK_SECONDS:
-            return None
-        press.time, press.inputs = time.monotonic(), inputs
-        try:
-            return action(transcript, values)
-        except HandlerError:
-            press.inputs = None
-            raise
+        return None if values[self._press].is_repeat(inputs, values[self._snapshot]) else action(transcript, values)
 
     def _clicked(self, click: Any, transcript: Transcript, values: Values) -> ActionResult | None:
         try:
-            at = int(click["turn"])
-            if click["action"] != "save":
-                return on_turn(transcript, at, click, self.panel.controls, self.core.vocabulary)
-            if not valid_text(click["text"], "the text").strip():
-                raise RequestError("A turn cannot be empty. Type something, or delete the turn.")
-            return self.edited(transcript, at, click["text"])
+            return self._on_click(click, transcript, values)
         except HandlerError:
             raise
         except (LookupError, TypeError, ValueError, StopIteration):
             raise RequestError("That part of the text has changed. Try again.") from None
+
+    def _on_click(self, click: Any, transcript: Transcript, values: Values) -> ActionResult | None:
+        turns = transcript.turns
+        match click["action"]:
+            case "save":
+                at, text = int(click["turn"]), valid_text(click["text"], "the text")
+                if not text.strip():
+                    raise RequestError("A turn cannot be empty. Type something, or delete the turn.")
+                return self.changed(with_turn(turns, at, with_edit(self.core, turns[at], text)), at, values)
+            case "results":
+                if not (waiting := Round.last_of(self.core, turns)).is_open:  # the second click of two
+                    return None
+                return self.changed((*turns[: waiting.start], *waiting.results(click["texts"])), waiting.start, values)
+            case "more":
+                return _keeping_edit(self.go_on, transcript, values)
+            case "put back" | "discard":
+                name, text = click["field"], valid_text(unpacked(click["given"], ""), "the text")
+                is_put_back = click["action"] == "put back"
+                transcript.swap(name, values[self.fields[name]] or "" if is_put_back else "", text)
+                return _unrecorded({self.fields[name]: text} if is_put_back else {}, values)
+        return on_turn(transcript, int(click["turn"]), click, self.panel.controls, self.core.vocabulary)
+
+
+def _unrecorded(updates: Values, values: Values) -> ActionResult:
+    """Change boxes without making a step for Undo of it."""
+    values.update(updates)
+    return ActionResult(updates=updates)
 
 
 def _keeping_edit(action: Action, transcript: Transcript, values: Values) -> ActionResult | None:

@@ -1,15 +1,17 @@
 """The Chat tab."""
 
 from dataclasses import replace
+from itertools import takewhile
 
 import gradio as gr
 
 from handler_core.errors import RequestError
 from handler_core.prompts import Chat
 from handler_core.prompts.fields import fields_in, fill
-from handler_core.prompts.recipe import Input, Recipe, fields_of_message, render
+from handler_core.prompts.recipe import fields_of_message
 from playground.tabs.actions import ActionResult, clear, stop
-from playground.tabs.conversation import ConversationTab
+from playground.tabs.conversation import SETUP_BOX, ConversationTab
+from playground.transcript.tool_results import Round
 from playground.transcript.turns import Setup, Transcript, Turn
 from playground.widgets import Values
 
@@ -46,11 +48,10 @@ class ChatTab(ConversationTab):
 
     def add_setup(self) -> None:
         super().add_setup()
-        with gr.Row():
-            self.fields["template"] = gr.Textbox(
-                label="Template for each message", placeholder="Question: {text}", lines=2, scale=2
-            )
-            self.fields["prefill"] = gr.Textbox(label="Start of every reply", lines=2)
+        self.fields["template"] = gr.Textbox(
+            label="Template for each message", placeholder="Question: {text}", **SETUP_BOX
+        )
+        self.fields["prefill"] = gr.Textbox(label="Start of every reply", **SETUP_BOX)
 
     def setup(self, values: Values) -> Setup:
         return replace(super().setup(values), prefill=values[self.fields["prefill"]] or "")
@@ -61,20 +62,14 @@ class ChatTab(ConversationTab):
         result.updates |= {self.fields["template"]: "", self.fields["prefill"]: prompt.prefill}
         return result
 
-    def with_recipe(self, recipe: Recipe, tools: list[object]) -> ActionResult:
-        """Its examples become the first turns."""
-        empty = Input(Chat([{"role": "user", "content": ""}], tools=tools))
-        result = self.loaded(render(empty, recipe.model_copy(update={"template": None})))
-        del result.updates[self.message]
-        result.updates |= {self.fields["template"]: recipe.template or "", self.fields["prefill"]: recipe.prefill or ""}
-        return result
-
-    def edited(self, transcript: Transcript, at: int, text: str) -> ActionResult:
-        result = super().edited(transcript, at, text)
-        if result.turns and transcript.turns[at].role in ("user", "tool"):
-            start = next((turn.typed for turn in transcript.turns[at + 1 :][:1] if turn.steps), "")
-            return ActionResult((*result.turns[: at + 1], Turn("assistant", start)), generates=True)
-        return result
+    def changed(self, turns: tuple[Turn, ...], at: int, values: Values) -> ActionResult:
+        """Answer a new message or tool result at once. The results of the other calls stay."""
+        if turns[at].role not in ("user", "tool"):
+            return ActionResult(turns)
+        turns = (*turns[: at + 1], *takewhile(lambda turn: turn.role == "tool", turns[at + 1 :]))
+        if Round.last_of(self.core, turns).is_open:
+            return ActionResult(turns)
+        return ActionResult((*turns, self._new_reply(values)), generates=True)
 
     def _send(self, transcript: Transcript, values: Values) -> ActionResult:
         if transcript.stream:

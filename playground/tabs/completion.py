@@ -1,14 +1,17 @@
 """The Completion tab: raw text in, raw text out."""
 
+from typing import Any
+
 import gradio as gr
 
 from handler_core.prompts import Chat
 from handler_core.prompts.fields import fields_in
-from handler_core.prompts.recipe import Input, Recipe, render
-from playground.tabs.actions import ActionResult, go_on, stop
+from handler_core.prompts.recipe import Recipe
+from handler_core.turns.messages import valid_text
+from playground.tabs.actions import ActionResult, stop
 from playground.tabs.base import GenerationTab
 from playground.transcript.turns import RAW, Transcript, Turn
-from playground.widgets import Values
+from playground.widgets import Values, stored, unpacked
 
 _EXAMPLES = {
     "Prose": "The lighthouse had been dark for a week when",
@@ -34,19 +37,19 @@ class CompletionTab(GenerationTab):
         with gr.Row(elem_classes="buttons"):
             self.button("Complete", self._complete, primary=True, also_on=self._prompt.submit)
             self.button("Stop", stop)
-            self.button("Go on", go_on)
+            self.button("Go on", self.go_on)
             self.button("Undo", self.undo)
             self.button("Use as prompt", self._use_as_prompt)
         self.add_transcript()
+        self._draft = stored("", "draft.js")
         self.add_footer({label: {self._prompt: text} for label, text in _EXAMPLES.items()})
+
+    @property
+    def inputs(self) -> list[Any]:
+        return [*super().inputs, self._draft]
 
     def loaded(self, prompt: str | Chat) -> ActionResult:
         return ActionResult((), {self._prompt: prompt, self._suffix: ""})
-
-    def with_recipe(self, recipe: Recipe) -> ActionResult:
-        """The template's fields stay in the prompt, to be typed over."""
-        given = Input(Chat([{"role": "user", "content": recipe.template or "{prompt}"}]), "raw")
-        return self.loaded(render(given, recipe.model_copy(update={"template": None})))
 
     def recipe(self, values: Values) -> Recipe:
         """A prompt with a {field} in it is a template."""
@@ -57,4 +60,9 @@ class CompletionTab(GenerationTab):
         return ActionResult((Turn(RAW, values[self._prompt] or "", suffix=values[self._suffix] or ""),), generates=True)
 
     def _use_as_prompt(self, transcript: Transcript, values: Values) -> ActionResult:
-        return ActionResult(updates={self._prompt: transcript.turns[0].text} if transcript.turns else {})
+        if not transcript.turns:
+            return ActionResult()
+        text = transcript.turns[0].text
+        if transcript.editing is not None:
+            text, transcript.editing = valid_text(unpacked(values[self._draft], ""), "the text") or text, None
+        return ActionResult(updates={self._prompt: text})

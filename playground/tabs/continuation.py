@@ -6,7 +6,7 @@ import gradio as gr
 
 from handler_core.errors import RequestError
 from handler_core.prompts import Chat
-from playground.tabs.actions import ActionResult, clear, go_on, stop
+from playground.tabs.actions import ActionResult, clear, stop
 from playground.tabs.conversation import ConversationTab
 from playground.transcript.parts import as_typed
 from playground.transcript.turns import Transcript, Turn
@@ -42,7 +42,7 @@ class ContinuationTab(ConversationTab):
         with gr.Row(elem_classes="buttons"):
             self.button("Continue", self._start, primary=True)
             self.button("Stop", stop)
-            self.button("Continue again", go_on)
+            self.button("Continue again", self.go_on)
             self.button("Step", self._step)
             self.button("Undo", self.undo)
             self.button("Clear", clear)
@@ -53,6 +53,12 @@ class ContinuationTab(ConversationTab):
         result = super().loaded(prompt)
         result.updates[self._prefill] = prompt.prefill
         return result
+
+    def go_on(self, transcript: Transcript, values: Values) -> ActionResult | None:
+        """Go on with the last reply, after the start that waits in its box unless that belongs to a new message."""
+        result = super().go_on(transcript, values)
+        is_waiting = values[self._prefill] and not (values[self.message] or "").strip()
+        return self.once(self._start, transcript, values) if is_waiting else result
 
     def _start(self, transcript: Transcript, values: Values) -> ActionResult:
         message, prefill, turns = values[self.message] or "", values[self._prefill] or "", transcript.turns
@@ -66,6 +72,6 @@ class ContinuationTab(ConversationTab):
     def _step(self, transcript: Transcript, values: Values) -> ActionResult | None:
         if (tokens := values[self._step_tokens] or 1) < 1:
             raise RequestError("should be at least 1", "Tokens per step")
-        starts_exchange = (values[self.message] or "").strip()  # later steps may follow each other fast
-        result = self.once(self._start, transcript, values) if starts_exchange else self._start(transcript, values)
+        takes_text = (values[self.message] or "").strip() or values[self._prefill]  # other steps may follow fast
+        result = self.once(self._start, transcript, values) if takes_text else self._start(transcript, values)
         return result and replace(result, overrides={"max_new_tokens": tokens})

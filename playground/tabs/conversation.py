@@ -23,6 +23,8 @@ from playground.transcript.parts import as_history
 from playground.transcript.turns import Setup, Transcript, Turn, turns_of
 from playground.widgets import Values, new_download, notice, on_download, view
 
+SETUP_BOX = {"lines": 3, "max_lines": 3, "min_width": 190}  # they fit one row, and leave the turns their room
+
 
 class ConversationTab(GenerationTab):
     message: gr.Textbox
@@ -35,19 +37,14 @@ class ConversationTab(GenerationTab):
     def add_transcript(self) -> None:
         if not self.core.encoder().has_template:
             view(notice(NO_TEMPLATE, "warning"))
-        with gr.Accordion(self.setup_title, open=False, elem_classes="setup") as self.setup_fold:
+        with gr.Accordion(self.setup_title, open=False, elem_classes="setup"), gr.Row():
             self.add_setup()
         super().add_transcript()
 
     def add_setup(self) -> None:
         start = self.core.profile.system_prompt or ""
-        with gr.Row():
-            self.fields["system"] = gr.Textbox(
-                start, label="System prompt", lines=2, placeholder="The template's own", scale=2
-            )
-            self.fields["tools"] = gr.Textbox(
-                label="Tools", lines=2, max_lines=8, placeholder="A JSON list of definitions"
-            )
+        self.fields["system"] = gr.Textbox(start, label="System prompt", placeholder="The template's own", **SETUP_BOX)
+        self.fields["tools"] = gr.Textbox(label="Tools", placeholder="A JSON list of definitions", **SETUP_BOX)
 
     def add_transfer_buttons(self) -> None:
         super().add_transfer_buttons()

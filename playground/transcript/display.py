@@ -12,7 +12,8 @@ from handler_core.core import Core
 from handler_core.engine.types import Alternative, Token
 from handler_core.prompts import NO_TEMPLATE
 from playground.transcript.markdown import markdown_html
-from playground.transcript.parts import as_history, parts_of
+from playground.transcript.parts import editable_text, parts_of
+from playground.transcript.tool_results import Round
 from playground.transcript.turns import Step, Transcript, Turn
 from playground.widgets import render
 
@@ -42,7 +43,8 @@ def _turns_html(core: Core, transcript: Transcript, places: range, hint: str, fo
         percent=percent,
         pieces=pieces,
         parts_of=lambda turn: parts_of(core, turn),
-        as_history=lambda turn: as_history(core, turn),
+        editable_text=lambda turn: editable_text(core, turn),
+        last_round=lambda: Round.last_of(core, transcript.turns),
         markdown_html=markdown_html,
         as_json=lambda value: json.dumps(value, indent=2, ensure_ascii=False),
         split_at_difference=split_at_difference,

@@ -12,6 +12,7 @@ from handler_core.errors import RequestError
 from handler_core.params import constraints_in
 from handler_core.prompts import Chat, Prompt
 from playground.transcript.parts import as_history
+from playground.transcript.tool_results import Round
 from playground.transcript.turns import RAW, Replaced, Setup, Step, Transcript, Turn
 from playground.widgets import caller
 
@@ -45,6 +46,8 @@ async def generate_turn(
 
     A request that is refused raises before the transcript changes.
     """
+    if len(turns) > 1 and turns[-2].role == "tool" and Round.last_of(core, turns[:-1]).is_open:
+        raise RequestError("A tool call still has no result, and the model would invent one. Add it first.")
     last, origin = turns[-1], prompt_of(core, turns, setup)
     prompt: Prompt = last.continuation_ids(origin, core.vocabulary) or prompt_of(core, turns, setup, written=True)
     seed = variants["panel"].get("seed")

@@ -15,7 +15,7 @@ _known: WeakValueDictionary[str, Transcript] = WeakValueDictionary()  # for as l
 
 def snapshot(core: Core, transcript: Transcript) -> dict[str, Any]:
     turns = [as_history(core, turn, with_reasoning=True).message | {"suffix": turn.suffix} for turn in transcript.turns]
-    return {"id": transcript.id, "turns": turns, "editing": transcript.editing}
+    return {"turns": turns} | {name: getattr(transcript, name) for name in ("id", "editing", "aside", "version")}
 
 
 def recover(transcript: Transcript, saved: dict[str, Any], limits: Limits) -> None:
@@ -28,6 +28,10 @@ def recover(transcript: Transcript, saved: dict[str, Any], limits: Limits) -> No
         transcript.turns = tuple(map(_turn, turns[: limits.max_messages + 1]))
     if saved.get("editing") in range(len(transcript.turns)):
         transcript.editing = int(saved["editing"])
+    for entry in aside[: limits.max_messages] if isinstance(aside := saved.get("aside"), list) else ():
+        match entry:
+            case [str(name), text]:
+                transcript.aside.append((name, valid_text(text, "the text")))
 
 
 def _turn(saved: object) -> Turn:

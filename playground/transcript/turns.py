@@ -41,7 +41,7 @@ class Step:
         tokens = [*kept, Token(id, text, chosen.special, chosen.logprob, old.alternatives)]
         shown = "".join(token.text for token in tokens if not (token.special and request.params.skip_special_tokens))
         marked = "".join(token.text for token in tokens if not token.special or token.id in vocabulary.mark_ids)
-        return replace(self, reply=replace(self.reply, text=shown, marked_text=marked, tokens=tokens, finish=None))
+        return replace(self, reply=Reply(request, self.reply.seed, shown, marked, tokens))
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,21 @@ class Turn:
         """What the model wrote, with the special tokens that mark its parts."""
         return "".join(step.reply.marked_text for step in self.steps)
 
+    @property
+    def token_count(self) -> int:
+        return sum(len(step.reply.tokens) for step in self.steps)
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        """Return the speed over all steps, without the pauses between them."""
+        timed = [(len(step.reply.tokens) - 1, rate) for step in self.steps if (rate := step.reply.tokens_per_second)]
+        seconds = sum(count / rate for count, rate in timed)
+        return round(sum(count for count, _ in timed) / seconds, 1) if timed else None
+
+    def with_variant(self, step: Step) -> "Turn":
+        """Return this turn with one of the steps that were made side by side as its last."""
+        return replace(self, steps=(*self.steps[:-1], step), variants=())
+
     def continuation_ids(self, origin: str | Chat, vocabulary: Vocabulary) -> list[int] | None:
         """The very tokens that the model wrote, unless the text no longer is what they spell."""
         if not self.steps or (last := self.steps[-1]).origin != origin:
@@ -89,7 +104,6 @@ class Setup:
 
     system: str = ""
     tools: list[Any] = field(default_factory=list)
-
     prefill: str = ""  # starts every reply
 
     def messages(self, turns: tuple[Turn, ...]) -> list[Message]:
@@ -111,11 +125,20 @@ class Transcript:
     shown_as: dict[int, str] = field(default_factory=dict)  # by turn: "text" or "tokens"
     picked: tuple[int, int, int] | None = None  # turn, step and token
     next_seed: int | None = None  # for one reply
+    aside: list[tuple[str, str]] = field(default_factory=list)  # each box and text that had to make room for another
+    version: int = 0  # counts the changes of the turns
 
-    def change(self, turns: tuple[Turn, ...], replaced: Replaced | None = None) -> None:
-        if turns != self.turns or replaced:
-            self.earlier = [*self.earlier, (self.turns, replaced or {})][-_UNDO_STEPS:]
-        self._show(turns)
+    def change(self, turns: tuple[Turn, ...] | None, replaced: Replaced) -> None:
+        """Make one step for Undo. Without new turns, a reply goes on and an editor stays open."""
+        if turns not in (None, self.turns) or replaced:
+            self.earlier = [*self.earlier, (self.turns, replaced)][-_UNDO_STEPS:]
+        if turns is not None:
+            self._show(turns)
+
+    def swap(self, name: str, outgoing: str, incoming: str) -> None:
+        """Set a box's text aside, since another takes its place."""
+        others = [entry for entry in self.aside if entry not in ((name, outgoing), (name, incoming))]
+        self.aside = [*others, (name, outgoing)] if outgoing.strip() and outgoing != incoming else others
 
     def undo(self) -> Replaced:
         if not self.earlier:
@@ -135,6 +158,7 @@ class Transcript:
 
     def _show(self, turns: tuple[Turn, ...]) -> None:
         self.stop()
+        self.version += 1
         self.turns, self.error, self.editing, self.picked = turns, "", None, None
         self.shown_as = {at: way for at, way in self.shown_as.items() if at < len(turns)}
 

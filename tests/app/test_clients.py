@@ -164,6 +164,7 @@ def test_gradio_client(gradio):
         "/complete",
         "/continue",
         "/handler",
+        "/task",
         "/evaluate",
     }
     for name, wrong in {"/chat": "text", "/complete": 5, "/handler": {}, "/evaluate": [{"a": 1}]}.items():

@@ -66,8 +66,7 @@ def test_from_a_spreadsheet_to_a_recommendation_and_back_to_the_playground(visit
         me.press("Save as preset")
         expect(me.tab.locator("#section-message")).to_contain_text("“sums: greedy”")
         me.press("Use in the playground")
-        expect(me.field("Template for each message")).to_have_value("Sum: {question}")
-        assert me.open("Chat").say("What is 2 + 2?") == outputs[0]["text"]
+        assert me.ask(question="What is 2 + 2?") == outputs[0]["text"]
 
         me.open("Eval").press("Replies")
         me.tab.get_by_role("button", name="Compare in full").first.click()
@@ -278,7 +277,7 @@ def test_one_question_compares_the_checkpoints_of_a_training(visit, tiny_dir, tm
     monkeypatch.setitem(BUILT_IN_SETS, "general", write_rows(tmp_path / "general.jsonl", GENERAL))
     for step in (1, 2):
         checkpoint(tmp_path, step, lambda at, step=step: save_adapter(at, tiny_dir, step))
-    with served(Core(with_checkpoints(Settings(model=str(tmp_path / "training"))))) as url:
+    with served(Core(with_checkpoints(Settings(model=str(tmp_path / "training")))), runs_dir=tmp_path / "runs") as url:
         me = visit(url).open("Eval")
         me.upload(ROWS)
         expect(me.tab).to_contain_text("6 prompts")
@@ -290,4 +289,5 @@ def test_one_question_compares_the_checkpoints_of_a_training(visit, tiny_dir, tm
         me.press("Use and export")
         me.select("Set", "checkpoint-1")
         me.press("Use in the playground")
-        expect(me.field("adapter")).to_have_value("checkpoint-1")
+        outputs = load_run(tmp_path / "runs" / "sums").outputs
+        assert me.ask(input="What is 2 + 2?") == outputs[outputs["set"] == "checkpoint-1"]["text"].iloc[0]

@@ -79,9 +79,8 @@ def test_a_connection_that_breaks_during_a_reply_loses_no_text(visit, url):
     me.set(Message="second")
     me.wait_for_answers()
     me.page.route("**/queue/data?*", lambda route: route.abort(), times=1)
-    with me.page.expect_navigation():  # Gradio reloads the page once it reaches the server again
+    with me.page.expect_navigation():  # the page reloads once it reaches the server again
         me.press("Send")
-        expect(me.page.get_by_text("Connection to the server was lost")).to_be_visible()
     expect(me.field("Message")).to_have_value("second")
     expect(me.tab.locator(".turn")).to_have_count(4)  # the message had reached the server
     me.say("third")
@@ -108,7 +107,8 @@ def test_undo_reverses_whatever_was_done_last(visit, url):
     assert me.texts() == whole
     me.set(Message="a draft")
     me.write("Undo")
-    expect(me.field("Message")).to_have_value("two\n\na draft")
+    expect(me.field("Message")).to_have_value("two")
+    expect(me.tab.locator(".aside q")).to_have_text("a draft")
 
     me.open("Continuation").press("Reasoning")
     expect(me.field("Start of the reply")).to_have_value(re.compile("<think>"))
@@ -133,7 +133,11 @@ def test_a_replaced_draft_and_an_unsaved_edit_come_back(visit, url):
     expect(me.field("Message")).not_to_have_value("my draft")
     me.set(Message="typed since")
     me.press("Undo")
-    expect(me.field("Message")).to_have_value("my draft\n\ntyped since")
+    expect(me.field("Message")).to_have_value("my draft")
+    me.wait_for_answers()
+    me.reload()
+    me.press("put it back")
+    expect(me.field("Message")).to_have_value("typed since")
 
     edit = me.tab.locator(".user [data-action=edit]")
     edit.click()
@@ -143,6 +147,14 @@ def test_a_replaced_draft_and_an_unsaved_edit_come_back(visit, url):
     me.press("cancel")
     edit.click()
     expect(me.field("Edit this turn")).to_have_value("one")
+
+    me.open("Completion").set(Prompt="start")
+    me.write("Complete")
+    me.press("edit")
+    me.field("Edit this turn").fill("edited")
+    me.press("Use as prompt")
+    expect(me.field("Prompt")).to_have_value("edited")
+    assert me.write("Complete").startswith("edited")
 
 
 def test_a_double_click_sends_once(visit, url):
@@ -291,6 +303,7 @@ def test_an_upload_is_opened_as_it_was_or_changes_nothing(visit, url):
     me.page.set_viewport_size({"width": 1280, "height": 800})
     me.unfold("System prompt")
     expect(me.tab.get_by_role("button", name="Send")).to_be_in_viewport(ratio=1)
+    assert me.tab.locator(".turns").bounding_box()["height"] >= 280
     me.set(**{"Template for each message": "Q: {text}"})
     me.upload(json.dumps({"messages": messages}), "c.jsonl")
     expect(me.tab.locator(".call")).to_contain_text("Calls weather")

@@ -1,6 +1,7 @@
 """What only a trained model writes, in a real browser."""
 
 import json
+import re
 import socket
 import threading
 from contextlib import suppress
@@ -22,16 +23,17 @@ WEATHER = {
 }
 
 
-def test_granite_calls_a_tool_and_uses_its_result(visit):
+def test_granite_makes_two_calls_and_uses_both_results(visit):
     with served(Core(Settings(model="ibm-granite/granite-4.0-350m"))) as url:
         me = visit(url)
         me.unfold("System prompt")
-        me.set(Tools=json.dumps([WEATHER]), max_new_tokens=40, Message="Wie ist das Wetter in Zürich?")
+        me.set(Tools=json.dumps([WEATHER]), max_new_tokens=70, Message="What is the weather in Zurich and in Oslo?")
         me.press("Send")
-        expect(me.tab.locator(".call")).to_contain_text("Calls get_weather")
-        me.press("add the tool's result")
-        me.field("Edit this turn").fill('{"celsius": 17}')
-        assert "17" in me.write("save")
+        me.field("Result of call 1").fill('{"celsius": 17}')
+        me.press("save the results")
+        expect(me.tab.locator(".notice.error")).to_contain_text("a result for every call")
+        me.field("Result of call 2").fill('{"celsius": 4}')
+        assert re.search(r"\b17\b.*\b4\b", me.write("save the results"), re.DOTALL)
 
 
 def test_markdown_lists_and_code_are_drawn(visit, core):
@@ -46,13 +48,15 @@ def test_markdown_lists_and_code_are_drawn(visit, core):
 
 
 class Cable:
-    """Passes TCP on to a port, until it is cut."""
+    """Passes TCP on to a port, except while it is cut."""
 
     def __init__(self, port):
         self.server, self.ends = socket.create_server(("127.0.0.1", 0)), []
+        self.is_cut = False
         threading.Thread(target=self._accept, args=(port,), daemon=True).start()
 
     def cut(self):
+        self.is_cut = True
         for end in self.ends[:]:
             with suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
@@ -60,7 +64,11 @@ class Cable:
     def _accept(self, port):
         with suppress(OSError):
             while True:
-                pair = self.server.accept()[0], socket.create_connection(("127.0.0.1", port))
+                browser = self.server.accept()[0]
+                if self.is_cut:
+                    browser.close()
+                    continue
+                pair = browser, socket.create_connection(("127.0.0.1", port))
                 self.ends += pair
                 for ends in (pair, pair[::-1]):
                     threading.Thread(target=self._carry, args=ends, daemon=True).start()
@@ -72,16 +80,31 @@ class Cable:
             target.shutdown(socket.SHUT_WR)
 
 
-def test_a_socket_that_is_cut_in_mid_reply_loses_no_text(visit, smol):
+def test_all_that_is_typed_during_an_outage_is_kept(visit, smol):
     with served(smol) as url, (cable := Cable(port_of(url))).server:
         me = visit(f"http://127.0.0.1:{cable.server.getsockname()[1]}/")
-        me.unfold("Stopping")
+        me.open("Eval").open("Chat").unfold("Stopping")  # each part of the page is loaded when it is first shown
         me.set(max_new_tokens=2000, min_new_tokens=2000, Message="Tell a story.")
         me.press("Send")
         expect(me.tab.locator(".turn .figures")).to_contain_text("tokens/s")
-        me.set(Message="typed meanwhile")
+        cable.cut()
+        expect(me.page.locator("#connection")).to_contain_text("The connection is lost")
+        typed = {"Message": "typed meanwhile", "top_k": "33", "seed": "7"}
+        me.set(**typed)
+        me.field("ignore_eos").check()
+        me.page.get_by_label("range slider for Slider of top_p").fill("0.5")
+        me.field("Side by side with").fill("top_k=5")
+        me.field("Side by side with").press("Enter")
+        me.open("Eval").cell(1, "system").fill("Be brief.")
+        me.tab.get_by_label("Find a better prompt").check()
         with me.page.expect_navigation():
-            cable.cut()
-        expect(me.field("Message")).to_have_value("typed meanwhile")
+            cable.is_cut = False
+        expect(me.tab.get_by_label("Find a better prompt")).to_be_checked()
+        expect(me.cell(1, "system")).to_have_value("Be brief.")
+        me.open("Chat").unfold("Stopping")
+        for label, value in (typed | {"top_p": "0.5"}).items():
+            expect(me.field(label)).to_have_value(value)
+        expect(me.field("ignore_eos")).to_be_checked()
+        expect(me.panel.locator(".token")).to_contain_text("top_k=5")
         expect(me.tab.locator(".turn.user")).to_contain_text("Tell a story.")
         expect(me.tab.locator(".turn.assistant")).to_be_visible()

@@ -42,7 +42,7 @@ async function watch(response) {
 class Visitor:
     """The page, as a person uses it."""
 
-    def __init__(self, context, url, password=None):
+    def __init__(self, context, url, password=None, tab="Chat"):
         self.page = context.new_page()
         self.page.set_default_timeout(TIMEOUT_MS)
         self.script_errors = []
@@ -52,7 +52,8 @@ class Visitor:
         if password:
             self.log_in(password)
         self.panel = self.page.locator("#panel")
-        self.open("Chat")
+        if tab:
+            self.open(tab)
 
     def log_in(self, password):
         self.page.get_by_label("username").fill("me")
@@ -107,6 +108,14 @@ class Visitor:
     def say(self, message):
         self.field("Message").fill(message)
         return self.write("Send")
+
+    def ask(self, **fields):
+        """Fill in the Task tab, which must be open, and return its answer."""
+        self.tab = self.page.locator("#task")
+        for name, text in fields.items():
+            self.tab.locator(f"textarea[name={name}]").fill(text)
+        self.press("Answer")
+        return self.tab.locator(".prompt-view .new").text_content()
 
     def texts(self):
         """Exactly as written."""

@@ -1,0 +1,1 @@
+"""The Task tab: one input at a time, under a whole recipe."""
