@@ -4,7 +4,7 @@ import json
 import shlex
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 Wording = Callable[[str, Any], str]  # of an option, and its value or None
@@ -48,7 +48,7 @@ class Hint:
 
     action: str
     option: str
-    values: tuple[Any, ...] = (None,)
+    values: tuple[Any, ...] = field(default=(None,), hash=False)  # some are objects
     otherwise: "Hint | None" = None
     command: tuple[str, ...] = ()  # the command and its arguments, where the option belongs to another than this one
 

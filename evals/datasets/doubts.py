@@ -43,6 +43,7 @@ def doubts_about(rows: list[Understood], options: ReadOptions, mapping: FieldMap
     replies = [column for column in unused if _holds_replies(column)]
     inputs = [column for column in unused if column not in replies and _may_be_input(column)]
     notes += [_on_replies(column) for column in replies if column.differing]
+    notes += [] if mapping.states_reference else _other_classes(rows[0], inputs)
     return [*notes, *_clashes(rows, inputs, may_ask=not is_prompt_stated), *_unused_texts(inputs)]
 
 
@@ -52,7 +53,7 @@ def _without_references(
     """Ask about any field that could be the reference. None is ever advised for the prompt, since it may be that."""
     if not mapping.has_reference or any(REFERENCE in read.row.roles.values() for read in rows[:1]):
         return
-    likeliest = sorted(unused[::-1], key=lambda column: -_certainty(column))  # answers mostly follow their prompts
+    likeliest = sorted(unused, key=_certainty)[::-1]  # of equals the last, since answers mostly follow their prompts
     candidates = [column for column in likeliest if _could_be_reference(column)][:_SHOWN]
     if options.needs_references:
         _ask_about_options_without_answers(rows, options, candidates)
@@ -174,7 +175,7 @@ def _is_rival(other: Column, taken: Column) -> bool:
     certainty, own = NAMES.certainty_of(other.name), NAMES.certainty_of(taken.name)
     is_alike = _family(other) == _family(taken)
     if taken.kind in _NO_ANSWERS and len(taken.cells) > 2 and _could_be_reference(other):
-        return other.kind not in _NO_ANSWERS
+        return other.kind in ("classes", "long") or (other.kind not in _NO_ANSWERS and _certainty(other) > 0)
     if other.words & {*NAMES.certainty[0]} and other.kind not in ("id", "link"):
         return is_alike or (own < len(NAMES.certainty) and 2 * len(other.differing) > len(other.cells))
     if other.name in (*NAMES.answers, *NAMES.labels) and other.path.count(".") == 0 and is_alike:
@@ -184,6 +185,14 @@ def _is_rival(other: Column, taken: Column) -> bool:
     return other.name in NAMES.labels or (
         not own and other.kind == "classes" and _could_be_reference(other) and " " not in taken.path
     )
+
+
+def _other_classes(first: Understood, inputs: list[Column]) -> Iterator[Note]:
+    """Point to a second field of classes beside a bare text, unless the reference is named as its label."""
+    if is_bare_text(first.row) and not first.row.roles.keys() & {*NAMES.labels}:
+        for column in (column for column in inputs if column.kind == "classes" and _could_be_reference(column)):
+            hint = Hint("If they are the right answers, say so", "reference_field", (column.path,))
+            yield Note(f"The field {column.path} has classes too, and is not used.", hint, "unused_column")
 
 
 def _family(column: Column) -> str:

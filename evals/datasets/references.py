@@ -4,9 +4,10 @@ import re
 from typing import Any
 
 from evals.datasets.cells import is_filled, parse_cell, texts_in_cell
-from evals.datasets.conversations import answer_of, is_message
+from evals.datasets.conversations import answer_of, is_message, is_reply
 from evals.datasets.layouts import NAMES
-from evals.datasets.roles import REFERENCE, VERDICT, Row
+from evals.datasets.roles import LEFT_OUT, REFERENCE, VERDICT, Row
+from evals.datasets.shapes import leaves
 from evals.types.mapping import FieldMapping
 from handler_core.errors import RequestError
 from handler_core.prompts.fields import as_text, field_name
@@ -34,6 +35,7 @@ def read_references(row: Row, last_answer: str | None, mapping: FieldMapping) ->
         return _classes(row, names[0])
     has_reference = names or row.find(name for name in NAMES.answers if name not in _REPLIES)
     if not has_reference and (last_answer or row.find(_REPLIES)) and _is_rejected(row):
+        row.take(LEFT_OUT, *_REPLIES)
         row.notes.append("A reply that is labelled false is no reference.")
         return {"references": []}
     fields = [[name] for name in names] or [NAMES.answers, ["correct_answers"]]
@@ -95,6 +97,8 @@ def texts_of(value: object) -> list[str]:
         return texts_of(value["text"])
     if isinstance(value, dict) and {"aliases", "value"} <= value.keys():  # TriviaQA
         return texts_of([value["value"], value["aliases"]])
+    if isinstance(value, dict) and (turns := [leaf for _, leaf in leaves("", value) if is_reply(leaf)]):
+        return texts_of(turns[0])  # a server's whole response
     return [as_text(value)] if is_filled(value) else []
 
 

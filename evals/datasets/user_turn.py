@@ -68,7 +68,7 @@ def _repeated_parts(row: Row, texts: dict[str, str]) -> list[str]:
     """`prompt` is often made of the other fields. So is `text`, formatted for training, with the answer."""
     repeated = []
     answer = row.fields.get(row.find(NAMES.answers) or "")
-    for asked in (texts[name] for name in texts if name in (*NAMES.instructions, *NAMES.questions)):
+    for asked in (texts[name] for name in texts if name in (*NAMES.instructions, *NAMES.questions) and texts[name]):
         _, found, rest = texts.get("text", "").partition(asked)
         if found and (not isinstance(answer, str) or answer.strip() in rest):
             row.notes.append("text is not sent, since it repeats the prompt and may hold the answer.")

@@ -194,7 +194,10 @@ def _example_reply(spec: ExportSpec) -> Any:
     record = json_or_none(next((reference for case in spec.cases for reference in case.references), ""))
     text = json.dumps(dict.fromkeys(record, "…"), ensure_ascii=False) if isinstance(record, dict) else "The reply"
     remarks = {} if spec.abstain_below is None else {"confidence": 0.98, "abstain": False}
-    return [{"generated_text": text} | remarks]
+    if spec.profile.get("reply") == "choices":
+        return {"choices": [{"message": {"role": "assistant", "content": text}, "finish_reason": "stop"} | remarks]}
+    item = {"generated_text": text} | remarks
+    return item if spec.profile.get("reply") == "object" else [item]
 
 
 def _placeholders(value: Any, name: str) -> Any:

@@ -10,7 +10,7 @@ from evals.scorers.matching import folded, words
 
 _TABLE = yaml.load(Path(__file__).with_name("negations.yaml").read_text(encoding="utf-8"), yaml.BaseLoader)
 _NEGATING_WORDS = {word for listed in _TABLE["words"].values() for word in listed}
-_NOTHING = ([], ["none"], ["null"], ["n", "a"])
+_NOTHING: tuple[list[str], ...] = ([], ["none"], ["null"], ["n", "a"])
 _CLEARLY = 3  # times as likely
 
 
@@ -23,10 +23,14 @@ def declines(reply: str) -> bool:
 
 
 def may_hide_negation(clause: str, prompt: str) -> bool:
-    """Tell whether a clause may be in a language whose negations we lack. A few words say little, so the prompt helps."""
+    """Tell whether a clause may be in a language whose negations we lack. The prompt's language is a further clue."""
     if not any(map(str.isalpha, clause)):
         return False
     return _odds_of_unknown(clause) > (1 / _CLEARLY if _odds_of_unknown(prompt[-300:]) > _CLEARLY else _CLEARLY)
+
+
+def language_of(text: str) -> str:
+    return str(_identifier().classify(text.encode(errors="replace").decode())[0])
 
 
 @lru_cache(maxsize=4096)

@@ -4,11 +4,11 @@ import re
 import unicodedata
 from contextlib import suppress
 
-import chardet
 import cn2an
 from babel.numbers import NumberFormatError, get_group_symbol, parse_decimal
 from text_to_num import alpha2digit
 
+from evals.scorers.languages import language_of
 from evals.scorers.matching import normalized
 
 # One for each way to separate digits: 1,234.5  1.234,5  1'234.5  1,23,456.7
@@ -31,8 +31,7 @@ def in_digits(text: str, locales: tuple[str, ...] = POINT_FIRST) -> str:
 
 def words_in_digits(text: str, question: str) -> str:
     """Other languages count only in a text that is not English, since "once" and "due" are numbers in some."""
-    is_english = chardet.detect(f"{question} {text}".encode(errors="replace"))["language"] == "en"
-    for language in _LANGUAGES[:1] if is_english else _LANGUAGES:
+    for language in _LANGUAGES[:1] if language_of(f"{question} {text}") == "en" else _LANGUAGES:
         text = alpha2digit(text, language, 0)
     return _IN_CHINESE.sub(_from_chinese, text)
 

@@ -23,6 +23,7 @@ _FENCED = re.compile(r"```(?:\w*\n)?(.*?)(?:```|\Z)", re.DOTALL)
 _SETUP = re.compile(r"\s*(?:create\s+table|insert\s+into)\b", re.IGNORECASE)
 _DATABASES = (".sqlite", ".sqlite3", ".db")
 _READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE)
+_MAX_PATH = 250
 _SECONDS, _MAX_ROWS, _MAX_CHARACTERS, _MAX_CELL, _MAX_PAGES = 5, 100_000, 10_000, 100_000, 25_000
 
 
@@ -92,7 +93,7 @@ def _query_in(text: str) -> Any:
 
 
 def _canonical(query: Any) -> str:
-    """Write a query without what cannot change its result: case, quotes, aliases of tables, and the order of conditions."""
+    """Write a query without what cannot change its result: case, quotes, tables' aliases, and conditions' order."""
     query = query.copy()
     for column in query.find_all(exp.Column):  # SQLite reads "France" as a string, and data sets rely on that
         is_compared = isinstance(column.parent, exp.Predicate) and column.arg_key != "this"
@@ -143,20 +144,11 @@ def _database_of(case: Case, folder: Path | None) -> sqlite3.Connection:
 
 
 def _file_of(texts: list[str], db_id: object, folder: Path) -> Path | None:
-    if name := next(
-        (
-            text
-            for text in texts
-            if text.lower().endswith(_DATABASES)
-            and len(text) < 250
-            and "\n" not in text
-            and (" " not in text or (folder / text).is_file())
-        ),
-        None,
-    ):
+    for name in (text for text in texts if text.lower().endswith(_DATABASES) and len(text) < _MAX_PATH):
         if file := next((file for file in (folder / name, Path(name)) if file.is_file()), None):
             return file
-        raise RequestError(f"the row's database {quoted(name)} is not beside the data")
+        if len(name.split()) == 1:  # and no sentence that ends in a file's name
+            raise RequestError(f"the row's database {quoted(name)} is not beside the data")
     file = folder / "database" / str(db_id) / f"{db_id}.sqlite"  # as in Spider
     return file if db_id and file.is_file() else None
 

@@ -113,6 +113,8 @@ def servers_in(manifest: Manifest, cases: list[Case], outputs: list[Output]) -> 
 def _from_format_3(old: Fields, cases: Callable[[bool], list[Case]]) -> Fields:
     spec = {name: value for name, value in old["spec"].items() if value is not None}
     spec |= {name: old[name] for name in ("repeats", "seed", "judge") if old.get(name)}
+    if not spec.get("until_sure"):  # only that read the margin, which every run stored
+        spec.pop("margin", None)
     specs = spec.get("scorers") or ["auto"]
     stated = {part for spec in specs for part in spec.split(":")} | {"clean", "clean (built in)", "pairwise", "loss"}
     scores = {

@@ -93,6 +93,14 @@ CALL_FORMATS = (
         ),
     ),
     CallFormat(
+        "MiniCPM",
+        _tags(
+            rf'<function name="{_NAME}">',
+            "</function>",
+            r'<param name="(?P<key>[^"]+)">(?:<!\[CDATA\[)?(?P<value>.*?)(?:\]\]>)?</param>',
+        ),
+    ),
+    CallFormat(
         "GLM",
         _tags(
             rf"<tool_call>\s*{_NAME}",

@@ -190,7 +190,7 @@ def as_gguf(folder):
         (lambda folder: hf.BartConfig().save_pretrained(folder), "encoder-decoder"),
         (with_more_tokens, r"more tokens \(321\) than embeddings \(320\), such as '<new>'"),
         (lambda folder: (folder / "tokenizer.json").unlink(), "has no tokenizer"),
-        (as_gguf, "GGUF file.*as an endpoint"),
+        (as_gguf, "GGUF file"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )

@@ -54,7 +54,7 @@ def core_for(name, **settings):
 
 
 # By their own text, these write a finished turn with reasoning otherwise than their generation prompt starts it.
-WRITE_NO_TURN_AS_PROMPTED = ("deepseek", "gemma4", "laguna", "olmo3_think", "qwen3_5_nothink")
+WRITE_NO_TURN_AS_PROMPTED = ("deepseek", "gemma4", "laguna", "minicpmv4_7", "olmo3_think", "qwen3_5_nothink")
 WRITE_CALLS = ("qwen2_5", "qwen3", "llama3_1", "gptoss", "glm4moe")
 
 

@@ -79,7 +79,9 @@ def test_transformers_writes_the_same_under_the_generation_config(backend, tiny_
         backend, "a:top_p=0.9,stop=x,presence_penalty=1,system=Hi", "generation-config", tmp_path / "lossy"
     )
     assert note.text.endswith("the system prompt, presence_penalty, stop.")
-    assert json.loads((tmp_path / "lossy/generation_config.json").read_text())["top_k"] == 0
+    assert json.loads((tmp_path / "lossy/generation_config.json").read_text())["top_k"] >= len(
+        backend.core.vocabulary.tokenizer
+    )
 
 
 def test_the_export_runs_on_the_stock_containers_libraries(smol, gpt2, adapter_dirs, tiny_dir, tmp_path):

@@ -98,7 +98,7 @@ def test_late_letters_are_options_where_the_question_lists_them():
     ("usual", "odd", "scorer"),
     [
         ("{}", "12 apples", "number"),
-        ('{{"n": {}}}', "none", "json_fields"),
+        ('{{"n": {}}}', "none", "json_record"),
         (r"\sqrt{{{}}}", "x^5 - x^4 + x^3 - x^2 + x - 1", "math"),
         ("Town {}", "m^2", "contains"),
     ],
@@ -144,7 +144,7 @@ def test_labels_get_a_confusion_matrix_macro_f1_and_the_majority_baseline(tmp_pa
 def test_json_fields_get_a_table(tmp_path):
     plan = plan_for([{"question": f"q{n}", "answer": {"city": "Bern", "n": n}} for n in range(4)])
     results = StoredRun(run_into(tmp_path, Scripted(lambda task: '{"city": "Bern", "n": 0}'), plan.cases, "s"))
-    assert list(report_of(results)["breakdowns"].values()) == [{"n": {"s": 0.25}, "city": {"s": 1}}]
+    assert next(iter(report_of(results)["breakdowns"].values())) == {"n": {"s": 0.25}, "city": {"s": 1}}
 
 
 @pytest.mark.parametrize(

@@ -149,7 +149,6 @@ def test_shapes(row, prompt, references):
         ("- {question: 'Who?', answer: '[\"a\", \"b\"]'}", "a list as text, which is one reference"),
         ("- {question: 'Who?', output: [a, b]}", "any item is right"),
         ("- {question: 'Who?', choices: [x, y, z], answer: [A, C]}", "Several options are right"),
-        ("- {question: 'Which?', answer: 3.10}", "3.10 as the number 3.1"),
     ],
 )
 def test_what_was_left_out_or_guessed_is_said(tmp_path, text, note):

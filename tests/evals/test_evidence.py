@@ -78,8 +78,8 @@ def test_a_lost_slice_is_said_also_by_an_export(tmp_path):
         return f"w{n}" if (n >= 12) == bool(task.parameters["top_k"]) else f"x{n}"
 
     found = run(tmp_path / "run", write, rows, sets=["old:top_k=0", "new:top_k=1"])
-    assert kinds(found) == ["regression"] and "Ship" not in found["recommendation"]
-    assert "lang = 'de', from 12 of 12 to 0" in cli("export", tmp_path / "run", "--out", tmp_path / "out").stdout
+    assert kinds(found) == ["regression", "pattern"] and "Ship" not in found["recommendation"]
+    assert "lang = de, from 12 of 12 to 0" in cli("export", tmp_path / "run", "--out", tmp_path / "out").stdout
 
 
 def passage(n):
@@ -105,7 +105,7 @@ CLASSES = ["billing", "shipping", "tech"]
                 "b": dict.fromkeys("abcdefghijk", 0) | {"n": -n},
             },
             "json_fields",
-            "Another row's",
+            "changed still scores",
         ),
         (
             lambda n: {"question": f"q{n}", "answer": f"Profit rose {n} times", "b": f"Profit fell {n} times"},

@@ -41,6 +41,10 @@ def kinds(found):
     return [finding["kind"] for finding in found["findings"]]
 
 
+def doubts(made):
+    return [note for note in made.notes if note.is_finding and note.kind != "logged_replies"]
+
+
 def annotated(**value):
     return {"id": 7, "data": {"text": "Ann is in Rom"}, "annotations": [{"result": [{"value": value}]}]}
 
@@ -106,7 +110,7 @@ def test_known_layouts_need_no_option_and_their_mapping_can_be_given_back(tmp_pa
     file = write_rows(tmp_path / "a.jsonl", [row, row])
     assert read(file) == [(prompt, [reference] if reference else [])] * 2
     assert plan(file, mapping=plan(file).mapping.stated).cases == plan(file).cases
-    assert not [note for note in plan(file).notes if note.is_finding]
+    assert not doubts(plan(file))
 
 
 @pytest.mark.slow
@@ -116,7 +120,7 @@ def test_a_public_files_mapping_can_be_given_back(file):
     found = plan(file)
     assert plan(file, mapping=found.mapping.stated).cases == found.cases
     is_suspect = file.stem == "ifeval"
-    assert any(note.is_finding for note in found.notes) == is_suspect
+    assert bool(doubts(found)) == is_suspect
 
 
 def test_paths_and_nested_rows(tmp_path):
@@ -138,8 +142,7 @@ def test_paths_and_nested_rows(tmp_path):
     [
         (b"Wer; wie?\tAnn\n", {"columns": "question,answer"}, "Wer; wie?", "The first row is data"),
         (b"user_input,reference\nWho?,Ann\n", {}, "Who?", "user_input → prompt"),
-        ("question,answer\nWho is at the café?,Ann\n".encode("cp1252"), {}, "Who is at the café?", "Windows-1252"),
-        ("question,answer\nКто пришёл первым?,Ann\n".encode("cp1251"), {}, "Кто пришёл первым?", "Windows-1251"),
+        ("question,answer\nКто?,Ann\n".encode("cp1251"), {"encoding": "cp1251"}, "Кто?", "question → prompt"),
         (
             pd.DataFrame([{"context": ["Ann won.\nBob lost."], "question": "Who?", "answer": ["Ann"]}])
             .to_csv()
@@ -173,7 +176,7 @@ def test_tables_as_people_save_them(tmp_path, content, options, prompt, note):
         ),
         (
             [{"passage": "Ann won.", "question": "Who?", "answers_spans": {"spans": ["Ann"]}}],
-            "Is answers_spans the right answer",
+            "Is answers_spans.spans the right answer",
             {"reference_field": "answers_spans.spans"},
             ("Ann won.\n\nWho?", ["Ann"]),
         ),
@@ -194,7 +197,7 @@ def test_tables_as_people_save_them(tmp_path, content, options, prompt, note):
                 {"nr_id": n, "question": "Which city?", "Land": land, "answer": city}
                 for n, (land, city) in enumerate([("CH", "Bern"), ("NO", "Oslo")])
             ],
-            "land tells them apart.*'CH'.*'NO'.*template=",
+            "Land tells them apart.*'CH'.*'NO'.*template=",
             {"template": "{land}: {question}"},
             ("CH: Which city?", ["Bern"]),
         ),
@@ -216,12 +219,12 @@ def test_what_is_unclear_is_asked_and_one_option_settles_it(rows, question, answ
     ],
 )
 def test_fields_that_do_not_compete_raise_nothing(row):
-    assert not any(note.is_finding for note in plan([row | {"idx": n} for n in range(3)]).notes)
+    assert not doubts(plan([row | {"idx": n} for n in range(3)]))
 
 
 def test_what_is_only_suspect_is_a_finding(tmp_path):
     rows = [{"question": f"When, {n}?", "Hintergrund": LONG.format(n), "answer": n} for n in range(4)]
-    assert "hintergrund holds a text" in run(tmp_path / "a", lambda task: "1", rows)["findings"][0]["message"]
+    assert "Hintergrund holds a text" in run(tmp_path / "a", lambda task: "1", rows)["findings"][0]["message"]
     assert not kinds(run(tmp_path / "b", lambda task: "1", rows, mapping={"unused": "hintergrund"}))
     found = run(tmp_path / "c", lambda task: "a, b", [{"prompt": "No commas", "instruction_id_list": ["no_comma"]}])
     assert kinds(found) == ["unapplied_checks"] and "not applied" in found["findings"][0]["message"]
@@ -231,7 +234,7 @@ def test_what_is_only_suspect_is_a_finding(tmp_path):
     ("row", "field"),
     [
         (lambda n: {"word": f"w{n}", "sentence": f"A w{n} here.", "label": n % 2}, "word"),
-        (lambda n: {"story": "Once.", "questions": [f"Who, {n}?"]}, "questions"),
+        (lambda n: {"story": f"Once, {n}.", "questions": [f"Who, {n}?"], "answer": f"Ann {n}"}, "questions"),
         (lambda n: {"tweet": f"t{n}", "target": "ab"[n // 3], "stance": ["for", "against"][n % 2]}, "stance"),
     ],
 )
@@ -337,6 +340,8 @@ def test_a_promptfoo_config_is_a_whole_eval(tmp_path):
 
     def write(task):
         text = task.prompt.messages[-1]["content"]
+        if text.startswith("Compare two replies"):
+            return "A"
         if "Criterion: is in French" in text:
             return "Yes" if "le cat" in text else "No"
         return f"le {text[-3:]}" if "French" in text else "sorry"
@@ -375,9 +380,10 @@ def test_replies_that_are_conversations_are_scored_by_their_last_message(tmp_pat
         ("a.json", '{"train": [{"question": "a", "answer": "b"}]}'),
     ],
 )
-def test_a_split_that_the_file_lacks_is_said(tmp_path, name, text):
+def test_a_split_that_the_file_lacks_is_refused(tmp_path, name, text):
     (tmp_path / name).write_text(text)
-    assert "has no split test" in " ".join(map(str, plan(tmp_path / name, split="test").notes))
+    with pytest.raises(RequestError, match="'test' cannot be found"):
+        plan(tmp_path / name, split="test")
 
 
 def test_letters_whose_options_are_in_the_question_can_be_constrained():

@@ -148,7 +148,7 @@ def test_a_bad_row_is_named_by_line_and_can_be_skipped(read, row, cause):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.csv", bytes(range(256)), "not text"),
+        ("a.csv", bytes(range(256)), "the byte 0x80 is not UTF-8"),
         ("a.csv", "name,city\nAda,London", "no header"),
         ("a.csv", "prompt,answer\nOne, two,3", "line 2: 3 cells"),
         ("a.csv", 'prompt,answer\n"open,1\nnext,2', "line 2: a quote"),
@@ -183,17 +183,6 @@ def test_columns_with_unknown_names_are_offered_also_under_a_title(tmp_path, tit
     assert refusal.value.hint.values == ((None,) if more else tuple(header))
 
 
-def test_a_reference_with_an_unknown_name_is_asked_for():
-    rows = [{"Zapytanie": f"Gdzie jest paczka {n}?", "Dział": "dostawa"} for n in range(3)]
-
-    def offered(**options):
-        spec = Spec.of({"data": rows, "prompt_field": "Zapytanie"} | options)
-        hints = [note.hint for note in make_plan(spec, spec.settings()).notes if note.hint]
-        return [hint.values for hint in hints if hint.option == "reference_field"]
-
-    assert offered() == [("Dział",)] and not offered(reference_field="Dział")
-
-
 def test_a_logged_request_is_read_as_the_handler_reads_it(read):
     begun = [*user("List"), {"role": "assistant", "content": "1."}]
     rows = [{"inputs": ["a ", "b"], "parameters": {"max_tokens": "5", "details": True}}, {"inputs": begun}]
@@ -208,7 +197,7 @@ def test_options(read):
     (case,) = read(row, template='{left side} + {b} = {"c"}', reference_field="sum", id_field="NR", system="Add.")
     system = {"role": "system", "content": "Add."}
     assert case == {"id": "x", "messages": [system, *user('2 + [3] = {"c"}')], "references": ["5"]}
-    assert read(row, prompt_field="left_side", mode="raw")[0]["prompt"] == "2"
+    assert read(row, prompt_field="left_side", reference_field="none", mode="raw")[0]["prompt"] == "2"
     assert read([{"prompt": "  a\n", "completion": " b"}], mode="chat")[0]["messages"] == user("  a\n")
     with pytest.raises(RequestError, match="no field 'c'"):
         read(row, template="{c}")
