@@ -1,11 +1,13 @@
 """Carries a plan out in a folder. A strategy says what to evaluate and what it found, and only the writer writes."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from evals.context import EvalContext, StoppedError
 from evals.runs.forgetting import Forgetting, with_step
 from evals.runs.plan import Plan
+from evals.runs.rescoring import catch_up
 from evals.runs.stored import StoredRun
 from evals.runs.writer import RunWriter
 from evals.store.folder import case_line
@@ -13,6 +15,7 @@ from evals.strategies import tuning
 from evals.strategies.until_sure import until_sure
 from evals.types.progress import Progress
 from evals.types.records import Checkpoint
+from handler_core.errors import HandlerError
 
 
 def execute(
@@ -21,7 +24,8 @@ def execute(
     """Return when the run has ended or was stopped. `checkpoint` describes a model that is being trained."""
     spec = plan.spec
     writer = RunWriter(tuning.prepared(plan) if spec.tune else plan, context)
-    with suppress(StoppedError), writer.opened(keep_other_sets=keep_other_sets and not (spec.tune or spec.until_sure)):
+    keeps_others = keep_other_sets and not (spec.tune or spec.until_sure)
+    with _open_to_reviews(writer), suppress(StoppedError), writer.opened(keep_other_sets=keeps_others):
         if checkpoint:
             writer.measure = lambda eval_set: eval_set.model_copy(update={"checkpoint": checkpoint})
         elif spec.forgetting:
@@ -37,6 +41,23 @@ def execute(
         else:
             writer.evaluate_all()
     return writer.progress
+
+
+@contextmanager
+def _open_to_reviews(writer: RunWriter) -> Iterator[None]:
+    """However the run ends, score it by the decisions that were made meanwhile."""
+    try:
+        yield
+    except HandlerError:
+        with suppress(HandlerError):  # the first error is the one to tell
+            _catch_up(writer)
+        raise
+    _catch_up(writer)
+
+
+def _catch_up(writer: RunWriter) -> None:
+    if writer.has_committed:  # otherwise the folder still holds an earlier run
+        catch_up(writer.context, writer.plan.cases)
 
 
 def _tune(writer: RunWriter) -> None:

@@ -35,6 +35,7 @@ class Automation:
     more_rows: int | None
     message: str
     slices: dict[str, tuple[int, int]] = field(default_factory=dict)  # of each, the right and the automated answers
+    best_accuracy: float | None = None  # that can be shown, where this one cannot
 
 
 @dataclass(frozen=True)
@@ -160,9 +161,8 @@ def automation(run: StoredRun, name: str, score: str, accuracy: float, by: str |
             f" The best that can be shown is {best[0]:.0%}: from a confidence of {_rounded(ranking, best[1])} on, "
             f"which is {best[1] / rows:.0%} of the rows."
         )
-    return Automation(
-        name, accuracy, None, 0.0, more, f"No answers of {name} are shown to be {promise}.{rests_on} {advice}"
-    )
+    message = f"No answers of {name} are shown to be {promise}.{rests_on} {advice}"
+    return Automation(name, accuracy, None, 0.0, more, message, best_accuracy=best[0] if best else None)
 
 
 def _rounded(ranking: Ranking, count: int) -> float:

@@ -69,7 +69,7 @@ def _of_run(run: StoredRun, score: str) -> Iterator[Note]:
         )
         yield finding("same_score", None, f"Every set has the same {score}, {means.max():.3f}. {cause}.")
     yield from (finding("server", name, message) for name, message in between_servers(run))
-    if run.spec.judge and not any(tally.corrected for tally in tallies(run)):
+    if run.spec.judge and not any(tally.checks_judge for tally in tallies(run)):
         advice = "Thirty blind votes against the first set, in the Eval tab, would show how far it can be trusted."
         yield finding("judge_unchecked", None, f"The judge, {run.spec.judge}, is unchecked. {advice}")
 

@@ -1,7 +1,7 @@
 """Decides which set to ship, and how sure that is. `sentences.py` words the decision."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Literal
@@ -17,12 +17,13 @@ from evals.types.notes import Note
 from evals.types.records import Evidence, Sequential
 from handler_core.params import BASE
 
-SHIP_NONE = ("unfinished", "unscored", "unasked", "unlearned", "all_wrong", "worse")
+SHIP_NONE = ("unfinished", "unscored", "unasked", "unlearned", "all_wrong", "worse", "few_votes")
+_VOTES_TO_LEAD = 10  # on a pair of sets, unless fewer show a winner already
 DOUBTS = ("weak_scorer", "regression", "failures", "unreadable")
 Outcome = Literal[
     "unfinished", "unscored", "unasked", "unlearned", "all_wrong",
     "only_set", "better", "same", "level", "cut_off", "no_best", "none_better",
-    "good_enough", "worse", "open",
+    "good_enough", "worse", "open", "few_votes",
 ]  # fmt: skip
 
 
@@ -68,7 +69,9 @@ def recommend(run: StoredRun, score: str | None = None) -> Recommendation:
     score = run.score_named(score)
     findings, evidence = findings_of(run, score), run.scores[run.of_rows(score)].evidence
     # A person's votes say more than the absence of faults, and more than a judge that they have checked.
-    votes = [tally for tally in tallies(run) if evidence == "faults" or (evidence == "preference" and tally.corrected)]
+    votes = [
+        tally for tally in tallies(run) if evidence == "faults" or (evidence == "preference" and tally.checks_judge)
+    ]
     decided = _by_votes(run, votes, findings) if votes else replace(_by_score(run, score, findings), evidence=evidence)
     return replace(decided, score=score, outcome=decided.outcome if run.is_finished else "unfinished")
 
@@ -141,17 +144,24 @@ def _by_score(run: StoredRun, score: str, findings: list[Note]) -> Recommendatio
 
 
 def _by_votes(run: StoredRun, votes: list[Tally], findings: list[Note]) -> Recommendation:
+    """Rank the sets by the pairs that they are shown to win, and then by their win rates."""
+    shown = [tally for tally in votes if tally.p * len(votes) < ALPHA]
+    enough = [tally for tally in votes if tally in shown or len(tally.points) >= _VOTES_TO_LEAD]
     rates: dict[str, list[float]] = defaultdict(list)
-    for tally in votes:
+    for tally in enough or [max(votes, key=lambda tally: len(tally.points))]:
         rates[tally.first].append(tally.rate.mean)
         rates[tally.second].append(1 - tally.rate.mean)
-    leader = max(rates, key=lambda name: fmean(rates[name]))
-    beaten = [tally.ranking[1] for tally in votes if tally.ranking[0] == leader and tally.p * len(votes) < ALPHA]
+    wins, losses = (Counter(tally.ranking[side] for tally in shown) for side in (0, 1))
+    leader = max(rates, key=lambda name: (-losses[name], wins[name], fmean(rates[name])))
+    if not enough:
+        return Recommendation("few_votes", leader, findings, evidence="votes")
+    beaten = [tally.ranking[1] for tally in shown if tally.ranking[0] == leader]
+    is_corrected = any(tally.corrected for tally in enough if leader in tally.ranking)
     return Recommendation(
         "better" if beaten else "level" if math.isclose(fmean(rates[leader]), 0.5) else "none_better",
         leader,
         findings,
-        evidence="checked_judge" if any(tally.corrected for tally in votes) else "votes",
+        evidence="checked_judge" if is_corrected else "votes",
         beaten=beaten,
         close=[name for name in rates if name not in (leader, *beaten)],
         unscored=[name for name in run.set_names if name not in rates],

@@ -30,6 +30,7 @@ _CLAIMS = {
 }
 _CLAIMS_BY_VOTES = {
     "better": "Ship {leader}: by {votes}, it is better than {losers}, {sure}.",
+    "few_votes": "Too few votes to name a leader yet. Vote on ten pairs of replies or more.",
     "level": "The sets are level by {votes}.",
     "none_better": "No set is shown to be better than another. "
     "If you must choose now, take {leader}, which leads by {votes}.",

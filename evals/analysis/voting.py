@@ -4,7 +4,7 @@ import json
 import random
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 from typing import Any
@@ -29,15 +29,18 @@ class Tally:
     all_judged: list[float]  # the judge's points on every prompt with two different replies
     votes: int
 
+    @property
+    def checks_judge(self) -> bool:
+        return len(self.judged) >= _MIN_VOTES_TO_CORRECT
+
     @cached_property
     def corrected(self) -> Difference | None:
-        if len(self.judged) < _MIN_VOTES_TO_CORRECT:
+        """Return the judge's win rate as the votes correct it, unless the votes alone say more."""
+        if not self.checks_judge:
             return None
         votes, judged = zip(*self.judged, strict=True)
         rate, alone = corrected_rate(votes, judged, self.all_judged), estimate(self.points)
-        if rate.high - rate.low > alone.high - alone.low:  # with so few votes, the judge adds nothing
-            return replace(rate, mean=alone.mean, low=alone.low, high=alone.high, p=sign_test(self.points))
-        return rate
+        return None if rate.high - rate.low > alone.high - alone.low else rate
 
     @property
     def rate(self) -> Estimate:
@@ -58,11 +61,11 @@ class Tally:
         if self.judged:
             agreeing = sum(vote == judged for vote, judged in self.judged)
             text += f" The judge agrees with {agreeing} of {len(self.judged)}."
-        if self.corrected:
+        if self.checks_judge:
+            prompts = counted(len(self.all_judged), "prompt")
+            text += f" By the judge alone, it wins {fmean(self.all_judged):.0%} of the {prompts} whose replies differ"
             text += (
-                f" By the judge alone, it wins {fmean(self.all_judged):.0%} of the "
-                f"{counted(len(self.all_judged), 'prompt')} "
-                f"whose replies differ; corrected by the votes, {_share(self.corrected)}."
+                f"; corrected by the votes, {_share(self.corrected)}." if self.corrected else ". The votes count alone."
             )
         return text
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -29,6 +30,17 @@ def _described(eval_set: RunSet) -> str:
     return format_values(eval_set.values | ({"shots": len(eval_set.examples)} if eval_set.examples else {}))
 
 
+def _once_each(findings: list[Note], leader: str) -> list[tuple[Note, list[Note]]]:
+    """Return each finding to show, with those of its kind that say the like of other sets. The leader's comes first."""
+    of_sets = sorted((note for note in findings if note.set), key=lambda note: note.set != leader)
+    shown = [(note, list[Note]()) for note in findings if not note.set or note.set == of_sets[0].set]
+    if others := [note for note in of_sets if note.set != of_sets[0].set]:
+        last = shown.pop(max(at for at, (note, _) in enumerate(shown) if note.set))[0]
+        alike = (name for note in (last, *others) if note.hint == last.hint for name in note.hinted_sets or [note.set])
+        shown.append((replace(last, hinted_sets=(*filter(None, alike),)), others))
+    return shown
+
+
 templates = jinja2.Environment(
     loader=jinja2.FileSystemLoader(TEMPLATES),
     autoescape=True,
@@ -37,6 +49,7 @@ templates = jinja2.Environment(
     undefined=jinja2.StrictUndefined,
 )
 templates.globals |= {"frame": plot, "columns": columns, "described": _described, "counted": counted}
+templates.globals["once_each"] = _once_each
 
 
 def marked(text: str, other: str) -> list[tuple[str, bool]]:

@@ -1,24 +1,21 @@
 """A run's rows as data again: corrected, or to train the next model on."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from evals.analysis.mistakes import mistakes_of
 from evals.datasets.choices import reference_under
-from evals.datasets.layouts import NAMES
+from evals.reports.corrected_rows import Row, corrected_rows
 from evals.runs.stored import StoredRun
 from evals.types.cases import Case
 from handler_core.errors import RequestError
 from handler_core.prompts import Chat
-from handler_core.prompts.fields import field_name
 from handler_core.prompts.recipe import Recipe, followed_by
 from handler_core.turns.tool_calls import calls_in_json
 from handler_core.wording import counted
 
 DatasetKind = Literal["corrected", "sft", "dpo"]
-Row = dict[str, Any]
 
 
 def write_dataset(run: StoredRun, kind: DatasetKind, name: str, path: Path, score: str | None = None) -> list[str]:
@@ -27,7 +24,7 @@ def write_dataset(run: StoredRun, kind: DatasetKind, name: str, path: Path, scor
     # A model that is trained on the task needs no examples before each row.
     recipe = run.set_named(name).recipe.model_copy(update={"examples": []})
     if kind == "corrected":
-        rows, notes = _corrected(cases, run.manifest.mapping.reference)
+        rows, notes = corrected_rows(run)
     elif kind == "sft":
         rows = [_exchange(case, recipe, completion=reference_under(case, recipe)) for case in cases if case.references]
         notes = _left_out(len(cases) - len(rows), "row", "without a reference or a class")
@@ -35,7 +32,7 @@ def write_dataset(run: StoredRun, kind: DatasetKind, name: str, path: Path, scor
         rows, notes = _preferences(run, name, recipe, run.of_rows(run.score_named(score)))
     if not rows:
         raise RequestError(f"This run has no row with a reference{' and a wrong reply' if kind == 'dpo' else ''}.")
-    lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    lines = "".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
     path.write_text(lines, encoding="utf-8", errors="backslashreplace", newline="\n")
     corrected = counted(sum(case.file_references is not None for case in cases), "corrected reference")
     notes.insert(0, f"Wrote {counted(len(rows), 'row')}. The run has {len(cases):,}, with {corrected}.")
@@ -47,39 +44,6 @@ def write_dataset(run: StoredRun, kind: DatasetKind, name: str, path: Path, scor
 
 def _left_out(count: int, noun: str, reason: str) -> list[str]:
     return [f"Left out: {counted(count, noun)} {reason}."] if count else []
-
-
-def _corrected(cases: list[Case], fields: list[str]) -> tuple[list[Row], list[str]]:
-    """Return the corrected rows, in the file's own columns if one of them holds each reference as it is."""
-    field = fields[0] if len(fields) == 1 else ""
-
-    def is_in_column(case: Case) -> bool:
-        value, references = case.columns.get(field), case.file_references or case.references
-        return references in ([], value, [str(value)])
-
-    if not all(case.columns and is_in_column(case) for case in cases):
-        note = "No one column holds the references as they are, so rows have only prompt and references."
-        return [case.as_json() for case in cases], [note]
-    if field_name(field) in (*NAMES.labels, *NAMES.topics) and any(len(case.references) > 1 for case in cases):
-        others = ({name: value for name, value in case.columns.items() if name != field} for case in cases)
-        note = f"{field} is now references, any of which is right. A list under {field} would mean that all are wanted."
-        return [row | {"references": case.references} for row, case in zip(others, cases, strict=True)], [note]
-    return [
-        case.columns
-        if case.file_references is None
-        else case.columns | {field: _as_cell(case.references, case.columns.get(field))}
-        for case in cases
-    ], []
-
-
-def _as_cell(references: list[str], old: Any) -> Any:
-    """Convert references to the old cell's type where it can hold them, since a dataset's column has one type."""
-    if isinstance(old, list) or len(references) > 1:
-        return references
-    with suppress(ValueError):
-        if type(old) in (int, float) and str(number := type(old)(references[0])) == references[0]:
-            return number
-    return references[0]
 
 
 def _preferences(run: StoredRun, name: str, recipe: Recipe, score: str) -> tuple[list[Row], list[str]]:

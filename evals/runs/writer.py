@@ -33,7 +33,7 @@ class RunWriter(Recorder):
         self.plan = plan
         self.sequential: Sequential | None = None
         self.measure: Measure | None = None
-        self._has_committed = False
+        self.has_committed = False
 
     @contextmanager
     def opened(self, *, keep_other_sets: bool) -> Iterator[None]:
@@ -147,13 +147,13 @@ class RunWriter(Recorder):
         spare = (output for key, output in self.evaluator.cache.of_folder.items() if key not in in_use)
         folder, earlier = self.context.folder, self.plan.earlier
         folder.commit(self._manifest(), self.plan.cases, outputs, spare)
-        if earlier and earlier.path != folder.path and not self._has_committed:
+        if earlier and earlier.path != folder.path and not self.has_committed:
             for file, records in ((folder.reviews_file, earlier.reviews()), (folder.votes_file, earlier.votes())):
                 if records:
                     folder.replace(file, map(as_line, records))
         if self._servers.known:
             folder.write_servers(self._servers.known)
-        self._has_committed = True
+        self.has_committed = True
 
     @property
     def _outputs_per_set(self) -> int:
@@ -220,7 +220,7 @@ class RunWriter(Recorder):
                 if isinstance(error, HandlerError)
                 else Note(f"It met a {type(error).__name__}.")
             )
-        if self._has_committed:  # otherwise the folder still holds an earlier run, whole
+        if self.has_committed:  # otherwise the folder still holds an earlier run, whole
             with suppress(StorageError):
                 self.context.folder.update_manifest(
                     self.context.folder.manifest().model_copy(update={"state": self.state})

@@ -32,6 +32,10 @@ class StorageError(HandlerError):
     """A run folder cannot be read or written."""
 
 
+class FolderBusyError(StorageError):
+    """Another writer holds a run folder."""
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -138,7 +142,7 @@ class RunFolder:
             try:
                 lock.acquire()
             except Timeout:
-                raise StorageError(
+                raise FolderBusyError(
                     f"Another run is writing to {self.path.name}. Wait, or choose another folder."
                 ) from None
         try:

@@ -46,6 +46,7 @@ class DataPicker:
                 for name in (name for name in others if name not in self.options):
                     kind = gr.Checkbox if Options.model_fields[name].annotation is bool else gr.Textbox
                     self.options[name] = kind(label=LABELS[name], info=OPTIONS[name].help, min_width=200)
+        self.replaced = [file.upload, clear.click, *(button.click for button in built_in.values())]
         self.fields = {"source": self.source, "added": self.added} | self.options
 
         def uploaded(values: Values) -> Values:

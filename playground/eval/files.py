@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from evals.analysis import Report, preference_pairs
-from evals.export import choose
+from evals.export import ExportSpec
 from evals.reports import DatasetKind, write_dataset, write_file
 from evals.runs.stored import StoredRun
 from evals.store.folder import explained
+from evals.types import Note
 from handler_core.errors import RequestError
 from handler_core.settings import Settings
 from playground.eval.selection import Selection
@@ -20,9 +21,8 @@ _DATASETS: dict[str, DatasetKind] = {"corrected.jsonl": "corrected", "sft.jsonl"
 _KINDS = {"report.html": "html", "results.csv": "csv", "results.jsonl": "jsonl"}
 
 
-def export(run: StoredRun, selection: Selection, settings: Settings) -> tuple[Path, str]:
-    spec, notes = choose(run, selection.target, selection.chosen, selection.score, selection.wanted_accuracy)
-    file, said = exported(spec, selection.target, settings)
+def export(spec: ExportSpec, notes: list[Note], target: str, settings: Settings) -> tuple[Path, str]:
+    file, said = exported(spec, target, settings)
     return file, "\n".join(
         [f"Exported the set {spec.chosen.name}.", said, *(note.worded(as_control) for note in notes)]
     )

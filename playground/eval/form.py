@@ -15,6 +15,7 @@ from handler_core.core import Core
 from handler_core.errors import HandlerError, RequestError
 from handler_core.wording import Hint, list_names
 from playground.eval.data_picker import DataPicker
+from playground.eval.file_remedies import FileRemedies
 from playground.eval.run_options import CHECKPOINTS, COMPARE, TUNE, RunOptions, stated
 from playground.eval.run_store import Visitor
 from playground.eval.sets_editor import SetsEditor, as_rows, factored
@@ -41,6 +42,7 @@ class Form:
         )
         view(render("questions.html"))
         self._sets = SetsEditor()
+        self._remedies = FileRemedies(self._sets)
         with gr.Row(elem_classes=["transfer", "optional", "for-compare"]):
             take_panel = gr.Button("Add the playground's parameters as a set", size="sm")
         self._options = RunOptions()
@@ -53,12 +55,15 @@ class Form:
             self.data.fields
             | self._options.fields
             | {"name": self._options.name, "question": self._question, "sets": self._sets.rows}
+            | {"remedies": self._remedies.applied}
         )
         self.inputs = [visitor.key, *self.fields.values()]
         add_panel = show_errors_in(self.problem, self._add_panel)
         on(take_panel.click, add_panel, [self._sets.rows, *panel.inputs], [self._sets.rows, self.problem])
         on(self.message.select, self._restore, [self._sets.rows], [*self.fields.values(), self.message])
-        on(self._preview.select, self._answer, [self._sets.rows], [self._sets.rows, *self.data.options.values()])
+        sets = [self._sets.rows, self._remedies.applied]
+        on(self._preview.select, self._answer, sets, [*sets, self._question, *self.data.options.values()])
+        on(self.data.replaced, self._for_other_data, sets, [*sets, self.message])
 
     def draw_after(self, restored: Any) -> None:
         self.data.offer_columns_after(restored)
@@ -96,7 +101,10 @@ class Form:
         model = self._core.info.model
         sets = (options := options_of(run, model))["sets"]
         notes = [f"Run makes a new run. {name} stays as it is, and lends its outputs, reviews and votes."]
+        before = dict(sets)
         notes += _apply_remedy(sets, remedy, faulty_sets)
+        changed = next((name for name in sets if sets[name] != before.get(name)), "")
+        recorded = self._remedies.recorded(before.get(changed, {}), sets.get(changed, {}))
         if run.spec.judge not in (None, model):
             notes.append(f"Its judge was {run.spec.judge}; here the loaded model judges.")
         if run.spec.tune and run.all_cases_file == run.folder.cases_file:
@@ -111,12 +119,13 @@ class Form:
         )
         if question == TUNE:
             sets.pop(TUNED, None)
-        before = {"action": "restore", "given": packed({key: values[field] for key, field in self.fields.items()})}
-        undo = render("button.html", label="Bring back the form as it was", data=before)
+        form = {"action": "restore", "given": packed({key: values[field] for key, field in self.fields.items()})}
+        undo = render("button.html", label="Bring back the form as it was", data=form)
         return (
             self.data.reset({"run": name})
             | self._options.filled_from(options, remedy)
             | self.data.with_added(added)
+            | recorded
             | {self._question: question, self._sets.rows: as_rows(*factored(sets))}
             | {self.message: notice(" ".join(notes), "info") + f'<div class="toolbar">{undo}</div>'}
         )
@@ -124,6 +133,19 @@ class Form:
     def _restore(self, values: Values, click: gr.EventData) -> Values:
         before = unpacked(click._data.get("given"), {})
         return {field: before[key] for key, field in self.fields.items() if key in before} | {self.message: ""}
+
+    def _for_other_data(self, values: Values) -> Values:
+        updates = self._remedies.taken_back(values)
+        rows = self._sets.rows_in(updates)
+        said = (
+            ["What was added to the sets for the last file is taken out."] if rows != self._sets.rows_in(values) else []
+        )
+        if not any(row.get("template") or row.get("shots", "").startswith("[") for row in rows):
+            return updates | {self.message: notice(said[0], "info") if said else ""}
+        said.append("The sets still have a template or examples, which may be those of another task.")
+        fresh = {"action": "restore", "given": packed({"sets": self._sets.rows.value})}
+        button = render("button.html", label="Start with fresh sets", data=fresh)
+        return updates | {self.message: notice(" ".join(said), "info") + f'<div class="toolbar">{button}</div>'}
 
     def _draw(self, values: Values) -> Values:
         if not (unpacked(values[self.data.source], {}) or unpacked(values[self.data.added], [])):
@@ -152,8 +174,9 @@ class Form:
         """A button for each way in which a question about the file can be settled."""
         buttons = []
         while hint:
-            for value in hint.values if hint.option in (*self.data.options, "template") else ():
-                label = LABELS[hint.option] + ("" if value is True else f": {value}")
+            for value in hint.values if hint.option in (*self.data.options, "template", "sets") else ():
+                label = hint.action if hint.option == "sets" else LABELS[hint.option]
+                label += "" if value is True or hint.option == "sets" else f": {value}"
                 data = {"action": "answer", "option": hint.option, "given": packed([value])}
                 buttons += [] if value is None else [render("button.html", label=label, data=data)]
             hint = hint.otherwise
@@ -163,7 +186,13 @@ class Form:
         option, (value, *_) = str(click._data.get("option")), unpacked(click._data.get("given"), []) or [""]
         if option in self.data.options:
             return {self.data.options[option]: value}
-        return self._sets.with_template(values, str(value))
+        if option == "sets":
+            name, own = next(iter(_stated_sets(value).items()), ("set", {}))
+            added = self._sets.with_set(values, name, own) | self._remedies.recorded({}, own, values)
+            return added | {self._question: COMPARE}
+        before = {"template": self._sets.rows_in(values)[0].get("template", "")}
+        recorded = self._remedies.recorded(before if before["template"] else {}, {"template": str(value)}, values)
+        return self._sets.with_template(values, str(value)) | recorded
 
     def _add_panel(self, values: Values) -> Values:
         # An eval gives each prompt its own seed and counts repeats itself.
@@ -184,4 +213,13 @@ def _apply_remedy(sets: dict[str, dict[str, Any]], remedy: dict[str, Any], fault
         changed = [name for name, values in sets.items() if values.get(key) in faulty_values]
         sets |= {name: sets[name] | {key: value} for name in changed}
         notes.append(f"“{LABELS.get(key, key)}” is changed in {list_names(changed)}.")
+    for name, values in _stated_sets(remedy.get("sets")).items():
+        sets[added := f"{name} (logged)" if name in sets else name] = values
+        notes.append(f"The set {added} is added.")
     return notes
+
+
+def _stated_sets(hinted: object) -> dict[str, dict[str, Any]]:
+    """Return the sets that a hint names, without the model's own, which the form has already."""
+    named = hinted.items() if isinstance(hinted, dict) else ()
+    return {name: values for name, values in named if values and isinstance(values, dict)}

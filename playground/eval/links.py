@@ -6,7 +6,7 @@ from typing import Any
 
 import gradio as gr
 
-from evals.export import ExportSpec, choose, demo_profile
+from evals.export import ExportSpec, demo_profile
 from evals.runs.stored import StoredRun
 from evals.runs.tasks import parameters_of
 from evals.types import RunSet
@@ -82,8 +82,7 @@ class Links:
 
     def _use(self, run: StoredRun, chosen: RunSet, values: Values) -> Values:
         """Open the Task tab as a Space that is exported from this set would."""
-        _, selection = self._results.shown(values)
-        spec, _ = choose(run, "space", chosen.name, selection.score, selection.wanted_accuracy)
+        spec, _ = self._results.to_export(values, "space")
         notes = [f"This is the set {chosen.name} of the run {run.name}.", *self._on_other_weights(chosen)]
         return self._task.loaded(demo_profile(spec, notes), values) | {self._tabs: gr.Tabs(selected=TaskTab.title)}
 

@@ -26,7 +26,7 @@ def remedy_button(run: str, finding: Note) -> str:
         label, data = hint.action, {"select": hint.option, "to": hint.values[0]}
     elif hint and hint.option == "set":
         label, data = hint.action, {"select": "chosen", "to": hint.values[0], "section": "export"}
-    elif hint and (hint.option in LABELS or hint.option == "judge"):
+    elif hint and (hint.option in LABELS or hint.option in ("judge", "sets")):
         option, value = ("scorers", "judge") if hint.option == "judge" else (hint.option, hint.values[0])
         given = packed([] if value is None else [value])
         label, data = hint.action, {"action": "edit", "run": run, "option": option, "given": given}

@@ -3,7 +3,7 @@
 import math
 from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import gradio as gr
 from markupsafe import Markup
@@ -11,12 +11,14 @@ from markupsafe import Markup
 from evals.analysis import Report, automation
 from evals.backends import LoadedBackend
 from evals.context import EvalContext
+from evals.export import ExportSpec, choose
 from evals.reports import render_part, side_by_side
 from evals.runs.stored import StoredRun
-from evals.types import RunSet
+from evals.types import Note, RunSet
 from handler_core.errors import HandlerError
 from handler_core.settings import Settings
 from playground.eval import files, reviewing, voting
+from playground.eval.accuracies import Accuracies
 from playground.eval.jobs import EvalJobs
 from playground.eval.remedies import remedy_button
 from playground.eval.run_store import RunVersion, Visitor, report_of, run_of
@@ -36,7 +38,6 @@ _SECTIONS = {
     "details": "All figures",
     "export": "Use and export",
 }
-_ACCURACIES = {text: f"{float(text):.0%}" for text in get_args(Selection.model_fields["accuracy"].annotation)}
 _ON_GGUF = (
     "A GGUF takes minutes: each type answers the run's rows. A model folder is made by the command line's export."
 )
@@ -61,7 +62,7 @@ class ResultsView:
         self.inputs = [self.selection, visitor.key]
         on_download(self.sections.download, self._download, self.inputs, self.section_message)
         decide = show_errors_in(self.section_message, self._decide, error_text)
-        on(self.section.like, decide, self.inputs, [self.revision, self.section_message])
+        on([self.section.like, self.section_message.like], decide, self.inputs, [self.revision, self.section_message])
 
     def draw_after(self, restored: Any) -> None:
         changes = [restored, self.selection.change, self.revision.change]
@@ -84,6 +85,13 @@ class ResultsView:
         run, selection = self.shown(values)
         return run, run.set_named(_report(run, selection).set)
 
+    def to_export(self, values: Values, target: str = "") -> tuple[ExportSpec, list[Note]]:
+        """Return the set on screen as an export. With a `target`, it is taken even where the run ships none."""
+        run, selection = self.shown(values)
+        name = _report(run, selection).set
+        accuracy = float(Accuracies.of(run, name, selection).chosen) if selection.abstains else None
+        return choose(run, target or selection.target, name if target else selection.chosen, selection.score, accuracy)
+
     def _draw(self, values: Values) -> Values:
         empty = {self._overview: "", self.sections: "", self.section: ""}
         if not (selection := Selection.read(values[self.selection])).run:
@@ -96,11 +104,13 @@ class ResultsView:
             ids, slices = selection.case_ids(run), [*run.slices(selection.by)] if selection.by else []
         except HandlerError as error:
             return empty | {self.top: notice(error)}
+        accuracies = Accuracies.of(run, report.set, selection)
+        selection = selection.model_copy(update={"accuracy": accuracies.chosen})
         shared = {"run": run, "selection": selection}
         has_prompt = run.manifest.search == "recipe"
         conclusion = Markup(render_part("recommendation", report, as_control, partial(remedy_button, selection.run)))
         sections = {key: title for key, title in _SECTIONS.items() if key != "prompt" or has_prompt}
-        tools = {"report": report, "columns": run.slice_columns, "slices": slices, "accuracies": _ACCURACIES}
+        tools = {"report": report, "columns": run.slice_columns, "slices": slices, "accuracies": accuracies.labels}
         return {
             self.top: render("conclusion.html", **shared, conclusion=conclusion),
             self._overview: render_part("overview", report, as_control),
@@ -133,17 +143,18 @@ class ResultsView:
     def _decide(self, values: Values, click: gr.EventData) -> Values:
         run, selection = self.shown(values)
         self._visitor.store(values).check_quota(0)
+        question = ""
         if "case" in click._data:
             context = EvalContext(LoadedBackend(self._jobs.backend), run.folder)
-            reviewing.decide(context, run, selection, click._data)
+            question = reviewing.decide(context, run, selection, click._data)
         else:
             voting.cast(run, selection, click._data)
-        return {self.revision: packed(RunVersion.of(run.folder).stamp)}
+        return {self.revision: packed(RunVersion.of(run.folder).stamp), self.section_message: question}
 
     def _download(self, values: Values, click: Any) -> tuple[Path, str]:
         run, selection = self.shown(values)
         if click.get("action") == "export":
-            return files.export(run, selection, self._settings)
+            return files.export(*self.to_export(values), selection.target, self._settings)
         return files.download(run, _report(run, selection), selection, str(click.get("action")))
 
 

@@ -1,13 +1,17 @@
 """Steps through a set's failures, suspect references first. A decision names its case, so it cannot land on another."""
 
+from difflib import get_close_matches
 from typing import Any
 
 from evals.analysis import Report, answer_of, mistakes_of
 from evals.context import EvalContext
 from evals.runs.rescoring import review
 from evals.runs.stored import StoredRun
+from evals.scorers.labels import class_key
+from evals.types import Case, Output
 from handler_core.errors import RequestError
 from handler_core.turns.messages import valid_text
+from handler_core.wording import list_names
 from playground.eval.selection import Selection, clicked_output
 from playground.widgets import render
 
@@ -30,26 +34,70 @@ def card(run: StoredRun, selection: Selection, report: Report) -> str:
         run=run,
         output=output,
         score=score,
+        classes=[*_classes(run, run.cases[output.case_id]).values()] if output else [],
         place=place,
         count=len(ids),
         is_suspect=output and output.case_id in suspects,
     )
 
 
-def decide(context: EvalContext, run: StoredRun, selection: Selection, click: Any) -> None:
+def decide(context: EvalContext, run: StoredRun, selection: Selection, click: Any) -> str:
+    """Store a decision, or return the HTML of a question about it."""
     id, action = str(click.get("case")), click.get("action")
     if action == "unreview":
-        return review(context, id, None)
+        review(context, id, None)
+        return ""
     output = clicked_output(run, click)
-    references, score = run.cases[id].references, run.of_rows(selection.score)
+    case, score = run.cases[id], run.of_rows(selection.score)
     if id in run.reviewed:
         raise RequestError(f"Case {id} has a decision already, so this one was not counted.")
+    references = case.references
     if action == "reply":
-        if score in output.unclear:
-            raise RequestError("This reply gives no clear answer. Type the answer that it means.")
-        references = [*dict.fromkeys([*references, answer_of(run, output, score)])]
-    elif action == "answer":
-        references = [valid_text(click.get("text"), "The answer").strip()]
-    if len(references[-1]) > _MAX_CHARACTERS and action != "reference":
+        references = [*dict.fromkeys([*references, _limited(_answer_in(run, output, score))])]
+    elif action in ("answer", "new class"):
+        typed = _limited(valid_text(click.get("given") or click.get("text"), "The answer").strip())
+        names, classes = [typed] if case.labels is None else typed.split(","), _classes(run, case)
+        names = [classes.get(class_key(name), name.strip()) for name in names if name.strip()]
+        if action == "answer" and classes and {*names} - {*classes.values()}:
+            return _question(names, [*classes.values()], click)
+        references = [", ".join(names)]
+    review(context, id, references)
+    return ""
+
+
+def _answer_in(run: StoredRun, output: Output, score: str) -> str:
+    if score in output.unclear:
+        raise RequestError("This reply gives no clear answer. Type the answer that it means.")
+    answer = answer_of(run, output, score)
+    if output.finish_reason == "length" and run.scores[score].evidence != "class":
+        raise RequestError("This reply was cut off, so it cannot be a reference. Type the answer that it means.")
+    return answer
+
+
+def _limited(answer: str) -> str:
+    if len(answer) > _MAX_CHARACTERS:
         raise RequestError(f"An answer has at most {_MAX_CHARACTERS:,} characters.")
-    return review(context, id, references)
+    return answer
+
+
+def _classes(run: StoredRun, case: Case) -> dict[str, str]:
+    """Return the file's classes and those that the review has added, by what all their spellings share."""
+    if case.options or not (classes := run.manifest.mapping.classes):
+        return {}
+    added = [name for id in run.reviewed for name in run.cases[id].labels or run.cases[id].references]
+    known: dict[str, str] = {}
+    for name in (*classes, *added):
+        known.setdefault(class_key(name), name)
+    return known
+
+
+def _question(names: list[str], classes: list[str], click: Any) -> str:
+    closest = [next(iter(get_close_matches(name, classes, n=1)), "") for name in names]
+    return render(
+        "new_class.html",
+        click=click,
+        typed=", ".join(names),
+        unknown=list_names(name for name in names if name not in classes),
+        classes=list_names(classes),
+        likeliest=", ".join(closest) if all(closest) else "",
+    )

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from evals.runs.stored import Show, StoredRun
 from evals.types import Output
@@ -25,7 +25,7 @@ class Selection(BaseModel):
     target: Literal["endpoint", "space", "generation-config", "gguf", "ollama"] = "endpoint"
     rival: str = ""  # of the baseline, in votes
     section: Literal["replies", "prompt", "review", "confidence", "votes", "details", "export"] = "replies"
-    accuracy: Literal["0.8", "0.9", "0.95", "0.98", "0.99"] = "0.95"
+    accuracy: str = Field("", pattern=r"^(0\.[5-9][0-9]?)?$")  # empty for 0.95, or else the best that can be shown
     abstains: Literal["", "yes"] = ""  # an exported handler, below the confidence that keeps that accuracy
 
     @classmethod
@@ -54,11 +54,6 @@ class Selection(BaseModel):
     def named_set(self) -> str:
         """Empty for the recommended one."""
         return (self.reviewed if self.section == "review" else "") or self.chosen
-
-    @property
-    def wanted_accuracy(self) -> float | None:
-        """Return the accuracy that an export keeps by marking its unsure answers, if it does."""
-        return float(self.accuracy) if self.abstains else None
 
     def case_ids(self, run: StoredRun) -> list[str]:
         """Those that pass the filters."""

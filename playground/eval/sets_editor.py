@@ -30,30 +30,31 @@ class SetsEditor:
         )
 
     def common(self, values: Values) -> dict[str, Any]:
-        return _values(self._rows(values)[0], "All sets")
+        return _values(self.rows_in(values)[0], "All sets")
 
     def sets(self, values: Values) -> dict[str, Any]:
-        rows = enumerate(self._rows(values)[1:], 1)
+        rows = enumerate(self.rows_in(values)[1:], 1)
         named = [(row.get("name", "").strip() or f"set {number}", row) for number, row in rows]
         return by_name([(name, _values(row, f"Set {name!r}")) for name, row in named])
 
     def with_template(self, values: Values, template: str) -> Values:
-        common, *rows = self._rows(values)
+        common, *rows = self.rows_in(values)
         return {self.rows: packed([common | {"template": template}, *rows])}
 
     def with_set(self, values: Values, stem: str, parameters: Mapping[str, Any]) -> Values:
-        rows = self._rows(values)
+        rows = self.rows_in(values)
         taken = {row.get("name") for row in rows}
-        name = next(name for number in range(1, len(rows) + 2) if (name := f"{stem} {number}") not in taken)
-        return {self.rows: packed([*rows, _row(name, parameters)])}
+        names = [stem, *(f"{stem} {number}" for number in range(2, len(rows) + 2))]
+        name = next(name for name in names if name not in taken)
+        return {self.rows: packed([*rows, as_row(name, parameters)])}
 
-    def _rows(self, values: Values) -> list[dict[str, str]]:
+    def rows_in(self, values: Values) -> list[dict[str, str]]:
         rows = [row for row in unpacked(values[self.rows], []) if isinstance(row, dict)]
         return [{name: str(text) for name, text in row.items()} for row in rows] or [{}]
 
 
 def as_rows(common: Mapping[str, Any], sets: Sets) -> str:
-    return packed([_row("", common), *(_row(name, values) for name, values in sets.items())])
+    return packed([as_row("", common), *(as_row(name, values) for name, values in sets.items())])
 
 
 def factored(sets: Sets) -> tuple[dict[str, Any], Sets]:
@@ -67,7 +68,7 @@ def factored(sets: Sets) -> tuple[dict[str, Any], Sets]:
     }
 
 
-def _row(name: str, values: Mapping[str, Any]) -> dict[str, str]:
+def as_row(name: str, values: Mapping[str, Any]) -> dict[str, str]:
     """An empty cell gives nothing, so an empty text is written among the parameters, as `system=""`."""
     in_columns = {key: value for key, value in values.items() if key in _OWN_COLUMNS and value != ""}
     cells = {

@@ -14,6 +14,8 @@ _OF_FIELDS = LABELS | {"scorer": LABELS["scorers"]}
 def as_control(option: str, value: Any) -> str:
     if option == "common":
         return f"{format_values(value)} in the sets"
+    if option == "sets" and isinstance(value, dict):
+        return " and ".join(f"a set that has {format_values(own)}" for own in value.values() if own)
     if option == "judge":
         return f"“{LABELS['scorers']}” set to judge"
     if option not in LABELS:

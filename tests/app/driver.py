@@ -4,6 +4,7 @@ import asyncio
 import copy
 import inspect
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from html.parser import HTMLParser
 from pathlib import Path
@@ -13,7 +14,7 @@ import gradio as gr
 
 from playground.eval.jobs import EvalJobs
 from playground.page import build_page
-from playground.widgets import asset
+from playground.widgets import asset, new_download
 
 REQUEST = SimpleNamespace(headers={"origin": "http://127.0.0.1"})
 
@@ -43,10 +44,9 @@ class Driver:
         self._send(view, button.data.get("event", "select"), button.data | data)
 
     def upload(self, file):
-        (button,) = (
-            block for block in self._in_tab() if isinstance(block, gr.UploadButton | gr.File) and block.visible is True
-        )
-        self.values[button] = str(file)
+        kinds = gr.UploadButton | gr.File
+        button = next(block for block in self._in_tab() if isinstance(block, kinds) and block.visible is True)
+        self.values[button] = str(shutil.copy(file, new_download(file.name)))  # among the uploads
         self._send(button, "upload")
 
     def downloaded(self):
@@ -65,6 +65,10 @@ class Driver:
         fields = json.loads(self.values[form := self._scripted("task.js")])
         assert [field["name"] for field in fields] == [*texts]
         self.values[form] = json.dumps([field | {"text": texts[field["name"]]} for field in fields])
+
+    @property
+    def sets(self):
+        return json.loads(self.values[self._scripted("sets.js")])
 
     def _scripted(self, name):
         return next(block for block in self.values if getattr(block, "js_on_load", None) == asset(name))

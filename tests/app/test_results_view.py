@@ -60,17 +60,18 @@ def test_failures_are_reviewed_by_keyboard(visit, core, tmp_path):
         keys.press("2")
         expect(card).to_contain_text("Failure 1 of 16 · case 31 ·")
         keys.press("3")
-        keys.type("fox\n")
+        keys.type("Fox\n")
         expect(me.tab.locator("#overview")).to_contain_text("2 references were corrected")
         assert [*decisions(folder.cases(), folder.reviews()).values()] == [["dog", "fox"], ["fox"]]
         keys.press("3")
         keys.type("wolf\n")
+        me.press("Add wolf as a new class")
         expect(me.tab.locator("#overview")).to_contain_text("none of the file's classes: wolf.")
         for left in ("2 decisions", "1 decision so far"):
             keys.press("u")
             expect(card).to_contain_text(left)
         corrected = lines(me.download("corrected.jsonl"))
-        assert corrected[0] == {"text": "animal 0", "references": ["dog", "fox"], "farm": 0}
+        assert corrected[0] == {"text": "animal 0", "label": "dog", "references": ["dog", "fox"], "farm": 0}
 
         me.press("Edit and run again")
         me.choose("Reference column", "farm")

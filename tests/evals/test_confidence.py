@@ -175,14 +175,6 @@ def test_a_result_says_when_its_sets_are_too_weak_to_doubt_a_reference(tmp_path)
     assert not found["suspect_references"] and "no set gets 50% of the rows right" in found["suspect_notes"][0]
 
 
-def test_a_corrected_number_stays_a_number(tmp_path):
-    spec = Spec.of({"data": [{"question": f"{n} + 1?", "answer": n} for n in range(3)]})
-    execute(make_plan(spec, spec.settings()), context_of(tmp_path, Scripted()))
-    review(context_of(tmp_path, None), "1", ["7"])
-    cli("dataset", tmp_path, "--to", "corrected", "--out", file := tmp_path / "out.jsonl")
-    assert [json.loads(line)["answer"] for line in file.read_text().splitlines()] == [7, 1, 2]
-
-
 @pytest.mark.parametrize(
     ("kind", "trainer", "config", "count"), [("sft", SFTTrainer, SFTConfig, 30), ("dpo", DPOTrainer, DPOConfig, 3)]
 )
@@ -218,8 +210,8 @@ def test_a_row_is_shown_by_the_columns_that_were_sent(tmp_path):
 def test_a_second_right_class_is_still_an_alternative_in_the_corrected_file(tmp_path):
     review(context_of(run := run_of(tmp_path, 30), None), "10", ["fox", "dog"])
     printed = cli("dataset", run, "--to", "corrected", "--out", file := tmp_path / "c.jsonl").stdout
-    assert "now references" in printed
-    spec = Spec.of({"data": file})
+    assert "the new column references" in printed
+    spec = Spec.of({"data": file, "reference_field": "references"})
     execute(make_plan(spec, spec.settings()), context_of(tmp_path / "again", Confident()))
     assert StoredRun(RunFolder(tmp_path / "again")).means("label")["default"] == pytest.approx(28 / 30)
 

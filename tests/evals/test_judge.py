@@ -79,20 +79,33 @@ def test_without_probabilities_the_text_decides(text, share):
     assert (verdict and verdict[0]) == share
 
 
-def voted(results, winners):
+def voted(results, winners, rival="long"):
     for winner in winners:
-        pair = next_pair(results, "short", "long")
+        pair = next_pair(results, "short", rival)
         results.folder.append(results.folder.votes_file, pair.model_copy(update={"winner": pair.sets.index(winner)}))
     return results
 
 
-def test_one_vote_for_each_set_is_level(tmp_path):
-    results = voted(StoredRun(run_into(tmp_path, LikesLength(), CASES, *SETS)), ["short", "long"])
-    assert report_of(results)["recommendation"] == "The sets are level by your blind votes."
+@pytest.mark.parametrize(
+    ("each", "sentence"), [(1, "Too few votes to name a leader yet."), (5, "The sets are level by your blind votes.")]
+)
+def test_a_few_votes_name_no_leader(tmp_path, each, sentence):
+    results = voted(StoredRun(run_into(tmp_path, LikesLength(), CASES, *SETS)), ["short", "long"] * each)
+    assert report_of(results)["recommendation"].startswith(sentence)
 
 
-def test_a_judge_never_widens_the_interval_of_the_votes(tmp_path):
-    results = StoredRun(run_into(tmp_path, LikesLength(), CASES[:9], *SETS, judge="scripted"))
-    (tally,) = tallies(voted(results, ["short", "long", "long"] * 2))
-    exact = stats.binomtest(2, 6).proportion_ci()
-    assert tally.corrected and tally.rate.high - tally.rate.low <= exact.high - exact.low
+def test_three_votes_do_not_outrank_many(tmp_path):
+    results = StoredRun(run_into(tmp_path, LikesLength(), CASES, *SETS, "third:top_k=4"))
+    voted(results, ["third"] * 3, "third")
+    voted(results, ["long"] * 7 + ["short"] * 2)
+    assert report_of(results)["recommendation"].startswith("Too few votes")
+    sentence = report_of(voted(results, ["long"]))["recommendation"]
+    assert "take long, which leads by your blind votes. Too few votes cover third." in sentence
+
+
+def test_votes_that_a_judge_adds_nothing_to_are_said_to_count_alone(tmp_path):
+    results = StoredRun(run_into(tmp_path, LikesLength(), CASES[:12], *SETS, judge="scripted"))
+    (tally,) = tallies(voted(results, ["short", "long", "long"] * 4))
+    exact = stats.binomtest(4, 12).proportion_ci()
+    assert tally.rate.high - tally.rate.low <= exact.high - exact.low and "corrected" not in str(tally)
+    assert report_of(results)["recommendation"].endswith("which leads by your blind votes.")
