@@ -61,7 +61,7 @@ def _breaks_schema(output: Output, parameters: dict[str, Any]) -> bool:
 def _basis(run: StoredRun) -> Iterator[str]:
     if unclear := [output for output in run.outputs if run.deciding in output.unclear]:
         by_set, ids = Counter(output.set for output in unclear), dict.fromkeys(output.case_id for output in unclear)
-        whose = ", ".join(f"{count:,} of {name}" for name, count in by_set.most_common())
+        whose = ", ".join(f"{count if len(by_set) > 1 else 'all'} from {name}" for name, count in by_set.most_common())
         replies = counted(len(unclear), "reply", "replies")
         yield f"{replies} gave no clear answer, and scored 0: {whose}. Cases: {list_names(ids)}."
     if run.is_finished and len(run.asked) < len(run.cases):

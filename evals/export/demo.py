@@ -11,7 +11,7 @@ from evals.export.examples import example_input
 from evals.reports.columns import meaning_of
 from handler_core.profiles import Demo
 from handler_core.prompts.fields import field_name, fields_in
-from handler_core.wording import counted
+from handler_core.wording import counted, list_names
 
 
 def demo_profile(spec: ExportSpec, notes: Sequence[str] = ()) -> dict[str, Any]:
@@ -43,6 +43,8 @@ def _on_score(spec: ExportSpec) -> Iterator[str]:
     )
     if not run.is_finished:
         yield "That test was not finished, so the score may be biased."
+    if corrected := sum(case.file_references is not None for case in spec.cases):
+        yield f"A review of its failures corrected {counted(corrected, 'right answer')}, which can only raise a score."
     if trained := len(run.cases.keys() & run.manifest.train_overlap.keys() - run.searched):
         yield f"The model was trained on {trained:,} of the test's rows, so new inputs may score lower."
 
@@ -54,3 +56,5 @@ def _on_inputs(spec: ExportSpec, tools: list[Any]) -> Iterator[str]:
     alone = (spec.inputs_of(case.model_copy(update={"tools": []}) if tools else case) for case in spec.cases)
     if any(isinstance(inputs, list) or (isinstance(inputs, dict) and "messages" in inputs) for inputs in alone):
         yield "Tested rows had their own system prompt, earlier turns, prefill or tools, which this page does not send."
+    if of_rows := {name for case in spec.cases for name in spec.parameters_of(case)} - {"seed"}:
+        yield f"Tested rows had their own {list_names(sorted(of_rows))}, which this page does not send."

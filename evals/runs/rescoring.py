@@ -93,11 +93,7 @@ def review(context: EvalContext, case_id: str, references: list[str] | None) -> 
 def catch_up(context: EvalContext, scored: list[Case]) -> None:
     """Score by the decisions that were made while a run went, which scored its cases as they were at its start."""
     folder, references = context.folder, {case.id: case.references for case in scored}
-    if (
-        folder.exists
-        and folder.reviews()
-        and any(case.references != references.get(case.id) for case in folder.cases())
-    ):
+    if folder.reviews() and any(case.references != references.get(case.id) for case in folder.cases()):
         _score_reviews(replace(context, stop=threading.Event()))
 
 

@@ -49,7 +49,7 @@ class ChatTab(ConversationTab):
     def add_setup(self) -> None:
         super().add_setup()
         self.fields["template"] = gr.Textbox(
-            label="Template for each message", placeholder="Question: {text}", **SETUP_BOX
+            label="Template for each message", placeholder="Question: {text}", **SETUP_BOX | {"min_width": 230}
         )
         self.fields["prefill"] = gr.Textbox(label="Start of every reply", **SETUP_BOX)
 

@@ -23,7 +23,7 @@ from playground.transcript.parts import as_history
 from playground.transcript.turns import Setup, Transcript, Turn, turns_of
 from playground.widgets import Values, new_download, notice, on_download, view
 
-SETUP_BOX = {"lines": 3, "max_lines": 3, "min_width": 190}  # they fit one row, and leave the turns their room
+SETUP_BOX = {"lines": 3, "max_lines": 3, "min_width": 180}  # they fit one row, and leave the turns their room
 
 
 class ConversationTab(GenerationTab):

@@ -68,7 +68,7 @@ def test_a_finding_of_several_sets_is_shown_once_and_its_remedy_goes_with_its_fi
     sets = [f"s{n}:top_k={n}" for n in range(2, 5)]
     run_on(tmp_path / "run", [{"text": row["text"], "label": row["label"]} for row in LOG], Scripted(), sets)
     me.show(run="run")
-    assert "Also found for s3, s4" in me.text and "scored 0: 12 of s2, 12 of s3, 12 of s4." in me.text
+    assert "Also found for s3, s4" in me.text and "scored 0: 12 from s2, 12 from s3, 12 from s4." in me.text
     me.click("Ask for one", at=0)
     assert "“Template” is changed in s2, s3, s4" in me.text and "Classify the text above" in me.text
     me.upload(write_rows(tmp_path / "other.jsonl", [{"question": "Who?", "answer": "Me"}]))
