@@ -8,12 +8,13 @@ from functools import cached_property
 from typing import Any
 
 from evals.backends import Backend, Backends
+from evals.backends.floor import FloorBackend
 from evals.backends.replies import StoredReplies
 from evals.servers import ServerLog
 from evals.store.folder import RunFolder
 from evals.types.outputs import Generated
 from evals.types.progress import Progress
-from evals.types.records import Judgement
+from evals.types.records import Judgement, RunSet
 from evals.types.sets import EvalSet
 from evals.types.tasks import Task
 from handler_core.errors import HandlerError
@@ -37,6 +38,8 @@ class EvalContext:
             raise StoppedError
 
     def backend_of(self, eval_set: EvalSet) -> Backend:
+        if isinstance(eval_set, RunSet) and eval_set.is_floor:
+            return FloorBackend(eval_set)
         return StoredReplies(eval_set.replies) if eval_set.replies else self.backends.open(eval_set)
 
     def answer(self, model: EvalSet, tasks: Sequence[Task], keep: Callable[[Task, Generated], None]) -> None:

@@ -20,7 +20,7 @@ def execute(
 ) -> Progress:
     """Return when the run has ended or was stopped. `checkpoint` describes a model that is being trained."""
     spec = plan.spec
-    writer = RunWriter(tuning.prepared(plan) if spec.tune else plan, context)
+    writer = RunWriter(tuning.prepared(plan) if spec.tune else plan.with_floor(), context)
     with suppress(StoppedError), writer.opened(keep_other_sets=keep_other_sets and not (spec.tune or spec.until_sure)):
         if checkpoint:
             writer.measure = lambda eval_set: eval_set.model_copy(update={"checkpoint": checkpoint})
@@ -32,11 +32,20 @@ def execute(
         if spec.tune:
             _tune(writer)
         elif spec.until_sure:
-            writer.sequential = until_sure(plan, writer.evaluate_round)
-            writer.progress.total = writer.progress.done
+            _race(plan, writer)
         else:
             writer.evaluate_all()
     return writer.progress
+
+
+def _race(plan: Plan, writer: RunWriter) -> None:
+    """The floor is no part of the race. It answers the rows that were needed."""
+    standing = until_sure(plan, writer.evaluate_round)
+    asked = {id for outputs in writer.outputs.values() for id, _, _ in outputs}
+    for floor in writer.plan.sets[len(plan.sets) :]:
+        standing.prompts[floor.name] = len(asked)
+        writer.evaluate_round([floor], [case for case in plan.cases if case.id in asked], standing)
+    writer.sequential, writer.progress.total = standing, writer.progress.done
 
 
 def _tune(writer: RunWriter) -> None:

@@ -13,6 +13,7 @@ from handler_core.errors import LoadError, RequestError
 from handler_core.params import clean
 from handler_core.prompts import Chat, Prompt
 from handler_core.prompts.recipe import Input, Recipe, fields_of_message, render
+from handler_core.retrieval.index import INDEX_FILE, Index
 from handler_core.turns.messages import Message
 
 
@@ -25,7 +26,7 @@ class Profile(BaseModel):
     system_prompt: str | None = Field(None, description="Put before a string that becomes a user turn.")
     recipe: Recipe = Field(
         Recipe(),
-        description="`system`, `default_system`, `template`, `examples`, `prefill` and `mode`, for all inputs.",
+        description="`system`, `default_system`, `template`, `examples`, `nearest`, `prefill` and `mode`.",
     )
     one_string_only: bool = Field(False, description="Refuse every input but one string that is not blank.")
     reply: Literal["list", "object", "choices", "pipeline"] = Field(
@@ -125,6 +126,8 @@ def load_profile(source: str) -> Profile:
         if (extends := fields.pop("extends", "default")) not in PROFILES:
             raise ValueError(f"extends: choose from {', '.join(PROFILES)}")
         base = PROFILES[extends].model_dump()
+        if dict(fields.get("recipe", {})).get("nearest"):
+            fields["recipe"] |= {"index": Index(Path(source).resolve().with_name(INDEX_FILE))}
         return Profile.model_validate(
             base | fields | {"parameters": base["parameters"] | clean(fields.get("parameters"))}
         )

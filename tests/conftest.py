@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from evals.floor import indexer
+from evals.floor.embedding import ENGLISH, choose_embedder
 from handler_core.core import Core
 from handler_core.settings import Settings
 from tests import models
@@ -20,7 +22,7 @@ for variable in [name for name in os.environ if name.startswith("HANDLER_") or n
     del os.environ[variable]
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 
-_REAL_MODELS = {"smol", "gpt2"}
+_REAL_MODELS = {"smol", "gpt2", "minilm"}
 _DEV_EXTRA = ("nbclient", "playwright", "openai", "spaces", "build")
 _MISSING = [] if os.environ.get("REQUIRE_ALL_TESTS") else [name for name in _DEV_EXTRA if not find_spec(name)]
 collect_ignore = ["app", "deploy"] if _MISSING else []
@@ -56,6 +58,22 @@ def pytest_runtest_setup(item):
         pytest.skip("no CUDA device")
     if models.DEVICE and (item.get_closest_marker("cpu") or _REAL_MODELS & set(item.fixturenames)):
         pytest.skip("would run on the CPU")
+
+
+@pytest.fixture(autouse=True)
+def quick_floor(request, monkeypatch):
+    """Compare rows by n-grams, unless the test asks for `minilm`."""
+    if "minilm" not in request.fixturenames:
+        monkeypatch.setattr(
+            indexer,
+            "choose_embedder",
+            lambda stated, *rows, **options: choose_embedder(stated or "ngrams", *rows, **options),
+        )
+
+
+@pytest.fixture
+def minilm():
+    return ENGLISH
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ import pandas as pd
 from evals.analysis.basis import basis_of
 from evals.analysis.confidence import Automation, accuracy_by_coverage, automation, confidence_notes
 from evals.analysis.evidence import doubts_about
+from evals.analysis.floor import against_floor, doubted_references
 from evals.analysis.gates import Check, checks_of
 from evals.analysis.good_enough import against_baseline
 from evals.analysis.mistakes import Group, Suspect, answer_of, groups_of, mistakes_of, suspect_references
@@ -20,6 +21,7 @@ from evals.runs.stored import StoredRun
 from evals.scorers.aggregates import Breakdown
 from evals.types.notes import Kind, Note
 from evals.types.records import TUNED, Manifest, RunState
+from evals.types.sets import NO_LLM
 
 # Beside the report: what a review, a vote and a threshold ask for, one step at a time.
 __all__ = [
@@ -27,6 +29,7 @@ __all__ = [
     "analyze",
     "answer_of",
     "automation",
+    "best_model",
     "decide",
     "headline",
     "mistakes_of",
@@ -70,7 +73,8 @@ class Report:
     slices: dict[str, Comparison]
     breakdowns: list[Breakdown]
     coverage: Breakdown
-    suspects: list[Suspect]
+    suspects: list[Suspect]  # among the run's cases, which a review can correct
+    other_suspects: list[Suspect]  # in the training data, or among the rows that a tuning searched on
     set: str  # which the next two are about: the leader, unless another was named
     failures: list[Group]
     examples: list[Example]  # typical failures, or else right replies
@@ -105,7 +109,7 @@ def analyze(
     slices, recommendation = run.slices(by) if by else {}, decide(run, score, baseline, margin)
     chosen = run.set_named(chosen or recommendation.leader).name
     automated = None if accuracy is None else automation(run, chosen, score, accuracy, by)
-    suspects, suspect_notes = suspect_references(run, score)
+    suspects, suspect_notes = _suspects(run, score)
     texts: dict[Kind, list[str]] = {
         "conclusion": [*_tuning_conclusion(run), *([automated.message] if automated else [])],
         "votes": vote_notes(run),
@@ -139,7 +143,8 @@ def analyze(
         slices={label: compared(part) for label, part in slices.items()},
         breakdowns=breakdowns_of(run),
         coverage=Breakdown("Accuracy among the most confident answers", accuracy_by_coverage(run, score), False),
-        suspects=suspects,
+        suspects=(own := [found for found in suspects if found.case_id in run.cases and not found.is_training_row]),
+        other_suspects=[found for found in suspects if found not in own],
         set=chosen,
         failures=groups_of(run, chosen, score),
         automation=automated,
@@ -152,10 +157,26 @@ def decide(
     run: StoredRun, score: str | None = None, baseline: str | None = None, margin: float | None = None
 ) -> Recommendation:
     """Recommend a set. With a margin, the question is whether one can replace the baseline."""
-    decided = recommend(run, score)
+    compared = run if baseline == NO_LLM else run.without_floor()
+    decided = recommend(compared, score)
     if margin is None and not run.spec.until_sure:  # there, the run's margin says when to stop
         margin = run.spec.margin
-    return decided if margin is None else against_baseline(run, decided, run.set_named(baseline).name, margin)
+    if margin is not None:
+        decided = against_baseline(compared, decided, run.set_named(baseline).name, margin)
+    return against_floor(run, decided)
+
+
+def best_model(run: StoredRun, score: str | None = None) -> str:
+    """Name the recommended set, or where that is the floor the best of the others."""
+    decided = decide(run, score)
+    return decided.floor.model if decided.floor else decided.leader
+
+
+def _suspects(run: StoredRun, score: str) -> tuple[list[Suspect], list[str]]:
+    floor, of_rows = run.floor, run.of_rows(score)
+    if floor and floor.index and floor.index.is_classifier and run.scores[of_rows].evidence == "class":
+        return doubted_references(run, floor, of_rows)
+    return suspect_references(run.without_floor(), score)
 
 
 def _examples(run: StoredRun, name: str, score: str) -> list[Example]:
@@ -178,7 +199,8 @@ def _examples(run: StoredRun, name: str, score: str) -> list[Example]:
 
 def headline(run: StoredRun) -> str:
     """Return the one sentence that a list of runs shows."""
-    return next(iter(_tuning_conclusion(run)), "") or sentence_of(decide(run))
+    decided = decide(run)
+    return next(iter([] if decided.outcome == "floor" else _tuning_conclusion(run)), "") or sentence_of(decided)
 
 
 def _tuning_conclusion(run: StoredRun) -> list[str]:

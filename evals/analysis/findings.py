@@ -90,13 +90,14 @@ def unasked(run: StoredRun, eval_set: RunSet, score: str) -> Note | None:
     """Most replies name no class, and nothing in the prompt says that one is wanted."""
     mapping = run.manifest.mapping
     outputs = [output for output in run.by_set[eval_set.name] if output.details.get(score)]
-    if not (mapping.classes and run.scores[score].evidence == "class" and outputs) or eval_set.replies:
+    if not (mapping.classes and run.scores[score].evidence == "class" and outputs and eval_set.uses_model):
         return None
     without_class = sum(output.details[score][1] in (NO_CLASS, []) for output in outputs)
     prompt = run.as_sent(outputs[0].case_id, eval_set.name).transcript.casefold()
     if (
         2 * without_class <= len(outputs)
         or eval_set.examples
+        or eval_set.nearest
         or all(name.casefold() in prompt for name in mapping.classes)
     ):
         return None

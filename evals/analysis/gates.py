@@ -10,6 +10,7 @@ from evals.analysis.verdicts import Verdict, between, left_out, sample_size, wit
 from evals.runs.stored import StoredRun
 from evals.statistics.intervals import worst_plausible
 from evals.types.notes import Note
+from evals.types.sets import NO_LLM
 from handler_core.errors import RequestError
 
 FailOn = Literal["worse", "not-better", "never"]
@@ -45,6 +46,8 @@ class Rules:
 def gate(old: StoredRun | None, new: StoredRun, score: str | None, rules: Rules) -> Gate:
     """Judge the new run's sets against the old run, or else against its own baseline."""
     score, only, margin = score or (old or new).score_named(None), rules.only, rules.margin
+    if NO_LLM not in (only, rules.baseline):  # nobody ships the floor unasked, so it fails no gate
+        old, new = old and old.without_floor(), new.without_floor()
     old, corrections = by_references_of(new, old) if old else (None, [])
     verdicts = between(old, new, score, rules.baseline, only) if old else within(new, score, rules.baseline, only)
     verdicts = verdicts if margin is None else [verdict.for_margin() for verdict in verdicts]
@@ -71,6 +74,8 @@ def gate(old: StoredRun | None, new: StoredRun, score: str | None, rules: Rules)
 
 def checks_of(run: StoredRun, score: str, verdicts: list[Verdict], *, with_findings: bool) -> list[Check]:
     """Return the checks of `compare` without a flag, also those that pass."""
+    run = run.without_floor()
+    verdicts = [verdict for verdict in verdicts if verdict.set in run.set_names]
     checks = [_completeness(run, name) for name in run.set_names] + [_verdict(verdict, "worse") for verdict in verdicts]
     doubted = (verdict for verdict in verdicts if with_findings and verdict.outcome != "worse")
     return checks + [check for verdict in doubted for check in _findings(None, run, score, verdict.set, verdict, 0)]

@@ -15,7 +15,7 @@ from handler_core.wording import counted, list_names
 
 _MAX_GROUPS = 12
 _AS_GOOD = 0.05  # sets within this of the best are the best sets
-_GOOD = 0.75
+GOOD_SCORE = 0.75
 _EXAMPLES = 3
 _HABIT = 3  # rows with one confusion
 _RELIABLE = 2 / 3  # of the times that an answer is given confidently, it is right
@@ -37,6 +37,7 @@ class Suspect:
     answer: str
     confidence: float
     sets: list[str]
+    is_training_row: bool = False
 
 
 def mistakes_of(run: StoredRun, name: str, score: str) -> list[Output]:
@@ -118,7 +119,7 @@ def suspect_references(run: StoredRun, score: str) -> tuple[list[Suspect], list[
     bars = {name: bar for name in best if (bar := _confident(run.by_set[name], score)) is not None}
     if not bars:
         return [], ["No reference is listed as suspect, since the outputs of the best sets have no confidence."]
-    suspects, good = [], [name for name in means.index if means[name] >= _GOOD]
+    suspects, good = [], [name for name in means.index if means[name] >= GOOD_SCORE]
     for id, case in run.cases.items():
         # A record's confidence is that of all its fields, so there a second model that agrees says more.
         agreeing = (

@@ -22,8 +22,25 @@ DOUBTS = ("weak_scorer", "regression", "failures", "unreadable")
 Outcome = Literal[
     "unfinished", "unscored", "unasked", "unlearned", "all_wrong",
     "only_set", "better", "same", "level", "cut_off", "no_best", "none_better",
-    "good_enough", "worse", "open",
+    "good_enough", "worse", "open", "floor",
 ]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class FloorStanding:
+    """The best language model against the set `no_llm`."""
+
+    model: str
+    model_mean: float
+    floor_mean: float
+    is_ahead: bool
+    is_shown: bool  # the difference is more than chance
+    is_useful: bool  # the floor has learned something
+    is_classifier: bool
+
+    @property
+    def is_rival(self) -> bool:
+        return self.is_useful and not (self.is_ahead and self.is_shown)
 
 
 @dataclass(frozen=True)
@@ -50,8 +67,12 @@ class Recommendation:
     exceptions: list[str] = field(default_factory=list)  # the slices and fields on which it is further behind
     more_prompts: int | None = None  # that would settle it
 
+    floor: FloorStanding | None = None
+
     @property
     def is_sure(self) -> bool:
+        if self.floor and self.floor.is_rival and self.margin is None:
+            return self.outcome == "floor" and self.floor.is_shown
         return self.outcome in ("better", "only_set", "good_enough")
 
     @property

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from evals.analysis.recommendation import Recommendation
+from evals.analysis.recommendation import FloorStanding, Recommendation
 from evals.analysis.verdicts import sample_size
 from evals.statistics.intervals import ALPHA
+from evals.types.sets import NO_LLM
 from handler_core.wording import counted, list_names
 
 _EXCEPTIONS = 3
@@ -26,6 +27,8 @@ _CLAIMS = {
     "worse": "{leader} is worse ({figure}): it is more than {margin} behind {baseline}.",
     "open": "Cannot tell yet whether {leader} ({figure}) is within {margin} of {baseline}.",
     "doubted": "{leader} scores higher than {losers} ({figure}), but {doubts}.",
+    "not_above_floor": "{leader} scores higher than {losers} ({figure}).",
+    "floor": "Take {leader} ({figure}).",
     "overlap": "{leader} leads in word overlap ({figure}), ahead of {losers}. Its meaning is not checked.",
 }
 _CLAIMS_BY_VOTES = {
@@ -52,6 +55,8 @@ _ENDINGS = {
 
 def sentence_of(decided: Recommendation) -> str:
     claim: str = decided.outcome
+    if claim == "better" and decided.floor and decided.floor.is_rival and not decided.doubts:
+        claim = "not_above_floor" if decided.margin is None else claim
     if claim == "better":
         claim = "overlap" if decided.evidence == "overlap" else "doubted" if decided.doubts else claim
     elif claim == "good_enough" and decided.doubts:
@@ -66,9 +71,23 @@ def sentence_of(decided: Recommendation) -> str:
         baseline="{} ({:.3f})".format(*decided.baseline),
         votes=_VOTES.get(decided.evidence),
         doubts=", and ".join(_DOUBTS[kind] for kind in decided.doubts),
-        with_a_score=" with a score" if decided.unscored else "",
+        with_a_score=" with a score" if decided.unscored else " with a language model" if decided.floor else "",
     )
+    first += f" {_against_floor(decided.floor)}" if decided.floor else ""
     return first if decided.outcome in ("unfinished", "only_set") else " ".join([first, *_qualifications(decided)])
+
+
+def _against_floor(standing: FloorStanding) -> str:
+    method = (
+        "a classifier that takes seconds to train" if standing.is_classifier else "copying the nearest training row"
+    )
+    floor = f"{NO_LLM} ({standing.floor_mean:.3f}), which is {method}"
+    if standing.is_ahead and standing.is_shown:
+        return f"{standing.model} earns its place: it beats {floor}."
+    relation = (
+        "not shown to be better than" if standing.is_ahead else "worse than" if standing.is_shown else "no better than"
+    )
+    return f"{standing.model} ({standing.model_mean:.3f}) is {relation} {floor}."
 
 
 def _qualifications(decided: Recommendation) -> Iterator[str]:

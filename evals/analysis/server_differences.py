@@ -75,7 +75,7 @@ def _by_sure_replies(pairs: Pairs) -> Diagnosis | None:
 def between_servers(run: StoredRun) -> Iterator[tuple[str, str]]:
     """A set's name and a diagnosis, for each pair of sets that differ in nothing but the server."""
     for one, other in combinations(run.sets, 2):
-        if one.server == other.server or _recipe(one) != _recipe(other) or one.replies:
+        if one.server == other.server or _recipe(one) != _recipe(other) or not (one.uses_model and other.uses_model):
             continue
         ours, served = (other, one) if one.server and not other.server else (one, other)
         by_case = {output.case_id: output for output in run.by_set[ours.name] if not (output.error or output.repeat)}

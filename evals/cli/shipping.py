@@ -10,7 +10,7 @@ from rapidfuzz.distance import Prefix
 from typer import Exit, Option
 
 from evals import export as exporting
-from evals.analysis import decide
+from evals.analysis import best_model
 from evals.backends.http import Connection
 from evals.cli.display import note, progress_line, say
 from evals.cli.flags import Accuracy, Chosen, Folder, Score
@@ -87,7 +87,7 @@ def dataset(
     check_target(out)
     run = StoredRun(RunFolder(folder))
     with explained(out.parent):
-        for line in write_dataset(run, to, chosen or decide(run).leader, out):
+        for line in write_dataset(run, to, chosen or best_model(run), out):
             say(line)
 
 
@@ -105,7 +105,7 @@ def verify(
     if not (endpoint or is_gguf(model)):
         raise RequestError("Name a server with --endpoint URL, or a file with --model FILE.gguf.")
     run = StoredRun(RunFolder(folder))
-    spec = exporting.ExportSpec.of(run, chosen or decide(run).leader)
+    spec = exporting.ExportSpec.of(run, chosen or best_model(run))
     carried = CarriedRecipe(replace(spec, gguf=exporting.GgufOptions(llama_cpp=_llama_cpp(llama_cpp))))
     note(f"Replaying the set {spec.chosen.name}")
     client = HttpClient(carried, Connection(endpoint), model) if endpoint else GgufClient(carried, Path(model or ""))

@@ -26,19 +26,19 @@ def overlap(test: list[Case], train: list[Case]) -> dict[str, Overlap]:
     trained = [_words(text) for case in train for text in _user_turns(case)]
     frames = _frame(trained), _frame(tested)
     texts = dict.fromkeys(_without(words, frames) for words in trained)
-    by_word = defaultdict(list)
+    by_word: dict[tuple[str, str], list[str]] = defaultdict(list)  # among the rows with the same numbers
     for text in texts:
+        numbers = _numbers(text)
         for word in set(text.split()):
-            by_word[word].append(text)
+            by_word[numbers, word].append(text)
     found: dict[str, Overlap] = {}
     for case, words in zip(test, tested, strict=True):
-        text = _without(words, frames)
-        rare = sorted({*text.split()} & by_word.keys(), key=lambda word: (len(by_word[word]), word))[:_RARE_WORDS]
-        candidates = {candidate for word in rare for candidate in by_word[word][:_MAX_CANDIDATES]}
-        near = process.extract_iter(text, candidates, scorer=fuzz.ratio, score_cutoff=_NEARLY)
+        numbers = _numbers(text := _without(words, frames))
+        sharing = (by_word[key] for word in sorted({*text.split()}) if (key := (numbers, word)) in by_word)
+        candidates = (rows[:_MAX_CANDIDATES] for rows in sorted(sharing, key=len)[:_RARE_WORDS])
         if text and text in texts:
             found[case.id] = "exactly"
-        elif any(_numbers(other) == _numbers(text) for other, _, _ in near):
+        elif any(process.extractOne(text, rows, scorer=fuzz.ratio, score_cutoff=_NEARLY) for rows in candidates):
             found[case.id] = "nearly"
     return found
 
@@ -52,8 +52,8 @@ def _words(text: str) -> list[str]:
     return re.findall(r"[\u3040-\u30ff\u3400-\u9fff+*/=<>^]|[^\W\u3040-\u30ff\u3400-\u9fff]+", text.casefold())
 
 
-def _numbers(text: str) -> list[str]:
-    return re.findall(r"\d+|[+*/=<>^]", text)
+def _numbers(text: str) -> str:
+    return " ".join(re.findall(r"\d+|[+*/=<>^]", text))
 
 
 def _frame(rows: list[list[str]]) -> tuple[list[str], list[str]]:

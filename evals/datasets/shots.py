@@ -47,7 +47,7 @@ class Shots:
 
     def cases_for(self, eval_set: EvalSet) -> list[Case]:
         shots = eval_set.shots
-        if not shots:
+        if not shots or eval_set.nearest:
             return []
         if isinstance(shots, int):
             return self.own_rows[:shots]
@@ -89,7 +89,7 @@ class Shots:
 
 
 def own_rows_needed(sets: list[EvalSet]) -> int:
-    count = max((eval_set.shots for eval_set in sets if isinstance(eval_set.shots, int)), default=0)
-    if count > MAX_SHOTS:
+    count = max((each.shots for each in sets if isinstance(each.shots, int) and not each.nearest), default=0)
+    if max(count, *(eval_set.nearest for eval_set in sets)) > MAX_SHOTS:
         raise RequestError(f"a prompt takes at most {MAX_SHOTS} examples", "shots")
     return count

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from evals.analysis import analyze
 from evals.export.contents import ExportSpec, GgufOptions
+from evals.export.floor import write_floor
 from evals.export.folders import write_endpoint, write_space
 from evals.export.generation_config import write_generation_config
 from evals.export.gguf import is_installed, write_gguf
@@ -17,6 +18,7 @@ from evals.runs.stored import StoredRun
 from evals.store.folder import StorageError
 from evals.store.guard import check_target
 from evals.types.notes import Note
+from evals.types.sets import NO_LLM
 from handler_core.errors import RequestError
 from handler_core.wording import Hint
 
@@ -38,9 +40,12 @@ def choose(
 ) -> tuple[ExportSpec, list[Note]]:
     """Return what to export of a run, and what to say of it. Without a name it is the recommended set, if any is."""
     report = analyze(run, score, chosen=name, accuracy=accuracy)
+    notes = [] if name else [Note(report.sentence)]
+    if not name and run.set_named(report.set).is_floor and target != "endpoint":
+        report = analyze(run.without_floor(), score, accuracy=accuracy)
+        notes.append(Note(f"{NO_LLM} exports only as an endpoint, so this is the best set with a language model."))
     if not (name or report.recommendation.may_ship):
         raise RequestError(report.sentence, hint=Hint("Export one anyway", "set", (report.set,)))
-    notes = [] if name else [Note(report.sentence)]
     if found := report.automation:
         if target not in ("endpoint", "space"):
             raise RequestError("needs our handler, which only the targets endpoint and space have", "accuracy")
@@ -55,11 +60,16 @@ def export(spec: ExportSpec, target: str, folder: Path) -> list[Note]:
     if folder.is_dir() and any(folder.iterdir()):
         raise StorageError(f"{folder} is not empty. Export into a new folder, so that nothing is overwritten.")
     check_target(folder)
-    notes, is_new = check_unchanged(spec), not folder.exists()
+    carriers = ("endpoint",) if spec.chosen.is_floor else ("endpoint", "space")
+    if spec.chosen.index and target not in carriers:
+        claim = f"The set {spec.chosen.name} needs its index of the training rows, which {target} cannot carry."
+        raise RequestError(claim, hint=Hint("Export our handler", "to", carriers))
+    write = write_floor if spec.chosen.is_floor else (TARGETS | _WITH_WEIGHTS)[target]
+    notes, is_new = check_unchanged(spec) if spec.chosen.uses_model else [], not folder.exists()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         try:
-            return notes + (TARGETS | _WITH_WEIGHTS)[target](spec, folder)
+            return notes + write(spec, folder)
         except BaseException:  # so that nothing half written stays, and the same folder can be named again
             for path in [folder] if is_new else [*folder.iterdir()]:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()

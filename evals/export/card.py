@@ -30,11 +30,12 @@ def edit_json(file: Path, change: Callable[[dict[str, Any]], dict[str, Any]]) ->
 
 
 def _card(spec: ExportSpec) -> dict[str, Any]:
-    recipe = spec.recipe.model_dump(exclude={"examples"}, exclude_none=True) | {"mode": spec.mode}
+    recipe = spec.recipe.model_dump(exclude={"examples"}, exclude_defaults=True) | {"mode": spec.mode}
     recipe |= {
         name: value for name, value in (("system", spec.system), ("examples", len(spec.recipe.examples))) if value
     }
-    card: dict[str, Any] = {"recipe": recipe | {"parameters": spec.parameters}, "scores": []}
+    recipe |= {"parameters": spec.parameters} if spec.chosen.uses_model else {"method": spec.model.model}
+    card: dict[str, Any] = {"recipe": recipe, "scores": []}
     metadata: dict[str, Any] = {"tags": ["handler-lab"]}
     if spec.hub_revision is not None:
         metadata["base_model"] = spec.model.base or spec.model.model

@@ -20,6 +20,10 @@ IN_THE_FOLDER = ("adapter", "adapter_scale", "chat_template_kwargs")  # merged, 
 class CarriedRecipe:
     spec: ExportSpec
 
+    def __post_init__(self) -> None:
+        if self.spec.chosen.index:
+            raise RequestError(f"The set {self.spec.chosen.name} needs its index, which only our handler can use.")
+
     @cached_property
     def around_message(self) -> list[str] | None:
         """The template's text between the uses of its one field. None where a message cannot fill it."""

@@ -141,6 +141,7 @@ class ExportSpec:
             "system prompt": self.system,
             "template": recipe.template,
             "examples": recipe.examples,
+            "nearest examples": recipe.nearest,
             "prefill": recipe.prefill,
         }
         return [name for name, part in parts.items() if part]

@@ -15,6 +15,8 @@ from evals.export.weights import folder_of, full_model
 from evals.scorers.structure import json_or_none
 from evals.types.notes import Note
 from handler_core.prompts.fields import fields_in
+from handler_core.retrieval.embedders import NGRAMS
+from handler_core.retrieval.index import INDEX_FILE
 from handler_core.wording import Hint
 
 _ROOT = Path(__file__).parents[2]  # a checkout, a Space, or site-packages
@@ -34,9 +36,11 @@ _NO_LAYOUT = (
 
 
 def write_endpoint(spec: ExportSpec, folder: Path) -> list[Note]:
-    _copy_code(folder, "handler_core")
+    copy_code(folder, "handler_core")
     requirements = (TEMPLATES / "endpoint-requirements.txt").read_text(encoding="utf-8").splitlines()
-    _write_requirements(folder, requirements + [name for name in spec.model.libraries if name != "torchao"])
+    write_requirements(
+        folder, requirements + index_libraries(spec) + [name for name in spec.model.libraries if name != "torchao"]
+    )
     notes = _write_settings(spec, folder, {"handler.py": "handler.py.jinja", "README.md": "endpoint.md.jinja"})
     known_types = (TEMPLATES / "container-model-types.txt").read_text(encoding="utf-8").partition("\n")[2].split()
     if spec.model.model_type not in ("", *known_types) and not spec.chosen.origin.trust_remote_code:
@@ -55,9 +59,9 @@ def write_endpoint(spec: ExportSpec, folder: Path) -> list[Note]:
 
 
 def write_space(spec: ExportSpec, folder: Path) -> list[Note]:
-    _copy_code(folder, "handler_core", "evals", "playground")
+    copy_code(folder, "handler_core", "evals", "playground")
     shutil.copy(_ROOT / "app.py", folder)
-    _write_requirements(folder, _own_requirements() + spec.model.libraries)
+    write_requirements(folder, _own_requirements() + spec.model.libraries)
     notes = _write_settings(
         spec, folder, {"space.py": "space.py.jinja", "README.md": "space.md.jinja", "Dockerfile": "Dockerfile.jinja"}
     )
@@ -75,11 +79,47 @@ def write_space(spec: ExportSpec, folder: Path) -> list[Note]:
     ]
 
 
-def _write_requirements(folder: Path, lines: list[str]) -> None:
+def index_libraries(spec: ExportSpec) -> list[str]:
+    if not (index := spec.chosen.index):
+        return []
+    return ["scikit-learn" if index.catalog.embedder == NGRAMS else "sentence-transformers"]
+
+
+def write_index(spec: ExportSpec, folder: Path) -> list[Note]:
+    """Write the set's index, if it has one, without anything of the test rows."""
+    if not (index := spec.chosen.index):
+        return []
+    with (folder / INDEX_FILE).open("wb") as file:
+        index.save(file, with_picks=False)
+    notes = []
+    if rows := len(index.catalog.inputs):
+        notes.append(
+            Note(f"The export holds {rows:,} training rows as text, in {INDEX_FILE}. Keep it as private as they.")
+        )
+    if Path(index.catalog.embedder).is_absolute():
+        notes.append(Note(f"It loads its embedding model from {index.catalog.embedder}, so it needs that folder."))
+    return notes
+
+
+def example_request(spec: ExportSpec) -> dict[str, Any]:
+    """Return what a README needs to show a request and its reply."""
+    return {
+        "request": json.dumps({"inputs": _example_input(spec)}, ensure_ascii=False),
+        "reply": json.dumps(_example_reply(spec), ensure_ascii=False),
+        "abstain_below": spec.abstain_below,
+        "parts": spec.prompt_parts,
+        "fields": fields_in(spec.recipe.template or ""),
+        "mode": spec.mode,
+        "layout_note": _NO_LAYOUT if spec.lacks_layout else "",
+        "indexed_rows": len(spec.chosen.index.catalog.inputs) if spec.chosen.index else 0,
+    }
+
+
+def write_requirements(folder: Path, lines: list[str]) -> None:
     (folder / "requirements.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
-def _copy_code(folder: Path, *packages: str) -> None:
+def copy_code(folder: Path, *packages: str) -> None:
     for package in packages:
         shutil.copytree(_ROOT / package, folder / package, ignore=shutil.ignore_patterns("__pycache__"))
 
@@ -103,7 +143,7 @@ def _gradio_version() -> str:
 
 
 def _write_settings(spec: ExportSpec, folder: Path, files: dict[str, str]) -> list[Note]:
-    model, notes = spec.model, _request_notes(spec)
+    model, notes = spec.model, _request_notes(spec) + write_index(spec, folder)
     (folder / "profile.json").write_text(json.dumps(spec.profile, indent=2) + "\n", encoding="utf-8")
     full = full_model(spec)
     local = folder_of(spec, full)
@@ -117,13 +157,7 @@ def _write_settings(spec: ExportSpec, folder: Path, files: dict[str, str]) -> li
         "tuned": _shipped(spec, model.model, folder / "tuned", notes) if spec.is_the_adapter else None,
         "adapter": spec.adapter
         and {"name": spec.adapter[0], "source": _shipped(spec, spec.adapter[1], folder / "adapter", notes)},
-        "request": json.dumps({"inputs": _example_input(spec)}, ensure_ascii=False),
-        "reply": json.dumps(_example_reply(spec), ensure_ascii=False),
-        "abstain_below": spec.abstain_below,
-        "parts": spec.prompt_parts,
-        "fields": fields_in(spec.recipe.template or ""),
-        "mode": spec.mode,
-        "layout_note": _NO_LAYOUT if spec.lacks_layout else "",
+        **example_request(spec),
         "gradio": _gradio_version(),
     }
     for written, template in files.items():
@@ -194,6 +228,8 @@ def _example_reply(spec: ExportSpec) -> Any:
     record = json_or_none(next((reference for case in spec.cases for reference in case.references), ""))
     text = json.dumps(dict.fromkeys(record, "…"), ensure_ascii=False) if isinstance(record, dict) else "The reply"
     remarks = {} if spec.abstain_below is None else {"confidence": 0.98, "abstain": False}
+    if spec.chosen.is_floor:
+        return [{"generated_text": text, "confidence": 0.98} | remarks]
     if spec.profile.get("reply") == "choices":
         return {"choices": [{"message": {"role": "assistant", "content": text}, "finish_reason": "stop"} | remarks]}
     item = {"generated_text": text} | remarks

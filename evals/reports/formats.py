@@ -41,7 +41,7 @@ def as_dict(report: Report, wording: Wording = as_key) -> dict[str, Any]:
             "notes": texts(report.notes_of("confidence")),
         },
         "failure_groups": [asdict(group) | {"set": report.set} for group in report.failures],
-        "suspect_references": [*map(asdict, report.suspects)],
+        "suspect_references": [*map(asdict, report.suspects + report.other_suspects)],
         "suspect_notes": texts(report.notes_of("suspects")),
         "tuning": {"prompt": report.tuned_prompt, "parts": report.tuned_parts} if report.tuned_prompt else None,
         "votes": texts(report.notes_of("votes")),

@@ -25,7 +25,7 @@ def write_dataset(run: StoredRun, kind: DatasetKind, name: str, path: Path, scor
     """Write training rows as JSON lines, with the prompts of the set `name`, and return notes on them."""
     cases = run.all_cases
     # A model that is trained on the task needs no examples before each row.
-    recipe = run.set_named(name).recipe.model_copy(update={"examples": []})
+    recipe = run.set_named(name).recipe.model_copy(update={"examples": [], "nearest": 0})
     if kind == "corrected":
         rows, notes = _corrected(cases, run.manifest.mapping.reference)
     elif kind == "sft":

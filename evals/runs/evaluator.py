@@ -128,7 +128,7 @@ class Evaluator:
         )
 
     def _with_stored_room(self, planned: PlannedOutput) -> PlannedOutput:
-        if self.cache.rooms and not (planned.set.replies or has_stated_limit(planned.case, planned.set)):
+        if self.cache.rooms and planned.set.uses_model and not has_stated_limit(planned.case, planned.set):
             stored = self.cache.find(planned.task.key)
             for room in (
                 sorted(self.cache.rooms, reverse=True) if not stored or stored.finish_reason == "length" else ()
@@ -221,7 +221,8 @@ def by_model(sets: list[RunSet], context: EvalContext) -> list[list[RunSet]]:
     """The sets that each loaded model serves."""
     groups: dict[object, list[RunSet]] = {}
     for eval_set in sets:
-        groups.setdefault(eval_set.replies or context.backends.target(eval_set), []).append(eval_set)
+        source = context.backends.target(eval_set) if eval_set.uses_model else eval_set.replies or eval_set.index_digest
+        groups.setdefault(source, []).append(eval_set)
     return list(groups.values())
 
 

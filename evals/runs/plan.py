@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import chain
 from math import inf
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from evals.datasets import BUILT_IN_SETS, PromptSet, ReadOptions, promptfoo, read_cases
 from evals.datasets.choices import reference_under
@@ -15,6 +15,7 @@ from evals.datasets.overlap import overlap
 from evals.datasets.paths import value_at
 from evals.datasets.shots import Shots, own_rows_needed
 from evals.datasets.text import display_name
+from evals.floor.indexer import NO_FLOOR, Indexer
 from evals.runs import web_limits
 from evals.runs.constraints import constraint_of, with_classes
 from evals.scorers import AUTO, Scoring
@@ -24,13 +25,13 @@ from evals.types.cases import Case, cases_named
 from evals.types.mapping import FieldMapping
 from evals.types.notes import Note
 from evals.types.records import Manifest, Overlap, RunSet
-from evals.types.sets import RECIPE_KEYS, EvalSet
+from evals.types.sets import NO_LLM, RECIPE_KEYS, EvalSet
 from evals.types.spec import Spec
 from handler_core.errors import RequestError
 from handler_core.profiles import Profile, load_profile
 from handler_core.prompts.recipe import Example, Recipe
 from handler_core.settings import Settings
-from handler_core.wording import counted, list_names
+from handler_core.wording import Hint, counted, list_names
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,9 @@ class Plan:
     surveyed: list[Case] = field(default_factory=list)  # the file's cases, also past the limit
     trained: list[Case] = field(default_factory=list)  # the cases of `train`
 
+    indexer: Indexer | None = None  # of `train`, or of the rows that a tuning searches on
+    indexed: Sequence[RunSet] = ()  # an earlier run's sets, whose indexes serve where there is no `train`
+
     search: Literal["recipe", "parameters"] | None = None  # what a tuning searches
     earlier: RunFolder | None = None  # the run whose reviews and votes count in this one
 
@@ -60,6 +64,21 @@ class Plan:
             return self
         marks: dict[str, Overlap] = {id: "searched" for id, cluster in self.clusters.items() if cluster in searched}
         return replace(self, train_overlap=self.train_overlap | marks)
+
+    def with_floor(self) -> "Plan":
+        """Add the set `no_llm`, where there are training rows and its answers can be scored."""
+        indexer, deciding = self.indexer, self.scoring.scorers[self.scoring.deciding]
+        can_score = not deciding.continuations and any(case.references for case in self.cases)
+        is_wanted = self.spec.embedder != NO_FLOOR and all(eval_set.name != NO_LLM for eval_set in self.sets)
+        if not indexer:
+            return self
+        if not (is_wanted and can_score) or any(case.follow_ups for case in self.cases):
+            return replace(self, notes=[*self.notes, *indexer.notes])
+        if not indexer.rows:
+            note = Note(f"There is no {NO_LLM}, since each training row lacks a reference or repeats a test row.")
+            return replace(self, notes=[*self.notes, note])
+        floor = self.completed(EvalSet(name=NO_LLM, template=self.sets[0].template))
+        return replace(self, sets=[*self.sets, floor], notes=[*self.notes, *indexer.notes])
 
     @property
     def size(self) -> int:
@@ -75,15 +94,30 @@ class Plan:
     def _completed(self, eval_set: EvalSet, given: Sequence[Case]) -> RunSet:
         if eval_set.replies:  # only a template, which shows what they answer, means anything to them
             return RunSet(name=eval_set.name, replies=eval_set.replies, template=eval_set.template)
+        if eval_set.name == NO_LLM:
+            bare = RunSet(name=NO_LLM, template=eval_set.template, system="", prefill="", mode="chat")
+            return bare.model_copy(update=self._index_of(bare))
         cases = given or (self.shots.cases_for(eval_set) if self.shots else [])
         recipe = Recipe(template=eval_set.template)
         examples = [Example(input=case.under(recipe).question, output=reference_under(case, recipe)) for case in cases]
         rows = [case.as_json(with_columns=True) for case in cases]
         run_set = RunSet(**dict(eval_set), examples=examples, example_rows=rows)
+        if run_set.nearest:
+            run_set = run_set.model_copy(update=self._index_of(run_set))
         if run_set.constrain:
             constraint = constraint_of(run_set, self.mapping.classes, self.surveyed or self.cases)
             return run_set.model_copy(update={"constraint": constraint})
         return run_set
+
+    def _index_of(self, eval_set: RunSet) -> dict[str, Any]:
+        if self.indexer:
+            return self.indexer.fields(eval_set.template, eval_set.nearest)
+        for earlier in self.indexed:
+            is_alike = eval_set.name == NO_LLM or earlier.template == eval_set.template
+            if earlier.index and is_alike and earlier.nearest == eval_set.nearest:
+                return {name: getattr(earlier, name) for name in ("template", "index", "index_digest", "doubted")}
+        hint = Hint("Name their file", "train")
+        raise RequestError("needs training rows", "pick" if eval_set.nearest else NO_LLM, hint)
 
 
 def make_plan(
@@ -94,6 +128,7 @@ def make_plan(
     added: Sequence[Case] = (),
     source: str | None = None,
     earlier: Manifest | None = None,
+    indexed: Sequence[RunSet] = (),
 ) -> Plan:
     """Read a spec's data and complete its sets and scorers.
 
@@ -110,6 +145,8 @@ def make_plan(
         data, config_notes = config.rows, config.notes
     if from_web:
         web_limits.check_sets(spec, settings)
+    if spec.sets.get(NO_LLM):
+        raise RequestError("is the name of the floor, which takes no values. Choose another name.", f"set {NO_LLM!r}")
     sets = spec.all_sets
     is_remote = spec.ray or all(spec.endpoint if each.endpoint is None else each.endpoint for each in sets)
     if spec.forgetting and is_remote:
@@ -169,6 +206,8 @@ def make_plan(
     in_training = overlap(cases, trained) if trained else {}
     mapping = found.mapping.model_copy(update={"classes": classes})
     plan = Plan(spec, source or found.name, cases, [], scoring, shots, notes, in_training, mapping, surveyed, trained)
+    indexer = Indexer(trained, cases, classes, spec.embedder, is_own_file=False) if trained else None
+    plan = replace(plan, indexer=indexer, indexed=indexed)
     plan = replace(plan, sets=[plan.completed(eval_set) for eval_set in sets])
     if spec.score and spec.score not in scoring.names:
         raise RequestError(f"choose from {list_names(scoring.names)}", "score")

@@ -17,10 +17,10 @@ def check_models(plan: Plan, kept: list[RunSet], context: EvalContext) -> dict[s
     """
     first, *later = groups = by_model(plan.sets, context)
     for eval_set in filter(None, [*(sets[0] for sets in later), plan.spec.judge_set, plan.spec.proposer_set]):
-        if not eval_set.replies:
+        if eval_set.uses_model:
             context.backends.check_exists(eval_set)
-    kept = [eval_set for eval_set in kept if eval_set.info and not eval_set.replies]
-    generating = [sets[0] for sets in groups if not sets[0].replies]
+    kept = [eval_set for eval_set in kept if eval_set.info and eval_set.uses_model]
+    generating = [sets[0] for sets in groups if sets[0].uses_model]
     local = next((eval_set for eval_set in generating if not context.backends.is_server(eval_set)), None)
     reference = next((eval_set for eval_set in kept if not eval_set.origin.endpoint or eval_set.unstated), None)
     reference = reference or (local and with_model(local, context))

@@ -64,6 +64,7 @@ def plan_on_rows_of(run: StoredRun, options: dict[str, Any], settings: Settings,
         added=added,
         source=run.manifest.source,
         earlier=run.manifest if has_same_scorers else None,
+        indexed=run.sets,
     )
     plan = replace(plan, mapping=plan.mapping if is_read_anew else mapping, train_overlap=run.manifest.train_overlap)
     return _taking_over(plan.with_searched(row for eval_set in run.sets for row in eval_set.chosen_on), run)

@@ -20,7 +20,7 @@ def sampling_defaults(eval_set: RunSet | None) -> dict[str, Any]:
 
 def unstated_values(eval_set: RunSet, shared: dict[str, Any], backend: Backend) -> dict[str, Any]:
     """Return what the set must be told to sample as `shared` says. A server is told whatever it takes."""
-    if eval_set.replies:
+    if not eval_set.uses_model:
         return {}
     if eval_set.origin.endpoint:
         return {name: value for name, value in shared.items() if takes(backend, {name: value})}
@@ -39,4 +39,4 @@ def samples_as(recorded: RunSet, shared: dict[str, Any]) -> bool:
     """Whether a set's stored outputs can stand beside those that are sampled as `shared` says."""
     if recorded.origin.endpoint and not recorded.unstated:
         return resolve(recorded.parameters).greedy or "temperature" in recorded.parameters
-    return bool(recorded.replies) or not recorded.origin.endpoint or recorded.unstated.items() <= shared.items()
+    return not recorded.origin.endpoint or recorded.unstated.items() <= shared.items()

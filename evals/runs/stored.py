@@ -192,6 +192,22 @@ class StoredRun:
         part._tables, part._is_slice = {}, True
         return part
 
+    @property
+    def floor(self) -> RunSet | None:
+        return next((eval_set for eval_set in self.sets if eval_set.is_floor), None)
+
+    def without_floor(self) -> "StoredRun":
+        """Return the run with only the sets that the user compares. A floor that is the baseline is one of them."""
+        if not self.floor or self.floor is self.sets[0]:
+            return self
+        part = self.only([*self.cases])
+        part.sets = [eval_set for eval_set in self.sets if not eval_set.is_floor]
+        part.manifest = self.manifest.model_copy(update={"sets": part.sets})
+        part.set_names = [eval_set.name for eval_set in part.sets]
+        part.outputs = [output for output in self.outputs if output.set != self.floor.name]
+        part._is_slice = self._is_slice
+        return part
+
     @cached_property
     def by_case(self) -> dict[str, list[Output]]:
         grouped = defaultdict(list)

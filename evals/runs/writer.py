@@ -19,6 +19,7 @@ from evals.types.notes import Note
 from evals.types.outputs import Output, Place
 from evals.types.progress import Progress
 from evals.types.records import Manifest, Phase, RunSet, RunState, Sequential
+from evals.types.sets import NO_LLM
 from handler_core.errors import HandlerError, RequestError
 from handler_core.wording import list_names
 
@@ -75,9 +76,10 @@ class RunWriter(Recorder):
         named = {eval_set.name: eval_set for eval_set in plan.sets}
         others = [name for name in self.earlier if name not in named]
         kept = [name for name in others if keep_other_sets and self._can_stay(self.earlier[name])]
-        order = [*named][:1] if len(named) > 1 else []
+        order = [*named][:1] if len(named.keys() - ({NO_LLM} - plan.spec.sets.keys())) > 1 else []
         order += [name for name in self.earlier if name in (*named, *kept)] if kept else []
-        self.sets = {name: named.get(name) or self.earlier[name] for name in [*order, *named]}
+        first, *later = dict.fromkeys([*order, *named])
+        self.sets = {name: named.get(name) or self.earlier[name] for name in [first, *sorted(later, key=NO_LLM.__eq__)]}
         self.progress = Progress(total=len(self.sets) * self._outputs_per_set)
         if kept and not plan.spec.compares_checkpoints:
             self._note(
@@ -98,7 +100,7 @@ class RunWriter(Recorder):
         due = dict(self.sets)
         for later in chain(*by_model(self.plan.sets, self.context)[1:]):
             earlier = self.earlier.get(later.name)
-            if earlier and earlier.values == later.values:
+            if earlier and (earlier.values, earlier.index_digest) == (later.values, later.index_digest):
                 recorded = {name: getattr(earlier, name) for name in ("info", "origin", "checkpoint", "unstated")}
                 self.sets[later.name] = shown = later.model_copy(update=recorded)
                 if (
@@ -135,7 +137,7 @@ class RunWriter(Recorder):
         if self.measure:
             named = {eval_set.name for eval_set in self.plan.sets}
             for eval_set in sets:
-                if eval_set.name in named and not (eval_set.replies or eval_set.server):
+                if eval_set.name in named and eval_set.uses_model and not eval_set.server:
                     self.sets[eval_set.name] = self.measure(self.sets[eval_set.name])
                     self.context.folder.update_manifest(self._manifest())
             if self.plan.spec.forgetting:

@@ -154,8 +154,8 @@ class Scoring:
         self._add_scores(samples, context, loads_model=True)
 
     def _lacks_likelihoods(self, eval_set: RunSet) -> bool:
-        """Logged replies and servers have none, so they go without such a score, unless it decides."""
-        return bool(eval_set.replies or eval_set.server) and not self.scorers[self.deciding].continuations
+        """Logged replies, servers and the floor have none, so they go without such a score, unless it decides."""
+        return bool(eval_set.server or not eval_set.uses_model) and not self.scorers[self.deciding].continuations
 
     def _add_scores(self, samples: Sequence[Sample], context: EvalContext, *, loads_model: bool) -> None:
         for name, scorer in self.scorers.items():

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, create_model
@@ -20,6 +20,7 @@ from evals.types.cases import Case
 from evals.types.outputs import Output
 from evals.types.records import FORMAT_VERSION, Judgement, Manifest, Review, Server, Tuning, Vote, reviewed
 from handler_core.errors import HandlerError, RequestError
+from handler_core.retrieval.index import Index
 
 Record = TypeVar("Record")
 _JSON_OBJECT = TypeAdapter(dict[str, Any])
@@ -51,7 +52,10 @@ class RunFolder:
         self.report_file = path / "report.html"
         self.csv_file = path / "results.csv"
         self.preferences_file = path / "preferences.jsonl"
-        self.files = [*self.store_files, self.report_file, self.csv_file, self.preferences_file]
+
+    @property
+    def files(self) -> list[Path]:
+        return [*self.store_files, *self._index_files, self.report_file, self.csv_file, self.preferences_file]
 
     @property
     def exists(self) -> bool:
@@ -64,9 +68,14 @@ class RunFolder:
             fields = json.loads(self._current(self.manifest_file).read_bytes())
             if fields["format_version"] > FORMAT_VERSION:
                 raise StorageError(f"{self.path.name} was written by a newer Handler Lab. Upgrade to open it.")
-            return Manifest.model_validate(migration.upgraded_manifest(fields, self._cases_in_file, self.outputs))
+            manifest = Manifest.model_validate(migration.upgraded_manifest(fields, self._cases_in_file, self.outputs))
         except (ValueError, KeyError, TypeError):
             raise StorageError(f"{self.path.name}/manifest.json is damaged, or is not ours.") from None
+        manifest.sets = [
+            each.model_copy(update={"index": Index(self._index_file(each.index_digest))}) if each.index_digest else each
+            for each in manifest.sets
+        ]
+        return manifest
 
     def cases(self, *, with_searched: bool = False) -> list[Case]:
         """Read the cases, and apply the reviews. `with_searched` adds those that a tuning did not hold back."""
@@ -153,6 +162,11 @@ class RunFolder:
 
     def commit(self, manifest: Manifest, cases: list[Case], outputs: Iterable[Output], spare: Iterable[Output]) -> None:
         """Afterwards the folder holds all of these, or else all that it held before."""
+        indexes = {self._index_file(each.index_digest): each.index for each in manifest.sets if each.index}
+        for file, index in indexes.items():
+            if not file.exists():
+                with self._drafted(file, "wb") as opened:
+                    index.save(opened)
         try:
             if (lines := list(map(as_line, spare))) or self.spare_file.exists():
                 self.replace(_next(self.spare_file), lines)
@@ -161,6 +175,8 @@ class RunFolder:
             self.replace(_next(self.manifest_file), _manifest_lines(manifest))
         finally:
             self._finish_commit()
+        for file in {*self._index_files} - indexes.keys():
+            file.unlink()
 
     def update_manifest(self, manifest: Manifest) -> None:
         """Replace the manifest, for a change that leaves the cases and the outputs as they are."""
@@ -168,11 +184,17 @@ class RunFolder:
         self.replace(self.manifest_file, _manifest_lines(manifest))
 
     def replace(self, file: Path, lines: Iterable[str]) -> None:
+        with self._drafted(file, "w", encoding="utf-8", newline="\n") as opened:
+            opened.writelines(lines)
+
+    @contextmanager
+    def _drafted(self, file: Path, mode: str, **options: Any) -> Iterator[IO[Any]]:
+        """Open a draft, which takes the file's place once it is whole."""
         draft = file.with_suffix(".draft")
         with explained(self.path):
             try:
-                with draft.open("w", encoding="utf-8", newline="\n") as opened:
-                    opened.writelines(lines)
+                with draft.open(mode, **options) as opened:
+                    yield opened
                     opened.flush()
                     os.fsync(opened.fileno())
                 draft.replace(file)
@@ -204,6 +226,13 @@ class RunFolder:
 
     def _review_lines(self) -> list[dict[str, Any]]:
         return migration.upgraded_reviews([*_read(self.reviews_file, _fields_of(Review))], self._run)
+
+    def _index_file(self, digest: str) -> Path:
+        return self.path / f"index-{digest}.npz"
+
+    @property
+    def _index_files(self) -> list[Path]:
+        return sorted(self.path.glob(self._index_file("[0-9a-f]" * 24).name))
 
     def _current(self, file: Path) -> Path:
         is_pending = _next(self.manifest_file).exists() and _next(file).exists()

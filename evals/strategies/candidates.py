@@ -11,6 +11,7 @@ from rapidfuzz import fuzz, process, utils
 
 from evals.context import EvalContext
 from evals.datasets.overlap import overlap
+from evals.floor.indexer import NO_FLOOR
 from evals.runs.evaluator import with_model
 from evals.runs.plan import Plan
 from evals.scorers.numbers import states_number
@@ -19,12 +20,15 @@ from evals.types.cases import Case
 from evals.types.records import RunSet
 from evals.types.sets import EvalSet
 from handler_core.errors import RequestError
+from handler_core.params import means_to_sample
 from handler_core.prompts.recipe import Mode
 from handler_core.wording import counted, list_names
 
 _MAX_EXAMPLES = 160
 _POOL = 4  # examples of each class, at most; without classes, four times as many in all
 _LEAST_NEW_TOKENS = 32
+_NEAREST = (8, 4)
+_EXTENDED = {"system", "template"}  # a candidate's holds the baseline's
 _COMPARED = 100  # rows of a class
 
 
@@ -38,11 +42,13 @@ class Candidate:
     prefill: str | None = None
     constrain: bool = False
     examples: tuple[int, ...] = ()  # places in the pool
+    nearest: int = 0  # so many training rows are picked for each prompt
 
     def __str__(self) -> str:
         if self == Candidate():
             return "the prompt as it is, with greedy decoding where the model allows that"
-        parts = [counted(len(self.examples), "example") if self.examples else "no examples"]
+        parts = [counted(len(self.examples), "example") if self.examples else "no examples added"]
+        parts = [f"the {self.nearest} nearest examples"] if self.nearest else parts
         parts += ["as raw text"] if self.mode == "raw" else []
         texts = {"the layout": self.template, "the instruction": self.system, "the prefill": self.prefill}
         parts += [f"{name} {text if len(text) < 80 else text[:77] + '…'!r}" for name, text in texts.items() if text]
@@ -50,7 +56,7 @@ class Candidate:
 
     def without_each_part(self) -> dict[str, "Candidate"]:
         others = {
-            "the examples": replace(self, examples=()),
+            "the examples": replace(self, examples=(), nearest=0),
             "raw text": replace(self, mode=None),
             "the layout": replace(self, template=None),
             "the instruction": replace(self, system=None),
@@ -79,29 +85,49 @@ class Recipes:
             self.pool = self._drawn(searched, held_back, min(_MAX_EXAMPLES, len(searched) // 2))
             is_example = {*(case.id for case in self.pool), *overlap(searched, self.pool)} if self.pool else set()
             self.scored = [case for case in searched if case.id not in is_example] or searched
+        if self._has_fixed_examples:
+            self.pool, self.scored = [], searched
         self._round = len({case.references[0] for case in self.pool}) if self._classes else 2
 
     def set_of(self, candidate: Candidate, name: str) -> RunSet:
         """Raises where the file, the baseline or its server does not allow the candidate."""
-        values = {key: value for key, value in self._baseline.values.items() if key not in ("do_sample", "shots")}
-        values |= {key: value for key, value in vars(candidate).items() if value and key != "examples"}
-        greedy = {"temperature": 0} if self._abilities.takes_temperature else {}
-        eval_set = EvalSet.of(name, self._limits(candidate) | values | greedy)
+        fixed = self._baseline.values
+        changes = {key: value for key, value in vars(candidate).items() if value and key not in ("examples", "nearest")}
+        changes |= {"shots": candidate.nearest, "pick": "nearest"} if candidate.nearest else {}
+        if clashes := [key for key in changes.keys() - _EXTENDED if fixed.get(key, changes[key]) != changes[key]]:
+            raise RequestError("the baseline states it", clashes[0])
+        is_sampling_open = self._abilities.takes_temperature and not (means_to_sample(fixed) or fixed.get("do_sample"))
+        values = {key: value for key, value in fixed.items() if key != "do_sample" or not is_sampling_open}
+        values |= changes | ({"temperature": 0} if is_sampling_open else {})
+        eval_set = EvalSet.of(name, self._limits(candidate) | values)
         run_set = self._plan.completed(eval_set, [self.pool[at] for at in candidate.examples])
-        return with_model(run_set.model_copy(update={"shots": run_set.example_rows or None}), self._context)
+        return with_model(run_set.model_copy(update={"shots": run_set.example_rows or run_set.shots}), self._context)
+
+    @property
+    def _has_fixed_examples(self) -> bool:
+        return self._baseline.shots is not None or bool(self._baseline.nearest)
 
     def seeds(self) -> list[Candidate]:
         """The likeliest first."""
         start = Candidate(constrain=not self.no_constraint_because and not self._is_arithmetic, examples=self._first(1))
         layouts = self._layouts()
         is_one_turn = all(len(case.messages or ()) < 3 and not (case.follow_ups or case.tools) for case in self.scored)
-        may_be_raw = is_one_turn and self.pool and self._abilities.takes_raw_text
+        may_be_raw = is_one_turn and (self.pool or self._baseline.shots) and self._abilities.takes_raw_text
         seeds = [replace(start, mode="raw", template=layout) for layout in layouts if may_be_raw]
         seeds += [start, *(replace(start, template=layout) for layout in layouts[:1])]
         return [*seeds, *(replace(start, examples=(), system=text) for text in [None, *self._instructions()])]
 
+    def with_nearest(self, best: Candidate) -> list[Candidate]:
+        """Vary a recipe so that each row gets its own examples. Without `train`, they are the other searched rows."""
+        indexer, stated = self._plan.indexer, self._baseline.shots
+        if not indexer or self._plan.spec.embedder == NO_FLOOR or self._baseline.pick or stated is not None:
+            return []
+        is_one_turn = all(len(case.messages or ()) < 3 and not case.follow_ups for case in self.scored)
+        counts = (count for count in _NEAREST if is_one_turn and 2 * count <= len(indexer.rows))
+        return [replace(best, examples=(), nearest=count) for count in counts]
+
     def counts(self, best: Candidate) -> list[Candidate]:
-        return [replace(best, examples=self._first(rounds)) for rounds in (2, 3, 4, 8)]
+        return [replace(best, examples=self._first(rounds), nearest=0) for rounds in (2, 3, 4, 8)]
 
     def draws(self, best: Candidate) -> list[Candidate]:
         """The same examples in other orders, and the pool's last in the place of its first."""
@@ -162,6 +188,11 @@ class Recipes:
             shown = {name for at in winner.examples for name in self.pool[at].labels or self.pool[at].references}
             if missing := [name for name in self._classes if name not in shown]:
                 notes.append(f"None of them has the class {list_names(missing)}.")
+        if winner.nearest:
+            source = "the training data" if self._plan.trained else "the searched rows"
+            notes.append(
+                f"The tuned set picks its examples from {source}. Its prompts share no start, so they cost more."
+            )
         if winner.system and self.own_instructions:
             notes.append("The instruction of the tuned set takes the place of the rows' own system prompt.")
         if not self._abilities.takes_raw_text:
@@ -187,7 +218,7 @@ class Recipes:
 
     def _fits(self, layout: str) -> bool:
         """Tell whether a template holds all of each row's prompt, however the file puts that together."""
-        recipe = self._baseline.recipe.model_copy(update={"examples": []})
+        recipe = self._baseline.recipe.model_copy(update={"examples": [], "nearest": 0})
         with_layout = recipe.model_copy(update={"template": layout})
         try:
             pairs = [(case.under(recipe).question, case.under(with_layout).question) for case in self._plan.cases]

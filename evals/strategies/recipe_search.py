@@ -56,8 +56,9 @@ class RecipeSearch:
         if with_examples := [
             candidate for candidate, trial in self._tried.items() if candidate.examples and trial.scores
         ]:
-            # More examples may help even where a few lost to none.
-            self._race(recipes.counts(max(with_examples, key=self._standing)))
+            # More examples, or better ones, may help even where a few lost to none.
+            start = max(with_examples, key=self._standing)
+            self._race([*recipes.with_nearest(start), *recipes.counts(start)])
         for changes in (recipes.wordings, recipes.draws, self._proposed):
             self._race(changes(self._best))
         measured = None
@@ -73,7 +74,10 @@ class RecipeSearch:
 
     @property
     def _best(self) -> Candidate:
-        """Pick the shortest of the candidates that saw the most rows and score alike."""
+        """Pick the cheapest of the candidates that saw the most rows and score alike.
+
+        Fixed examples are computed once for all rows, so they cost less than nearest ones of any length.
+        """
         rows = max(len(trial.scores) for trial in self._tried.values())
         means = {
             candidate: fmean(trial.scores) for candidate, trial in self._tried.items() if len(trial.scores) == rows
@@ -81,7 +85,12 @@ class RecipeSearch:
         least = max(means.values()) - min(_ALIKE, 1 / rows) - 1e-9
         alike = [candidate for candidate, mean in means.items() if mean >= least]
         return min(
-            alike, key=lambda candidate: (round(math.log(self._tried[candidate].length + 1), 1), -means[candidate])
+            alike,
+            key=lambda candidate: (
+                bool(candidate.nearest),
+                round(math.log(self._tried[candidate].length + 1), 1),
+                -means[candidate],
+            ),
         )
 
     def _standing(self, candidate: Candidate) -> tuple[int, float]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from evals.datasets.clusters import ONLY_EQUAL_INPUTS
+from evals.floor.indexer import Indexer
 from evals.runs.evaluator import Evaluator
 from evals.runs.plan import Plan
 from evals.strategies.meter import MIN_CASES, TokenMeter, Winner
@@ -17,7 +18,7 @@ from evals.types.cases import Case
 from evals.types.notes import Note
 from evals.types.outputs import Output
 from evals.types.records import TUNED, Overlap, Tuning
-from evals.types.sets import sent_fields
+from evals.types.sets import NO_LLM, sent_fields
 from handler_core.errors import RequestError
 from handler_core.extras import require
 from handler_core.wording import Hint, counted
@@ -60,6 +61,8 @@ def prepared(plan: Plan) -> Plan:
         raise RequestError("a tuning's budget is in generated tokens, so add a scorer that reads the replies", "scorer")
     if plan.scoring.infos[plan.scoring.deciding].evidence == "preference":
         raise RequestError("a tuning needs a score of each reply by itself: use judge:RUBRIC", "scorer")
+    if plan.sets[0].is_floor:
+        raise RequestError(f"A tuning adds {NO_LLM} by itself, and starts from a set with a language model.")
     if plan.sets[0].name == TUNED:
         raise RequestError(f"The winner will be named {TUNED!r}; give the baseline another name.")
     if search == "parameters":
@@ -96,17 +99,21 @@ def prepared(plan: Plan) -> Plan:
 
 def search(plan: Plan, evaluator: Evaluator) -> Found:
     searched, held_back = _halves(plan)
+    if not plan.indexer:
+        indexer = Indexer(searched, held_back, plan.mapping.classes, plan.spec.embedder, is_own_file=True)
+        plan = replace(plan, indexer=indexer)
     meter = TokenMeter(evaluator.context, plan.spec.budget)
     kind = RecipeSearch if plan.search == "recipe" else _parameter_search()
     winner = kind(plan, replace(evaluator, scoring=plan.scoring.for_search()), meter).find(searched, len(held_back))
 
     fields = sent_fields([*plan.sets, winner.set])
-    tuned = winner.set.model_copy(
-        update={"name": TUNED, "info": None, "chosen_on": [case.identity(fields) for case in searched]}
-    )
+    seen = {"chosen_on": [case.identity(fields) for case in searched]}
+    tuned = winner.set.model_copy(update={"name": TUNED, "info": None} | seen)
     affordable = max(int((meter.budget - meter.spent) / meter.tokens_per_output / 2), MIN_CASES // 2)
     notes = [*plan.notes, *winner.notes, Note("These prompts were held back from the search that chose the tuned set.")]
-    return Found(replace(plan, cases=held_back[:affordable], sets=[*plan.sets, tuned], notes=notes), winner, meter)
+    confirmation = replace(plan, cases=held_back[:affordable], sets=[*plan.sets, tuned], notes=notes).with_floor()
+    sets = [each.model_copy(update=seen) if each.is_floor and not plan.trained else each for each in confirmation.sets]
+    return Found(replace(confirmation, sets=sets), winner, meter)
 
 
 def _parameter_search() -> Any:

@@ -46,7 +46,7 @@ def defaults_after(earlier: StoredRun | None) -> dict[str, Any]:
         return {"forgetting": True}
     names = {name for name, option in OPTIONS.items() if option.group == READING}
     keys = earlier.spec.model_dump(
-        include={*names, "common", "repeats", "seed", "cluster", "forgetting"}, exclude_defaults=True
+        include={*names, "common", "repeats", "seed", "cluster", "forgetting", "embedder"}, exclude_defaults=True
     )
     is_4bit = any(eval_set.info and eval_set.info.quantization == "4bit" for eval_set in earlier.sets)
     return keys | {"quantization": "4bit" if is_4bit else None}

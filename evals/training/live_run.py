@@ -78,7 +78,11 @@ class LiveRun:
             return []
         with self.folder.locked():
             manifest = self.folder.manifest()
-            manifest.sets = [kept for kept in manifest.sets if kept.checkpoint and (kept.checkpoint.step or 0) <= step]
+            manifest.sets = [
+                kept
+                for kept in manifest.sets
+                if kept.is_floor or (kept.checkpoint and (kept.checkpoint.step or 0) <= step)
+            ]
             if manifest.sets:
                 self.folder.update_manifest(manifest)
         return manifest.sets
@@ -86,7 +90,7 @@ class LiveRun:
     def new_findings(self, run: StoredRun) -> list[str]:
         """List the findings not told yet. One about the base does not hide the same about a checkpoint."""
         messages = []
-        for finding in recommend(run).findings:
+        for finding in recommend(run.without_floor()).findings:
             if (kind := (finding.kind, finding.set == BASE)) not in self._told:
                 self._told.add(kind)
                 messages.append(f"{finding.kind}: {finding}")

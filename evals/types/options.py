@@ -66,7 +66,7 @@ class Options(BaseModel):
         bool, Option(READING, "Go on without rows that cannot be read.", "Skip rows that cannot be read")
     ] = False
 
-    # Each of these six stands for the same key under `common`.
+    # Each of these seven stands for the same key under `common`.
     system: Annotated[
         str | None, Option(RECIPE, "A system prompt, in the place of the rows' own.", "System prompt")
     ] = None
@@ -75,6 +75,9 @@ class Options(BaseModel):
     ] = None
     shots: Annotated[
         Any, Option(RECIPE, "Few-shot examples: N of the data's rows, or FILE[:N].", "Examples", is_path=True)
+    ] = None
+    pick: Annotated[
+        Literal["first", "nearest"] | None, Option(RECIPE, "`nearest` gives each row its N nearest training rows.")
     ] = None
     prefill: Annotated[str | None, Option(RECIPE, "The start of every reply.", "Start of the reply")] = None
     mode: Annotated[
@@ -93,7 +96,17 @@ class Options(BaseModel):
         str | None, Option(RUN, "A column. Rows that share its value count as one.", "Cluster by", metavar="COLUMN")
     ] = None
     train: Annotated[
-        str | None, Option(RUN, "The training data. Test rows in it count in no verdict.", is_path=True, metavar="FILE")
+        str | None,
+        Option(
+            RUN,
+            "The training data. It adds `no_llm`, and test rows in it count in no verdict.",
+            is_path=True,
+            metavar="FILE",
+        ),
+    ] = None
+    embedder: Annotated[
+        str | None,
+        Option(RUN, "The sentence model of `no_llm` and `pick`, or `ngrams`. `none` adds no `no_llm`.", is_path=True),
     ] = None
     latency: Annotated[_Count, Option(RUN, "Time N rows of each set, one at a time."), Field(le=1000)] = None
     score: Annotated[

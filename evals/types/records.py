@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, InstanceOf
 
 from evals.types.cases import Case, cases_named
 from evals.types.mapping import FieldMapping
@@ -17,6 +17,7 @@ from handler_core.models.info import ModelInfo
 from handler_core.params import BASE
 from handler_core.prompts import Chat
 from handler_core.prompts.recipe import Example, Recipe
+from handler_core.retrieval.index import Index
 
 FORMAT_VERSION = 4
 TUNED = "tuned"  # the name of a tuning's winner
@@ -60,6 +61,17 @@ class Checkpoint(BaseModel):
     in_training: bool = False  # it was evaluated in memory, by the callback
 
 
+class DoubtedLabel(BaseModel):
+    """A row whose class the floor would not give it, when it is fitted to the other rows."""
+
+    case_id: str
+    is_training_row: bool
+    reference: str
+    answer: str
+    probability: float
+    is_sure: bool  # otherwise it takes a set that agrees
+
+
 class RunSet(EvalSet):
     """A set with all that it came to mean in a run."""
 
@@ -72,6 +84,18 @@ class RunSet(EvalSet):
     unstated: dict[str, Any] = Field({})  # the run's sampling values, where its model's own defaults differ
     chosen_on: list[str] = Field([])  # the identities of the rows on which a search chose it
     seconds_alone: list[float] = Field([])  # of some requests, each sent with no other beside it
+
+    index_digest: str = Field("", pattern=r"^[0-9a-f]*$")  # names the file of its index
+    index: InstanceOf[Index] | None = Field(None, exclude=True)  # of the floor, or of its nearest examples
+    doubted: list[DoubtedLabel] = Field([])  # the floor's
+
+    @property
+    def is_floor(self) -> bool:
+        return bool(self.index_digest) and not self.nearest
+
+    @property
+    def uses_model(self) -> bool:
+        return not (self.replies or self.is_floor)
 
     @property
     def adapter(self) -> str:
@@ -108,7 +132,9 @@ class RunSet(EvalSet):
 
     def values_on(self, loaded_model: str) -> dict[str, Any]:
         """The values that make this set again from the run's own cases, which lack the rows that became examples."""
-        values = {name: value for name, value in self.values.items() if name != "shots"}
+        if self.is_floor:
+            return {}
+        values = {name: value for name, value in self.values.items() if name != "shots" or self.nearest or not value}
         if self.example_rows:
             values["shots"] = self.example_rows
         if self.info and self.info.model != loaded_model and not self.replies:
@@ -118,8 +144,14 @@ class RunSet(EvalSet):
     @property
     def recipe(self) -> Recipe:
         mode = self.mode if self.has_chat_template else "raw"
+        picked: dict[str, Any] = {"nearest": self.nearest, "index": self.index} if self.nearest else {}
         return Recipe(
-            system=self.system, template=self.template, examples=self.examples, prefill=self.prefill, mode=mode
+            system=self.system,
+            template=self.template,
+            examples=self.examples,
+            prefill=self.prefill,
+            mode=mode,
+            **picked,
         )
 
 

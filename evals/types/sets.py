@@ -19,9 +19,22 @@ from handler_core.wording import Hint
 
 MODEL_KEYS = ("model", "endpoint", "dtype", "quantization")
 THINKING_KEYS = ("reasoning_effort", "think")
-RECIPE_KEYS = (*MODEL_KEYS, *THINKING_KEYS, "system", "template", "shots", "prefill", "mode", "replies", "constrain")
+RECIPE_KEYS = (
+    *MODEL_KEYS,
+    *THINKING_KEYS,
+    "system",
+    "template",
+    "shots",
+    "pick",
+    "prefill",
+    "mode",
+    "replies",
+    "constrain",
+)
+NO_LLM = "no_llm"  # the name of the floor: the set that answers from the training rows alone
 CLASSES = "classes"  # in a template or a system prompt, it lists the file's classes
 _MAX_SETS = 1000
+_USUAL_NEAREST = 8
 _THINKING_OFF = {"chat_template_kwargs": {"enable_thinking": False}}
 _TEXT_VALUED = ("model", "endpoint", "system", "template", "prefill", "regex", "adapter", "replies")
 _PROSE = ("system", "template", "prefill", "regex")
@@ -45,6 +58,7 @@ class EvalSet(BaseModel):
     system: Text | None = None
     template: Text | None = None
     shots: NonNegativeInt | str | list[Any] | None = None  # a number of the data's own rows, FILE[:COUNT], or rows
+    pick: Literal["first", "nearest"] | None = None  # the same examples for all rows, or each row's nearest
     prefill: Text | None = None
     mode: Mode | None = None
     replies: Text | None = None  # the field that holds its text, which is then not generated
@@ -68,11 +82,25 @@ class EvalSet(BaseModel):
                 raise RequestError.from_validation(error) from None
             if made.template and not fields_in(made.template):
                 raise RequestError("names no field, so every prompt would be the same. Write {column}.", "template")
+            if made.pick == "nearest" and not (made.shots is None or isinstance(made.shots, int)):
+                raise RequestError("takes its examples from `train`, so give shots as a number", "pick")
             if len(made.thinking) > 1:
                 raise RequestError("is another word for reasoning_effort; keep one", "think")
             return made
         except RequestError as error:
             raise error.within(f"set {repr(name)[:80]}") from None
+
+    @property
+    def uses_model(self) -> bool:
+        """Tell whether a language model writes its replies."""
+        return not self.replies
+
+    @property
+    def nearest(self) -> int:
+        """Count the nearest training rows that each prompt gets as its examples."""
+        if self.pick != "nearest":
+            return 0
+        return self.shots if isinstance(self.shots, int) else _USUAL_NEAREST
 
     @property
     def thinking(self) -> dict[str, Any]:

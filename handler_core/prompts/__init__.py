@@ -51,3 +51,8 @@ def characters_in(prompt: Prompt) -> int:
             sum(map(len, texts)) + len(prompt.prefill) + sum(len(json.dumps(part, default=str)) for part in structured)
         )
     return len(prompt)
+
+
+def last_text(prompt: Prompt) -> str:
+    """Return a chat's last message, or the raw text."""
+    return prompt.messages[-1]["content"] if isinstance(prompt, Chat) else str(prompt)

@@ -6,11 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, InstanceOf, NonNegativeInt
 
 from handler_core.errors import RequestError
 from handler_core.prompts import Chat
 from handler_core.prompts.fields import field_name, fields_in, fill
+from handler_core.retrieval.index import Index
 from handler_core.turns.messages import Message
 from handler_core.wording import list_names
 
@@ -35,8 +36,17 @@ class Recipe(BaseModel):
     default_system: str | None = None  # for an input without a system prompt
     template: str | None = None
     examples: list[Example] = []
+    nearest: NonNegativeInt = 0  # so many of the index's rows are the examples, picked for each input
+    index: InstanceOf[Index] | None = Field(None, exclude=True)
     prefill: str | None = None
     mode: Mode | None = None
+
+    def examples_for(self, text: str) -> list[Example]:
+        if not self.nearest:
+            return self.examples
+        if not self.index:
+            raise RequestError("needs the index of the training rows that it was evaluated with", "nearest")
+        return [Example(input=given, output=answer) for given, answer in self.index.nearest(text, self.nearest)]
 
     def removing_what_it_replaces(self) -> "Recipe":
         """A recipe that only takes out the input's system prompt and prefill, where this one has its own."""
@@ -66,7 +76,8 @@ def render(source: Input, recipe: Recipe) -> str | Chat:
     prefill = source.chat.prefill if recipe.prefill is None else recipe.prefill
     start = next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
     is_raw = (recipe.mode or source.mode) == "raw"
-    examples = [message for example in recipe.examples for message in _as_messages(example, prefill, is_raw)]
+    shown = recipe.examples_for(messages[-1]["content"])
+    examples = [message for example in shown for message in _as_messages(example, prefill, is_raw)]
     messages = [*messages[:start], *examples, *messages[start:]]
     if is_raw:
         return "\n\n".join(message["content"] for message in messages) + prefill

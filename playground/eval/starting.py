@@ -31,7 +31,7 @@ def start_new(jobs: EvalJobs, store: RunStore, plan: Plan, name: str) -> EvalJob
 
 def resume(core: Core, jobs: EvalJobs, store: RunStore, run: StoredRun, budget: object = None) -> EvalJob:
     manifest, loaded = run.manifest, core.info
-    for info in filter(None, (eval_set.info for eval_set in manifest.sets if not eval_set.replies)):
+    for info in filter(None, (eval_set.info for eval_set in manifest.sets if eval_set.uses_model)):
         same_adapters = info.adapters.items() <= loaded.adapters.items()
         if (info.model, info.revision, info.precision) != (
             loaded.model,
