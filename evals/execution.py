@@ -23,7 +23,7 @@ def execute(
 ) -> Progress:
     """Return when the run has ended or was stopped. `checkpoint` describes a model that is being trained."""
     spec = plan.spec
-    writer = RunWriter(tuning.prepared(plan) if spec.tune else plan, context)
+    writer = RunWriter(tuning.prepared(plan) if spec.tune else plan.with_floor(), context)
     keeps_others = keep_other_sets and not (spec.tune or spec.until_sure)
     with _open_to_reviews(writer), suppress(StoppedError), writer.opened(keep_other_sets=keeps_others):
         if checkpoint:
@@ -36,8 +36,7 @@ def execute(
         if spec.tune:
             _tune(writer)
         elif spec.until_sure:
-            writer.sequential = until_sure(plan, writer.evaluate_round)
-            writer.progress.total = writer.progress.done
+            _race(plan, writer)
         else:
             writer.evaluate_all()
     return writer.progress
@@ -58,6 +57,16 @@ def _open_to_reviews(writer: RunWriter) -> Iterator[None]:
 def _catch_up(writer: RunWriter) -> None:
     if writer.has_committed:  # otherwise the folder still holds an earlier run
         catch_up(writer.context, writer.plan.cases)
+
+
+def _race(plan: Plan, writer: RunWriter) -> None:
+    """The floor is no part of the race. It answers the rows that were needed."""
+    standing = until_sure(plan, writer.evaluate_round)
+    asked = {id for outputs in writer.outputs.values() for id, _, _ in outputs}
+    for floor in writer.plan.sets[len(plan.sets) :]:
+        standing.prompts[floor.name] = len(asked)
+        writer.evaluate_round([floor], [case for case in plan.cases if case.id in asked], standing)
+    writer.sequential, writer.progress.total = standing, writer.progress.done
 
 
 def _tune(writer: RunWriter) -> None:

@@ -31,10 +31,10 @@ def build_page(core: Core, jobs: EvalJobs) -> gr.Blocks:
             with gr.Column(scale=1, min_width=340, elem_id="panel"):
                 panel = Panel(core, jobs.backend, presets)
         with main, gr.Tabs() as tabs:
-            demo = TaskTab(core) if core.profile.demo else None  # the page opens on its first tab
+            demo = TaskTab(core, visitor) if core.profile.demo else None  # the page opens on its first tab
             playground = ChatTab(core, panel), CompletionTab(core, panel), ContinuationTab(core, panel)
             evaluation = EvalTab(core, panel, jobs, visitor)
-            task = demo or TaskTab(core)
+            task = demo or TaskTab(core, visitor)
         Links(core, evaluation, panel, tabs, task, *playground)
 
         _export_the_open_tab(core, panel, playground)

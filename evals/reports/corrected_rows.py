@@ -1,7 +1,7 @@
 """The user's file again, with a review's corrections written into its own columns."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -76,7 +76,7 @@ def _is_at_hand(source: Path | list[Any]) -> bool:
 def _examples(run: StoredRun) -> list[Case]:
     """Return the file's own rows that became few-shot examples, and are therefore no cases."""
     ids, columns = {case.id for case in run.all_cases}, [case.columns.keys() for case in run.all_cases[:100]]
-    found = {}
+    found: dict[str, Case] = {}
     for eval_set in run.sets:
         if isinstance(eval_set.shots, int) or eval_set.shots == eval_set.example_rows:  # not those of another file
             found |= {case.id: case for case in map(Case.model_validate, eval_set.example_rows)}
@@ -158,7 +158,7 @@ def _spellings(case: Case, mapping: FieldMapping) -> list[dict[str, str]]:
     if not case.options:
         return [{}]
     places = range(len(case.options))
-    ways = {
+    ways: dict[str, list[Iterable[str]]] = {
         "letter": [case.letters, map(str.lower, case.letters)],
         "text": [case.options],
         "index0": [map(str, places)],

@@ -16,7 +16,9 @@ class FileRemedies:
     def recorded(self, before: Mapping[str, Any], after: Mapping[str, Any], values: Values | None = None) -> Values:
         """Note how a set's values were changed, or that it was added. With `values`, the earlier notes stay."""
         old, new = (as_row("", {key: own[key] for key in own if key in RECIPE_KEYS}) for own in (before, after))
-        notes = [[cell, text, old.get(cell, "")] for cell, text in new.items() if text != old.get(cell, "")]
+        notes: list[list[Any]] = [
+            [cell, text, old.get(cell, "")] for cell, text in new.items() if text != old.get(cell, "")
+        ]
         if "replies" in after.keys() - before.keys():
             notes.append(["parameters", as_row("", after)["parameters"], None])
         return {self.applied: packed([*(self._notes(values) if values else []), *notes])}

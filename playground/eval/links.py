@@ -84,7 +84,10 @@ class Links:
         """Open the Task tab as a Space that is exported from this set would."""
         spec, _ = self._results.to_export(values, "space")
         notes = [f"This is the set {chosen.name} of the run {run.name}.", *self._on_other_weights(chosen)]
-        return self._task.loaded(demo_profile(spec, notes), values) | {self._tabs: gr.Tabs(selected=TaskTab.title)}
+        index = [self._results.shown(values)[1].run, chosen.index_digest] if chosen.index_digest else []
+        return self._task.loaded(demo_profile(spec, notes), values, index) | {
+            self._tabs: gr.Tabs(selected=TaskTab.title)
+        }
 
     def _open_output(self, values: Values, click: Any) -> Values:
         """The next reply repeats the output. Later ones get fresh seeds."""
@@ -105,9 +108,10 @@ class Links:
         return shown | loaded | {self._tabs: gr.Tabs(selected=tab.title), self._panel.open_tab: packed(tab.title)}
 
     def _on_other_weights(self, chosen: RunSet) -> list[str]:
-        ran, loaded = chosen.info or self._core.info, self._core.info
+        if not ((ran := chosen.info) and chosen.uses_model):
+            return []
+        loaded = self._core.info
         if ran.model != loaded.model:
             return [f"{chosen.name} ran on {ran.model}. Here {loaded.model} answers."]
-        adapter = chosen.adapter if chosen.info else ""
-        weights = {(info.revision, info.precision, info.adapters.get(adapter)) for info in (ran, loaded)}
+        weights = {(info.revision, info.precision, info.adapters.get(chosen.adapter)) for info in (ran, loaded)}
         return [f"{chosen.name} ran on other weights of this model than are loaded."] if len(weights) > 1 else []

@@ -1,8 +1,7 @@
 """Answers one input alone, with the prompt and the parameters that the profile's handler would use."""
 
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any
 
 from starlette.concurrency import run_in_threadpool
@@ -12,7 +11,7 @@ from handler_core.core import Core
 from handler_core.errors import RequestError
 from handler_core.params import resolve
 from handler_core.profiles import Profile
-from handler_core.prompts import Chat
+from handler_core.prompts import Chat, last_text
 from handler_core.replies.parser import Parts
 from handler_core.serving.handler_requests import read_inputs
 from handler_core.stream import Reply
@@ -26,41 +25,17 @@ from playground.widgets import caller
 class Answer:
     """An answer as far as it has been written."""
 
-    core: Core
-    profile: Profile
-    prompt: str | Chat
-    reply: Reply
-
-    @cached_property
-    def parts(self) -> Parts:
-        """Split the reply into its reasoning, its answer and its calls. The answer starts with the recipe's prefill."""
-        step = Step(self.reply, self.prompt, {}, self.prompt)
-        return parts_of(self.core, Turn("assistant", self.profile.recipe.prefill or "", (step,)))
-
-    @property
-    def text(self) -> str:
-        return self.parts.content.strip()
-
-    @cached_property
-    def record(self) -> Any:
-        """Return the JSON object or list that the whole answer is, with or without the prefill, or else None."""
-        texts = (
-            (self.text, self.parts.content.removeprefix(self.profile.recipe.prefill or "")) if self.has_ended else ()
-        )
-        return next((value for value in map(json_or_none, texts) if isinstance(value, dict | list)), None)
-
-    @property
-    def has_ended(self) -> bool:
-        return self.reply.finish_reason not in (None, "length")
-
-    @cached_property
-    def confidence(self) -> float | None:
-        return self.core.confidence(self.reply, self.prompt) if self.has_ended else None
+    text: str  # with the recipe's prefill, and without reasoning or calls
+    finish_reason: str | None
+    confidence: float | None
+    threshold: float | None  # below which a person should check it
+    record: Any = None  # the JSON object or list that the whole answer is
+    parts: Parts = field(default_factory=Parts)
+    reply: Reply | None = None  # unless an index has answered
 
     @property
     def abstains(self) -> bool:
-        threshold = self.profile.abstain_below
-        return threshold is not None and (self.confidence is None or self.confidence < threshold)
+        return self.threshold is not None and (self.confidence is None or self.confidence < self.threshold)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -68,7 +43,7 @@ class Answer:
             "confidence": self.confidence,
             "abstain": self.abstains,
             "tool_calls": self.parts.calls,
-        } | self.reply.summary()
+        } | (self.reply.summary() if self.reply else {})
 
 
 async def answer(core: Core, profile: Profile, inputs: object) -> AsyncGenerator[Answer]:
@@ -78,12 +53,29 @@ async def answer(core: Core, profile: Profile, inputs: object) -> AsyncGenerator
     body = {"inputs": inputs, "tools": profile.demo.tools if profile.demo else []}
     (given,) = await run_in_threadpool(read_inputs, body, profile, core.settings)
     assert not isinstance(given.prompt, list)
+    if (index := profile.recipe.index) and not profile.recipe.nearest:  # the set no_llm
+        ((text, confidence),) = await run_in_threadpool(list, index.answers([last_text(given.prompt)]))
+        yield Answer(text, "stop", confidence, profile.abstain_below, _record(text))
+        return
     parameters = _parameters(core, profile) | {"n": 1, "logprobs": 0}
     keep_end = profile.long_prompt == "keep_end"
     request = await run_in_threadpool(core.prepare, given.prompt, parameters, keep_end=keep_end)
     with core.stream([request], caller=caller()) as stream:
         async for _ in stream.batches(REDRAW_SECONDS, HEARTBEAT_SECONDS):
-            yield Answer(core, profile, given.prompt, stream.replies[0])
+            yield await run_in_threadpool(_read, core, profile, given.prompt, stream.replies[0])
+
+
+def _read(core: Core, profile: Profile, prompt: str | Chat, reply: Reply) -> Answer:
+    prefill = profile.recipe.prefill or ""
+    parts = parts_of(core, Turn("assistant", prefill, (Step(reply, prompt, {}, prompt),)))
+    has_ended = reply.finish_reason not in (None, "length")
+    confidence = core.confidence(reply, prompt) if has_ended else None
+    record = _record(parts.content, parts.content.removeprefix(prefill)) if has_ended else None
+    return Answer(parts.content.strip(), reply.finish_reason, confidence, profile.abstain_below, record, parts, reply)
+
+
+def _record(*texts: str) -> Any:
+    return next((value for value in map(json_or_none, texts) if isinstance(value, dict | list)), None)
 
 
 def _parameters(core: Core, profile: Profile) -> dict[str, Any]:

@@ -16,7 +16,9 @@ from handler_core.core import Core
 from handler_core.settings import Settings
 from playground.transcript.display import percent
 from tests.app.driver import Driver
+from tests.evals.fakes import write_rows
 from tests.evals.test_cli import cli
+from tests.evals.test_floor import tickets
 from tests.helpers import always_write, served
 from tests.models import tiny_core
 
@@ -47,6 +49,21 @@ def test_each_input_is_answered_alone_as_it_was_evaluated(tiny_dir, tmp_path, mo
         me.fill(topic=row["topic"], question=row["question"])
         me.press("Answer")
         assert f"A:{output.text} Confidence {percent(output.confidence)}" in me.text
+
+
+@pytest.mark.parametrize("name", ["near", "no_llm"])
+def test_a_set_that_needs_the_training_rows_answers_as_evaluated(tiny_dir, tmp_path, name):
+    rows, sets = tickets(6, 1), {"near": {"shots": 2, "pick": "nearest", "constrain": True}}
+    options = {"train": write_rows(tmp_path / "train.jsonl", tickets(60, 0)), "embedder": "ngrams", "progress": False}
+    outputs = evals.evaluate(rows, sets, model=tiny_dir, out=tmp_path / "one", **options).outputs
+    output = outputs[outputs["set"] == name].iloc[0]
+    me = Driver(Core(Settings(model=str(tiny_dir), runs_dir=tmp_path)), "eval")
+    me.show(run="one", section="export", chosen=name)
+    me.click("Use in the playground")
+    me.tab = "task"
+    me.fill(input=rows[0]["text"])
+    me.press("Answer")
+    assert f"{output['text']} Confidence {percent(output['confidence'])}" in me.text and "ran on" not in me.text
 
 
 @pytest.mark.parametrize(
