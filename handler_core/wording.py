@@ -75,7 +75,28 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 
 def list_names(names: Iterable[object]) -> str:
-    """For a message. Control characters are escaped, and other scripts are not."""
+    """List names for a message. Control characters are escaped, and other scripts are not."""
     listed = list(names)
-    shown = ", ".join(repr(str(name)[:40])[1:-1] for name in listed[:20]) or "none"
+    shown = ", ".join(repr(name)[1:-1] for name in shortened([*map(str, listed[:20])], 40)) or "none"
     return f"{shown} and {len(listed) - 20} more" if len(listed) > 20 else shown
+
+
+def shortened(names: list[str], width: int) -> list[str]:
+    """Cut names to about this width. One that then looks like another keeps the part where they differ."""
+
+    def cut(name: str) -> str:
+        differences = (_first_difference(name, other) for other in names if other != name)
+        at = max(differences, default=0)
+        if len(name) <= width or at < width - 1:
+            return name if len(name) <= width else f"{name[: width - 1]}…"
+        start = max(width // 3, at - width // 4)
+        end = start + width - width // 3 - 2
+        return f"{name[: width // 3]}…{name[start:end]}{'…' * (end < len(name))}"
+
+    short = [*map(cut, names)]
+    return short if len({*short}) == len({*names}) else names
+
+
+def _first_difference(one: str, other: str) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((at for at, (own, theirs) in pairs if own != theirs), min(len(one), len(other)))

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy
 from numpy.typing import NDArray
-from scipy import stats
 
 from evals.analysis.regressions import slices_of
 from evals.runs.stored import StoredRun
-from evals.statistics.intervals import ALPHA
+from evals.statistics.intervals import ALPHA, binomial_cdf, rank_test
 from handler_core.errors import RequestError
 from handler_core.wording import counted, list_names
 
@@ -96,7 +96,7 @@ class Ranking:
         if not count:
             return 1.0
         trials, mistakes = int(self.trials[count - 1]), int((~self.is_right[:count]).sum())
-        return float(stats.binom.cdf(-(-mistakes * trials // count), trials, 1 - accuracy))
+        return binomial_cdf(-(-mistakes * trials // count), trials, 1 - accuracy)
 
     def covered(self, rank: int) -> int:
         """Count the answers that are at least as confident as the one at this rank, which starts at 1."""
@@ -106,9 +106,7 @@ class Ranking:
     def tells_nothing(self) -> bool:
         means = pd.Series(self.confidences).groupby([self.is_right, self.clusters]).mean()
         right, wrong = (means.get(is_right, []) for is_right in (True, False))
-        return bool(
-            len(right) and len(wrong) and stats.mannwhitneyu(right, wrong, alternative="greater").pvalue > ALPHA
-        )
+        return bool(len(right) and len(wrong) and rank_test(right, wrong) > ALPHA)
 
 
 def _rankings(run: StoredRun, score: str) -> dict[str, Ranking]:
@@ -186,7 +184,7 @@ def _by_slice(
     short = {
         label: (right, total)
         for label, (right, total) in (others | asked).items()
-        if stats.binom.cdf(right, total, accuracy) < ALPHA / (1 if label in asked else len(others))
+        if binomial_cdf(right, total, accuracy) < ALPHA / (1 if label in asked else len(others))
     }
 
     def listed(slices: dict[str, tuple[int, int]]) -> str:
@@ -218,7 +216,7 @@ def certified_count(ranking: Ranking, accuracy: float) -> int:
 def _steps(start: int, trials: NDArray[np.int64], accuracy: float, level: float) -> Iterator[int]:
     """The ranks at which a test allows one more mistake, and the last."""
     ranks = np.arange(1, len(trials) + 1)
-    allowed = np.maximum.accumulate(stats.binom.ppf(level, trials, 1 - accuracy))
+    allowed = np.maximum.accumulate(scipy.stats.binom.ppf(level, trials, 1 - accuracy))
     yield from ranks[(np.diff(allowed, prepend=0) > 0) & (ranks >= start)].tolist()
     yield len(trials)
 
@@ -230,7 +228,7 @@ def _rows_needed(ranking: Ranking, accuracy: float) -> int | None:
         error, size = (~ranking.is_right[: math.ceil(share * rows)]).mean(), float(trials)
         while error < 1 - accuracy and size < _MAX_ROWS:
             size *= 1.1
-            if stats.binom.cdf(math.ceil(error * share * size), int(share * size), 1 - accuracy) <= ALPHA / 2:
+            if binomial_cdf(math.ceil(error * share * size), int(share * size), 1 - accuracy) <= ALPHA / 2:
                 needs.append(math.ceil(size) - trials)
                 break
     return min(needs, default=None)

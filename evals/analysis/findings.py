@@ -13,6 +13,7 @@ from evals.statistics.intervals import ALPHA, paired
 from evals.types.cases import Case
 from evals.types.notes import FindingKind, Note
 from evals.types.records import TUNED, Overlap, RunSet
+from handler_core.models.fingerprints import LIVE, LOCAL
 from handler_core.params import BASE
 from handler_core.wording import Hint, list_names
 
@@ -135,7 +136,8 @@ def _cut_off(run: StoredRun, eval_set: RunSet) -> str:
     count, total = endings["length"], endings.total()
     if not count or count / total < _MANY_CUT_OFF or eval_set.parameters.get("ignore_eos"):
         return ""
-    if count == total:
+    is_fine_tuned = eval_set.info and (eval_set.adapter != BASE or eval_set.info.revision.startswith((LOCAL, LIVE)))
+    if count == total and is_fine_tuned and eval_set.name != BASE:
         advice = "If more room does not help, check that it was trained with its end token."
         return f"{eval_set.name} never ends its turn: all {total:,} replies hit the limit. {advice}"
     return f"{count:,} of the {total:,} replies of {eval_set.name} hit the limit and were cut off."

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from scipy import stats
+import scipy  # which imports its statistics only once they are used
 
 from evals.analysis.regressions import slices_of
 from evals.runs.stored import StoredRun
@@ -33,7 +33,7 @@ def _shared_slice(run: StoredRun, score: str, name: str) -> Iterator[str]:
     wrong = {output.case_id for output in run.by_set[name] if run.is_failure(output, score)} & scored
     slices = {label: scored.intersection(ids) for label, ids in slices_of(run).items()}
     chances = {
-        label: float(stats.hypergeom.sf(len(ids & wrong) - 1, len(scored), len(ids), len(wrong)))
+        label: float(scipy.stats.hypergeom.sf(len(ids & wrong) - 1, len(scored), len(ids), len(wrong)))
         for label, ids in slices.items()
         if len(ids & wrong) >= max(_LEAST, _MOST * len(wrong))
     }

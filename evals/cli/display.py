@@ -20,12 +20,13 @@ from evals.reports.formats import OTHER_NOTES
 from evals.scorers.types import quoted
 from evals.types.notes import Note
 from evals.types.progress import Progress
-from handler_core.wording import as_flag
+from handler_core.wording import as_flag, shortened
 
-_LOG_SECONDS = 15  # between progress lines, where there is no terminal to redraw
+_LOG_SECONDS, _MAX_LOG_SECONDS = 15, 600  # between progress lines, where there is no terminal to redraw
 _BREAKDOWNS = 5
 _COLUMNS_PER_TABLE = 5
 _GROUPS = 5
+_NAME_WIDTH = 40
 _MAX_BREAKDOWN_COLUMNS = 6
 _COLOURS = {"better": "green", "worse": "red", "unclear": "", "same": ""}
 
@@ -34,9 +35,13 @@ _err = Console(highlight=False, soft_wrap=True, stderr=True)
 
 
 def say(text: str | Note, style: str = "") -> None:
-    if isinstance(text, Note):
-        text = (f"{text.kind}: " if text.is_finding else "") + text.worded(as_flag)
-    _out.print(_plain(text, style))
+    _out.print(_plain(worded(text), style))
+
+
+def worded(text: str | Note) -> str:
+    if isinstance(text, str):
+        return text
+    return (f"{text.kind}: " if text.is_finding else "") + text.worded(as_flag)
 
 
 def note(text: str | Note) -> None:
@@ -45,16 +50,16 @@ def note(text: str | Note) -> None:
 
 @contextmanager
 def progress_line(*, is_resumable: bool = True) -> Iterator[Callable[[Progress], None]]:
-    logged = 0.0
+    logged, pause = time.monotonic(), _LOG_SECONDS
 
     def show(progress: Progress) -> None:
-        nonlocal logged
+        nonlocal logged, pause
         if _err.is_terminal:
             line = Table.grid(padding=(0, 1))
             line.add_row(ProgressBar(progress.total, progress.done, width=20), str(progress))
             live.update(line)
-        elif time.monotonic() - logged > _LOG_SECONDS:
-            logged = time.monotonic()
+        elif time.monotonic() - logged > pause:
+            logged, pause = time.monotonic(), min(3 * pause, _MAX_LOG_SECONDS)
             note(str(progress))
 
     with Live(console=_err, transient=True) as live:
@@ -70,11 +75,8 @@ def progress_line(*, is_resumable: bool = True) -> Iterator[Callable[[Progress],
             raise
 
 
-def show_report(report: Report, *, with_columns: bool = True) -> None:
-    """A command that has just run has printed the columns already."""
-    say(report.sentence, "bold")
-    _say_all(report.findings, "yellow")
-    _say_all(report.notes_of("conclusion"), "bold")
+def show_details(report: Report) -> None:
+    """Print all that a report says, with the verdict last."""
     _show_table(readable(report.whole.summary, report.score).T)  # sets as columns, since the measures do not fit across
     if report.tuned_prompt:
         say("The prompt of tuned, on one row:", "bold")
@@ -95,11 +97,14 @@ def show_report(report: Report, *, with_columns: bool = True) -> None:
         if len(breakdown.table.columns) <= _MAX_BREAKDOWN_COLUMNS:  # the report has the others
             say(breakdown.title)
             _show_table(breakdown.cells)
-    _say_all(note for note in report.notes_of(*OTHER_NOTES, "votes") if with_columns or note.kind != "columns")
+    _say_all(report.notes_of(*OTHER_NOTES, "votes"))
     show_verdicts(report.whole.verdicts)
     for label, part in report.slices.items():
         say(f"\n{report.by}: {label}", "bold")
         _show_table(readable(part.summary, report.score).T)
+    _say_all(report.findings, "yellow")
+    _say_all(report.notes_of("conclusion"), "bold")
+    say(report.sentence, "bold")
 
 
 def _say_all(notes: Iterable[Note], style: str = "") -> None:
@@ -111,7 +116,7 @@ def _show_table(cells: pd.DataFrame) -> None:
     for start in range(0, len(cells.columns), _COLUMNS_PER_TABLE):
         part = cells.iloc[:, start : start + _COLUMNS_PER_TABLE]
         table = Table("")
-        for name in part.columns:
+        for name in shortened([*map(str, cells.columns)], _NAME_WIDTH)[start : start + _COLUMNS_PER_TABLE]:
             table.add_column(_plain(name), justify="right", overflow="fold")
         for name, row in part.iterrows():
             table.add_row(_plain(name), *row)

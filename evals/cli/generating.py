@@ -11,8 +11,9 @@ from typer import Argument, Option
 from evals.analysis import analyze
 from evals.backends.loader import BackendLoader
 from evals.cli.config import read_mapping
-from evals.cli.display import note, progress_line, show_report
+from evals.cli.display import note, progress_line
 from evals.cli.flags import Config, Data, options_of, spec_of, with_flags
+from evals.cli.overview import show_overview
 from evals.cli.reviewing import write_files
 from evals.context import EvalContext
 from evals.execution import execute
@@ -23,10 +24,10 @@ from evals.store.folder import RunFolder
 from evals.training.checkpoints import defaults_after, notes_on_earlier_run, spec_of_training
 from evals.types.notes import Note
 from evals.types.options import COMPARING, MODEL, READING, RECIPE, RUN, SCORING, SEARCH
-from evals.types.sets import by_name, format_values, parse_set
+from evals.types.sets import by_name, parse_set
 from evals.types.spec import Spec
 from handler_core.errors import RequestError
-from handler_core.wording import list_names, program
+from handler_core.wording import list_names
 
 
 @with_flags(READING, RECIPE, "profile")
@@ -119,13 +120,10 @@ def _evaluate(spec: Spec, notes: Sequence[Note] = ()) -> StoredRun:
     plan = replace(plan, notes=[*notes, *plan.notes])
     for line in plan.notes:
         note(line)
-    for eval_set in plan.sets if len(plan.sets) > 1 and not spec.checkpoints else ():
-        note(f"Set {eval_set.name}: {format_values(eval_set.values)[:200] or 'the defaults'}")
     with BackendLoader(plan.spec, note) as backends, progress_line() as show:
         progress = execute(plan, EvalContext(backends, folder, on_progress=show), keep_other_sets=True)
     if not spec.tune:
         note(str(progress))
     (stored := StoredRun(folder)).raise_if_all_failed()
-    show_report(analyze(stored), with_columns=False)
-    note(f"For the outputs side by side: {program()} report {spec.out}")
+    show_overview(analyze(stored), spec.out, plan.notes)
     return stored

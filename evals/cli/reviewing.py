@@ -9,8 +9,9 @@ from evals.analysis import Report, analyze
 from evals.analysis.basis import gaps_in
 from evals.analysis.gates import FailOn, Rules, gate
 from evals.backends.loader import BackendLoader
-from evals.cli.display import note, progress_line, say, show_report, show_verdicts
+from evals.cli.display import note, progress_line, say, show_details, show_verdicts
 from evals.cli.flags import Accuracy, Baseline, Chosen, Folder, Score, with_flags
+from evals.cli.overview import show_overview
 from evals.context import EvalContext
 from evals.reports import downloads
 from evals.reports.formats import FORMATS
@@ -36,6 +37,7 @@ def report(
     chosen: Chosen = None,
     margin: Annotated[float | None, Option(metavar="D", min=0, help=OPTIONS["margin"].help)] = None,
     title: Annotated[str | None, Option(help="The report's title. Default: the folder's name.")] = None,
+    details: Annotated[bool, Option("--details", help="Print every table and note.")] = False,
 ) -> None:
     """Print a run's summary, and write it as one HTML file and as CSV; or give it as JSON, Markdown or JUnit."""
     run = StoredRun(RunFolder(folder))
@@ -59,7 +61,7 @@ def report(
     paths = {"html": out or run.folder.report_file, "csv": run.folder.csv_file}
     paths |= {"preferences": run.folder.preferences_file} if run.folder.votes() else {}
     write_files(run, found, paths)
-    show_report(found)
+    show_details(found) if details else show_overview(found, str(folder))
     return note(f"Wrote {', '.join(map(str, paths.values()))}")
 
 
@@ -109,4 +111,4 @@ def rescore(folder: Folder, **flags: Any) -> None:
     spec = Spec.of(flags)
     with BackendLoader(spec, note) as backends, progress_line() as show:
         rescoring.rescore(spec, EvalContext(backends, run, on_progress=show))
-    show_report(analyze(StoredRun(run)))
+    show_overview(analyze(StoredRun(run)), str(folder))

@@ -5,8 +5,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
-from scipy.cluster.hierarchy import DisjointSet
-
 from evals.datasets.layouts import NAMES
 from evals.datasets.paths import value_at
 from evals.types.cases import Case
@@ -35,14 +33,21 @@ def clusters_of(cases: Sequence[Case], sets: Sequence[EvalSet], column: str | No
     if column and column != ONLY_EQUAL_INPUTS:
         links.append(_column_values(cases, column))
 
-    clusters = DisjointSet(inputs)
+    parents = {id: id for id in inputs}  # a union-find; scipy's takes half a second to import
+
+    def root_of(id: str) -> str:
+        while parents[id] != id:
+            parents[id] = parents[parents[id]]
+            id = parents[id]
+        return id
+
     for link in links:
         first_with: dict[Hashable, str] = {}
         for id, shared in link.items():
             if shared:
-                clusters.merge(first_with.setdefault(shared, id), id)
+                parents[root_of(id)] = root_of(first_with.setdefault(shared, id))
     first_of: dict[str, str] = {}
-    return {id: first_of.setdefault(clusters[id], id) for id in inputs}
+    return {id: first_of.setdefault(root_of(id), id) for id in inputs}
 
 
 def _input_texts(case: Case, fields: list[str], *, has_own_prompt: bool) -> list[str]:

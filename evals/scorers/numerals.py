@@ -4,7 +4,6 @@ import re
 import unicodedata
 from contextlib import suppress
 
-import cn2an
 from babel.numbers import NumberFormatError, get_group_symbol, parse_decimal
 from text_to_num import alpha2digit
 
@@ -53,6 +52,8 @@ def _parsed(written: str, locales: tuple[str, ...]) -> str:
 
 
 def _from_chinese(found: re.Match[str]) -> str:
+    import cn2an  # it takes a quarter of a second to import
+
     try:
         return f"{cn2an.cn2an(found[0], 'smart'):.15g}"
     except (ValueError, KeyError):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy import special, stats
+from scipy import special  # scipy.stats would take as long to import as all else together
 
 ALPHA = 0.05
 _POWER = 0.8
@@ -131,7 +131,21 @@ def prompts_needed_within(difference: Difference, sign: int, margin: float, alph
 def sign_test(points: ArrayLike) -> float:
     """Return the p-value of wins (above a half) against losses (below it). Ties count for neither."""
     wins, losses = int((np.asarray(points) > 0.5).sum()), int((np.asarray(points) < 0.5).sum())
-    return float(stats.binomtest(wins, wins + losses).pvalue) if wins + losses else 1.0
+    return min(1.0, 2 * binomial_cdf(min(wins, losses), wins + losses, 0.5))
+
+
+def binomial_cdf(successes: int, trials: int, chance: float) -> float:
+    return float(special.bdtr(successes, trials, chance)) if successes < trials else 1.0
+
+
+def rank_test(higher: ArrayLike, lower: ArrayLike) -> float:
+    """Return the p-value of Mann and Whitney's one-sided test, by its normal approximation."""
+    first, second = np.asarray(higher), np.sort(lower)
+    wins = (second.searchsorted(first, "left") + second.searchsorted(first, "right")).sum() / 2
+    pairs, count = len(first) * len(second), len(first) + len(second)
+    ties = np.unique(np.append(first, second), return_counts=True)[1].astype(float)
+    variance = pairs / 12 * (count + 1 - (ties**3 - ties).sum() / (count * (count - 1)))
+    return float(special.ndtr((pairs / 2 + 0.5 - wins) / math.sqrt(variance))) if variance > 0 else 1.0
 
 
 def corrected_rate(votes: ArrayLike, judged: ArrayLike, all_judged: ArrayLike) -> Difference:
