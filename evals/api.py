@@ -3,8 +3,9 @@
 import inspect
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ParamSpec, Protocol
@@ -13,6 +14,7 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from evals.analysis import Report, analyze
+from evals.apply import Application, RecordedModels, apply_to_frame, choose
 from evals.backends.loader import BackendLoader
 from evals.context import EvalContext
 from evals.datasets.frames import path_or_rows
@@ -23,6 +25,7 @@ from evals.reports.downloads import output_rows
 from evals.runs.rerun import plan_in_folder
 from evals.runs.stored import StoredRun
 from evals.store.folder import RunFolder
+from evals.types.notes import Note
 from evals.types.options import OPTIONS, Options
 from evals.types.progress import Progress
 from evals.types.spec import Spec
@@ -59,6 +62,50 @@ class Run:
         """Return the summary for each value of one of the data's columns."""
         slices = analyze(self._run, by=column).slices
         return pd.concat({label: part.summary for label, part in slices.items()}, names=[column, "set"])
+
+    def apply(
+        self,
+        rows: pd.DataFrame,
+        *,
+        set: str | None = None,
+        accuracy: float | None = None,
+        fallback: str | None = None,
+        score: str | None = None,
+        prompt_field: str | None = None,
+        concurrency: int | None = None,
+        ray: str | None = None,
+        workers: int | None = None,
+        progress: bool = True,
+    ) -> pd.DataFrame:
+        """Return a copy of `rows` with the answers of the recommended set, or of `set`.
+
+        With `accuracy`, unsure rows are marked for review, or go to the set `fallback`. What the command prints is in
+        the result's `attrs["notes"]`, and a reason to doubt the answers is also a warning.
+        """
+        if not isinstance(rows, pd.DataFrame):
+            raise RequestError("should be a DataFrame. For a file, use the command `apply`.", "rows")
+        spec = Spec.of({"prompt_field": prompt_field, "concurrency": concurrency, "ray": ray, "workers": workers})
+        choice, notes = choose(self._run, set, accuracy, fallback, score), list[str]()
+
+        def say(note: Note) -> None:
+            notes.append(str(note))
+            if note.is_finding:
+                warnings.warn(str(note), stacklevel=2)
+            elif progress:
+                tqdm.write(str(note))
+
+        for note in choice.notes:
+            say(note)
+        with (
+            Application(choice, spec, spec.settings(), say) as application,
+            RecordedModels(self._run, spec) as models,
+            _progress_bar(len(rows), is_shown=progress) as show,
+        ):
+            answered = apply_to_frame(application, rows, EvalContext(models, self._run.folder, on_progress=show))
+            for note in application.summary():
+                say(note)
+        answered.attrs["notes"] = notes
+        return answered
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `report --format json` prints: the recommendation, findings, summary, verdicts and notes."""
@@ -146,18 +193,24 @@ def evaluate(data: Data, sets: Sets = None, **options: Any) -> Run:
     with (
         host,
         BackendLoader(plan.spec, borrow=borrow) as backends,
-        tqdm(total=plan.size, disable=not progress, leave=False) as bar,
+        _progress_bar(plan.size, is_shown=progress) as show,
     ):
-
-        def show(now: Progress) -> None:
-            bar.total, bar.unit = now.total, f" {now.unit}"
-            bar.update(now.done - bar.n)
-
         execute(plan, EvalContext(backends, folder, on_progress=show), keep_other_sets=True)
     run = Run(folder.path)
     run._run.raise_if_all_failed()
     run._scratch = scratch
     return run
+
+
+@contextmanager
+def _progress_bar(total: int, *, is_shown: bool) -> Iterator[Callable[[Progress], None]]:
+    with tqdm(total=total, disable=not is_shown, leave=False) as bar:
+
+        def show(now: Progress) -> None:
+            bar.total, bar.unit = now.total, f" {now.unit}"
+            bar.update(now.done - bar.n)
+
+        yield show
 
 
 def load_run(folder: StrPath) -> Run:

@@ -17,6 +17,7 @@ from handler_core.params import resolve
 _WEAKEST, _OTHERS = 3, 2  # samples of each adapter
 _SAME_START = 200  # characters; later on, rounding parts even one model's replies
 _SAME_LOGPROB = 0.15  # nats a token
+_UNPROVEN = "is not shown to have the same model as before"
 
 
 class ServerLog:
@@ -46,6 +47,11 @@ class ServerLog:
             revision = self.known[info.model].revision
             self._identified[info.model] = replace(info, revision=revision, warnings=[*info.warnings, *said])
         return self._identified[info.model]
+
+    def has_changed(self, backend: Backend) -> bool:
+        """Tell whether a server is shown to have another model than the one whose replies are stored."""
+        earlier = self.known.get(backend.info.model)
+        return earlier is not None and self._doubt(backend, earlier) not in ("", _UNPROVEN)
 
     def remember(self, info: ModelInfo | None, task: Task, generated: Generated, score: float = 1) -> None:
         """Keep the reply as a sample, if it is among the most telling of its server."""
@@ -82,7 +88,7 @@ class ServerLog:
         if any(sample.key in again and _agree(now[sample.key], again[sample.key]) for sample in differing):
             return "answers otherwise than before"
         has_evidence = len(now) > len(differing)
-        return "" if has_evidence or self._was_interrupted else "is not shown to have the same model as before"
+        return "" if has_evidence or self._was_interrupted else _UNPROVEN
 
 
 def _is_interrupted(folder: RunFolder) -> bool:

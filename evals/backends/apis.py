@@ -59,7 +59,7 @@ def generated_from(
         if logprob is not None and not math.isnan(logprob)
     ]
     mean_logprob = round(fmean(logprob for _, logprob in known), 4) if known else None
-    turn = Turn.parse(text).with_logprob(known)
+    turn = Turn.parse(text).with_logprob(known).with_least_sure_field(known)
     confidence = None if turn.logprob is None else min(1.0, math.exp(turn.logprob))
     usage = Usage(measures["prompt_tokens"], measures["new_tokens"], thinking_tokens)
     return Generated(turns=[turn], mean_logprob=mean_logprob, confidence=confidence, usage=usage, **measures)

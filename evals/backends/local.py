@@ -138,9 +138,11 @@ class _Work:
 def _generated(core: Core, reply: Reply, task: Task) -> Generated:
     logprobs = [(token.text, token.logprob) for token in reply.tokens if token.logprob is not None]
     alternatives = reply.tokens[0].alternatives if reply.tokens else ()
+    among_allowed = [(token.text, (token.logprob or 0) - token.allowed_logprob) for token in reply.tokens]
+    prefill = [] if isinstance(task.prompt, str) else [(task.prompt.prefill, 0.0)]
     return Generated(
         **reply.summary(),
-        turns=[_turn(core, reply, task).with_logprob(logprobs)],
+        turns=[_turn(core, reply, task).with_logprob(logprobs).with_least_sure_field(prefill + among_allowed)],
         token_ids=(reply.request.prompt_ids, reply.ids) if task.keeps_token_ids else None,
         tokens_per_second=reply.tokens_per_second,
         mean_logprob=round(fmean(logprob for _, logprob in logprobs), 4) if logprobs else None,

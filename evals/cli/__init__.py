@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from evals.cli import generating, reviewing, shipping
+from evals.cli import applying, generating, reviewing, shipping
 from handler_core.command import StrictCommand, Version
 from handler_core.errors import HandlerError
 from handler_core.process import own_process
@@ -23,6 +23,7 @@ for command in (
     *(generating.cases, generating.run, generating.checkpoints, generating.tune),
     *(reviewing.report, reviewing.compare, reviewing.rescore),
     *(shipping.export, shipping.verify, shipping.dataset),
+    applying.apply,
 ):
     app.command(cls=StrictCommand)(command)
 

@@ -28,6 +28,7 @@ Chosen = Annotated[str | None, Option("--set", help="The set. Default: the recom
 Accuracy = Annotated[
     float | None, Option(metavar="X", help="Find the confidence from which answers are this accurate.")
 ]
+Fallback = Annotated[str | None, Option(metavar="SET", help="The set that answers where the first is unsure.")]
 Baseline = Annotated[str | None, Option(help="The set to compare against. Default: the first.")]
 
 _SCORERS = f" {', '.join(BUILT_IN)}, auto, regex:PATTERN, judge:RUBRIC, pairwise or FILE.py:FUNCTION."

@@ -135,10 +135,10 @@ def _recognised(rows: Rows, options: ReadOptions, limits: Limits) -> tuple[Rows,
         sample, rows = [row for _, row in first if isinstance(row, dict)], chain(first, rows)
         layout = layout_of(sample, options.mapping.model_copy(update={"rows": path}), templates)
         layout = layout.model_copy(update={"mapping": layout.mapping.model_copy(update={"rows": path})})
-    return rows, Reading(options, limits, layout, _list_columns(sample))
+    return rows, Reading(options, limits, layout, list_columns(sample))
 
 
-def _list_columns(sample: list[dict[str, Any]]) -> frozenset[str]:
+def list_columns(sample: list[dict[str, Any]]) -> frozenset[str]:
     """Find the columns that pandas saved from lists of texts. An answer may be meant as that very list."""
     if not all(isinstance(cell, str) for row in sample for cell in row.values()):
         return frozenset()

@@ -33,7 +33,7 @@ def parquet_rows(path: Path, limits: Limits) -> Iterator[dict[str, Any]]:
             for batch in file.iter_batches(batch_rows):
                 size += batch.nbytes
                 limits.enforce("max_unpacked_bytes", size, "the unpacked file")
-                yield from _with_class_names(batch.to_pylist(), info.get("features", {}))
+                yield from with_class_names(batch.to_pylist(), info.get("features", {}))
     except RequestError:
         raise
     except (pyarrow.ArrowException, OSError, ValueError, AttributeError) as error:
@@ -51,7 +51,7 @@ def dataset_rows(name: str, subset: str | None, split: str | None, limits: Limit
         if isinstance(found, dict):
             found = found[_choose_split(list(map(str, found)), split, notes)]
         size = 0
-        for row in _with_class_names(found, found.features.to_dict() if found.features else {}):
+        for row in with_class_names(found, found.features.to_dict() if found.features else {}):
             size += len(repr(row))
             limits.enforce("max_unpacked_bytes", size, "the dataset")
             yield row
@@ -80,7 +80,7 @@ def _without_padding(value: Any) -> Any:
     return [*map(_without_padding, value)] if isinstance(value, list) else value
 
 
-def _with_class_names(rows: Iterable[dict[str, Any]], features: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def with_class_names(rows: Iterable[dict[str, Any]], features: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Replace the numbers of classes by their names. A hidden label, which is -1, becomes none."""
     inner = {
         column: feature.get("feature", feature) for column, feature in features.items() if isinstance(feature, dict)

@@ -5,7 +5,7 @@ import importlib.util
 import io
 import re
 import zipfile
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -21,7 +21,7 @@ from handler_core.settings import Limits
 from handler_core.wording import Hint, list_names
 
 SEPARATORS = ",;\t|"
-_ROWS_ABOVE_HEADER = 20
+ROWS_ABOVE_HEADER = 20
 _NAMES_OFFERED = 6
 
 
@@ -49,7 +49,7 @@ def top_rows(text: str) -> dict[str, list[list[str]]]:
     for separator in SEPARATORS:
         lines.seek(0)
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-        tables[separator] = list(islice(reader, _ROWS_ABOVE_HEADER))
+        tables[separator] = list(islice(reader, ROWS_ABOVE_HEADER))
     return tables
 
 
@@ -57,7 +57,7 @@ def find_header(text: str, names: Collection[str], usual: str) -> tuple[str, int
     """The separator, and how many rows stand above the header."""
     candidates = []
     for separator, rows in top_rows(text).items():
-        if (above := _header_position(rows, names)) is not None:
+        if (above := header_position(rows, names)) is not None:
             rank = (_filled(rows[above]), len(rows[above]), -above, separator == usual)
             candidates.append((rank, (separator, above)))
     return max(candidates)[1] if candidates else None
@@ -93,7 +93,7 @@ def _likely_header(tables: Iterable[list[list[str]]]) -> list[str]:
 def looks_like_a_quiz(lines: list[str]) -> bool:
     """Every line has the same several cells, of which the last is a letter or a digit."""
     for separator in SEPARATORS:
-        rows = list(csv.reader(lines[:_ROWS_ABOVE_HEADER], delimiter=separator))
+        rows = list(csv.reader(lines[:ROWS_ABOVE_HEADER], delimiter=separator))
         if len({len(row) for row in rows}) == 1 and all(
             len(row) > 3 and re.fullmatch(r" ?[A-J\d]", row[-1]) for row in rows
         ):
@@ -106,7 +106,7 @@ def csv_rows(text: str, separator: str, above: int) -> Rows:
     # A header typed as `a, b` says that the space belongs to the separator. Otherwise it belongs to the prompt.
     spaced = f"{separator} " in lines[min(above, len(lines) - 1)]
     return _under_header(
-        islice(_records(lines, separator, spaced), above, None), f"; quote text that holds {separator!r}"
+        islice(records_in(lines, separator, spaced), above, None), f"; quote text that holds {separator!r}"
     )
 
 
@@ -118,16 +118,16 @@ def headless_rows(text: str, columns: list[str], notes: list[Note]) -> Rows:
     lines = io.StringIO(text).readlines()
 
     def fitting_rows(separator: str) -> int:
-        records = islice(_records(lines, separator, False), _ROWS_ABOVE_HEADER)
+        records = islice(records_in(lines, separator, False), ROWS_ABOVE_HEADER)
         return sum(isinstance(cells, list) and _filled(cells) == len(columns) for _, cells in records)
 
     separator = max("\t|;,", key=fitting_rows)
-    is_spaced = all(f"{separator} " in line for line in lines[:_ROWS_ABOVE_HEADER] if separator in line)
-    return _under_columns(_records(lines, separator, is_spaced), columns, notes)
+    is_spaced = all(f"{separator} " in line for line in lines[:ROWS_ABOVE_HEADER] if separator in line)
+    return _under_columns(records_in(lines, separator, is_spaced), columns, notes)
 
 
 def _under_columns(records: Iterable[tuple[int, Any]], columns: list[str], notes: list[Note]) -> Rows:
-    first = list(islice(records := iter(records), _ROWS_ABOVE_HEADER))
+    first = list(islice(records := iter(records), ROWS_ABOVE_HEADER))
     widths = [_filled(cells) if isinstance(cells, list) else len(columns) for _, cells in first]
     start = next((at for at, width in enumerate(widths) if width > 1), 0)
     if titles := [cell for _, cells in first[:start] for cell in cells if cell.strip()]:
@@ -150,10 +150,10 @@ def xlsx_rows(path: Path, options: ReadOptions, limits: Limits, notes: list[Note
         book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
         sheet = options.split if options.split in book.sheetnames else None
         tops = {
-            name: list(islice(_cells(book[name], limits), _ROWS_ABOVE_HEADER))
+            name: list(islice(_cells(book[name], limits), ROWS_ABOVE_HEADER))
             for name in ([sheet] if sheet else book.sheetnames)
         }
-        found = {name: above for name, rows in tops.items() if (above := _header_position(rows, names)) is not None}
+        found = {name: above for name, rows in tops.items() if (above := header_position(rows, names)) is not None}
         found = dict.fromkeys(tops, 0) if columns else found
         if not found:
             raise no_header(path.name, tops.values(), names)
@@ -173,20 +173,20 @@ def _cells(sheet: Any, limits: Limits) -> Iterator[list[str]]:
     sheet.reset_dimensions()  # the stated size is often wrong
     size = 0
     for values in sheet.iter_rows(values_only=True):
-        cells = [_cell_text(value) for value in values]
+        cells = [cell_text(value) for value in values]
         size += sum(map(len, cells)) + 8 * len(cells) + 8  # cells that share one text are stored once
         limits.enforce("max_unpacked_bytes", size, "the unpacked file")
         yield cells
 
 
-def _cell_text(value: object) -> str:
+def cell_text(value: object) -> str:
     """Write a spreadsheet's cell as a CSV file would hold it."""
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date().isoformat()
     return "" if value is None else f"{value:.15g}" if isinstance(value, float) else str(value)
 
 
-def _header_position(rows: list[list[str]], names: Collection[str]) -> int | None:
+def header_position(rows: list[list[str]], names: Collection[str]) -> int | None:
     """The row that holds one of the names. A title may hold one too, but has fewer cells; data above it has as many."""
     named = [at for at, cells in enumerate(rows) if any(field_name(cell) in names for cell in cells)]
     if not named:
@@ -200,26 +200,31 @@ def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _records(lines: list[str], separator: str, spaced: bool) -> Iterator[tuple[int, list[str] | RequestError]]:
+def records_in(lines: Iterable[str], separator: str, spaced: bool) -> Iterator[tuple[int, list[str] | RequestError]]:
     """Yield each record with its line number. After a stray quote, reading goes on at the next line."""
-    start = 0
-    while start < len(lines):
-        rest = (lines[at] for at in range(start, len(lines)))
-        reader, first = csv.reader(rest, delimiter=separator, skipinitialspace=spaced, strict=True), start
+    unread, again, taken, number = iter(lines), deque[str](), list[str](), 1
+
+    def next_line() -> str | None:
+        line = again.popleft() if again else next(unread, None)
+        taken.extend([] if line is None else [line])
+        return line
+
+    while True:
         try:
-            for cells in reader:
-                end = first + reader.line_num
-                if separator == "\t" and end > start + 1 and _are_whole_rows(lines[start:end]):
-                    yield from ((at + 1, _split_plainly(lines[at])) for at in range(start, end))
+            for cells in csv.reader(iter(next_line, None), delimiter=separator, skipinitialspace=spaced, strict=True):
+                if separator == "\t" and len(taken) > 1 and _are_whole_rows(taken):
+                    yield from enumerate(map(_split_plainly, taken), number)
                 else:
-                    yield start + 1, cells
-                start = end
+                    yield number, cells
+                number += len(taken)
+                taken.clear()
+            return
         except csv.Error as error:
-            start += 1
-            if separator == "\t":  # many TSV files quote nothing
-                yield start, _split_plainly(lines[start - 1])
-                continue
-            yield start, RequestError(f'a quote is out of place ({error}). Inside quotes, write " as "".')
+            fault = RequestError(f'a quote is out of place ({error}). Inside quotes, write " as "".')
+            yield number, _split_plainly(taken[0]) if separator == "\t" else fault  # many TSV files quote nothing
+            again.extendleft(reversed(taken[1:]))
+            number += 1
+            taken.clear()
 
 
 def _are_whole_rows(lines: list[str]) -> bool:
@@ -229,7 +234,7 @@ def _are_whole_rows(lines: list[str]) -> bool:
 
 
 def _split_plainly(line: str) -> list[str]:
-    return line.removesuffix("\n").split("\t")
+    return line.rstrip("\r\n").split("\t")
 
 
 def _under_header(records: Iterable[tuple[int, list[str] | RequestError]], advice: str) -> Rows:

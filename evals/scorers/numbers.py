@@ -120,12 +120,20 @@ def _only(answers: list[tuple[Fraction | None, str]]) -> tuple[Fraction | None, 
     return None, " or ".join(different.values())
 
 
-def _against(text: str, reference: str, question: str) -> Score:
-    """A reference with a decimal comma shows how the file's language writes numbers."""
+def given_number(answer: Answer, *, is_comma_first: bool) -> Fraction | None:
+    """Return the one number that a reply gives, where there is no reference to compare it with."""
+    replied, spelling = final_number(_answering_part(answer), COMMA_FIRST if is_comma_first else POINT_FIRST)
+    return replied if spelling else _in_words(_answering_part(answer), answer.case.question)[0]
+
+
+def has_decimal_comma(reference: str) -> bool:
+    """Tell whether a reference shows that the file's language writes numbers with a decimal comma."""
     has_comma = re.search(r",\d*\D*$", reference) and final_number(reference) == final_number(reference, COMMA_FIRST)
-    locales, others = (
-        (COMMA_FIRST, POINT_FIRST) if has_comma and len(reference.split()) < 3 else (POINT_FIRST, COMMA_FIRST)
-    )
+    return bool(has_comma) and len(reference.split()) < 3
+
+
+def _against(text: str, reference: str, question: str) -> Score:
+    locales, others = (COMMA_FIRST, POINT_FIRST) if has_decimal_comma(reference) else (POINT_FIRST, COMMA_FIRST)
     wanted, (replied, spelling) = final_number(reference)[0], final_number(text, locales)
     if wanted is None:
         raise RequestError(f"the reference {reference[-40:]!r} gives no plain number; try the scorer math")

@@ -23,7 +23,12 @@ def same_expression(answer: Answer) -> Score | None:
     is_equal, replied = found
     if is_equal is None:
         raise RequestError("the reference cannot be read as mathematics")
-    return Score(float(bool(is_equal)), f"it gives {replied}") if replied else unclear("it gives no expression")
+    return Score(float(bool(is_equal)), f"it gives {replied[:80]}") if replied else unclear("it gives no expression")
+
+
+def expression_in(text: str) -> str:
+    """Return the expression that a reply gives, or nothing."""
+    return str((_worker.ask([before_next_question(text)[-_LAST_CHARACTERS:], []]) or [None, ""])[1])
 
 
 def works() -> bool:

@@ -36,7 +36,7 @@ def main() -> None:
             if (each := read(reference, len(reference.split()) < 2 or _is_formula(reference)))
         ]
         is_equal = any(verify(expected, replied, timeout_seconds=seconds) for expected in wanted) if wanted else None
-        print(json.dumps([is_equal, str(replied[-1])[:80] if replied else ""]), flush=True)
+        print(json.dumps([is_equal, str(replied[-1]) if replied else ""]), flush=True)
 
 
 def _is_formula(text: str) -> bool:

@@ -47,6 +47,7 @@ class RunFolder:
         self.tuning_cases_file = path / "tuning-cases.jsonl"  # all of them; cases.jsonl has those that were held back
 
         self.servers_file = path / "servers.json"
+        self.applied_file = path / "applied.sqlite"  # the replies to other rows than the run's
         self.store_files = [file for file in vars(self).values() if file != path]
         self.report_file = path / "report.html"
         self.csv_file = path / "results.csv"

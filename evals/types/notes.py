@@ -9,7 +9,7 @@ from handler_core.wording import Hint, Wording, as_key, with_hint
 FindingKind = Literal[
     "weak_scorer", "regression", "failures", "unreadable", "collapse", "no_instruction", "cut_off", "overfit", "drift",
     "unused_column", "unapplied_checks", "train_overlap", "searched_rows", "budget", "server", "same_score",
-    "judge_unchecked", "logged_replies", "pattern",
+    "judge_unchecked", "logged_replies", "pattern", "unlike_rows",
 ]  # fmt: skip
 Kind = Literal[
     FindingKind,

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field, computed_field, field_serializer
 
 from evals.types.cases import digest
 from handler_core.replies.confidence import answer_logprob
+from handler_core.replies.field_confidence import least_sure_field
 from handler_core.turns import tool_calls
 from handler_core.turns.messages import ToolCall
 from handler_core.turns.reasoning import split_reasoning
@@ -27,6 +28,7 @@ class Turn(BaseModel):
     is_unfinished: bool = False  # it was cut off inside its reasoning
     written: str | None = None  # the whole reply, where that is more than the answer
     logprob: float | None = None  # of all tokens after the reasoning
+    least_sure_field: str = ""  # of an answer that is a JSON object
 
     @classmethod
     def parse(cls, text: str, *, in_reasoning: bool = False) -> Self:
@@ -44,6 +46,9 @@ class Turn(BaseModel):
         logprob = answer_logprob(tokens, self.reasoning, self.answer)
         is_known = bool(tokens) and not self.is_unfinished
         return self.model_copy(update={"logprob": round(max(logprob, LOWEST_LOGPROB), 6) if is_known else None})
+
+    def with_least_sure_field(self, tokens: Sequence[tuple[str, float]]) -> Self:
+        return self.model_copy(update={"least_sure_field": least_sure_field(tokens, self.reasoning)})
 
     @property
     def text(self) -> str:
