@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from evals.analysis.basis import basis_of
+from evals.analysis.cascade import Cascade, Curve, cascade_of, curve_of
 from evals.analysis.confidence import Automation, accuracy_by_coverage, automation, confidence_notes
 from evals.analysis.evidence import doubts_about
 from evals.analysis.gates import Check, checks_of
@@ -75,6 +76,8 @@ class Report:
     failures: list[Group]
     examples: list[Example]  # typical failures, or else right replies
     automation: Automation | None
+    curve: Curve | None  # of two sets in a cascade
+    cascade: Cascade | None  # where a fallback was named, and a threshold keeps the accuracy
     tuned_prompt: str  # on one row, where a search found it
     tuned_parts: list[dict[str, object]]
 
@@ -97,14 +100,17 @@ def analyze(
     *,
     chosen: str | None = None,
     accuracy: float | None = None,
+    fallback: str | None = None,
     margin: float | None = None,
     title: str | None = None,
     with_checks: bool = False,
 ) -> Report:
     score, baseline, by = run.score_named(score), run.set_named(baseline).name, by or run.spec.by
     slices, recommendation = run.slices(by) if by else {}, decide(run, score, baseline, margin)
+    curve = curve_of(run, score, chosen or (recommendation.leader if fallback else None), fallback)
     chosen = run.set_named(chosen or recommendation.leader).name
     automated = None if accuracy is None else automation(run, chosen, score, accuracy, by)
+    has_cascade = fallback and automated and automated.threshold is not None
     suspects, suspect_notes = suspect_references(run, score)
     texts: dict[Kind, list[str]] = {
         "conclusion": [*_tuning_conclusion(run), *([automated.message] if automated else [])],
@@ -143,6 +149,8 @@ def analyze(
         set=chosen,
         failures=groups_of(run, chosen, score),
         automation=automated,
+        curve=curve,
+        cascade=cascade_of(run, chosen, fallback, score, accuracy) if has_cascade and accuracy else None,
         tuned_prompt=run.as_sent(next(iter(run.cases)), TUNED).transcript if has_prompt else "",
         tuned_parts=run.tuning.parts if run.tuning else [],
     )

@@ -94,13 +94,13 @@ def cascade_of(run: StoredRun, name: str, fallback: str | None, score: str, accu
 def curve_of(run: StoredRun, score: str, name: str | None, fallback: str | None) -> Curve | None:
     """Return the curve of two sets, if the run has two that make one.
 
-    A fallback that is not named is the best set, and a first set that is not named is the next best with a confidence.
+    Unless they are named, the fallback is the best set, and the first is the next best that has a confidence.
     """
     if name and fallback:
         _check_pair(run, name, fallback)
         return _curve(run, name, fallback, score)
     ranked = [*run.means(score).dropna().sort_values(ascending=False, kind="stable").index]
-    for second in [run.set_named(fallback).name] if fallback else ranked[:2]:
+    for second in ranked[:2]:
         for first in (each for each in ([name] if name else ranked) if each != second):
             with suppress(RequestError):
                 return _curve(run, first, second, score)

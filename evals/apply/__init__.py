@@ -1,5 +1,6 @@
 """Puts a run to work: its sets answer the rows of a new table."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import pandas as pd
@@ -19,8 +20,13 @@ __all__ = ["OPTION_NAMES", "Application", "Choice", "RecordedModels", "apply_to_
 OPTION_NAMES = ("limit", "prompt_field", "columns", "split", "encoding", "llama_cpp", "concurrency", "ray", "workers")
 
 
-def apply_to_file(application: Application, source: Path, out: Path, context: EvalContext) -> list[Note]:
-    """Write the table with its answers, and return a summary. Until it is complete, `out` stays as it was."""
+def apply_to_file(
+    application: Application, source: Path, out: Path, context: EvalContext, admit: Callable[[], None] = lambda: None
+) -> list[Note]:
+    """Write the table with its answers, and return a summary. Until it is complete, `out` stays as it was.
+
+    `admit` is called once the table has been read, and may refuse it.
+    """
 
     def check_out() -> None:
         inputs = [source, *application.choice.run.spec.input_files]
@@ -31,6 +37,7 @@ def apply_to_file(application: Application, source: Path, out: Path, context: Ev
         raise RequestError("is a folder, and should name a file", "out")
     check_out()
     application.read(source)
+    admit()
     check_fit(out, application.values)
     with draft_of(out):  # a folder that cannot be written to is found before the work
         pass

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from typing import Any
 
 from evals.runs.stored import StoredRun
@@ -17,6 +18,7 @@ from evals.types.records import RunSet
 _CUT_OFF = "the reply was cut off at the token limit"
 _MAX_FIELDS = 200  # that get a column
 _LARGEST_INTEGER = 2**53
+_ABSENT = object()
 
 Reader = Callable[[Answer], Any]  # gives None where the reply has no clear answer
 
@@ -44,11 +46,11 @@ class AnswerReader:
         """The set `name` shows which fields there are, where the references do not."""
         self._cases, self._classes = run.all_cases, run.manifest.mapping.classes
         self._references = [text for case in self._cases for text in references_of(case)[:1]]
-        readers = ((each, self._reader_of(each)) for each in (run.of_rows(score), *run.scores))
-        # A score of likelihoods or by a judge reads no answer, so a later one may. One that compares texts reads all.
-        is_text = run.scores[run.of_rows(score)].evidence in ("overlap", "meaning")
-        found = next(((each, read) for each, read in readers if read and not is_text), None)
-        kind, self._read = found or ("", _text)
+        score = run.of_rows(score)
+        # A score such as a judge's reads no answer, so another of the run may.
+        scores = [score] if run.scores[score].reads_references else [score, *run.scores]
+        kind = next((each for each in scores if self._reader_of(each)), "")
+        self._read: Reader = self._reader_of(kind) or _text
         self._is_class = kind in ("label", "choice")  # which is whole once it is named
         self.fields: list[str] = []
         if self._read == self._record:
@@ -68,10 +70,12 @@ class AnswerReader:
         result = replace(result, answer=answer, error=_CUT_OFF if is_cut_off and not self._is_class else None)
         if not isinstance(answer, dict | list):
             return result
-        fields = {path: _field_at(answer, path) for path in self.fields}
-        least_sure = turn.least_sure_field if _field_at(answer, turn.least_sure_field, _ABSENT) is not _ABSENT else None
+        is_its_field = _field_at(answer, turn.least_sure_field, _ABSENT) is not _ABSENT
         return replace(
-            result, answer=json.dumps(answer, ensure_ascii=False), fields=fields, least_sure_field=least_sure
+            result,
+            answer=json.dumps(answer, ensure_ascii=False),
+            fields={path: _field_at(answer, path) for path in self.fields},
+            least_sure_field=turn.least_sure_field if is_its_field else None,
         )
 
     def _reader_of(self, score: str) -> Reader | None:
@@ -83,7 +87,9 @@ class AnswerReader:
                 return _named_by(choice.choice, "A")
             case "number" | "closeness":
                 is_comma_first = any(map(numbers.has_decimal_comma, self._references))
-                return lambda answer: _number(answer, is_comma_first=is_comma_first)
+                return lambda answer: _in_cell(
+                    numbers.given_number(answer, is_comma_first=is_comma_first, is_rating=score == "closeness")
+                )
             case "math":
                 return lambda answer: symbolic.expression_in(answer.text) or None
             case "sql":
@@ -96,9 +102,6 @@ class AnswerReader:
         is_list = any(text.lstrip().startswith("[") for text in self._references[:1])
         record = record_in(answer.text, is_list=is_list)
         return record if isinstance(record, dict) or (isinstance(record, list) and not self.fields) else None
-
-
-_ABSENT = object()
 
 
 def _text(answer: Answer) -> str | None:
@@ -117,8 +120,8 @@ def _named_by(score: ScoreFunction, any_answer: str) -> Reader:
     return read
 
 
-def _number(answer: Answer, *, is_comma_first: bool) -> int | float | str | None:
-    if (number := numbers.given_number(answer, is_comma_first=is_comma_first)) is None:
+def _in_cell(number: Fraction | None) -> int | float | str | None:
+    if number is None:
         return None
     if abs(number) > _LARGEST_INTEGER:  # no table holds it as a number
         return str(number)

@@ -68,14 +68,16 @@ class Application:
             self._fields.append((number, self._inputs.picked(row.fields)))
         if not (self.values or isinstance(source, pd.DataFrame)):
             raise RequestError(f"{table.name} holds no rows.")
-        notes = table.notes + self._inputs.check_columns(table.name, table.columns)
-        if self.values and not any(isinstance(case, Case) for case in self.cases()):
-            raise RequestError(f"No row of {table.name} can be used. The first: {next(self.cases())}")
+        notes = table.notes + self._inputs.check_columns(table.name, [*table.columns.values()])
+        if self.values and not next(self.cases(), None):
+            cause = self._case_of(next(iter(self._fields)))
+            raise RequestError(f"No row of {table.name} can be used. The first: {cause}")
         for note in notes + self._name_columns():
             self.say(note)
 
-    def cases(self) -> Iterator[Case | RequestError]:
-        return map(self._case_of, self._fields)
+    def cases(self) -> Iterator[Case]:
+        """Yield the cases of the rows that can be sent."""
+        return (case for case in map(self._case_of, self._fields) if isinstance(case, Case))
 
     def answer(self, context: EvalContext) -> None:
         """Ask the first set for all rows, and then the fallback for the unsure ones, so that each model loads once."""
@@ -104,20 +106,21 @@ class Application:
             yield {name: (result.fields if is_field else own).get(key) for name, (key, is_field) in self.added.items()}
 
     def summary(self) -> list[Note]:
-        counts, first_error = Counter[object](), ""
+        answered, rows = Counter[str | None](), len(self.values)
+        marked, failed, first_error = 0, 0, ""
         for number, (result, needs_review) in enumerate(self._outcomes(), 1):
-            counts.update({result.set: not (result.error or needs_review), 0: needs_review, 1: bool(result.error)})
+            answered[result.set] += not (result.error or needs_review)
+            marked, failed = marked + needs_review, failed + bool(result.error)
             first_error = first_error or (f"row {number:,}: {result.error[:200]}" if result.error else "")
-        rows = len(self.values)
 
         def share(count: int) -> str:
             return f"{count:,} ({count / max(rows, 1):.1%})"
 
-        parts = [f"{each.name} answered {share(counts[each.name])}" for each in self.choice.sets]
-        parts += [f"{share(counts[0])} need a review"] if counts[0] else []
+        parts = [f"{each.name} answered {share(answered[each.name])}" for each in self.choice.sets]
+        parts += [f"{share(marked)} {'is' if marked == 1 else 'are'} marked for review"] if marked else []
         notes = [Note(f"Of {counted(rows, 'row')}, {', and '.join(parts)}.", kind="conclusion")]
-        if first_error:
-            notes.append(Note(f"{counted(counts[1], 'row has', 'rows have')} an error, such as {first_error}"))
+        if failed:
+            notes.append(Note(f"{counted(failed, 'row has', 'rows have')} an error. The first is {first_error}"))
         return notes
 
     def _spool(self) -> Spool[Any]:

@@ -1,6 +1,6 @@
 """From a new row to a case, which is made as the run's own were."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -72,12 +72,14 @@ class Inputs:
         own = {name: value for name, value in fields.items() if field_name(name) in known or not self._known}
         return own | {self._varying[0]: value_at(fields, self._prompt_field)} if self._prompt_field else own
 
-    def check_columns(self, name: str, columns: Iterable[str]) -> list[Note]:
+    def check_columns(self, name: str, columns: list[str]) -> list[Note]:
         """Raise where no row had a column that the run sent, unless all the run's rows had one value in it."""
         written = dict.fromkeys(columns)
         if missing := [path for path in self._sources if path not in self._seen and not has(written, path)]:
             hint = Hint("If it has another name, give that", "prompt_field") if len(self._varying) == 1 else None
             raise RequestError(f"{name} has no column {list_names(missing)}. It has {list_names(written)}.", hint=hint)
+        if twice := [path for path in self._sources if [*map(field_name, columns)].count(field_name(path)) > 1]:
+            raise RequestError(f"{name} has two columns named {twice[0]}. Rename the one that is not to be sent.")
         self._constants = {path: value for path, value in self._constants.items() if path not in self._seen}
         return [
             Note(f"{name} has no column {path}, so each row gets the run's: {quoted(as_text(value))}.")

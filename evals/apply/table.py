@@ -24,7 +24,7 @@ from handler_core.errors import RequestError
 from handler_core.extras import require
 from handler_core.prompts.fields import field_name
 from handler_core.settings import Limits
-from handler_core.wording import Hint, list_names
+from handler_core.wording import Hint, counted, list_names
 
 _HEAD_LINES = 200  # in which a header is looked for
 _PARQUET_BATCH_ROWS = 256
@@ -135,20 +135,31 @@ def _under_header(table: Table, records: Iterable[tuple[int, Any]], above: int, 
     records = _readable(table, records)
     if titles := [cell for _, cells in islice(records, above) for cell in cells if is_filled(cell)]:
         table.notes.append(Note(f"Left out as titles above the header: {list_names(titles)}."))
-    for name in map(tables.cell_text, next(records)[1]):
+    header = [*map(tables.cell_text, next(records)[1])]
+    for name in header[: _width(header)]:
         table.add_column(name)
-    empty_rows = 0
+    empty_rows, repeated_headers = 0, 0
     for line, cells in records:
+        if cells == header and _width(header) > 1:  # of files that were joined
+            repeated_headers += 1
+            continue
         if not any(map(is_filled, cells)):  # those after the last row are dropped
             empty_rows += 1
             continue
         yield from (Row({}, {}) for _ in range(empty_rows))
         empty_rows = 0
-        if table.is_csv and any(map(is_filled, cells[len(table.columns) :])):
-            raise _fault(table, line, f"{len(cells)} cells under {len(table.columns)} columns{advice}")
-        while any(map(is_filled, cells[len(table.columns) :])):  # a sheet's header ends at its last name
+        if table.is_csv and _width(cells) > len(header):
+            raise _fault(table, line, f"{len(cells)} cells under {len(header)} columns{advice}")
+        for _ in range(len(table.columns), _width(cells)):
             table.add_column("")
         yield Row(dict(zip(table.columns, cells, strict=False)), _fields_of(table, cells))
+    if repeated_headers:
+        table.notes.append(Note(f"Left out: {counted(repeated_headers, 'row')} with the header again."))
+
+
+def _width(cells: Sequence[Any]) -> int:
+    """Count the cells up to the last that is filled."""
+    return max((at for at, cell in enumerate(cells, 1) if is_filled(cell)), default=0)
 
 
 def _fields_of(table: Table, cells: Sequence[Any]) -> dict[str, str]:

@@ -15,6 +15,7 @@ from rich.text import Text
 
 from evals.analysis import Report
 from evals.analysis.verdicts import Verdict
+from evals.reports.cascade import curve_lines
 from evals.reports.columns import readable, tuned_parts
 from evals.reports.formats import OTHER_NOTES
 from evals.scorers.types import quoted
@@ -85,7 +86,7 @@ def show_report(report: Report, *, with_columns: bool = True) -> None:
     if len(report.coverage.table):
         say(report.coverage.title)
         _show_table(report.coverage.cells)
-    _say_all(report.notes_of("confidence"))
+    _say_all([*report.notes_of("confidence"), *map(Note, curve_lines(report))])
     if report.failures:
         say(f"What {report.set} gets wrong")
     for group in report.failures[:_GROUPS]:

@@ -10,7 +10,7 @@ from evals.analysis.basis import gaps_in
 from evals.analysis.gates import FailOn, Rules, gate
 from evals.backends.loader import BackendLoader
 from evals.cli.display import note, progress_line, say, show_report, show_verdicts
-from evals.cli.flags import Accuracy, Baseline, Chosen, Folder, Score, with_flags
+from evals.cli.flags import Accuracy, Baseline, Chosen, Fallback, Folder, Score, with_flags
 from evals.context import EvalContext
 from evals.reports import downloads
 from evals.reports.formats import FORMATS
@@ -34,6 +34,7 @@ def report(
     baseline: Baseline = None,
     accuracy: Accuracy = None,
     chosen: Chosen = None,
+    fallback: Fallback = None,
     margin: Annotated[float | None, Option(metavar="D", min=0, help=OPTIONS["margin"].help)] = None,
     title: Annotated[str | None, Option(help="The report's title. Default: the folder's name.")] = None,
 ) -> None:
@@ -46,6 +47,7 @@ def report(
         by,
         chosen=chosen,
         accuracy=accuracy,
+        fallback=fallback,
         margin=margin,
         title=title,
         with_checks=format == "junit",

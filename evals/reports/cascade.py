@@ -1,8 +1,8 @@
-"""A cascade's prediction and its curve, in words and as a table."""
+"""A cascade's prediction and its curve, in words, as a plot and as a table."""
 
-import pandas as pd
-
+from evals.analysis import Report
 from evals.analysis.cascade import Cascade, Curve
+from evals.reports.plot import Plot, Value, lay_out
 from evals.statistics.intervals import Estimate
 
 
@@ -18,21 +18,33 @@ def prediction_text(cascade: Cascade) -> str:
     return f"{stays} With {cascade.fallback} for the others, {_with_interval(found.accuracy)} of all rows are right."
 
 
-def curve_title(curve: Curve) -> str:
-    return f"Accuracy when {curve.set} keeps its most confident rows, and {curve.fallback} answers the others"
+def curve_lines(report: Report) -> list[str]:
+    """Word a report's curve in one sentence, and its cascade in another."""
+    if not (curve := report.curve):
+        return []
+    # With every other point, the sentence fits two lines.
+    shown = [point for at, point in enumerate(curve.points) if at % 2 == 0 or point is curve.points[-1]]
+    points = ", ".join(f"{point.accuracy.mean:.0%} if {point.share.mean:.0%} stay" for point in shown if point.accuracy)
+    line = f"With {curve.fallback} as the fallback of {curve.set}, the accuracy is {points}."
+    return [line, *([prediction_text(report.cascade)] if report.cascade else [])]
 
 
-def curve_table(curve: Curve) -> pd.DataFrame:
-    """Return one row for each point, named by the share of the rows that stay."""
-    rows = {
-        f"{point.share.mean:.0%} stay": [
-            "" if point.threshold is None else f"{point.threshold:.4g}",
-            _with_interval(point.accuracy),
-        ]
+def curve_plot(curve: Curve) -> Plot:
+    values = [
+        Value(f"{point.share.mean:.0%} stay", round(100 * point.share.mean), found.mean, found.low, found.high)
         for point in curve.points
-        if point.accuracy
-    }
-    return pd.DataFrame(rows.values(), index=[*rows], columns=["from a confidence of", "all rows right (95% interval)"])
+        if (found := point.accuracy)
+    ]
+    return lay_out("Accuracy of all rows, with 95% intervals", "% of the rows that stay", {"": values})
+
+
+def curve_rows(curve: Curve) -> list[tuple[str, str, str]]:
+    """Return each point's threshold, share and accuracy."""
+    return [
+        ("" if point.threshold is None else f"{point.threshold:.6g}", f"{point.share.mean:.0%}", _with_interval(found))
+        for point in curve.points
+        if (found := point.accuracy)
+    ]
 
 
 def _with_interval(share: Estimate) -> str:

@@ -12,6 +12,7 @@ from tabulate import tabulate
 
 from evals.analysis import Comparison, Report
 from evals.analysis.verdicts import Verdict
+from evals.reports.cascade import curve_lines
 from evals.reports.columns import readable
 from evals.types.notes import Kind, Note
 from handler_core.wording import Wording, as_key
@@ -36,6 +37,7 @@ def as_dict(report: Report, wording: Wording = as_key) -> dict[str, Any]:
         **comparison(report.whole),
         "breakdowns": {breakdown.title: _plain(breakdown.table) for breakdown in report.breakdowns},
         "automation": report.automation and asdict(report.automation),
+        "cascade": report.curve and asdict(report.curve) | {"chosen": report.cascade and asdict(report.cascade)},
         "confidence": {
             "accuracy_by_coverage": _plain(report.coverage.table),
             "notes": texts(report.notes_of("confidence")),
@@ -63,6 +65,7 @@ def as_markdown(report: Report, wording: Wording) -> str:
     parts += [*(f"> {_escaped(note.worded(wording))}" for note in report.findings), *comparison(report.whole)]
     for breakdown in (breakdown for breakdown in (*report.breakdowns, report.coverage) if len(breakdown.table)):
         parts += [_escaped(breakdown.title), _markdown_table("", breakdown.cells)]
+    parts += map(_escaped, curve_lines(report))
     parts += [_escaped(note.worded(wording)) for note in report.notes_of("votes", "conclusion", *OTHER_NOTES)]
     for label, part in report.slices.items():
         parts += [f"## {_escaped(f'{report.by}: {label}')}", *comparison(part)]

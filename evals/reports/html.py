@@ -9,7 +9,7 @@ import jinja2
 from rapidfuzz.distance import Indel
 
 from evals.analysis import Report
-from evals.reports import columns, plot
+from evals.reports import cascade, columns, plot
 from evals.runs.stored import StoredRun
 from evals.types.notes import Note
 from evals.types.outputs import Output
@@ -37,6 +37,7 @@ templates = jinja2.Environment(
     undefined=jinja2.StrictUndefined,
 )
 templates.globals |= {"frame": plot, "columns": columns, "described": _described, "counted": counted}
+templates.globals["cascade"] = cascade
 
 
 def marked(text: str, other: str) -> list[tuple[str, bool]]:

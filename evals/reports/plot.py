@@ -17,7 +17,7 @@ _DODGE = 5  # between the points of two series, so that their intervals do not h
 _CHARACTER_WIDTH = 7
 
 
-class _Value(NamedTuple):
+class Value(NamedTuple):
     name: str
     x: float
     mean: float
@@ -64,14 +64,14 @@ def plots(report: Report) -> list[Plot]:
             name: {label: _values(summary, column, steps) for label, column in columns.items()}
             for name, columns in curves.items()
         }
-        return [_lay_out(name, "step", series) for name, series in values.items() if any(series.values())]
+        return [lay_out(name, "step", series) for name, series in values.items() if any(series.values())]
     swept, series = _swept_parameter(sets), dict[str, dict[str, float]]()
     for eval_set in sets if swept else ():
         series.setdefault(_other_values(eval_set, sets, swept), {})[eval_set.name] = eval_set.parameters[swept]
     if all(len(places) == 1 for places in series.values()):  # no two differ in that alone, so there is no curve
         places = {eval_set.name: float(at) for at, eval_set in enumerate(sets)}
-        return [_lay_out(title, "set", {"": _values(summary, "mean", places)})]
-    return [_lay_out(title, swept, {label: _values(summary, "mean", places) for label, places in series.items()})]
+        return [lay_out(title, "set", {"": _values(summary, "mean", places)})]
+    return [lay_out(title, swept, {label: _values(summary, "mean", places) for label, places in series.items()})]
 
 
 def _swept_parameter(sets: list[RunSet]) -> str:
@@ -87,16 +87,16 @@ def _swept_parameter(sets: list[RunSet]) -> str:
     return max(counts, key=counts.__getitem__) if max(counts.values(), default=0) > 1 else ""
 
 
-def _values(summary: pd.DataFrame, column: str, places: dict[str, float]) -> list[_Value]:
+def _values(summary: pd.DataFrame, column: str, places: dict[str, float]) -> list[Value]:
     columns = ["mean", "low", "high"] if column == "mean" else [column] * 3
     rows = summary.reindex(columns=columns).dropna()
     return sorted(
-        (_Value(name, x, *rows.loc[name]) for name, x in places.items() if name in rows.index),
+        (Value(name, x, *rows.loc[name]) for name, x in places.items() if name in rows.index),
         key=lambda value: value.x,
     )
 
 
-def _lay_out(title: str, x_title: str, series: dict[str, list[_Value]]) -> Plot:
+def lay_out(title: str, x_title: str, series: dict[str, list[Value]]) -> Plot:
     series = {label: curve for label, curve in series.items() if curve}
     values = [value for curve in series.values() for value in curve]
     first, last = min(value.x for value in values), max(value.x for value in values)

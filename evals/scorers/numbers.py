@@ -120,10 +120,11 @@ def _only(answers: list[tuple[Fraction | None, str]]) -> tuple[Fraction | None, 
     return None, " or ".join(different.values())
 
 
-def given_number(answer: Answer, *, is_comma_first: bool) -> Fraction | None:
+def given_number(answer: Answer, *, is_comma_first: bool, is_rating: bool) -> Fraction | None:
     """Return the one number that a reply gives, where there is no reference to compare it with."""
-    replied, spelling = final_number(_answering_part(answer), COMMA_FIRST if is_comma_first else POINT_FIRST)
-    return replied if spelling else _in_words(_answering_part(answer), answer.case.question)[0]
+    text = _OVER_SCALE.sub("", _answering_part(answer)) if is_rating else _answering_part(answer)
+    replied, spelling = final_number(text, COMMA_FIRST if is_comma_first else POINT_FIRST)
+    return replied if spelling else _in_words(text, answer.case.question)[0]
 
 
 def has_decimal_comma(reference: str) -> bool:

@@ -32,6 +32,12 @@ def is_query(text: str) -> bool:
     return bool(query and query.find(exp.Table))
 
 
+def query_text(text: str) -> str | None:
+    """Return the query in a reply, as it was written."""
+    query = _query_in(text)
+    return query.meta["source"].strip() if query else None
+
+
 def same_query(folder: Path | None) -> ScoreFunction:
     """`folder` is where a row's database file is looked for. Without one, no file is opened."""
 
@@ -87,6 +93,7 @@ def _query_in(text: str) -> Any:
                 with suppress(sqlglot.errors.SqlglotError, RecursionError):
                     statements = [*filter(None, sqlglot.parse(source, dialect))]
                     if len(statements) == 1 and isinstance(statements[0], _STATEMENTS):
+                        statements[0].meta["source"] = source
                         return statements[0]
     return None
 

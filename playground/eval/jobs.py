@@ -6,12 +6,14 @@ import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from evals.backends import LoadedBackend
 from evals.backends.local import LocalBackend
-from evals.context import EvalContext
+from evals.context import EvalContext, StoppedError
 from evals.execution import execute
 from evals.runs.plan import Plan
 from evals.store.folder import RunFolder, case_line
@@ -22,7 +24,7 @@ from playground.transcript.generation import HEARTBEAT_SECONDS
 from playground.widgets import caller
 
 _QUOTA_SECONDS = 2
-_OUTPUT_BYTES = 500  # of a line of results.jsonl, without its text
+OUTPUT_BYTES = 500  # of a line of results.jsonl, without its text
 
 
 @dataclass
@@ -61,6 +63,10 @@ class EvalJobs:
     def start(self, plan: Plan, job: EvalJob) -> None:
         """It goes on until it ends or is stopped."""
         job.check_quota(_least_bytes(plan))
+        self.launch(job, partial(execute, plan), is_search=plan.spec.tune)
+
+    def launch(self, job: EvalJob, work: Callable[[EvalContext], object], *, is_search: bool = False) -> None:
+        """Start any work in a run's folder, as one of the evals that may run at one time."""
         path = job.folder.path
         with self._lock:
             if path in self._running:
@@ -77,13 +83,14 @@ class EvalJobs:
                 raise BusyError(f"{most} evals are running already (HANDLER_MAX_WEB_EVALS). Try again later.")
             self._running[path] = job
         # On ZeroGPU the context names the visitor whose quota pays.
-        threading.Thread(target=contextvars.copy_context().run, args=(self._work, plan, job), daemon=True).start()
+        arguments = self._work, job, work, is_search
+        threading.Thread(target=contextvars.copy_context().run, args=arguments, daemon=True).start()
 
     def stop_all(self) -> None:
         for job in self.running().values():
             job.stop.set()
 
-    def _work(self, plan: Plan, job: EvalJob) -> None:
+    def _work(self, job: EvalJob, work: Callable[[EvalContext], object], is_search: bool) -> None:
         reports, checked = 0, time.monotonic()
 
         def watch(progress: Progress) -> None:
@@ -91,7 +98,7 @@ class EvalJobs:
             job.progress = progress
             if not job.started.done():
                 job.started.set_result(None)
-            if plan.spec.tune:  # its outputs are not known beforehand
+            if is_search:  # its outputs are not known beforehand
                 self._settings.enforce("max_web_outputs", reports, "outputs")
             reports += 1
             if time.monotonic() - checked > _QUOTA_SECONDS:
@@ -100,7 +107,8 @@ class EvalJobs:
 
         error = None
         try:
-            execute(plan, EvalContext(LoadedBackend(self.backend), job.folder, job.stop, watch, job.earlier_runs))
+            with suppress(StoppedError):
+                work(EvalContext(LoadedBackend(self.backend), job.folder, job.stop, watch, job.earlier_runs))
         except Exception as failure:
             error = unexpected(failure)
         with self._lock:
@@ -116,4 +124,4 @@ class EvalJobs:
 
 def _least_bytes(plan: Plan) -> int:
     recipes = sum(len(eval_set.model_dump_json()) for eval_set in plan.sets)  # in the manifest's spec, and in its sets
-    return 2 * recipes + sum(len(case_line(case)) for case in plan.cases) + _OUTPUT_BYTES * plan.size
+    return 2 * recipes + sum(len(case_line(case)) for case in plan.cases) + OUTPUT_BYTES * plan.size

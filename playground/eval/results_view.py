@@ -16,7 +16,7 @@ from evals.runs.stored import StoredRun
 from evals.types import RunSet
 from handler_core.errors import HandlerError
 from handler_core.settings import Settings
-from playground.eval import files, reviewing, voting
+from playground.eval import applying, files, reviewing, voting
 from playground.eval.jobs import EvalJobs
 from playground.eval.remedies import remedy_button
 from playground.eval.run_store import RunVersion, Visitor, report_of, run_of
@@ -35,6 +35,7 @@ _SECTIONS = {
     "votes": "Votes",
     "details": "All figures",
     "export": "Use and export",
+    "apply": "Apply to new rows",
 }
 _ACCURACIES = {text: f"{float(text):.0%}" for text in get_args(Selection.model_fields["accuracy"].annotation)}
 _ON_GGUF = (
@@ -58,6 +59,7 @@ class ResultsView:
         self.sections = view(elem_id="sections")
         self.section_message = view(elem_id="section-message")
         self.section = view(elem_id="section")
+        self._apply = applying.ApplyView(settings, jobs, visitor, self.selection, self.shown)
         self.inputs = [self.selection, visitor.key]
         on_download(self.sections.download, self._download, self.inputs, self.section_message)
         decide = show_errors_in(self.section_message, self._decide, error_text)
@@ -65,7 +67,7 @@ class ResultsView:
 
     def draw_after(self, restored: Any) -> None:
         changes = [restored, self.selection.change, self.revision.change]
-        outputs = [self.top, self._overview, self.sections, self.section]
+        outputs = [self.top, self._overview, self.sections, self.section, self._apply.box]
         on(changes, self._draw, self.inputs, outputs, trigger_mode="always_last")
 
     def opened(self, name: str) -> Values:
@@ -85,7 +87,7 @@ class ResultsView:
         return run, run.set_named(_report(run, selection).set)
 
     def _draw(self, values: Values) -> Values:
-        empty = {self._overview: "", self.sections: "", self.section: ""}
+        empty = {self._overview: "", self.sections: "", self.section: "", self._apply.box: gr.Column(visible=False)}
         if not (selection := Selection.read(values[self.selection])).run:
             return empty | {self.top: notice("Start a run under New run, or open one under Runs.", "info")}
         try:
@@ -113,6 +115,7 @@ class ResultsView:
                 targets=targets_on_offer(self._settings),
             ),
             self.section: self._section(run, report, selection, ids),
+            self._apply.box: gr.Column(visible=selection.section == "apply"),
         }
 
     def _section(self, run: StoredRun, report: Report, selection: Selection, ids: list[str]) -> str:
@@ -127,6 +130,8 @@ class ResultsView:
                 return voting.ballot(run, selection, run.folder.path in self._jobs.running())
             case "prompt" | "details":
                 return render_part(selection.section, report, as_control)
+            case "apply":
+                return applying.prediction(run, selection)
             case "export":
                 return notice(_ON_GGUF if "gguf" in targets_on_offer(self._settings) else _ON_THE_COMMAND_LINE, "info")
 

@@ -24,9 +24,10 @@ class Selection(BaseModel):
     reviewed: str = ""  # the set under review, which stays although the decisions may change the recommended one
     target: Literal["endpoint", "space", "generation-config", "gguf", "ollama"] = "endpoint"
     rival: str = ""  # of the baseline, in votes
-    section: Literal["replies", "prompt", "review", "confidence", "votes", "details", "export"] = "replies"
+    section: Literal["replies", "prompt", "review", "confidence", "votes", "details", "export", "apply"] = "replies"
     accuracy: Literal["0.8", "0.9", "0.95", "0.98", "0.99"] = "0.95"
     abstains: Literal["", "yes"] = ""  # an exported handler, below the confidence that keeps that accuracy
+    fallback: str = ""  # the set that answers where the chosen one is unsure
 
     @classmethod
     def read(cls, text: object) -> "Selection":
@@ -45,6 +46,7 @@ class Selection(BaseModel):
                 "score": self.score if self.score in (*run.scores, *run.metrics) else run.score_named(None),
                 "baseline": baseline,
                 "chosen": self.chosen if self.chosen in names else "",
+                "fallback": self.fallback if self.fallback in names else "",
                 "reviewed": self.reviewed if self.reviewed in names else "",
                 "rival": self.rival if self.rival in others else next(iter(others), ""),
             }

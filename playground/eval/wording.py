@@ -8,6 +8,7 @@ from handler_core.wording import with_hint
 
 LABELS = {name: option.label for name, option in OPTIONS.items() if option.label}
 LABELS |= {"score": "Score", "by": "Slice by", "to": "Export as", "set": "Set"}  # the controls of Results
+LABELS |= {"accuracy": "The accuracy that you need", "out": "Save as"}
 _OF_FIELDS = LABELS | {"scorer": LABELS["scorers"]}
 
 
