@@ -99,6 +99,8 @@ def curve_of(run: StoredRun, score: str, name: str | None, fallback: str | None)
     if name and fallback:
         _check_pair(run, name, fallback)
         return _curve(run, name, fallback, score)
+    if run.spec.compares_checkpoints and not name:  # they cost the same, so nobody would chain two
+        return None
     ranked = [*run.means(score).dropna().sort_values(ascending=False, kind="stable").index]
     for second in ranked[:2]:
         for first in (each for each in ([name] if name else ranked) if each != second):

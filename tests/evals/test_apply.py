@@ -75,7 +75,7 @@ SHAPES = {
     "a template with examples": (
         lambda text: {"title": text, "label": "yes"},
         lambda text: {"subject": text, "title": "Dr"},
-        {"template": "Title: {title}", "shots": [{"title": "one", "label": "no"}], "prefill": "Label:"},
+        {"template": "Title: {title}", "shots": [{"title": "zero", "label": "no"}], "prefill": "Label:"},
         {"prompt_field": "subject"},
     ),
     "a marker": (
