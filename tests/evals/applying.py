@@ -42,7 +42,7 @@ class Model(Scripted):
 def evaluated(folder, model, data, *sets, **options):
     spec = Spec.of({"data": data, "sets": [*sets] or ["a"]} | options)
     execute(plan_in_folder(spec, RunFolder(folder)), context_of(folder, model))
-    model.asked.clear()
+    getattr(model, "asked", []).clear()
     return StoredRun(RunFolder(folder))
 
 
