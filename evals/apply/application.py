@@ -28,7 +28,9 @@ from evals.types.progress import Progress
 from evals.types.records import RunSet
 from evals.types.spec import Spec
 from handler_core.errors import HandlerError, RequestError
+from handler_core.prompts import Chat
 from handler_core.prompts.fields import field_name
+from handler_core.prompts.recipe import Recipe
 from handler_core.settings import Limits
 from handler_core.wording import counted
 
@@ -69,21 +71,23 @@ class Application:
         if not (self.values or isinstance(source, pd.DataFrame)):
             raise RequestError(f"{table.name} holds no rows.")
         notes = table.notes + self._inputs.check_columns(table.name, [*table.columns.values()])
-        if self.values and not next(self.cases(), None):
+        if self.values and not next(self._cases(), None):
             cause = self._case_of(next(iter(self._fields)))
             raise RequestError(f"No row of {table.name} can be used. The first: {cause}")
         for note in notes + self._name_columns():
             self.say(note)
 
-    def cases(self) -> Iterator[Case]:
-        """Yield the cases of the rows that can be sent."""
-        return (case for case in map(self._case_of, self._fields) if isinstance(case, Case))
+    def prompts(self) -> Iterator[str | Chat]:
+        """Yield all that may be sent: each usable row, under each set."""
+        for cases in batches(self._cases(), BATCH_ROWS):
+            recipes = [_with_picks(eval_set, cases).recipe for eval_set in self.choice.sets]
+            yield from (case.to_send(recipe) for recipe in recipes for case in cases)
 
     def answer(self, context: EvalContext) -> None:
         """Ask the first set for all rows, and then the fallback for the unsure ones, so that each model loads once."""
         run, first, fallback = self.choice.run, self.choice.first, self.choice.fallback
         for eval_set in self.choice.sets:
-            if not eval_set.replies:
+            if eval_set.uses_model:
                 context.backends.check_exists(eval_set)
         scoring = Scoring.choose([CLEAN], run.all_cases)
         evaluator = Evaluator(context, AppliedCache(context, self.store), scoring, seed=run.spec.seed)
@@ -145,6 +149,9 @@ class Application:
         renamed = [f"{key} is {name}" for name, (key, _) in self.added.items() if name != key]
         return [Note(f"Since the names are taken, the new column {', and '.join(renamed)}.")] if renamed else []
 
+    def _cases(self) -> Iterator[Case]:
+        return (case for case in map(self._case_of, self._fields) if isinstance(case, Case))
+
     def _case_of(self, row: Fields) -> Case | RequestError:
         try:
             return self._inputs.case_of(row[1], row[0])
@@ -159,10 +166,11 @@ class Application:
         for batch in batches(map(self._case_of, rows), BATCH_ROWS):
             cases = [case for case in batch if isinstance(case, Case)]
             counter.progress.total -= len(batch) - len(cases)
-            outputs = {output.case_id: output for output in evaluator.evaluate([eval_set], cases, counter)}
+            prepared = _with_picks(eval_set, cases)
+            outputs = {output.case_id: output for output in evaluator.evaluate([prepared], cases, counter)}
             for case in batch:
                 if isinstance(case, Case):
-                    results.append(self._reader.result_of(outputs[case.id], case, eval_set))
+                    results.append(self._reader.result_of(outputs[case.id], case, prepared))
                 else:
                     results.append(Result(error=case.cause))
         self.say(Note(str(counter.progress)))
@@ -209,3 +217,11 @@ class Application:
                 yield (second := next(seconds)), bool(second.error)
             else:
                 yield result, not self._stays(result)
+
+
+def _with_picks(eval_set: RunSet, cases: list[Case]) -> RunSet:
+    """Find the nearest examples of a whole batch at once, where the set has such."""
+    if not (eval_set.nearest and eval_set.index):
+        return eval_set
+    texts = [case.under(Recipe(template=eval_set.template, mode="chat")).question for case in cases]
+    return eval_set.model_copy(update={"index": eval_set.index.prepared_for(texts, eval_set.nearest)})

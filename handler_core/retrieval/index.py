@@ -55,6 +55,13 @@ class Index:
             places = close[np.argsort(-likeness[close], kind="stable")][: count + 1].tolist()
             self.catalog.picks[_key(text)] = [at for at in places if self.catalog.inputs[at] != text][:count]
 
+    def prepared_for(self, texts: Sequence[str], count: int) -> "Index":
+        """Return a copy that has embedded these texts together, which is faster than one at a time."""
+        new = [text for text in dict.fromkeys(texts) if _key(text) not in self.catalog.picks]
+        ranked = (np.argsort(-likeness, kind="stable")[:count].tolist() for likeness in self._likeness(new))
+        picks = self.catalog.picks | dict(zip(map(_key, new), ranked, strict=True))
+        return Index((self.catalog.model_copy(update={"picks": picks}), self._parts[1]))
+
     def answers(self, texts: Sequence[str]) -> Iterator[tuple[str, float]]:
         """Yield each text's answer with its confidence: a class's probability, or the nearest row's similarity."""
         for scores in self._likeness(texts):

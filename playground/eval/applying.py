@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, suppress
+from itertools import accumulate
 from pathlib import Path
 
 import gradio as gr
@@ -30,9 +31,9 @@ Shown = Callable[[Values], tuple[StoredRun, Selection]]
 
 
 def prediction(run: StoredRun, selection: Selection) -> str:
-    """Render what the run says of the chosen sets, before any row is uploaded."""
+    """Render what the run predicts of the chosen sets. Its findings stand at the top of the page."""
     try:
-        return _notices(_choice(run, selection).notes)
+        return _notices([note for note in _choice(run, selection).notes if note.kind == "conclusion"])
     except HandlerError as error:
         return notice(error_text(error))
 
@@ -54,10 +55,13 @@ class ApplyView:
         on(button.click, self._apply, inputs, [self._status, self._answered], trigger_mode="once")
         on(self._status.select, self._stop, shown_by, [])
 
+    def cleared(self) -> Values:
+        return {self._status: "", self._answered: gr.update(value=None, visible=False)}
+
     async def _apply(self, values: Values) -> AsyncIterator[Values]:
         """Follow the work to its end. Leaving the page stops it, and loses no reply."""
         notes: list[Note] = []
-        yield {self._status: "", self._answered: gr.File(None, visible=False)}
+        yield self.cleared()
         if not values[self._file]:
             yield {self._status: notice("Upload the new rows first.")}
             return
@@ -92,13 +96,10 @@ class ApplyView:
 
     def _check(self, application: Application, job: EvalJob) -> None:
         """Hold a table to the limits of an eval from the web."""
-        sets, characters = application.choice.sets, 0
-        outputs = len(application.values) * len(sets)
+        outputs = len(application.values) * len(application.choice.sets)
         self._settings.enforce("max_web_outputs", outputs, "rows times sets, at least")
         job.check_quota(OUTPUT_BYTES * outputs)
-        recipes = [eval_set.recipe for eval_set in sets]
-        for case in application.cases():
-            characters += sum(characters_in(case.to_send(recipe)) for recipe in recipes)
+        for characters in accumulate(map(characters_in, application.prompts())):
             self._settings.enforce("max_web_chars", characters, "characters in all prompts")
 
     def _stop(self, values: Values) -> None:

@@ -71,11 +71,15 @@ class ResultsView:
         on(changes, self._draw, self.inputs, outputs, trigger_mode="always_last")
 
     def opened(self, name: str) -> Values:
-        return {self.selection: packed({"run": name}), self.message: "", self.section_message: ""}
+        return {
+            self.selection: packed({"run": name}),
+            self.message: "",
+            self.section_message: "",
+        } | self._apply.cleared()
 
     @property
     def outputs(self) -> list[Any]:
-        return [self.selection, self.revision, self.message, self.section_message]
+        return [self.selection, self.revision, self.message, self.section_message, *self._apply.cleared()]
 
     def shown(self, values: Values) -> tuple[StoredRun, Selection]:
         selection = Selection.read(values[self.selection])

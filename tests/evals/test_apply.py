@@ -20,6 +20,7 @@ from handler_core.replies.field_confidence import least_sure_field
 from tests.evals.applying import Model, applied, class_of, evaluated, text_of, tickets
 from tests.evals.fakes import write_rows, written
 from tests.evals.mock_server import completion, mock_server, question_of
+from tests.evals.test_floor import tickets as worded_tickets
 from tests.helpers import ROOT, wait_until
 from tests.models import save_tiny
 
@@ -204,6 +205,22 @@ def test_a_json_answer_gives_a_column_for_each_field_of_a_data_frame():
     assert [*found][3:] == ["answer", "name_2", "order.id", "order.items", "confidence", "least_sure_field", "error"]
     assert found.iloc[2, 4:].tolist()[:5] == ["Zoë", "007", [1, 2], pytest.approx(0.1353, abs=1e-4), "order.id"]
     assert (found["least_sure_field"].iloc[0], found["error"].iloc[1]) == ("name", "text: is empty")
+
+
+def test_the_floor_and_nearest_examples_answer_new_rows_as_in_an_eval(tmp_path):
+    train, model = write_rows(tmp_path / "train.jsonl", worded_tickets(30, 1)), Model(lambda task: "billing")
+    tested, new = worded_tickets(9, 2), worded_tickets(9, 3)
+    run = evaluated(tmp_path / "run", model, tested, "near:pick=nearest,shots=2", train=train)
+    reference = evaluated(tmp_path / "reference", model, new, "near:pick=nearest,shots=2", train=train)
+    train.unlink()
+    found = answers(tmp_path, run, model, [{"text": row["text"]} for row in new], name="no_llm")
+    assert [(row["answer"], row["confidence"]) for row in found] == [
+        (output.text, pytest.approx(output.confidence)) for output in reference.by_set["no_llm"]
+    ]
+    answers(tmp_path, run, model, [{"text": row["text"]} for row in tested + new], name="near")
+    assert [task.prompt.messages for task in model.asked] == [
+        reference.as_sent(id, "near").messages for id in reference.cases
+    ]
 
 
 def test_a_real_engine_gives_the_answers_of_an_eval_from_another_folder(tmp_path, monkeypatch):
