@@ -14,6 +14,7 @@ from evals.cli.flags import Accuracy, Baseline, Chosen, Fallback, Folder, Score,
 from evals.cli.overview import show_overview
 from evals.context import EvalContext
 from evals.reports import downloads
+from evals.reports.cascade import curve_lines
 from evals.reports.formats import FORMATS
 from evals.runs import rescoring
 from evals.runs.stored import StoredRun
@@ -63,7 +64,12 @@ def report(
     paths = {"html": out or run.folder.report_file, "csv": run.folder.csv_file}
     paths |= {"preferences": run.folder.preferences_file} if run.folder.votes() else {}
     write_files(run, found, paths)
-    show_details(found) if details else show_overview(found, str(folder))
+    if details:
+        show_details(found)
+    else:
+        for line in curve_lines(found) if fallback else ():
+            say(line)
+        show_overview(found, str(folder))
     return note(f"Wrote {', '.join(map(str, paths.values()))}")
 
 
