@@ -19,6 +19,7 @@ from handler_core.wording import Hint
 
 _STAGES = (24, 64, 200)  # rows
 _BEHIND = 2  # standard errors behind the best, at which a candidate is dropped
+_WORTH_NEAREST = 0.05  # the least that must be left to gain, since such prompts take ten times as long
 _ALIKE = 0.02  # and at most one row
 
 
@@ -58,7 +59,8 @@ class RecipeSearch:
         ]:
             # More examples, or better ones, may help even where a few lost to none.
             start = max(with_examples, key=self._standing)
-            self._race([*recipes.with_nearest(start), *recipes.counts(start)])
+            nearest = recipes.with_nearest(start) if self._room > _WORTH_NEAREST else []
+            self._race([*nearest, *recipes.counts(start)])
         for changes in (recipes.wordings, recipes.draws, self._proposed):
             self._race(changes(self._best))
         measured = None
@@ -71,6 +73,12 @@ class RecipeSearch:
     @property
     def _is_past_prompt_budget(self) -> bool:
         return self._meter.prompt_tokens >= self._plan.spec.prompt_budget
+
+    @property
+    def _room(self) -> float:
+        """Return how much higher than the best candidate any could score."""
+        info = self._plan.scoring.infos[self._plan.scoring.deciding]
+        return math.inf if info.evidence in ("unknown", "likelihood") else 1 - self._standing(self._best)[1]
 
     @property
     def _best(self) -> Candidate:
@@ -99,6 +107,8 @@ class RecipeSearch:
 
     def _race(self, candidates: list[Candidate]) -> None:
         leaders = [self._best] if self._tried else []
+        if leaders and self._room <= 0:
+            return
         alive = [*dict.fromkeys([*leaders, *candidates])]
         for stage, rows in enumerate(dict.fromkeys(min(size, len(self._rows)) for size in _STAGES)):
             scores = {
