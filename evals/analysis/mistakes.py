@@ -9,7 +9,7 @@ from rapidfuzz.distance import Prefix
 
 from evals.runs.stored import StoredRun
 from evals.scorers.json_records import FIELDS, MISSING, RECORD, record_in, with_field
-from evals.scorers.matching import words
+from evals.scorers.matching import contains, words
 from evals.types.outputs import Output
 from handler_core.wording import counted, list_names
 
@@ -135,6 +135,7 @@ def suspect_references(run: StoredRun, score: str) -> tuple[list[Suspect], list[
             output.scores.get(score) == 0
             and score not in output.unclear
             and _named(output, score) != MISSING
+            and not _is_miscopied(run, output, score)
             and (has_witness or (output.confidence or 0) >= bars[output.set])
             for output in outputs
         )
@@ -146,6 +147,13 @@ def suspect_references(run: StoredRun, score: str) -> tuple[list[Suspect], list[
     habits = {id for name, bar in bars.items() for id in _habits(run, name, score, bar)}
     listed = sorted((found for found in suspects if found.case_id not in habits), key=lambda found: -found.confidence)
     return listed, _suspect_notes(listed, [found for found in suspects if found.case_id in habits])
+
+
+def _is_miscopied(run: StoredRun, output: Output, score: str) -> bool:
+    """Tell whether the prompt holds the reference, and not the answer. Then the mistake is the model's."""
+    case = run.cases[output.case_id]
+    wanted = output.details[score][0] if run.scores[score].field else next(iter(case.references), "")
+    return bool(contains(case.headline, wanted) and not contains(case.headline, _named(output, score)))
 
 
 def _model_of(run: StoredRun, output: Output) -> tuple[str, str]:

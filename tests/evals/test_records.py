@@ -13,6 +13,7 @@ from evals.reports import html
 from evals.runs.stored import StoredRun
 from evals.store.folder import RunFolder
 from handler_core.wording import as_key
+from tests.evals.fakes import Scripted, run_into
 from tests.evals.test_cli import cli
 from tests.evals.test_mapping import plan, run
 
@@ -143,3 +144,18 @@ def test_a_gate_shows_the_interval_that_it_goes_by(tmp_path):
     compared(tmp_path, 120, old=lambda n: {"order_id": "?"} if n < 2 else {}, new=lambda n: {})
     output = " ".join(cli("compare", tmp_path, "--margin", 0.002).output.split())
     assert re.search(r"-(0\.\d+) to", output)[1] == re.search(r"up to (0\.\d+) worse", output)[1]
+
+
+def test_a_wrong_field_of_a_reference_is_suspect_and_a_miscopied_one_is_not(tmp_path):
+    class Sure(Scripted):
+        def generate(self, tasks, stop):
+            for task, generated in super().generate(tasks, stop):
+                yield task, generated.model_copy(update={"confidence": 0.99})
+
+    def write(task):
+        return json.dumps(record(n := int(task.case_id) - 1) | ({"order_id": "B2"} if n == 9 else {}))
+
+    data = [{"prompt": f"About order A{n}", "expected": record(n)} for n in range(30)]
+    data[3]["expected"]["issue"] = "missing"
+    (suspect,) = analyze(StoredRun(run_into(tmp_path, Sure(write), plan(data).cases, "a"))).suspects
+    assert (suspect.case_id, json.loads(suspect.answer)) == ("4", record(3))
