@@ -10,7 +10,7 @@ import jinja2
 from rapidfuzz.distance import Indel
 
 from evals.analysis import Report
-from evals.reports import columns, plot
+from evals.reports import cascade, columns, plot
 from evals.runs.stored import StoredRun
 from evals.types.notes import Note
 from evals.types.outputs import Output
@@ -49,7 +49,7 @@ templates = jinja2.Environment(
     undefined=jinja2.StrictUndefined,
 )
 templates.globals |= {"frame": plot, "columns": columns, "described": _described, "counted": counted}
-templates.globals["once_each"] = _once_each
+templates.globals |= {"once_each": _once_each, "cascade": cascade}
 
 
 def marked(text: str, other: str) -> list[tuple[str, bool]]:

@@ -17,8 +17,8 @@ from evals.runs.stored import StoredRun
 from evals.types import Note, RunSet
 from handler_core.errors import HandlerError
 from handler_core.settings import Settings
-from playground.eval import files, reviewing, voting
-from playground.eval.accuracies import Accuracies
+from playground.eval import applying, files, reviewing, voting
+from playground.eval.accuracies import Accuracies, best_accuracy
 from playground.eval.jobs import EvalJobs
 from playground.eval.remedies import remedy_button
 from playground.eval.run_store import RunVersion, Visitor, report_of, run_of
@@ -37,6 +37,7 @@ _SECTIONS = {
     "votes": "Votes",
     "details": "All figures",
     "export": "Use and export",
+    "apply": "Apply to new rows",
 }
 _ON_GGUF = (
     "A GGUF takes minutes: each type answers the run's rows. A model folder is made by the command line's export."
@@ -59,6 +60,7 @@ class ResultsView:
         self.sections = view(elem_id="sections")
         self.section_message = view(elem_id="section-message")
         self.section = view(elem_id="section")
+        self._apply = applying.ApplyView(settings, jobs, visitor, self.selection, self.shown)
         self.inputs = [self.selection, visitor.key]
         on_download(self.sections.download, self._download, self.inputs, self.section_message)
         decide = show_errors_in(self.section_message, self._decide, error_text)
@@ -66,20 +68,25 @@ class ResultsView:
 
     def draw_after(self, restored: Any) -> None:
         changes = [restored, self.selection.change, self.revision.change]
-        outputs = [self.top, self._overview, self.sections, self.section]
+        outputs = [self.top, self._overview, self.sections, self.section, self._apply.box]
         on(changes, self._draw, self.inputs, outputs, trigger_mode="always_last")
 
     def opened(self, name: str) -> Values:
-        return {self.selection: packed({"run": name}), self.message: "", self.section_message: ""}
+        return {
+            self.selection: packed({"run": name}),
+            self.message: "",
+            self.section_message: "",
+        } | self._apply.cleared()
 
     @property
     def outputs(self) -> list[Any]:
-        return [self.selection, self.revision, self.message, self.section_message]
+        return [self.selection, self.revision, self.message, self.section_message, *self._apply.cleared()]
 
     def shown(self, values: Values) -> tuple[StoredRun, Selection]:
         selection = Selection.read(values[self.selection])
         run = self._visitor.store(values).run(selection.run)
-        return run, selection.within(run)
+        selection = selection.within(run)
+        return run, selection.model_copy(update={"accuracy": _accuracies(run, selection).chosen})
 
     def chosen(self, values: Values) -> tuple[StoredRun, RunSet]:
         run, selection = self.shown(values)
@@ -89,11 +96,11 @@ class ResultsView:
         """Return the set on screen as an export. With a `target`, it is taken even where the run ships none."""
         run, selection = self.shown(values)
         name = _report(run, selection).set
-        accuracy = float(Accuracies.of(run, name, selection).chosen) if selection.abstains else None
+        accuracy = float(selection.accuracy) if selection.abstains else None
         return choose(run, target or selection.target, name if target else selection.chosen, selection.score, accuracy)
 
     def _draw(self, values: Values) -> Values:
-        empty = {self._overview: "", self.sections: "", self.section: ""}
+        empty = {self._overview: "", self.sections: "", self.section: "", self._apply.box: gr.Column(visible=False)}
         if not (selection := Selection.read(values[self.selection])).run:
             return empty | {self.top: notice("Start a run under New run, or open one under Runs.", "info")}
         try:
@@ -104,7 +111,7 @@ class ResultsView:
             ids, slices = selection.case_ids(run), [*run.slices(selection.by)] if selection.by else []
         except HandlerError as error:
             return empty | {self.top: notice(error)}
-        accuracies = Accuracies.of(run, report.set, selection)
+        accuracies = _accuracies(run, selection)
         selection = selection.model_copy(update={"accuracy": accuracies.chosen})
         shared = {"run": run, "selection": selection}
         has_prompt = run.manifest.search == "recipe"
@@ -123,6 +130,7 @@ class ResultsView:
                 targets=targets_on_offer(self._settings),
             ),
             self.section: self._section(run, report, selection, ids),
+            self._apply.box: gr.Column(visible=selection.section == "apply"),
         }
 
     def _section(self, run: StoredRun, report: Report, selection: Selection, ids: list[str]) -> str:
@@ -137,6 +145,8 @@ class ResultsView:
                 return voting.ballot(run, selection, run.folder.path in self._jobs.running())
             case "prompt" | "details":
                 return render_part(selection.section, report, as_control)
+            case "apply":
+                return applying.prediction(run, selection)
             case "export":
                 return notice(_ON_GGUF if "gguf" in targets_on_offer(self._settings) else _ON_THE_COMMAND_LINE, "info")
 
@@ -160,6 +170,13 @@ class ResultsView:
 
 def _report(run: StoredRun, selection: Selection) -> Report:
     return report_of(RunVersion.of(run.folder), selection.score, selection.baseline, selection.by, selection.named_set)
+
+
+def _accuracies(run: StoredRun, selection: Selection) -> Accuracies:
+    best = None
+    if selection.section in ("confidence", "export", "apply"):
+        best = best_accuracy(run, _report(run, selection).set, selection.score)
+    return Accuracies.of(selection.accuracy, best)
 
 
 def _automation(run: StoredRun, selection: Selection, name: str) -> str:
