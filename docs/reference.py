@@ -19,14 +19,61 @@ _GROUPS = {
     "basic": "The basics",
     "sampling": "More sampling",
     "stopping": "Stopping",
-    "constraints": "Constraints\n\nA request takes one of `regex`, `json_schema` and `choices`. Patterns are in "
-    "the syntax of Rust's regex crate, which has no look-around.",
+    "constraints": "Constraints\n\nA constraint lets the model write only replies of a given form. A request may have "
+    "only one of `regex`, `json_schema` and `choices`. Patterns are in the syntax of Rust's regex crate, which has no "
+    "look-ahead or look-behind.",
     "adapter": "Adapters",
     "template": "The chat template",
     "output": "Output",
-    "generate": "Through transformers' `generate`\n\nRequests that set one of these take turns, outside the batch, "
-    "and do not stream.",
+    "generate": "Through transformers' `generate`\n\nOur own engine lacks these parameters, so a request that sets "
+    "one is passed to transformers' `generate`. Such requests run one at a time, outside the batch, and do not stream.",
 }
+_PARAMETERS_INTRO = """\
+This page lists the decoding parameters, which control how a model writes its reply. They have the same names in the
+app's parameter panel, in [every API](apis.md), and in the [sets](glossary.md) of an eval.
+
+For example, this request asks the app for twelve tokens, sampled with a fixed seed. The app was started with
+`python app.py --model HuggingFaceTB/SmolLM2-135M-Instruct`.
+
+```sh
+curl http://127.0.0.1:7860/ -H 'Content-Type: application/json' \\
+    -d '{"inputs": "Once upon a time,", "parameters": {"max_new_tokens": 12, "temperature": 0.7, "seed": 1}}'
+```
+
+```json
+[{"generated_text":" I was a young and ambitious digital nomad. I was"}]
+```
+
+Each parameter takes its value from the first of these places that has one:
+
+1. The request.
+2. The `parameters` of the handler's [profile](#profiles).
+3. The model's `generation_config.json`.
+4. The profile's `fallback_parameters`, if it has any.
+5. The default in the tables below, which turns each filter and penalty off.
+
+If the model's config does not set `do_sample`, decoding is greedy, although the default `temperature` below is 1. The
+model starts to sample once a request names a temperature, or a filter such as `top_p`."""
+_SETTINGS_INTRO = """\
+Settings control the app and the handler as a whole: which model is loaded, where the app listens, and how large a
+request may be. Whoever starts the app sets them as environment variables. What a single request can choose is under
+[Parameters](parameters.md).
+
+For example, this lowers the limit on the length of a reply, and then asks for more:
+
+```sh
+HANDLER_MAX_NEW_TOKENS=100 python -c "
+from handler_core import EndpointHandler
+handler = EndpointHandler('HuggingFaceTB/SmolLM2-135M-Instruct', profile='instruct')
+print(handler({'inputs': 'Hello', 'parameters': {'max_new_tokens': 500}}))"
+```
+
+```
+[{'error': 'max_new_tokens: 500 is past the limit of 100 (HANDLER_MAX_NEW_TOKENS)'}]
+```
+
+A command-line flag overrides its variable, and so does a keyword of `EndpointHandler`, such as `batch_size=8` for
+`HANDLER_BATCH_SIZE`. To load a private or gated model, also set Hugging Face's own variable `HF_TOKEN`."""
 
 
 def pages() -> dict[Path, str]:
@@ -37,11 +84,7 @@ def pages() -> dict[Path, str]:
 
 def _parameters() -> Iterable[str]:
     yield "# Parameters"
-    yield (
-        "The panel, every API and an eval's sets take the same names. A value comes from the request, else the "
-        "[profile](#profiles), else the model's generation config, else the neutral default below. A model whose "
-        "config does not say `do_sample` is greedy, until a request names a temperature or a filter."
-    )
+    yield _PARAMETERS_INTRO
     for group, names in groupby(Params.model_fields, key=group_of):
         yield f"## {_GROUPS[group]}"
         fields = {name: Params.model_fields[name] for name in names}
@@ -50,16 +93,24 @@ def _parameters() -> Iterable[str]:
         ]
         yield _table(("Name", "Default", "Range", "Meaning"), rows)
     yield "## Other spellings"
-    yield "`do_sample: false` is temperature 0. Numbers may come as strings, and `null` leaves a name unset."
+    yield (
+        "Clients of other servers can keep their own names for these parameters. `do_sample: false` means temperature "
+        "0. A number may be sent as a string, and `null` leaves a parameter unset."
+    )
     yield _table(("Also accepted", "For"), [(f"`{alias}`", f"`{name}`") for alias, name in ALIASES.items()])
     yield "## Profiles"
-    yield "A profile holds a handler's defaults and the shape of its replies. It can be [a file](handler.md)."
+    yield (
+        "A [profile](glossary.md) holds a handler's default parameters, its recipe and the shape of its replies. "
+        "[Replacing a handler](handler.md) shows how to choose one, and how to write your own as a file with these "
+        "fields:"
+    )
     own = [(f"`{name}`", _code(field.default), field.description) for name, field in Profile.model_fields.items()]
     yield _table(("Field", "Default", "Meaning"), own)
     stated = {name: profile.model_dump(exclude_defaults=True) for name, profile in PROFILES.items()}
     described = [
         (f"`{name}`", ", ".join(f"{key} {_code(value)}" for key, value in own.items())) for name, own in stated.items()
     ]
+    yield "Each built-in profile changes some of those fields, and leaves the others at their defaults:"
     yield _table(("Built-in profile", "What it sets"), described)
 
 
@@ -98,16 +149,17 @@ def _settings() -> Iterable[str]:
         ]
 
     yield "# Settings"
-    yield (
-        "The owner sets these as environment variables. A command-line flag, or a keyword of `EndpointHandler` such "
-        "as `batch_size=8`, comes first. `HF_TOKEN` opens private and gated models."
-    )
+    yield _SETTINGS_INTRO
+    yield "## The model, the server and the engine"
     yield _table(
         ("Variable", "Default", "Meaning"),
         rows(name for name in Settings.model_fields if name not in Limits.model_fields),
     )
     yield "## Limits"
-    yield "Every way in is held to these before the costly work starts. A refusal names the variable."
+    yield (
+        "The page, the APIs and the handler all check a request against these limits before the costly work starts. "
+        "If a request is past a limit, the error names the variable to raise."
+    )
     yield _table(("Variable", "Default", "Meaning"), rows(Limits.model_fields))
 
 
