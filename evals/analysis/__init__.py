@@ -136,7 +136,7 @@ def analyze(
     has_prompt = run.tuning and run.manifest.search == "recipe"
     return Report(
         name=title or run.name,
-        examples=_examples(run, chosen, score),
+        examples=_examples(run, chosen, score, {found.case_id for found in suspects if not found.is_training_row}),
         manifest=run.manifest,
         state=run.state,
         score=score,
@@ -187,10 +187,11 @@ def _suspects(run: StoredRun, score: str) -> tuple[list[Suspect], list[str]]:
     return suspect_references(run.without_floor(), score)
 
 
-def _examples(run: StoredRun, name: str, score: str) -> list[Example]:
-    """Pick a failure from each of the two largest groups. Right replies fill what is left."""
+def _examples(run: StoredRun, name: str, score: str, suspects: set[str]) -> list[Example]:
+    """Pick a failure from each of the two largest groups. Suspects come last, and right replies fill up."""
     failures = {output.case_id: output for output in mistakes_of(run, name, score)}
-    ids = dict.fromkeys([*(group.case_ids[0] for group in groups_of(run, name, score)), *failures])
+    firsts = (min(group.case_ids, key=suspects.__contains__) for group in groups_of(run, name, score))
+    ids = dict.fromkeys(sorted([*firsts, *failures], key=suspects.__contains__))
     outputs = [*(failures[id] for id in ids), *(output for output in run.by_set[name][:9] if output.case_id not in ids)]
     return [
         Example(

@@ -116,10 +116,11 @@ def suspect_references(run: StoredRun, score: str) -> tuple[list[Suspect], list[
     if means.max() < least:
         return [], [f"No reference is listed as suspect, since no set gets {least:.0%} of the rows right."]
     best = [name for name in means.index if means[name] >= means.max() - _AS_GOOD]
-    bars = {name: bar for name in best if (bar := _confident(run.by_set[name], score)) is not None}
+    good = [name for name in means.index if means[name] >= GOOD_SCORE]
+    bars = _bars(run, best, score) or _bars(run, good, score)  # logged replies have no confidence
     if not bars:
         return [], ["No reference is listed as suspect, since the outputs of the best sets have no confidence."]
-    suspects, good = [], [name for name in means.index if means[name] >= GOOD_SCORE]
+    suspects = []
     for id, case in run.cases.items():
         # A record's confidence is that of all its fields, so there a second model that agrees says more.
         agreeing = (
@@ -139,7 +140,8 @@ def suspect_references(run: StoredRun, score: str) -> tuple[list[Suspect], list[
             and (has_witness or (output.confidence or 0) >= bars[output.set])
             for output in outputs
         )
-        if outputs and is_against and case.references and id not in run.reviewed:
+        is_cleared = any(output.set in best and output.scores.get(score) == 1 for output in run.by_case.get(id, ()))
+        if outputs and is_against and not is_cleared and case.references and id not in run.reviewed:
             answers = [answer_of(run, output, score) for output in outputs]
             if len({tuple(words(answer)) for answer in answers}) == 1:
                 confidence = min(output.confidence or 0 for output in outputs)
@@ -185,6 +187,11 @@ def _habits(run: StoredRun, name: str, score: str, bar: float) -> list[str]:
                 confusions[wanted, answer].add(output.case_id)
     doubtful = {answer for answer, outcomes in are_right.items() if np.mean(outcomes) < _RELIABLE}
     return [id for (_, answer), ids in confusions.items() if len(ids) >= _HABIT and answer in doubtful for id in ids]
+
+
+def _bars(run: StoredRun, names: list[str], score: str) -> dict[str, float]:
+    """Return the confidence from which each set counts as sure. A set without confidences is left out."""
+    return {name: bar for name in names if (bar := _confident(run.by_set[name], score)) is not None}
 
 
 def _confident(outputs: list[Output], score: str) -> float | None:

@@ -64,9 +64,8 @@ def shortfalls(run: StoredRun, score: str, name: str, baseline: str, margin: flo
         rows = (table := tables.get(label, both)).loc[table.index.intersection(ids)]
         changes = rows["now"] - rows["before"]
         if changes.mean() < -margin and changes.sum() <= -_LEAST_LOST:
-            found[f"{label} ({_counts(rows, 'now')} against {_counts(rows, 'before')})"] = (
-                changes.sum() / (changes**2).sum() ** 0.5
-            )
+            rank = label in groups, changes.sum() / (changes**2).sum() ** 0.5  # a slice often explains a field
+            found[f"{label} ({_counts(rows, 'now')} against {_counts(rows, 'before')})"] = rank
     return sorted(found, key=found.__getitem__)
 
 

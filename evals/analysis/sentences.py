@@ -73,8 +73,8 @@ def sentence_of(decided: Recommendation) -> str:
         doubts=", and ".join(_DOUBTS[kind] for kind in decided.doubts),
         with_a_score=" with a score" if decided.unscored else " with a language model" if decided.floor else "",
     )
-    first += f" {_against_floor(decided.floor)}" if decided.floor else ""
-    return first if decided.outcome in ("unfinished", "only_set") else " ".join([first, *_qualifications(decided)])
+    later = [] if decided.outcome in ("unfinished", "only_set") else [*_qualifications(decided)]
+    return " ".join([first, *later, *([_against_floor(decided.floor)] if decided.floor else [])])
 
 
 def _against_floor(standing: FloorStanding) -> str:

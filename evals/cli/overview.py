@@ -121,10 +121,11 @@ def _remarks(report: Report, said: Collection[Note]) -> Iterator[Line]:
         return note.kind in _LESSER_FINDINGS, note.set not in (decided.leader, None), note.kind not in DOUBTS
 
     findings = sorted((note for note in report.findings if note not in said), key=weight)
-    yield from (Line(worded(note), "yellow") for note in (*report.notes_of("incomplete"), *findings))
     others = report.notes_of("outputs", "votes", "usage") + report.notes_of("setup") + report.notes_of("scoring")
     suspects = report.notes_of("suspects") if report.suspects or report.other_suspects else []
-    yield from (Line(worded(note)) for note in (*suspects, *others) if note not in said)
+    for note in (*report.notes_of("incomplete"), *findings[:2], *suspects, *findings[2:], *others):
+        if note not in said:
+            yield Line(worded(note), "yellow" if note.is_finding or note.kind == "incomplete" else "")
 
 
 def _typical_failure(report: Report) -> Iterator[Line]:
