@@ -263,7 +263,7 @@ def test_until_sure_a_reopened_tuning_and_the_panels_export(visit):
         expect(me.tab.locator("#section .given")).to_be_visible()
         me.press("Edit and run again")
         expect(me.cell(2, "name")).to_have_value("tuned")
-        expect(me.tab.locator("#size")).to_contain_text("48 outputs: 24 prompts")
+        expect(me.tab.locator("#size")).to_contain_text("24 prompts × 3 sets")
         me.press("Run")
         expect(me.tab.locator("#conclusion")).to_contain_text("A search chose tuned on 12 of 24 test rows")
         me.open("Chat").set(temperature=0.3)
