@@ -94,11 +94,12 @@ def cascade_of(run: StoredRun, name: str, fallback: str | None, score: str, accu
 def curve_of(run: StoredRun, score: str, name: str | None, fallback: str | None) -> Curve | None:
     """Return the curve of two sets, if the run has two that make one.
 
-    Unless they are named, the fallback is the best set, and the first is the next best that has a confidence.
+    Unless they are named, the fallback is the best set, and the first is the floor or the next best set.
     """
     if name and fallback:
         _check_pair(run, name, fallback)
         return _curve(run, name, fallback, score)
+    name = name or (run.floor.name if run.floor else None)  # it costs the least
     if run.spec.compares_checkpoints and not name:  # they cost the same, so nobody would chain two
         return None
     ranked = [*run.means(score).dropna().sort_values(ascending=False, kind="stable").index]

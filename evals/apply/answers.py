@@ -10,6 +10,7 @@ from evals.runs.stored import StoredRun
 from evals.scorers import Sample, choice, labels, numbers, symbolic
 from evals.scorers.json_records import FIELDS, RECORD, record_in, values_by_field
 from evals.scorers.registry import class_names, references_of
+from evals.scorers.structure import json_or_none
 from evals.scorers.types import Answer, Score, ScoreFunction
 from evals.types.cases import Case
 from evals.types.outputs import Output
@@ -50,12 +51,14 @@ class AnswerReader:
         # A score such as a judge's reads no answer, so another of the run may.
         scores = [score] if run.scores[score].reads_references else [score, *run.scores]
         kind = next((each for each in scores if self._reader_of(each)), "")
-        self._read: Reader = self._reader_of(kind) or _text
+        replies = [output.turns[-1].answer for output in run.by_set[name]]
+        are_records = 2 * sum(isinstance(json_or_none(reply), dict) for reply in replies) > len(replies)
+        self._read: Reader = self._reader_of(kind) or (self._record if are_records else _text)
         self._is_class = kind in ("label", "choice")  # which is whole once it is named
         self.fields: list[str] = []
         if self._read == self._record:
-            replies = (json.dumps(record_in(output.turns[-1].answer)) for output in run.by_set[name])
-            self.fields = [*(values_by_field(self._references) or values_by_field([*replies]))][:_MAX_FIELDS]
+            records = [json.dumps(record_in(reply)) for reply in replies]
+            self.fields = [*(values_by_field(self._references) or values_by_field(records))][:_MAX_FIELDS]
 
     def result_of(self, output: Output, case: Case, eval_set: RunSet) -> Result:
         if output.error:

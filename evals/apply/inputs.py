@@ -23,6 +23,7 @@ from evals.types.spec import Spec
 from handler_core.errors import RequestError
 from handler_core.profiles import Profile
 from handler_core.prompts.fields import as_text, field_name, fields_in
+from handler_core.prompts.recipe import Recipe
 from handler_core.settings import Limits
 from handler_core.wording import Hint, list_names
 
@@ -37,7 +38,7 @@ class Inputs:
         cases, self._sets, self._prompt_field = run.all_cases, sets, spec.prompt_field
         self._marker, self._templated = run.manifest.mapping.answer_after, sent_fields(sets)
         self._known = {field_name(name) for case in cases for name in case.columns}
-        self._seeds = {case.identity(self._templated): case.seed_name or case.id for case in reversed(cases)}
+        self._seeds = {self._identity(case): case.seed_name or case.id for case in reversed(cases)}
         self._mode = {"mode": "raw"} if all(case.messages is None for case in cases) else {}
         self._inside: list[tuple[str, ...]] | None = None
         self._seen: set[str] = set()
@@ -97,11 +98,15 @@ class Inputs:
         if len(cases) != 1:
             raise RequestError(f"the row holds {len(cases)} prompts, and has room for one answer")
         case = _up_to(self._marker, cases[0]) if self._marker else cases[0]
-        identity = case.identity(self._templated)  # so that equal rows get one seed, wherever they stand
+        identity = self._identity(case)  # so that equal rows get one seed, wherever they stand
         case = case.model_copy(update={"id": str(number), "seed_name": self._seeds.get(identity, identity)})
         for eval_set in self._sets:
             check_template(eval_set, [case])
         return case
+
+    def _identity(self, case: Case) -> str:
+        """Name a row by what is sent of it, since the new file may lack the run's other columns."""
+        return case.under(Recipe(template=self._sets[0].template)).identity()
 
     @property
     def _sources(self) -> list[str]:

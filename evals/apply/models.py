@@ -62,7 +62,9 @@ class RecordedModels:
             recorded = self._run.set_named(name)
             own, options = self._on_server(recorded) if recorded.origin.endpoint else self._in_process(recorded)
             # The loader sends a key that names no host only where the run has one host, so it must know them all.
-            servers = {each.name: {"endpoint": each.origin.endpoint} for each in self._run.sets if each.origin.endpoint}
+            helpers = filter(None, [self._run.spec.judge_set, self._run.spec.proposer_set])
+            urls = [*(each.origin.endpoint for each in self._run.sets), *(each.endpoint for each in helpers)]
+            servers = {url: {"endpoint": url} for url in urls if url}
             spec = Spec.of(options, {"sets": servers | {name: own}})
             self._loaders[name] = BackendLoader(spec, self._say), EvalSet.of(name, own)
         return self._loaders[name]

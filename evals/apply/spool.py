@@ -4,7 +4,10 @@ import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from pathlib import Path
 from typing import Generic, TypeVar
+
+from evals.store.folder import explained
 
 Item = TypeVar("Item")
 
@@ -14,10 +17,11 @@ class Spool(Generic[Item]):
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115  It lives until `close`.
-        self._count = 0
+        self._folder, self._count = Path(tempfile.gettempdir()), 0
 
     def append(self, item: Item) -> None:
-        pickle.dump(item, self._file)
+        with explained(self._folder):
+            pickle.dump(item, self._file)
         self._count += 1
 
     def __len__(self) -> int:

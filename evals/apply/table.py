@@ -84,8 +84,13 @@ def _csv_rows(table: Table, path: Path, options: ReadOptions, limits: Limits) ->
         raise tables.no_header(table.name, tables.top_rows(text).values(), options.header_names)
     separator, above = found
     records = tables.records_in(chain(head, lines), separator, f"{separator} " in head[above])
-    filled = (record for at, record in enumerate(records) if record[1] != [] or at < above)
+    filled = (record for at, record in enumerate(records) if at < above or not _is_blank_line(record[1]))
     yield from _under_header(table, filled, above, f"; quote text that holds {separator!r}")
+
+
+def _is_blank_line(cells: object) -> bool:
+    """Tell a blank line from a row of empty cells, which keeps its place."""
+    return cells == [] or (isinstance(cells, list) and len(cells) == 1 and cells[0].isspace())
 
 
 def _xlsx_rows(table: Table, path: Path, options: ReadOptions, limits: Limits) -> Iterator[Row]:

@@ -56,7 +56,8 @@ class RunFolder:
 
     @property
     def files(self) -> list[Path]:
-        return [*self.store_files, *self._index_files, self.report_file, self.csv_file, self.preferences_file]
+        own = [*self.store_files, *self._index_files, *self.path.glob(f"{self.applied_file.name}-*")]  # SQLite's log
+        return [*own, self.report_file, self.csv_file, self.preferences_file]
 
     @property
     def exists(self) -> bool:

@@ -60,7 +60,7 @@ class Index:
         new = [text for text in dict.fromkeys(texts) if _key(text) not in self.catalog.picks]
         ranked = (np.argsort(-likeness, kind="stable")[:count].tolist() for likeness in self._likeness(new))
         picks = self.catalog.picks | dict(zip(map(_key, new), ranked, strict=True))
-        return Index((self.catalog.model_copy(update={"picks": picks}), self._parts[1]))
+        return Index((self.catalog.model_copy(update={"picks": picks}), self._parts[1]), self._embedder)
 
     def answers(self, texts: Sequence[str]) -> Iterator[tuple[str, float]]:
         """Yield each text's answer with its confidence: a class's probability, or the nearest row's similarity."""

@@ -136,6 +136,12 @@ def test_the_answer_is_what_the_scorer_reads(tmp_path, references, scorer, reply
     assert (row["answer"], row["error"]) == (answer, None if answer else f"the reply has no clear answer: {reply}")
 
 
+def test_a_run_without_references_whose_replies_are_json_gives_their_fields(tmp_path):
+    model = Model(lambda task: json.dumps({"word": text_of(task)}))
+    run = evaluated(tmp_path / "run", model, [{"text": "a"}, {"text": "b"}])
+    assert answers(tmp_path, run, model, [{"text": "new"}])[0]["word"] == "new"
+
+
 def test_a_failed_row_has_its_error_and_is_asked_again(tmp_path):
     replies = {"down": Generated(error="it broke"), "long": written("The first half", finish_reason="length")}
     model = Model(lambda task: replies.get(text_of(task), "whole"))
