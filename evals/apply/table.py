@@ -26,7 +26,7 @@ from handler_core.prompts.fields import field_name
 from handler_core.settings import Limits
 from handler_core.wording import Hint, counted, list_names
 
-_HEAD_LINES = 200  # in which a header is looked for
+_HEAD_LINES = 40  # in which a header is looked for
 _PARQUET_BATCH_ROWS = 256
 
 
