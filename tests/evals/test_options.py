@@ -25,7 +25,8 @@ from tests.helpers import ROOT
 FLAGS = {
     name: {flag for each in command.params for flag in each.opts} for name, command in get_command(app).commands.items()
 }
-OF_OTHER_COMMANDS = {"set": "export", "to": "export", "baseline": "compare"}  # only they raise these hints
+# Only these commands raise these hints.
+OF_OTHER_COMMANDS = {"set": "export", "to": "export", "baseline": "compare", "accuracy": "apply"}
 
 
 def hinted_options():
