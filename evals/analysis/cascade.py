@@ -36,6 +36,7 @@ class Cascade:
     fallback: str | None
     promise: float  # the least accuracy of the rows that stay
     prediction: Prediction
+    alone: float  # the first set's accuracy on all of the same rows
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,8 @@ def cascade_of(run: StoredRun, name: str, fallback: str | None, score: str, accu
     found = automation(run, name, score, accuracy)
     if found.threshold is None:
         raise RequestError(found.message)
-    return Cascade(name, fallback, accuracy, Outcomes.of(run, name, fallback, score).at(found.threshold))
+    outcomes = Outcomes.of(run, name, fallback, score)
+    return Cascade(name, fallback, accuracy, outcomes.at(found.threshold), float(outcomes.first_is_right.mean()))
 
 
 def curve_of(run: StoredRun, score: str, name: str | None, fallback: str | None) -> Curve | None:

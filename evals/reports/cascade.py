@@ -15,7 +15,11 @@ def prediction_text(cascade: Cascade) -> str:
     )
     if not found.accuracy:
         return f"{stays} The others are marked for review."
-    return f"{stays} With {cascade.fallback} for the others, {_with_interval(found.accuracy)} of all rows are right."
+    verdict = "." if found.accuracy.mean > cascade.alone else ", so this fallback does not help."
+    return (
+        f"{stays} With {cascade.fallback} for the others, {_with_interval(found.accuracy)} of all rows are right. "
+        f"Alone, {cascade.set} has {cascade.alone:.1%}{verdict}"
+    )
 
 
 def curve_lines(report: Report) -> list[str]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from evals.analysis import analyze
 from evals.analysis.cascade import Outcomes, are_unlike, cascade_of
 from evals.analysis.confidence import Ranking, certified_count
 from evals.reports import as_dict
+from evals.reports.cascade import prediction_text
 from evals.types.outputs import Generated
 from handler_core.errors import HandlerError
 from tests.evals.applying import CLASSES, Model, applied, class_of, evaluated, text_of, tickets
@@ -53,6 +55,9 @@ def test_the_prediction_and_the_curve_are_those_of_the_stored_rows(run):
             interval = stats.binomtest(int(outcomes.sum()), 400).proportion_ci(method="wilson")
             assert (found.mean, found.low, found.high) == pytest.approx((outcomes.mean(), *interval))
     assert [round(point.share.mean, 1) for point in report.curve.points] == [step / 10 for step in range(11)]
+    assert report.cascade.alone == pytest.approx(table["right", "small"].mean())
+    assert "does not help" not in prediction_text(report.cascade)
+    assert "does not help" in prediction_text(replace(report.cascade, alone=0.99))
     assert report.cascade.prediction.threshold == report.automation.threshold
     assert json.loads(json.dumps(as_dict(report), allow_nan=False))["cascade"]["chosen"]["fallback"] == "large"
     assert "small keeps its most confident rows, and large answers the others" in page_of(run)
