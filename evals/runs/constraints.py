@@ -14,9 +14,11 @@ from evals.types.sets import CLASSES, EvalSet
 from handler_core.errors import RequestError
 from handler_core.params import constraints_in
 from handler_core.prompts.fields import fields_in
+from handler_core.prompts.recipe import Recipe
 from handler_core.wording import Hint
 
 _NUMBER = r"-?[0-9]{1,15}([./][0-9]{1,10})?"
+_CHECKED, _MOSTLY = 200, 0.8
 _LISTED_CLASSES = f"{{{CLASSES}}}"
 
 
@@ -62,7 +64,9 @@ def constraint_of(eval_set: RunSet, classes: list[str], cases: list[Case]) -> di
         builder = SchemaBuilder(schema_uri=None)
         for value in values:
             builder.add_object(value)
-        return {"json_schema": _with_classes(_closed(builder.to_schema()), values_by_field(references))}
+        copied = _copied_fields(cases[:_CHECKED], eval_set.template)
+        chosen = {path: found for path, found in values_by_field(references).items() if path not in copied}
+        return {"json_schema": _with_classes(_closed(builder.to_schema()), chosen)}
     if references and all(map(numbers.states_number, references)):
         return {"regex": space + _NUMBER}
     raise RequestError("needs references that are classes, options, numbers or JSON; these are free text", "constrain")
@@ -75,6 +79,16 @@ def constraint_for_row(eval_set: RunSet, case: Case) -> dict[str, Any]:
     if case.answer_schema and "json_schema" in eval_set.constraint:
         return {"json_schema": case.answer_schema}
     return eval_set.constraint
+
+
+def _copied_fields(cases: list[Case], template: str | None) -> set[str]:
+    """Find the fields that are copied from the prompt. However few their values are here, new rows bring new ones."""
+    is_copied = defaultdict(list)
+    for case in cases:
+        prompt = case.under(Recipe(template=template)).question.casefold()
+        for path, (value,) in values_by_field(references_of(case)[:1]).items():
+            is_copied[path] += [value.casefold() in prompt] if isinstance(value, str) else []
+    return {path for path, marks in is_copied.items() if marks and fmean(marks) >= _MOSTLY}
 
 
 def _with_classes(schema: dict[str, Any], values: dict[str, list[Any]], path: str = "") -> dict[str, Any]:

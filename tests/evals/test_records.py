@@ -123,6 +123,8 @@ def test_several_columns_make_a_record(tmp_path):
 def test_constrain_holds_a_field_to_its_few_values():
     properties = plan(rows(), constrain=True).sets[0].constraint["json_schema"]["properties"]
     assert sorted(properties["issue"]["enum"]) == sorted(ISSUES) and "enum" not in properties["order_id"]
+    copied = [{"prompt": f"{n} to {city}", "expected": {"city": city}} for n in range(9) for city in ("Bern", "Oslo")]
+    assert plan(copied, constrain=True).sets[0].constraint["json_schema"]["properties"] == {"city": {"type": "string"}}
 
 
 def test_logged_replies_are_advised_as_a_set():
