@@ -9,7 +9,7 @@ from rapidfuzz.distance import Prefix
 
 from evals.runs.stored import StoredRun
 from evals.scorers.json_records import FIELDS, MISSING, RECORD, record_in, with_field
-from evals.scorers.matching import words
+from evals.scorers.matching import contains, words
 from evals.types.outputs import Output
 from handler_core.wording import counted, list_names
 
@@ -116,10 +116,11 @@ def suspect_references(run: StoredRun, score: str) -> tuple[list[Suspect], list[
     if means.max() < least:
         return [], [f"No reference is listed as suspect, since no set gets {least:.0%} of the rows right."]
     best = [name for name in means.index if means[name] >= means.max() - _AS_GOOD]
-    bars = {name: bar for name in best if (bar := _confident(run.by_set[name], score)) is not None}
+    good = [name for name in means.index if means[name] >= GOOD_SCORE]
+    bars = _bars(run, best, score) or _bars(run, good, score)  # logged replies have no confidence
     if not bars:
         return [], ["No reference is listed as suspect, since the outputs of the best sets have no confidence."]
-    suspects, good = [], [name for name in means.index if means[name] >= GOOD_SCORE]
+    suspects = []
     for id, case in run.cases.items():
         # A record's confidence is that of all its fields, so there a second model that agrees says more.
         agreeing = (
@@ -135,10 +136,12 @@ def suspect_references(run: StoredRun, score: str) -> tuple[list[Suspect], list[
             output.scores.get(score) == 0
             and score not in output.unclear
             and _named(output, score) != MISSING
+            and not _is_miscopied(run, output, score)
             and (has_witness or (output.confidence or 0) >= bars[output.set])
             for output in outputs
         )
-        if outputs and is_against and case.references and id not in run.reviewed:
+        is_cleared = any(output.set in best and output.scores.get(score) == 1 for output in run.by_case.get(id, ()))
+        if outputs and is_against and not is_cleared and case.references and id not in run.reviewed:
             answers = [answer_of(run, output, score) for output in outputs]
             if len({tuple(words(answer)) for answer in answers}) == 1:
                 confidence = min(output.confidence or 0 for output in outputs)
@@ -146,6 +149,13 @@ def suspect_references(run: StoredRun, score: str) -> tuple[list[Suspect], list[
     habits = {id for name, bar in bars.items() for id in _habits(run, name, score, bar)}
     listed = sorted((found for found in suspects if found.case_id not in habits), key=lambda found: -found.confidence)
     return listed, _suspect_notes(listed, [found for found in suspects if found.case_id in habits])
+
+
+def _is_miscopied(run: StoredRun, output: Output, score: str) -> bool:
+    """Tell whether the prompt holds the reference, and not the answer. Then the mistake is the model's."""
+    case = run.cases[output.case_id]
+    wanted = output.details[score][0] if run.scores[score].field else next(iter(case.references), "")
+    return bool(contains(case.headline, wanted) and not contains(case.headline, _named(output, score)))
 
 
 def _model_of(run: StoredRun, output: Output) -> tuple[str, str]:
@@ -177,6 +187,11 @@ def _habits(run: StoredRun, name: str, score: str, bar: float) -> list[str]:
                 confusions[wanted, answer].add(output.case_id)
     doubtful = {answer for answer, outcomes in are_right.items() if np.mean(outcomes) < _RELIABLE}
     return [id for (_, answer), ids in confusions.items() if len(ids) >= _HABIT and answer in doubtful for id in ids]
+
+
+def _bars(run: StoredRun, names: list[str], score: str) -> dict[str, float]:
+    """Return the confidence from which each set counts as sure. A set without confidences is left out."""
+    return {name: bar for name in names if (bar := _confident(run.by_set[name], score)) is not None}
 
 
 def _confident(outputs: list[Output], score: str) -> float | None:
