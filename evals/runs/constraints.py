@@ -1,6 +1,8 @@
 """What `constrain` and `{classes}` mean for a file."""
 
 import re
+from collections import defaultdict
+from statistics import fmean
 from typing import Any
 
 from genson import SchemaBuilder

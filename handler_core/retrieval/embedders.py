@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from handler_core.errors import LoadError
 
 NGRAMS = "ngrams"
-_MAX_NGRAMS = 20_000
+_MAX_NGRAMS, _MANY_ROWS = 20_000, 1000
 _MAX_CHARACTERS = 2000  # a sentence model reads no further either
 
 
@@ -44,7 +44,9 @@ class NgramEmbedder:
 
     @classmethod
     def fit(cls, texts: Sequence[str]) -> "NgramEmbedder":
-        fitted = _vectorizer(max_features=_MAX_NGRAMS).fit(text[:_MAX_CHARACTERS] for text in texts)
+        # N-grams that most of many rows have tell none apart, and would take nearly all the time of a search.
+        most = 0.5 if len({*texts}) > _MANY_ROWS else 1.0
+        fitted = _vectorizer(max_features=_MAX_NGRAMS, max_df=most).fit(text[:_MAX_CHARACTERS] for text in texts)
         return cls(fitted.get_feature_names_out().tolist(), fitted.idf_)
 
     def encode(self, texts: Sequence[str]) -> Any:
