@@ -157,6 +157,10 @@ def _next_command(report: Report, folder: str) -> str:
         flags = "".join(f" {as_flag(name, value)}" for name, value in stated.items())
         data, out = shlex.quote(str(spec.data)), shlex.quote(f"{folder}-tuned")
         return f"let a search find the prompt: {program()} tune {data}{flags} --out {out}"
-    if decided.may_ship and not (decided.doubts or decided.is_gone or leader.replies or leader.server):
+    if (
+        decided.may_ship
+        and decided.mean != 0
+        and not (decided.doubts or decided.is_gone or leader.replies or leader.server)
+    ):
         return f"{program()} export {shlex.quote(folder)} --out exported --verify"
     return f"read the replies side by side: {program()} report {shlex.quote(folder)}"
