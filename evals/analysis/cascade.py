@@ -36,6 +36,7 @@ class Cascade:
     fallback: str | None
     promise: float  # the least accuracy of the rows that stay
     prediction: Prediction
+    alone: float  # the first set's accuracy on all of the same rows
 
 
 @dataclass(frozen=True)
@@ -88,17 +89,19 @@ def cascade_of(run: StoredRun, name: str, fallback: str | None, score: str, accu
     found = automation(run, name, score, accuracy)
     if found.threshold is None:
         raise RequestError(found.message)
-    return Cascade(name, fallback, accuracy, Outcomes.of(run, name, fallback, score).at(found.threshold))
+    outcomes = Outcomes.of(run, name, fallback, score)
+    return Cascade(name, fallback, accuracy, outcomes.at(found.threshold), float(outcomes.first_is_right.mean()))
 
 
 def curve_of(run: StoredRun, score: str, name: str | None, fallback: str | None) -> Curve | None:
     """Return the curve of two sets, if the run has two that make one.
 
-    Unless they are named, the fallback is the best set, and the first is the next best that has a confidence.
+    Unless they are named, the fallback is the best set, and the first is the floor or the next best set.
     """
     if name and fallback:
         _check_pair(run, name, fallback)
         return _curve(run, name, fallback, score)
+    name = name or (run.floor.name if run.floor else None)  # it costs the least
     if run.spec.compares_checkpoints and not name:  # they cost the same, so nobody would chain two
         return None
     ranked = [*run.means(score).dropna().sort_values(ascending=False, kind="stable").index]
