@@ -61,7 +61,7 @@ def _of_run(run: StoredRun, score: str) -> Iterator[Note]:
         message = f"{_seen_before(Counter(overlap.values()), len(run.cases))} Their ids: {list_names(overlap)}."
         if len(others := table.drop(index=list(overlap)).mean().dropna()):
             best = (run.sign(score) * others).idxmax()
-            message += f" Without them, {best} has the best {score}: {others[best]:.3f}."
+            message += f" Without them, the best model is {best} ({score} {others[best]:.3f})."
         yield finding("searched_rows" if {*overlap.values()} == {"searched"} else "train_overlap", None, message)
     means = table.mean()
     if len(means) > 1 and means.max() - means.min() < 1e-9:

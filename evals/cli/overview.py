@@ -43,7 +43,7 @@ def show_overview(report: Report, folder: str, said: Sequence[Note] = ()) -> Non
     ending += [Line(report.sentence, "bold"), Line(f"Next: {_next_command(report, folder)}")]
     failure = [] if remedies else [*_typical_failure(report)]
     taken = [*start, *failure, *ending, *(Line(worded(note)) for note in said)]
-    room, shown, left_out = _HEIGHT - _WHILE_RUNNING - 1 - sum(line.height for line in taken), [], 0
+    room, shown, left_out = _HEIGHT - _WHILE_RUNNING - 1 - sum(line.height for line in taken), list[Line](), 0
     for line in _remarks(report, {*said, *remedies}):
         if line.height <= room or not shown:
             shown.append(line)

@@ -85,7 +85,7 @@ def constraint_for_row(eval_set: RunSet, case: Case) -> dict[str, Any]:
 
 def _copied_fields(cases: list[Case], template: str | None) -> set[str]:
     """Find the fields that are copied from the prompt. However few their values are here, new rows bring new ones."""
-    is_copied = defaultdict(list)
+    is_copied: dict[str, list[bool]] = defaultdict(list)
     for case in cases:
         prompt = case.under(Recipe(template=template)).question.casefold()
         for path, (value,) in values_by_field(references_of(case)[:1]).items():

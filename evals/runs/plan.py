@@ -68,7 +68,9 @@ class Plan:
     def with_floor(self) -> "Plan":
         """Add the set `no_llm`, where there are training rows and its answers can be scored."""
         indexer, deciding = self.indexer, self.scoring.scorers[self.scoring.deciding]
-        can_score = not deciding.continuations and any(case.references for case in self.cases)
+        can_score = (
+            not deciding.continuations and len({case.references[0] for case in self.cases if case.references}) > 1
+        )
         is_wanted = self.spec.embedder != NO_FLOOR and all(eval_set.name != NO_LLM for eval_set in self.sets)
         if not indexer:
             return self

@@ -74,9 +74,12 @@ def test_two_classes_and_other_tasks_have_a_floor_too(tmp_path):
     found = run(tmp_path / "a", label_of, two[0], train=write_rows(tmp_path / "two.jsonl", two[1]))
     assert found["summary"]["no_llm"]["mean"] == 1
     rows = [{"question": "Who wrote Faust?", "answer": "Goethe"}, {"question": "Where is Oslo?", "answer": "Norway"}]
-    test = [{"question": "Tell me where Oslo lies.", "answer": "Norway"}]
+    test = [
+        {"question": "Tell me where Oslo lies.", "answer": "Norway"},
+        {"question": "Faust is by?", "answer": "Goethe"},
+    ]
     run(tmp_path / "b", lambda task: "?", test, train=write_rows(tmp_path / "questions.jsonl", rows))
-    assert [output.text for output in stored(tmp_path / "b").by_set["no_llm"]] == ["Norway"]
+    assert [output.text for output in stored(tmp_path / "b").by_set["no_llm"]] == ["Norway", "Goethe"]
 
 
 @pytest.mark.parametrize(
