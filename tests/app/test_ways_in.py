@@ -90,4 +90,4 @@ def test_all_five_give_the_same_outputs(tiny_dir, tmp_path, url, visit):
 )
 def test_the_web_uses_only_what_the_owner_loaded(url, sets, options):
     with pytest.raises(AppError, match=r"owner|from the web"):
-        Client(url, verbose=False).predict(ROWS * 2, sets, options, api_name="/evaluate")
+        Client(url, verbose=False).predict([row["text"] for row in ROWS] * 2, sets, options, api_name="/evaluate")
