@@ -60,17 +60,18 @@ def test_failures_are_reviewed_by_keyboard(visit, core, tmp_path):
         keys.press("2")
         expect(card).to_contain_text("Failure 1 of 16 · case 31 ·")
         keys.press("3")
-        keys.type("fox\n")
+        keys.type("Fox\n")
         expect(me.tab.locator("#overview")).to_contain_text("2 references were corrected")
         assert [*decisions(folder.cases(), folder.reviews()).values()] == [["dog", "fox"], ["fox"]]
         keys.press("3")
         keys.type("wolf\n")
+        me.press("Add wolf as a new class")
         expect(me.tab.locator("#overview")).to_contain_text("none of the file's classes: wolf.")
         for left in ("2 decisions", "1 decision so far"):
             keys.press("u")
             expect(card).to_contain_text(left)
         corrected = lines(me.download("corrected.jsonl"))
-        assert corrected[0] == {"text": "animal 0", "references": ["dog", "fox"], "farm": 0}
+        assert corrected[0] == {"text": "animal 0", "label": "dog", "references": ["dog", "fox"], "farm": 0}
 
         me.press("Edit and run again")
         me.choose("Reference column", "farm")
@@ -78,7 +79,10 @@ def test_failures_are_reviewed_by_keyboard(visit, core, tmp_path):
         expect(me.tab.locator("#preview")).to_contain_text("Scored by number")
         me.choose("Reference column", "automatic")
         me.choose("Prompt column", "farm")
-        expect(me.tab.locator("#preview")).to_contain_text("It keeps 1 of the 1 decision")
+        expect(me.tab.locator("#preview")).to_contain_text(re.compile("farm → prompt.*0 of the review's", re.DOTALL))
+        me.choose("Prompt column", "text")  # a decision is about an input, so it comes back with that
+        expect(me.tab.locator("#preview")).to_contain_text("text → prompt")
+        expect(me.tab.locator("#preview")).not_to_contain_text("of the review's")
         me.cell(0, "parameters").fill("max_new_tokens=1")
         run(me, "rows")
         me.press("Failures and review")
