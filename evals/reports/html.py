@@ -27,6 +27,8 @@ Part = Literal["recommendation", "overview", "prompt", "confidence", "mistakes",
 
 
 def _described(eval_set: RunSet) -> str:
+    if eval_set.is_floor:
+        return eval_set.info.model if eval_set.info else ""
     return format_values(eval_set.values | ({"shots": len(eval_set.examples)} if eval_set.examples else {}))
 
 

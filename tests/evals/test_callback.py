@@ -124,7 +124,7 @@ def test_the_score_stops_a_training_picks_its_best_and_reaches_a_tracker(tmp_pat
     assert scores_of(trainer) == pytest.approx(expected) and trainer.state.best_model_checkpoint.endswith("-2")
     events = EventAccumulator(str(next(tmp_path.rglob("events.out*")).parent)).Reload().Scalars("eval/score")
     assert {event.step: event.value for event in events} == pytest.approx(expected)
-    assert capsys.readouterr().out.count("cut_off: base") == 1
+    assert capsys.readouterr().out.count("replies of base hit the limit") == 1
 
     before = (tmp_path / "run/results.jsonl").read_bytes()
     assert "eval_score" in trainer.evaluate() and (tmp_path / "run/results.jsonl").read_bytes() == before

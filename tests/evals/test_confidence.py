@@ -165,7 +165,7 @@ def test_a_models_habit_is_no_suspect_reference(tmp_path):
     spec = Spec.of({"data": rows})
     execute(make_plan(spec, spec.settings()), context_of(tmp_path, Confused()))
     assert [found["case_id"] for found in reported(tmp_path)["suspect_references"]] == ["1"]
-    printed = cli("report", tmp_path).stdout
+    printed = cli("report", tmp_path, "--details").stdout
     assert "such as case 2: 'animal 1'" in printed
     assert "20 references, but that looks like the model's habit. Cases: 2, 5," in printed
 
