@@ -14,7 +14,7 @@ from handler_core.engine.drivers import run_on_temporary_thread
 from handler_core.engine.engine import Engine
 from handler_core.engine.types import Request
 from handler_core.errors import LoadError
-from handler_core.models.devices import bytes_held
+from handler_core.models.devices import bytes_held, offload_warnings
 from handler_core.models.generation_config import model_defaults
 from handler_core.models.info import ModelInfo
 from handler_core.models.loading import Loaded, load, quantization_of
@@ -77,7 +77,7 @@ class ServedModel:
             self.vocabulary.add_ends([*encoder.vocabulary.eos_ids, turn_format.end_of_turn, turn_format.end_of_call])
             self.vocabulary.mark_ids |= turn_format.mark_ids
         self._model_defaults, warnings = model_defaults(loaded.model, settings)
-        warnings += self.encoder().turn_format.warnings.values()
+        warnings += [*self.encoder().turn_format.warnings.values(), *offload_warnings(loaded.model)]
         for warning in warnings:
             logger.warning(warning)
         self.engine: Engine = _start_up(

@@ -10,8 +10,12 @@ import torch
 from handler_core import compat
 from handler_core.extras import require
 from handler_core.settings import Settings, on_zero_gpu
+from handler_core.wording import counted
 
 logger = logging.getLogger(__name__)
+
+_WEIGHTS_SHARE = 0.75  # of a GPU's free memory
+_QUANTIZED_BYTES: dict[str | None, float] = {"int8": 1.2, "4bit": 0.8}  # a weight, with the tables left in 16 bits
 
 
 def choose_device(requested: str) -> str:
@@ -74,15 +78,15 @@ def _can_run_kernels(pid: int) -> bool:
     return IS_SUPPORTED and not is_forked()
 
 
-def placement_of(settings: Settings, config: Any, stored: torch.dtype) -> dict[str, Any]:
-    """`stored` is the type that holds the checkpoint's weights exactly, which the kernels keep."""
+def placement_of(settings: Settings, config: Any, stored: torch.dtype, weight_count: int) -> dict[str, Any]:
+    """Return the options that place a model. `stored` is the type that holds its weights exactly."""
     if uses_kernels(settings, config):
         return {compat.DTYPE_ARGUMENT: torch.bfloat16 if settings.dtype == "bfloat16" else stored}
     device = choose_device(settings.device)
     placement: dict[str, Any] = {compat.DTYPE_ARGUMENT: choose_dtype(settings.dtype, device)}
     if device != "cpu" and not on_zero_gpu():  # ZeroGPU's pretend device takes the model only after loading
-        # "sequential" fills one GPU before it takes the next.
-        placement["device_map"] = "sequential" if (settings.device, device) == ("auto", "cuda") else device
+        size = weight_count * _QUANTIZED_BYTES.get(settings.quantization, placement[compat.DTYPE_ARGUMENT].itemsize)
+        placement["device_map"] = _spread_of(size) if (settings.device, device) == ("auto", "cuda") else device
     if settings.quantization == "4bit":
         require("bitsandbytes", "4bit", "Loading in 4 bits")
         from transformers import BitsAndBytesConfig
@@ -102,6 +106,24 @@ def placement_of(settings: Settings, config: Any, stored: torch.dtype) -> dict[s
 
         placement["quantization_config"] = TorchAoConfig(Int8WeightOnlyConfig())
     return placement
+
+
+def _spread_of(weight_bytes: float) -> str:
+    """Choose how a model goes onto the GPUs. One is fastest, but a full one leaves no room for its layers' KV."""
+    is_crowded = torch.cuda.device_count() > 1 and weight_bytes > _WEIGHTS_SHARE * torch.cuda.mem_get_info(0)[0]
+    return "balanced" if is_crowded else "sequential"
+
+
+def offload_warnings(model: Any) -> list[str]:
+    """Return a warning if accelerate has left parts of the model off the GPUs, which it does silently."""
+    places = [str(place) for place in getattr(model, "hf_device_map", {}).values()]
+    count = sum(place in ("cpu", "disk") for place in places)
+    if count in (0, len(places)):
+        return []
+    return [
+        f"The GPU has no room for {counted(count, 'part')} of this model. Each token fetches that much from the CPU's "
+        "memory or the disk, which is many times slower. Make the model smaller with --quantization 4bit."
+    ]
 
 
 def bytes_held(weight: Any) -> int:

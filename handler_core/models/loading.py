@@ -3,8 +3,10 @@
 import copy
 import json
 import logging
+import math
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -101,7 +103,8 @@ def _load_model(name: str, revision: str | None, settings: Settings, adapters: l
         kind = AutoModelForCausalLM
     # Any other adapter's weights would be rounded to the base's type.
     stored = stored_dtype(name, revision) if all(adapter.is_plain for adapter in adapters) else torch.float32
-    options |= placement_of(settings, config, stored) | {"output_loading_info": True} | compat.config_argument(config)
+    options |= placement_of(settings, config, stored, _weight_count(name, revision))
+    options |= {"output_loading_info": True} | compat.config_argument(config)
     source = weights_source(name, revision)
     model, report = kind.from_pretrained(source, **options)
     if any(re.search(prefix, key) for prefix in _WRAPPER_PREFIXES for key in report["unexpected_keys"]):
@@ -127,12 +130,20 @@ def weight_files(name: str, revision: str | None) -> list[Path]:
     return [path for file in files if (path := fetch(name, revision, file))]
 
 
-def stored_dtype(name: str, revision: str | None) -> torch.dtype:
-    """By the files themselves, since a config's dtype can be wrong. Where they mix types, float32 holds all."""
-    types = set()
+def _stored_weights(name: str, revision: str | None) -> Iterator[Any]:
+    """Yield a view of each weight in the files, which tells its type and shape without reading it."""
     for path in weight_files(name, revision):
         with safe_open(path, "pt") as opened:
-            types |= {opened.get_slice(key).get_dtype() for key in opened.keys()}  # noqa: SIM118
+            yield from map(opened.get_slice, opened.keys())
+
+
+def _weight_count(name: str, revision: str | None) -> int:
+    return sum(math.prod(weight.get_shape()) for weight in _stored_weights(name, revision))
+
+
+def stored_dtype(name: str, revision: str | None) -> torch.dtype:
+    """By the files themselves, since a config's dtype can be wrong. Where they mix types, float32 holds all."""
+    types = {weight.get_dtype() for weight in _stored_weights(name, revision)}
     floats = {name_of_type for name_of_type in types if "F" in name_of_type}
     return torch.bfloat16 if floats == {"BF16"} else torch.float16 if floats == {"F16"} else torch.float32
 

@@ -33,7 +33,8 @@ class KVCache:
         if layer not in self.layers:
             self.layers[layer] = entries.new_empty(RESERVED_SLOTS + self.capacity, *entries.shape[1:])
             self.layers[layer][:RESERVED_SLOTS] = 0
-        return self.layers[layer].index_copy_(0, _on_device_of(slots, entries), entries)
+        # Not `index_copy_`, which some releases of torch lack on MPS.
+        return self.layers[layer].index_put_((_on_device_of(slots, entries),), entries)
 
 
 @dataclass

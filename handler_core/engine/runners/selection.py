@@ -212,9 +212,8 @@ def _pool_tokens(model: Any, per_device: Counter[torch.device], settings: Settin
     per_megabyte, cached = 2**20 / per_device.total(), None
     if settings.kv_cache_mb:
         tokens = settings.kv_cache_mb * per_megabyte
-    elif model.device.type == "cuda":
+    elif gpus := {device: size for device, size in per_device.items() if device.type == "cuda"}:
         torch.cuda.empty_cache()
-        gpus = {device: size for device, size in per_device.items() if device.type == "cuda"}
         tokens = min(0.6 * torch.cuda.mem_get_info(device)[0] / size for device, size in gpus.items())
     else:
         tokens, cached = _POOL_MB * model.dtype.itemsize / 2 * per_megabyte, int(_IDLE_POOL_MB * per_megabyte)
