@@ -53,9 +53,15 @@ def load_workload(
     """Each round has other prompts, so that no peer finds them in its cache."""
     workload, requests, rng = WORKLOADS[name], [], random.Random(round)
     seeds: dict[tuple[int, ...], int] = {}
-    for request in (entry for entry in workload["requests"] for _ in range(entry.get("times", 1))):
-        if count := request.get("random_words"):  # in no order, which leaves speculation nothing to find
-            ids = tokenizer.encode(" ".join(rng.choices(PROSE.split(), k=count)))[: count // 4 if quick else count]
+
+    def random_ids(count: int) -> list[int]:
+        """Return words in no order, which leaves speculation nothing to find."""
+        return list(tokenizer.encode(" ".join(rng.choices(PROSE.split(), k=count)))[: count // 4 if quick else count])
+
+    shared = random_ids(workload.get("shared_words", 0))
+    for request, repeat in ((entry, at) for entry in workload["requests"] for at in range(entry.get("times", 1))):
+        if count := request.get("random_words"):
+            ids = shared + random_ids(count + repeat * request.get("growth", 0))
         else:
             ids = _chat_ids(request["messages"], tokenizer, round)
         seed = seeds.setdefault(tuple(ids), 1000 * round + len(seeds))  # as in an eval: one a prompt

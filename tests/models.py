@@ -48,6 +48,7 @@ GRANITE4 = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "position_
     "attention_multiplier": 0.2,
     "logits_scaling": 3,
 }
+GRANITE4_H = GRANITE4 | {"layer_types": ["mamba", "attention"], "position_embedding_type": "nope", "mamba_d_state": 8}
 # name: (model type, config, the runner that it must get)
 ARCHITECTURES = {
     "llama": ("llama", {}, "batched"),
@@ -75,6 +76,7 @@ ARCHITECTURES = {
     "mamba": ("mamba", {"state_size": 4}, "lockstep"),
     "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"]}, "lockstep"),
     "qwen3_5": ("qwen3_5_text", QWEN3_5, "lockstep"),
+    "granite4_h": ("granitemoehybrid", GRANITE4_H, "lockstep"),
     "dynamic_rope": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "solo"),
     "longrope": ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 24}, "solo"),
 }

@@ -68,6 +68,8 @@ class Engine:
             self._chunk_tokens = self.runner.chunk_tokens
             tokens = max(self.context, _LOCKSTEP_TOKENS)
             self.scheduler = Scheduler(tokens, settings.batch_size, tokens, share=False, speculate=False, in_waves=True)
+            if self.runner.states:
+                self.scheduler.drop_states = self.runner.states.clear
         else:
             self.scheduler = Scheduler(self.context, 1, self.context, share=False, speculate=False)
         self._unbatched: list[list[Sequence]] = []

@@ -56,6 +56,7 @@ class Scheduler:
         self._share = share
         self._speculate = speculate
         self.draft_alone: Callable[[Sequence], list[int]] = lambda sequence: []  # a draft model's
+        self.drop_states: Callable[[], None] = lambda: None  # a runner's, which are not in the pool
 
     @property
     def running(self) -> list[Sequence]:
@@ -116,6 +117,7 @@ class Scheduler:
     def reset_cache(self) -> None:
         """Drop all KV, when some of it cannot be trusted. Unfinished sequences recompute theirs."""
         self.pool = BlockPool(self.pool.capacity, self.pool.cached_tokens)
+        self.drop_states()
         for sequence in self.sequences:
             del sequence.slots[:]
 

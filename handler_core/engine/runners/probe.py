@@ -31,6 +31,7 @@ class _Sequence:
     ids: list[int]
     new_count: int = 0
     finished: bool = False
+    cached_tokens: int = 0
 
 
 class Probe:
@@ -69,11 +70,20 @@ class Probe:
         return ""
 
     def passes(self, runner: LockstepRunner) -> bool:
-        """Two prompts, one of them twice, over steps in which sequences leave."""
-        rows, ends = [0, 1, 1], [4 if runner.pads else 9, 9, 9]
+        """Check two prompts, one of them twice."""
+        return self._follows(runner, [0, 1, 1], [4 if runner.pads else 9, 9, 9], steps=4)
+
+    def resumes(self, runner: LockstepRunner) -> bool:
+        """Check a lone prompt, then two that go on from its state beside one that does not."""
+        ends = [10, 7, 8] if runner.pads else [10, 10, 10]
+        return self._follows(runner, [1], [5], steps=1) and self._follows(runner, [1, 0, 1], ends, steps=3)
+
+    def _follows(self, runner: LockstepRunner, rows: list[int], ends: list[int], steps: int) -> bool:
+        """Compare the starts of these rows over steps in which sequences leave."""
         sequences: list[Any] = [_Sequence([]) for _ in rows]
+        everyone = range(len(rows))
         try:
-            for step, present in enumerate([(0, 1, 2), (0, 1, 2), (0, 2), (0,)]):
+            for step, present in enumerate([everyone, everyone, (0, 2), (0,)][:steps]):
                 spans = []
                 for at in present:
                     sequences[at].ids, sequences[at].new_count = self._ids[rows[at], : ends[at] + step].tolist(), step

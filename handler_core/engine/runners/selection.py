@@ -15,6 +15,7 @@ from handler_core.engine.runners.batched import BatchedRunner, Forward, HfForwar
 from handler_core.engine.runners.cuda_graphs import CudaCapture, DecodeGraphs
 from handler_core.engine.runners.fused_llama import FusedLlama, is_llama_style
 from handler_core.engine.runners.lockstep import CHUNK_TOKENS, LockstepRunner
+from handler_core.engine.runners.prefix_states import PrefixStates
 from handler_core.engine.runners.probe import CAPACITY, Probe
 from handler_core.engine.runners.solo import SoloRunner
 from handler_core.errors import LoadError
@@ -91,7 +92,8 @@ def _probed(model: Any, adapters: Adapters, settings: Settings, *, is_packed: bo
         batch_type = KernelBatch
     trial = BatchedRunner(model, forward, CAPACITY, batch_type)
     if reason := _excluded_by_config(model) or probe.mismatch(trial) or _hidden_window(model, trial.kv_cache):
-        return RunnerChoice(_lockstep(model, adapters, probe) or SoloRunner(model, adapters), reason, dtype, fast_paths)
+        lockstep = _lockstep(model, adapters, probe, settings)
+        return RunnerChoice(lockstep or SoloRunner(model, adapters), reason, dtype, fast_paths)
 
     # On ZeroGPU the weights move to another device after this.
     may_fuse = settings.lean_layers and (adapters.plain or is_packed) and not on_zero_gpu()
@@ -154,14 +156,26 @@ def _fused(model: Any, adapters: Adapters, probe: Probe, batch_type: Any, is_pac
     return None if mismatch else fused
 
 
-def _lockstep(model: Any, adapters: Adapters, probe: Probe) -> LockstepRunner | None:
+def _lockstep(model: Any, adapters: Adapters, probe: Probe, settings: Settings) -> LockstepRunner | None:
     """The best that passes. The probe's prompts are short, so it cuts them into smaller chunks."""
     paddings = (False,) if _depends_on_position(model) else (True, False)
     for pads, masks_decode, takes_chunks in product(paddings, (True, False), (True, False)):
         runner = partial(LockstepRunner, model, adapters, pads=pads, masks_decode=masks_decode)
-        if probe.passes(runner(chunk_tokens=3 if takes_chunks else None)):
-            return runner(chunk_tokens=CHUNK_TOKENS if takes_chunks else None)
+        if not probe.passes(runner(chunk_tokens=3 if takes_chunks else None)):
+            continue
+        if not takes_chunks:
+            return runner()
+        size = _state_bytes(model, settings)
+        resumes = settings.prefix_cache and probe.resumes(runner(chunk_tokens=3, states=PrefixStates(size, 2)))
+        return runner(chunk_tokens=CHUNK_TOKENS, states=PrefixStates(size) if resumes else None)
     return None
+
+
+def _state_bytes(model: Any, settings: Settings) -> int:
+    """Return how much memory the states of prefixes may take. On GPUs, running rows need most of what is free."""
+    gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda and not on_zero_gpu()}
+    default = min([_IDLE_POOL_MB * 2**20, *(torch.cuda.mem_get_info(device)[0] // 5 for device in gpus)])
+    return int(settings.kv_cache_mb * 2**20) if settings.kv_cache_mb else default
 
 
 # What the next three find shows only in texts far longer than the probe's.
