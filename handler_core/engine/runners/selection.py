@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 _MAX_POOL_TOKENS = 2**18
 _POOL_MB = 2048  # for 16-bit KV; wider KV gets as many tokens
 _IDLE_POOL_MB = 768
+_SCAN_TOKENS = 32
 _COMPILED = ["kernels", "lean_layers"]
 _MATCHES = "it matches the model's own forward pass"
 
@@ -158,6 +159,7 @@ def _fused(model: Any, adapters: Adapters, probe: Probe, batch_type: Any, is_pac
 
 def _lockstep(model: Any, adapters: Adapters, probe: Probe, settings: Settings) -> LockstepRunner | None:
     """The best that passes. The probe's prompts are short, so it cuts them into smaller chunks."""
+    _shorten_scans(model)
     paddings = (False,) if _depends_on_position(model) else (True, False)
     for pads, masks_decode, takes_chunks in product(paddings, (True, False), (True, False)):
         runner = partial(LockstepRunner, model, adapters, pads=pads, masks_decode=masks_decode)
@@ -169,6 +171,13 @@ def _lockstep(model: Any, adapters: Adapters, probe: Probe, settings: Settings) 
         resumes = settings.prefix_cache and probe.resumes(runner(chunk_tokens=3, states=PrefixStates(size, 2)))
         return runner(chunk_tokens=CHUNK_TOKENS, states=PrefixStates(size) if resumes else None)
     return None
+
+
+def _shorten_scans(model: Any) -> None:
+    """Give Mamba-2 layers small blocks on a CPU. They pad each pass to whole blocks, at a cost of a block's square."""
+    for module in model.modules() if model.device.type == "cpu" else ():
+        if hasattr(module, "A_log") and getattr(module, "chunk_size", 0) > _SCAN_TOKENS:
+            module.chunk_size = _SCAN_TOKENS
 
 
 def _state_bytes(model: Any, settings: Settings) -> int:
