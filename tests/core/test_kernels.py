@@ -245,7 +245,7 @@ def test_a_cached_kernel_is_found_again_and_a_broken_cache_costs_only_time(tmp_p
         return 2 * number
 
     def is_found():
-        dispatcher = kernel()(double)
+        dispatcher = kernel(double)
         assert dispatcher(21) == 42
         return bool(dispatcher.stats.cache_hits)
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 from torch.nn.functional import pad
 
 from handler_core.engine.kernels import simd
+from handler_core.engine.kernels.inner import inner, threaded
 from handler_core.engine.kernels.runtime import kernel, running
-from handler_core.engine.kernels.sharing import counters, jobs_of
+from handler_core.engine.kernels.sharing import counters, next_job
 from handler_core.engine.kernels.tables import sum_rows, transpose_rows
 from handler_core.engine.kernels.tile import MAX_ROWS, PANEL
 from handler_core.engine.kv.attention import KVCache
@@ -96,7 +96,7 @@ class KernelBatch:
         heads = Heads(queries, keys, size, queries * size, (queries + keys) * size, float(scale), float(softcap or 0))
         output = rows.new_empty(count, queries, size)
         with running() as threads:
-            attend(
+            _store_and_attend(
                 rows.numpy(),
                 heads,
                 window or 0,
@@ -108,25 +108,38 @@ class KernelBatch:
         return output[..., : value.shape[-1]].flatten(1)
 
 
-@kernel(parallel=True)
+@kernel
+def _store_and_attend(
+    rows: Any, heads: Heads, window: int, pool: Any, contexts: Contexts, output: Any, threads: int
+) -> None:
+    store(rows, heads, pool, contexts.slot_mapping)
+    attend(rows, heads, window, pool, contexts, output, threads)
+
+
+@inner
 def attend(rows: Any, heads: Heads, window: int, pool: Any, contexts: Contexts, output: Any, threads: int) -> None:
-    """All keys and values are stored first, since a row may attend to another of this pass."""
-    _store(rows, heads, pool, contexts.slot_mapping)
+    """Attend over the pool. All keys and values must be stored first, since a row may see another of this pass."""
+    _attend_share(threads, rows, heads, window, pool, contexts, output, counters(threads))
+
+
+@threaded
+def _attend_share(
+    thread: int, rows: Any, heads: Heads, window: int, pool: Any, contexts: Contexts, output: Any, taken: Any
+) -> None:
     per_head = len(rows) * heads.queries // heads.keys
     # With few queries, a lone row's heads are split among the threads too.
-    block = min(_BLOCK, math.ceil(heads.keys * per_head / threads))
+    block = min(_BLOCK, math.ceil(heads.keys * per_head / len(taken)))
     blocks = math.ceil(per_head / block)
-    all_heads, all_contexts = [heads], [(contexts.slots, contexts.starts, contexts.positions)]  # see `_each_row`
-    taken = counters(threads)
-    for thread in prange(threads):
-        for job in jobs_of(np.int64(thread), taken, len(pool[0]) * blocks):
-            first = job % blocks * block
-            count = min(block, per_head - first)
-            _attend_block(rows, all_heads[0], window, pool, all_contexts[0], output, job // blocks, first, count)
+    while True:
+        job = next_job(thread, taken, heads.keys * blocks)
+        if job < 0:
+            break
+        first = job % blocks * block
+        _attend_block(rows, heads, window, pool, contexts, output, job // blocks, first, min(block, per_head - first))
 
 
-@kernel(is_inner=True)
-def _store(rows: Any, heads: Heads, pool: Any, slot_mapping: Any) -> None:
+@inner
+def store(rows: Any, heads: Heads, pool: Any, slot_mapping: Any) -> None:
     for row in range(len(rows)):
         for half in range(2):
             for head in range(heads.keys):
@@ -136,7 +149,7 @@ def _store(rows: Any, heads: Heads, pool: Any, slot_mapping: Any) -> None:
                     entry[at] = source[at] if at < heads.size else 0
 
 
-@kernel(is_inner=True)
+@inner
 def _attend_block(
     rows: Any, heads: Heads, window: int, pool: Any, contexts: Any, output: Any, kv_head: int, first: int, count: int
 ) -> None:
@@ -144,7 +157,7 @@ def _attend_block(
 
     Each sum has one order, and what a query may not see adds an exact zero. So its neighbours do not change its bits.
     """
-    slots, starts, positions = contexts
+    slots, starts, positions, _ = contexts
     group, width, row_bytes = heads.queries // heads.keys, pool.shape[3], pool.strides[2]
     queries, mixed = np.zeros((count, width), np.float32), np.zeros((count, width), np.float32)
     seen = np.empty((count, 3), np.int64)  # where a query's slots start, and the range of positions that it sees
@@ -175,7 +188,7 @@ def _attend_block(
             output[row, column + place] = mixed[at, place] * shares[at]
 
 
-@kernel(is_inner=True)
+@inner
 def _runs(slots: Any, seen: Any, longest: int) -> Any:
     """The neighbouring queries that have the same keys in 64 positions, as those of a prompt or of a shared prefix do.
 
@@ -200,7 +213,7 @@ def _runs(slots: Any, seen: Any, longest: int) -> Any:
     return runs[:count]
 
 
-@kernel(is_inner=True)
+@inner
 def _sum_tiles(
     weights: Any, weights_at: int, table: Any, indices: Any, output: Any, output_at: int, accumulates: bool
 ) -> None:
@@ -220,14 +233,14 @@ def _sum_tiles(
         )
 
 
-@kernel(is_inner=True)
+@inner
 def capped(values: Any, cap: float) -> Any:
     """cap * tanh(values / cap)"""
     grown, one = simd.exp(simd.multiply(values, simd.splat(2 / cap))), simd.splat(1.0)
     return simd.multiply(simd.divide(simd.subtract(grown, one), simd.add(grown, one)), simd.splat(cap))
 
 
-@kernel(is_inner=True)
+@inner
 def _exponentiate(scores: Any, first: int, end: int, softcap: float) -> Any:
     """A softmax but for its division: gives the factor. Outside the range, its blocks of 64 become zero."""
     low, high = first - first % PANEL, math.ceil(end / PANEL) * PANEL

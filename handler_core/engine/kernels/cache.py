@@ -4,6 +4,7 @@ Numba's own cache belongs to one folder of source, misses an edit to a kernel th
 """
 
 import hashlib
+import logging
 import os
 import pickle
 import secrets
@@ -21,6 +22,8 @@ from numba.core import serialize
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 
+logger = logging.getLogger(__name__)
+
 _CHECKSUM_BYTES = 32
 
 
@@ -36,6 +39,7 @@ class KernelCache(NullCache):
             data = self._file(signature, target_context.codegen()).read_bytes()
             if hashlib.sha256(data[_CHECKSUM_BYTES:]).digest() == data[:_CHECKSUM_BYTES]:
                 return CompileResult._rebuild(target_context, *pickle.loads(data[_CHECKSUM_BYTES:]))
+        _announce_compiling()
         return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
@@ -54,6 +58,11 @@ class KernelCache(NullCache):
         cpu = codegen.magic_tuple()
         variant = hashlib.sha256(repr((signature, cpu)).encode()).hexdigest()[:24]
         return cache_folder() / "kernels" / source_digest() / f"{self._name}-{variant}.bin"
+
+
+@cache
+def _announce_compiling() -> None:
+    logger.warning("Compiling the kernels for this CPU, which takes a few seconds. Later starts reuse them.")
 
 
 def cache_folder() -> Path:

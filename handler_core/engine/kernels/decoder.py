@@ -63,7 +63,7 @@ class CompiledDecoder:
             _layout_of(model, family, self._weights_under(None).arrays),
         )
         windows = (config if family.has_window_for_all else block.self_attn for block in blocks)
-        self._windows = np.array([getattr(owner, "sliding_window", None) or 0 for owner in windows], np.int64)
+        self.windows = np.array([getattr(owner, "sliding_window", None) or 0 for owner in windows], np.int64)
         self._embedding_scale = config.embedding_multiplier if family.has_multipliers else 1
         self._vocabulary_size = module_under(None, model.lm_head).out_features
         is_by_kind = "layer_type" in inspect.signature(self._body.rotary_emb.forward).parameters
@@ -75,7 +75,7 @@ class CompiledDecoder:
     @property
     def bytes_per_token(self) -> int:
         """Of its KV."""
-        return len(self._windows) * 2 * self._heads.keys * math.ceil(self._heads.size / simd.WIDTH) * simd.BYTES
+        return len(self.windows) * 2 * self._heads.keys * math.ceil(self._heads.size / simd.WIDTH) * simd.BYTES
 
     def __call__(self, batch: KernelBatch, adapter: Adapter | None) -> Tensor:
         weights, contexts = self._weights_under(adapter), batch.contexts
@@ -87,11 +87,13 @@ class CompiledDecoder:
         if starts := range(self._ropes.shape[1], int(contexts.positions.max()) + 1, _ROPE_BLOCK):
             self._ropes = np.concatenate([self._ropes, *map(self._rope_block, starts)], 1)
         ropes = self._ropes.take(contexts.positions, 1)
-        pool = batch.pool(None, len(self._windows), self._heads)
+        pool = batch.pool(None, len(self.windows), self._heads)
         logits = torch.empty(len(batch.logit_rows), weights.logits_width, dtype=torch.float32)
-        model = (weights.arrays, self._layout, self._heads, self._windows, ropes, self._rope_of_layer)
+        model = (weights.arrays, self._layout, self._heads, self.windows, ropes, self._rope_of_layer)
+        rows = batch.logit_rows.numpy()
+        of_rows = contexts._replace(starts=contexts.starts[rows], positions=contexts.positions[rows])
         with running() as threads:
-            layers.forward(hidden, *model, pool, contexts, batch.logit_rows.numpy(), logits.numpy(), threads)
+            layers.forward(hidden, *model, pool, contexts, rows, of_rows, logits.numpy(), threads)
         return logits[:, : self._vocabulary_size]
 
     def _weights(self, model: Any, family: Family, adapter: Adapter | None) -> _Weights:

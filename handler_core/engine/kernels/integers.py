@@ -17,7 +17,7 @@ from numba.core import cgutils
 
 from handler_core.cpu import FEATURES
 from handler_core.engine.kernels import simd
-from handler_core.engine.kernels.runtime import kernel
+from handler_core.engine.kernels.inner import inner
 from handler_core.engine.kernels.simd import F32, I32, I64, constant, emit_fma, emit_load, emit_splat, emit_store
 from handler_core.engine.kernels.tile import (
     CACHE_LINE,
@@ -41,7 +41,7 @@ WEIGHT_OFFSET = 128 if _HAS_VNNI else 0  # its instruction takes one side unsign
 _BYTES = ir.VectorType(ir.IntType(8), 4 * LANES)
 
 
-@kernel(is_inner=True)
+@inner
 def round_row(source: int, groups: int, target: int) -> None:
     for group in range(groups):
         start, place = source + 4 * GROUP * group, target + ROW_GROUP_BYTES * group
@@ -57,7 +57,7 @@ def round_row(source: int, groups: int, target: int) -> None:
         _store_scale(scale, -WEIGHT_OFFSET * simd.sum_of(total), place + GROUP)
 
 
-@kernel(is_inner=True)
+@inner
 def _butterfly(one: Any, other: Any) -> Any:
     return simd.add(one, other), simd.subtract(one, other)
 
@@ -87,9 +87,8 @@ def _store_scale(builder: Any, scale: Any, correction: Any, address: Any) -> Non
     emit_store(builder, correction, address, 4)
 
 
-@simd.instruction(types.void, *[types.int64] * 13)
-def multiply_integer_tile(builder: Any, rows: Any, *arguments: Any) -> None:
-    """As `multiply_tile`, by groups instead of pairs."""
+def emit_integer_tiles(builder: Any, rows: Any, *arguments: Any) -> None:
+    """Emit what `emit_tiles` does, by groups instead of pairs."""
     for count in each_row_count(builder, rows):
         _emit_tile(builder, count, *arguments)
 

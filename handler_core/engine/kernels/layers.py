@@ -4,13 +4,13 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import prange
 
 from handler_core.engine.kernels import simd
-from handler_core.engine.kernels.attention import Contexts, Heads, attend, capped
-from handler_core.engine.kernels.matmul import matmul
+from handler_core.engine.kernels.attention import Contexts, Heads, attend, capped, store
+from handler_core.engine.kernels.inner import inner, threaded
+from handler_core.engine.kernels.matmul import multiply, threads_for
 from handler_core.engine.kernels.runtime import kernel
-from handler_core.engine.kernels.tile import MAX_ROWS, PANEL
+from handler_core.engine.kernels.tile import PANEL
 
 # What is done to each row between two products.
 _ROTATE, _GATE, _JOIN = range(3)
@@ -40,7 +40,7 @@ class Weights(NamedTuple):
     key_norms: Any
 
 
-@kernel()
+@kernel
 def forward(
     hidden: Any,
     weights: Weights,
@@ -52,6 +52,7 @@ def forward(
     pool: Any,
     contexts: Contexts,
     logit_rows: Any,
+    logit_contexts: Contexts,
     logits: Any,
     threads: int,
 ) -> None:
@@ -68,50 +69,74 @@ def forward(
     for layer in range(len(windows)):
         at, rope = 4 * layer, ropes[rope_of_layer[layer]]
         _project(matrices[at], inputs, qkv, threads)
-        _each_row(_ROTATE, layout, heads, qkv, rope, qkv, weights.query_norms[layer], weights.key_norms[layer])
+        _each_row(threads, _ROTATE, layout, heads, qkv, rope, qkv, weights.query_norms[layer], weights.key_norms[layer])
+        store(qkv, heads, pool[layer], contexts.slot_mapping)
+        if layer == len(windows) - 1:  # from here on, only the rows whose logits are read matter
+            rows = len(logit_rows)
+            if not rows:
+                return
+            qkv, hidden, contexts = _moved_up(qkv, logit_rows), _moved_up(hidden, logit_rows), logit_contexts
+            normed, branch, attended = normed[:rows], branch[:rows], attended[:rows]
+            inputs, gate_up, gated = inputs[:rows], gate_up[:rows], gated[:rows]
         attend(qkv, heads, windows[layer], pool[layer], contexts, attended, threads)
         _project(matrices[at + 1], attended, branch, threads)
-        _each_row(_JOIN, layout, heads, branch, hidden, normed, norms[at + 1], norms[at + 2])
+        _each_row(threads, _JOIN, layout, heads, branch, hidden, normed, norms[at + 1], norms[at + 2])
         _project(matrices[at + 2], inputs, gate_up, threads)
-        _each_row(_GATE, layout, heads, gate_up, gate_up, gated, norms[0], norms[0])
+        _each_row(threads, _GATE, layout, heads, gate_up, gate_up, gated, norms[0], norms[0])
         _project(matrices[at + 3], gated, branch, threads)
-        _each_row(_JOIN, layout, heads, branch, hidden, normed, norms[at + 3], norms[at + 4])
-    for place, row in enumerate(logit_rows):
-        _normalize(hidden[row], norms[-1], layout.epsilon, normed[place])
-    _project(matrices[-1], normed[: len(logit_rows)], logits, threads)
+        _each_row(threads, _JOIN, layout, heads, branch, hidden, normed, norms[at + 3], norms[at + 4])
+    _project(matrices[-1], normed, logits, threads)
     if layout.logit_scale != 1 or layout.logit_cap:
         _scale_logits(logits, layout.logit_scale, layout.logit_cap)
 
 
-@kernel(is_inner=True)
+@inner
 def _padded(width: int) -> int:
     return (width + PANEL - 1) // PANEL * PANEL
 
 
-@kernel(is_inner=True)
+@inner
 def _project(matrices: Any, inputs: Any, output: Any, threads: int) -> None:
-    matmul(matrices[0], inputs, output, np.int64(0), threads)
+    multiply(matrices[0], inputs, output, 0, threads)
     if matrices[1, 0]:
         low_rank = np.empty((len(inputs), matrices[1, 2] * PANEL), np.float32)
-        matmul(matrices[1], inputs, low_rank, np.int64(0), threads)
-        matmul(matrices[2], low_rank, output, np.int64(1), threads)
+        multiply(matrices[1], inputs, low_rank, 0, threads)
+        multiply(matrices[2], low_rank, output, 1, threads)
 
 
-@kernel(parallel=True)
+@inner
+def _moved_up(values: Any, rows: Any) -> Any:
+    """Move these rows, which are in order, to the start of the array, and return that part."""
+    for place in range(len(rows)):
+        for at in range(values.shape[1]):
+            values[place, at] = values[rows[place], at]
+    return values[: len(rows)]
+
+
+@inner
 def _each_row(
-    work: int, layout: Layout, heads: Heads, source: Any, other: Any, output: Any, norm: Any, next_norm: Any
+    threads: int,
+    work: int,
+    layout: Layout,
+    heads: Heads,
+    source: Any,
+    other: Any,
+    output: Any,
+    norm: Any,
+    next_norm: Any,
 ) -> None:
-    """On all threads, unless the rows are too few to pay for waking them."""
-    if len(source) <= MAX_ROWS:
-        for lone in range(len(source)):
-            _one_row(work, layout, heads, source[lone], other[lone], output[lone], norm, next_norm)
-    else:
-        layouts, all_heads = [layout], [heads]  # a parallel loop cannot take a named tuple itself
-        for row in prange(len(source)):
-            _one_row(work, layouts[0], all_heads[0], source[row], other[row], output[row], norm, next_norm)
+    threads = threads_for(len(source), threads)
+    _share_of_rows(threads, threads, work, layout, heads, (source, other, output), (norm, next_norm))
 
 
-@kernel(is_inner=True)
+@threaded
+def _share_of_rows(thread: int, threads: int, work: int, layout: Layout, heads: Heads, arrays: Any, norms: Any) -> None:
+    source, other, output = arrays
+    for row in range(len(source) * thread // threads, len(source) * (thread + 1) // threads):
+        _one_row(work, layout, heads, source[row], other[row], output[row], norms[0], norms[1])
+
+
+@inner
 def _one_row(
     work: int, layout: Layout, heads: Heads, source: Any, other: Any, output: Any, norm: Any, next_norm: Any
 ) -> None:
@@ -130,7 +155,7 @@ def _one_row(
         _normalize(other, next_norm, layout.epsilon, output)
 
 
-@kernel(is_inner=True)
+@inner
 def _normalize(values: Any, weight: Any, epsilon: float, output: Any) -> None:
     size, squares = len(weight), simd.splat(0.0)
     whole = size - size % simd.WIDTH
@@ -145,7 +170,7 @@ def _normalize(values: Any, weight: Any, epsilon: float, output: Any) -> None:
         output[at] = values[at] * factor * weight[at]
 
 
-@kernel(is_inner=True)
+@inner
 def _rotate(values: Any, size: int, rope: Any, norm: Any, norm_size: int, epsilon: float) -> None:
     """All heads of one row, after their norm. `rope` may cover only the start of a head."""
     for start in range(0, len(values) if norm_size else 0, max(norm_size, 1)):
@@ -158,7 +183,7 @@ def _rotate(values: Any, size: int, rope: Any, norm: Any, norm_size: int, epsilo
             low[at], high[at] = low[at] * cos[at] - high[at] * sin[at], high[at] * cos[at] + low[at] * sin[at]
 
 
-@kernel(is_inner=True)
+@inner
 def _gate(gate_up: Any, layout: Layout, output: Any) -> None:
     source, target = simd.address_of(gate_up), simd.address_of(output)
     linear, cubic, one = simd.splat(-layout.linear), simd.splat(-layout.cubic), simd.splat(1.0)
@@ -170,7 +195,7 @@ def _gate(gate_up: Any, layout: Layout, output: Any) -> None:
     output[layout.gate_size :] = 0
 
 
-@kernel(is_inner=True)
+@inner
 def _scale_logits(logits: Any, scale: float, cap: float) -> None:
     start = simd.address_of(logits)
     for address in range(start, start + logits.nbytes, simd.BYTES):

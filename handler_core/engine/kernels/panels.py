@@ -3,8 +3,8 @@
 from typing import Any
 
 import numpy as np
-from numba import prange
 
+from handler_core.engine.kernels.inner import inner, threaded
 from handler_core.engine.kernels.integers import GROUP, ROW_GROUP_BYTES, WEIGHT_OFFSET, round_row
 from handler_core.engine.kernels.runtime import kernel
 from handler_core.engine.kernels.simd import WIDTH, address_of
@@ -16,18 +16,31 @@ _OFFSETS = np.uint32(WEIGHT_OFFSET * 0x01010101)
 _IN_ORDER = np.arange(PANEL)
 
 
-@kernel(parallel=True)
-def fill_panels(rows: Any, panels: Any, rounds: bool) -> None:
-    """Both are of uint32: [outputs, whole vectors] and [panels, words, columns]. It `rounds` float32 to int8."""
-    for index in prange(len(panels)):
-        own_rows = rows[index * PANEL : (index + 1) * PANEL]
-        if rounds:
-            _round_panel(own_rows, panels[index])
-        else:
-            _transpose(own_rows, panels[index])
+@kernel
+def transpose_panels(rows: Any, panels: Any, threads: int) -> None:
+    """Fill the panels from the rows. Both are of uint32: [outputs, whole vectors] and [panels, words, columns]."""
+    _transpose_share(threads, threads, rows, panels)
 
 
-@kernel(is_inner=True)
+@kernel
+def round_panels(rows: Any, panels: Any, threads: int) -> None:
+    """Fill the panels likewise, with rows of float32 that are rounded to int8."""
+    _round_share(threads, threads, rows, panels)
+
+
+@threaded
+def _transpose_share(thread: int, threads: int, rows: Any, panels: Any) -> None:
+    for index in range(thread, len(panels), threads):
+        _transpose(rows[index * PANEL :], panels[index])
+
+
+@threaded
+def _round_share(thread: int, threads: int, rows: Any, panels: Any) -> None:
+    for index in range(thread, len(panels), threads):
+        _round_panel(rows[index * PANEL :], panels[index])
+
+
+@inner
 def _round_panel(rows: Any, panel: Any) -> None:
     groups = rows.shape[1] // GROUP
     rounded = np.zeros((PANEL, (groups * _GROUP_WORDS // WIDTH + 1) * WIDTH), np.uint32)
@@ -45,6 +58,6 @@ def _round_panel(rows: Any, panel: Any) -> None:
             scales[column] = steps[column] / GROUP  # the transform of both sides multiplies a product by this
 
 
-@kernel(is_inner=True)
+@inner
 def _transpose(rows: Any, panel: Any) -> None:
     transpose_rows(address_of(rows), rows.strides[0], address_of(_IN_ORDER), PANEL, address_of(panel))

@@ -13,19 +13,12 @@ from handler_core.engine.kernels.cache import KernelCache
 _lock = threading.RLock()  # not every threading layer of Numba takes calls from two threads
 
 
-def kernel(*, parallel: bool = False, is_inner: bool = False) -> Callable[[Callable[..., Any]], Any]:
-    """Without fast math, so that no sum is reordered. An inner one is only called by others, and cached in them."""
-
-    def compiled(function: Callable[..., Any]) -> Any:
-        options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-        options["parallel"] = parallel
-        if is_inner:
-            return numba.njit(no_cpython_wrapper=True, **options)(function)
-        dispatcher = numba.njit(**options)(function)
-        dispatcher._cache = KernelCache(function)
-        return dispatcher
-
-    return compiled
+def kernel(function: Callable[..., Any], *, is_called_by_address: bool = False) -> Any:
+    """Compile a function at its first call, without fast math, so that no sum is reordered."""
+    wrappers = {"no_cpython_wrapper": is_called_by_address, "no_cfunc_wrapper": not is_called_by_address}
+    dispatcher = numba.njit(nogil=True, error_model="numpy", **wrappers)(function)
+    dispatcher._cache = KernelCache(function)
+    return dispatcher
 
 
 @contextmanager

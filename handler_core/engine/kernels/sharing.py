@@ -3,34 +3,33 @@
 Each thread has a run of the jobs, and goes through it in order. One that has finished helps with the others' runs.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numba import types
 
-from handler_core.engine.kernels.runtime import kernel
+from handler_core.engine.kernels.inner import inner
 from handler_core.engine.kernels.simd import I64, address_of, instruction
 
 _APART = 16  # counts, so that no two threads write to one cache line
 
 
-@kernel(is_inner=True)
+@inner
 def counters(threads: int) -> Any:
     """How many jobs of each run are taken."""
     return np.zeros((threads, _APART), np.int64)
 
 
-@kernel(is_inner=True)
-def jobs_of(thread: int, taken: Any, jobs: int) -> Iterator[int]:
+@inner
+def next_job(thread: int, taken: Any, jobs: int) -> int:
+    """Take a job for this thread. Returns -1 when none is left."""
     threads = len(taken)
     for step in range(threads):
         run = (thread + step) % threads
-        while True:
-            job = jobs * run // threads + _count(address_of(taken) + run * taken.strides[0])
-            if job >= jobs * (run + 1) // threads:
-                break
-            yield job
+        job: int = jobs * run // threads + _count(address_of(taken) + run * taken.strides[0])
+        if job < jobs * (run + 1) // threads:
+            return job
+    return -1
 
 
 @instruction(types.int64, types.int64)

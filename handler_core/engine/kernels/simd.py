@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from handler_core.engine.kernels.runtime import kernel
+from handler_core.engine.kernels.inner import inner
 
 WIDTH = 16
 BYTES = 4 * WIDTH
@@ -90,7 +90,7 @@ def _reduce(builder: Any, values: Any, combine: Callable[[Any, Any], Any]) -> An
     return builder.extract_element(values, I32(0))
 
 
-@kernel(is_inner=True)
+@inner
 def address_of(array: Any) -> Any:
     """The caller must still hold the array while it uses this."""
     return np.int64(array.ctypes.data)

@@ -12,7 +12,6 @@ from itertools import chain
 from typing import Any
 
 from llvmlite import binding, ir
-from numba import types
 from numba.core import cgutils
 
 from handler_core.cpu import FEATURES
@@ -25,7 +24,6 @@ from handler_core.engine.kernels.simd import (
     emit_load,
     emit_splat,
     emit_store,
-    instruction,
 )
 
 PANEL = 64
@@ -51,13 +49,10 @@ class Storage(IntEnum):
 WEIGHT_BYTES = (4, 2, 2, 2)  # by storage, up to int8
 
 
-@instruction(types.void, *[types.int64] * 14)
-def multiply_tile(builder: Any, storage: Any, rows: Any, *arguments: Any) -> None:
-    """Picks the code for this storage and this number of rows. `_emit_tile` names the other arguments."""
-    for kind in [*Storage][: Storage.INT8 if HAS_BFLOAT16 else Storage.BFLOAT16_PRODUCTS]:
-        with builder.if_then(builder.icmp_signed("==", storage, I64(int(kind)))):
-            for count in each_row_count(builder, rows):
-                _emit_tile(builder, kind, count, *arguments)
+def emit_tiles(storage: Storage, builder: Any, rows: Any, *arguments: Any) -> None:
+    """Emit the code for each number of rows. `_emit_tile` names the other arguments."""
+    for count in each_row_count(builder, rows):
+        _emit_tile(builder, storage, count, *arguments)
 
 
 def each_row_count(builder: Any, rows: Any) -> Iterator[int]:

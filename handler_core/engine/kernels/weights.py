@@ -14,8 +14,8 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from handler_core.engine.kernels.integers import GROUP, GROUP_BYTES, WEIGHT_OFFSET
-from handler_core.engine.kernels.matmul import matmul
-from handler_core.engine.kernels.panels import fill_panels
+from handler_core.engine.kernels.matmul import matmul, tile_address
+from handler_core.engine.kernels.panels import round_panels, transpose_panels
 from handler_core.engine.kernels.runtime import running
 from handler_core.engine.kernels.simd import BYTES
 from handler_core.engine.kernels.tile import PANEL, Storage
@@ -67,8 +67,9 @@ class Matrix:
                 target[..., 0].copy_(rows.view(len(target), PANEL, -1).mT)
                 continue
             words = target.flatten(1).view(torch.uint32).unflatten(1, (-1, PANEL))
-            with running():
-                fill_panels(rows.view(torch.uint32).numpy(), words.numpy(), dtype == torch.int8)
+            fill = round_panels if dtype == torch.int8 else transpose_panels
+            with running() as threads:
+                fill(rows.view(torch.uint32).numpy(), words.numpy(), threads)
         return matrix
 
     @classmethod
@@ -94,7 +95,7 @@ class Matrix:
         storage = Storage.BFLOAT16_PRODUCTS if self.narrows_inputs else _STORAGES[self.panels.dtype]
         count, steps = self.panels.shape[:2]  # of a pair of inputs, or of a group
         steps //= 2 if storage in (Storage.FLOAT32, Storage.FLOAT16) else 1
-        addresses = self.scales.data_ptr(), self.biases.data_ptr()
+        addresses = self.scales.data_ptr(), self.biases.data_ptr(), tile_address(storage)
         return np.array([self.panels.data_ptr(), storage, count, steps, *addresses], np.int64)
 
     def times(self, inputs: Tensor) -> Tensor:
@@ -103,7 +104,7 @@ class Matrix:
             inputs = functional.pad(inputs, (0, -inputs.shape[1] % PANEL))
         output = self.scales.new_empty(len(inputs), len(self.scales))
         with running() as threads:
-            matmul(self.fields, inputs.detach().float().contiguous().numpy(), output.numpy(), 0, threads)
+            matmul(self.fields, inputs.detach().float().contiguous().numpy(), output.numpy(), threads)
         return output
 
     def rows(self, ids: Tensor) -> Tensor:

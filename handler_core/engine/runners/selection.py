@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 
 from handler_core import compat
-from handler_core.engine.kv.attention import Batch, KVCache
+from handler_core.engine.kv.attention import Batch
 from handler_core.engine.runners.batched import BatchedRunner, Forward, HfForward
 from handler_core.engine.runners.cuda_graphs import CudaCapture, DecodeGraphs
 from handler_core.engine.runners.fused_llama import FusedLlama, is_llama_style
@@ -53,21 +54,16 @@ def choose_runner(model: Any, adapters: Adapters, settings: Settings, weights: s
     verdict = Verdict(weights, adapters, settings)
     is_packed = _pack(model, adapters, settings, is_trusted=verdict.has_passed)
     if is_packed and verdict.has_passed:
-        return _compiled(model, adapters, settings)
+        return _compiled(model, _decoder(model, adapters), settings)
     choice = _probed(model, adapters, settings, is_packed=is_packed)
     if choice.fast_paths == _COMPILED:
         verdict.record_pass()
     return choice
 
 
-def _compiled(model: Any, adapters: Adapters, settings: Settings) -> RunnerChoice:
+def _compiled(model: Any, decoder: Any, settings: Settings) -> RunnerChoice:
     from handler_core.engine.kernels.attention import KernelBatch
-    from handler_core.engine.kernels.decoder import CompiledDecoder
-    from handler_core.engine.kernels.families import family_of
 
-    family = family_of(model)
-    assert family
-    decoder = CompiledDecoder(model, adapters, family)
     tokens, cached_tokens = _pool_tokens(model, Counter({model.device: decoder.bytes_per_token}), settings)
     runner = BatchedRunner(model, decoder, tokens, KernelBatch)
     return RunnerChoice(runner, _MATCHES, _product_dtype(model, settings, is_packed=True), [*_COMPILED], cached_tokens)
@@ -91,14 +87,18 @@ def _probed(model: Any, adapters: Adapters, settings: Settings, *, is_packed: bo
         from handler_core.engine.kernels.attention import KernelBatch
 
         batch_type = KernelBatch
+        # First, since the other way would compile the attention a second time.
+        decoder = _decoder(model, adapters) if settings.lean_layers and not _excluded_by_config(model) else None
+        if decoder and not _hidden_window(model, decoder.windows) and _is_right(model, decoder, probe, batch_type):
+            return _compiled(model, decoder, settings)
     trial = BatchedRunner(model, forward, CAPACITY, batch_type)
-    if reason := _excluded_by_config(model) or probe.mismatch(trial) or _hidden_window(model, trial.kv_cache):
+    if reason := _excluded_by_config(model) or probe.mismatch(trial) or _hidden_window(model, trial.kv_cache.windows):
         lockstep = _lockstep(model, adapters, probe, settings)
         return RunnerChoice(lockstep or SoloRunner(model, adapters), reason, dtype, fast_paths)
 
     # On ZeroGPU the weights move to another device after this.
-    may_fuse = settings.lean_layers and (adapters.plain or is_packed) and not on_zero_gpu()
-    fused = _fused(model, adapters, probe, batch_type, is_packed) if may_fuse else None
+    may_fuse = settings.lean_layers and adapters.plain and not is_packed and not on_zero_gpu()
+    fused = _fused(model, probe) if may_fuse else None
     if fused:
         fast_paths.append("lean_layers")
     per_device: Counter[torch.device] = Counter()
@@ -132,29 +132,33 @@ def _pack(model: Any, adapters: Adapters, settings: Settings, *, is_trusted: boo
     return not fault
 
 
-def _fused(model: Any, adapters: Adapters, probe: Probe, batch_type: Any, is_packed: bool) -> Forward | None:
-    fused: Forward
-    if is_packed:
-        from handler_core.engine.kernels.decoder import CompiledDecoder
-        from handler_core.engine.kernels.families import family_of
-        from handler_core.engine.kernels.projections import UnsupportedLayerError
+def _decoder(model: Any, adapters: Adapters) -> Any:
+    """Return the compiled pass of a packed model, or None if it has none."""
+    from handler_core.engine.kernels.decoder import CompiledDecoder
+    from handler_core.engine.kernels.families import family_of
+    from handler_core.engine.kernels.projections import UnsupportedLayerError
 
-        if not (family := family_of(model)):
-            return None
-        try:
-            fused = CompiledDecoder(model, adapters, family)
-        except UnsupportedLayerError as error:
-            logger.warning("Going on without lean_layers, so a reply's last bits may depend on its batch: %s", error)
-            return None
-    elif not is_llama_style(model):
+    family = family_of(model)
+    try:
+        return family and CompiledDecoder(model, adapters, family)
+    except UnsupportedLayerError as error:
+        logger.warning("Going on without lean_layers, so a reply's last bits may depend on its batch: %s", error)
         return None
-    elif {type(parameter.data) for parameter in model.parameters()} == {type(torch.empty(0, device=model.device))}:
-        fused = FusedLlama(model)  # only for plain tensors, since a quantized one may not be joined to another
-    else:
+
+
+def _fused(model: Any, probe: Probe) -> Forward | None:
+    """Return torch's fused pass. It needs plain tensors, since a quantized one may not be joined to another."""
+    kinds = {type(parameter.data) for parameter in model.parameters()}
+    if not is_llama_style(model) or kinds != {type(torch.empty(0, device=model.device))}:
         return None
+    fused = FusedLlama(model)
+    return fused if _is_right(model, fused, probe, Batch) else None
+
+
+def _is_right(model: Any, fused: Forward, probe: Probe, batch_type: Any) -> bool:
     if mismatch := probe.mismatch(BatchedRunner(model, fused, CAPACITY, batch_type)):
         logger.warning("Going on without lean_layers: %s", mismatch)
-    return None if mismatch else fused
+    return not mismatch
 
 
 def _lockstep(model: Any, adapters: Adapters, probe: Probe, settings: Settings) -> LockstepRunner | None:
@@ -202,12 +206,12 @@ def _depends_on_position(model: Any) -> str:
     return "its attention is sparse" if getattr(config, "index_topk", None) else ""
 
 
-def _hidden_window(model: Any, kv_cache: KVCache) -> str:
+def _hidden_window(model: Any, windows: Iterable[int | None]) -> str:
     """Some models apply their sliding window only through the mask, which our attention does not get."""
     config = model.config.get_text_config()
     window = getattr(config, "sliding_window", None) if getattr(config, "use_sliding_window", True) else None
     slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    return "its attention is not told of its sliding window" if window and slides and not any(kv_cache.windows) else ""
+    return "its attention is not told of its sliding window" if window and slides and not any(windows) else ""
 
 
 def _excluded_by_config(model: Any) -> str:
