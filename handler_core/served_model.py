@@ -141,13 +141,15 @@ class ServedModel:
         settings = self.settings
         template = json.dumps(self.vocabulary.tokenizer.chat_template).encode()
         quantization = settings.quantization or quantization_of(loaded.model.config)
+        has_integer_products = quantization == "int8" and "kernels" in self.engine.runner_choice.fast_paths
         return ModelInfo(
             model=settings.model,
             revision=loaded.revision,
             base=loaded.base,
             dtype=str(self.engine.runner_choice.dtype).removeprefix("torch."),
             quantization=quantization,
-            integer_products=quantization == "int8" and "kernels" in self.engine.runner_choice.fast_paths,
+            integer_products=has_integer_products,
+            exact_outliers=has_integer_products,
             template=hashlib.sha256(template).hexdigest()[:16] if self.encoder().has_template else "",
             context=self.engine.context,
             weight_bytes=sum(map(bytes_held, loaded.model.parameters())),

@@ -107,7 +107,7 @@ class BackendLoader:
             not settings.adapters
             and info.revision == model_fingerprint(Path(info.model))
             and (info.dtype, info.quantization) == (settings.dtype, settings.quantization or "")
-            and info.integer_products == (info.quantization == "int8")
+            and info.exact_outliers == (info.quantization == "int8")
             and recorded.origin.profile == load_profile(settings.profile).model_dump(exclude_defaults=True)
         )
 

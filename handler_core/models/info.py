@@ -14,6 +14,7 @@ class ModelInfo:
     dtype: str = ""
     quantization: str = ""  # `int8` or `4bit` where we did it at load, or else the checkpoint's own method
     integer_products: bool = False  # under `int8`, the inputs of its products are rounded too
+    exact_outliers: bool = False  # beside those products, the blocks that write huge values are not rounded
     template: str = ""  # a digest; empty without a chat template
     context: int = 0
     weight_bytes: int = 0  # in memory
@@ -30,4 +31,4 @@ class ModelInfo:
     @property
     def precision(self) -> str:
         weights = f"{self.dtype}+{self.quantization}" if self.quantization else self.dtype
-        return f"{weights} products" if self.integer_products else weights
+        return weights + " products" * self.integer_products + ", exact outliers" * self.exact_outliers

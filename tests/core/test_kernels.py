@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 import numba
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -20,6 +21,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from handler_core.core import Core
 from handler_core.engine import engine
 from handler_core.engine.kernels.attention import KernelBatch
+from handler_core.engine.kernels.inner import threaded
 from handler_core.engine.kernels.runtime import kernel
 from handler_core.engine.kernels.weights import Matrix, PackedWeight
 from handler_core.engine.kv.attention import KVCache
@@ -28,7 +30,18 @@ from handler_core.engine.runners import selection
 from handler_core.engine.scheduler import Span
 from handler_core.settings import Settings
 from tests.helpers import ROOT, Stepped, reply, run_out
-from tests.models import COMMON, generate, random_ids, save_adapter, save_tiny, tiny_core, tiny_model, tiny_tokenizer
+from tests.models import (
+    COMMON,
+    SMOL,
+    generate,
+    random_ids,
+    reference_model,
+    save_adapter,
+    save_tiny,
+    tiny_core,
+    tiny_model,
+    tiny_tokenizer,
+)
 
 WIDE = {"hidden_size": 72, "intermediate_size": 200}  # several panels, and no whole number of them
 
@@ -133,6 +146,25 @@ def test_16_bit_weights_stay_16_bits_and_give_float32s_answers(tmp_path):
     assert core.info.dtype == "float32" and reply(core, ids, max_new_tokens=20).ids == generate(reference, ids, 20)
 
 
+def test_int8_leaves_out_the_first_block_and_those_that_write_huge_values():
+    model = tiny_model(num_hidden_layers=8)
+    model.model.layers[3].mlp.down_proj.weight.data[5] *= 1e4
+    core = tiny_core(model=model, quantization="int8")
+    weights = [(path, weight) for path, weight in model.model.layers.named_parameters() if weight.ndim == 2]
+    exact = {path.rsplit(".", 2)[0] for path, weight in weights if weight.matrix.panels.dtype != torch.int8}
+    assert exact == {"0.self_attn", "3.mlp"} and core.engine.runner_choice.fast_paths == ["kernels", "lean_layers"]
+
+
+@pytest.mark.slow
+def test_int8_is_near_float32_after_a_first_token():
+    """With every block rounded, the mean is 0.02 nats."""
+    (model, tokenizer), core = reference_model(SMOL), Core(Settings(model=SMOL, quantization="int8"))
+    ids = torch.tensor(tokenizer.encode("<|im_start|>Once upon a time, 12 keepers wrote:\n"))[:, None]
+    with torch.no_grad():
+        exact, rounded = (each(ids).logits.log_softmax(-1) for each in (model, core.engine.model))
+    assert 0 < (exact.exp() * (exact - rounded)).sum(-1).mean() < 0.003
+
+
 @cache
 def cores_of(name, precision):
     options = {"quantization": "int8"} if precision == "int8" else {"dtype": precision}
@@ -201,6 +233,24 @@ def test_logits_are_bit_identical_under_any_batch_chunking_preemption_and_thread
     assert {ids for ids, _ in seen} == expected.keys()
     assert all(torch.equal(row, expected[ids]) for ids, row in seen)
     assert crowded.engine.scheduler.preemptions > 0
+
+
+def test_a_thread_that_runs_out_of_memory_fails_the_call(tmp_path, monkeypatch):
+    @threaded
+    def fill(thread, sizes):
+        sizes[thread] = len(np.empty(sizes[thread], np.float32)) + 1
+
+    @kernel
+    def fill_all(sizes, threads):
+        fill(threads, sizes)
+
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    sizes = np.arange(threads := numba.get_num_threads())
+    fill_all(sizes, threads)
+    assert sizes.tolist() == [*range(1, threads + 1)]
+    sizes[-1] = 2**58
+    with pytest.raises(MemoryError):
+        fill_all(sizes, threads)
 
 
 CHECK = """

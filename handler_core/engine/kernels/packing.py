@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from handler_core import compat
 from handler_core.engine.kernels.integers import GROUP
+from handler_core.engine.kernels.outliers import sensitive_weights
 from handler_core.engine.kernels.tile import HAS_BFLOAT16, PANEL
 from handler_core.engine.kernels.weights import Matrix, PackedWeight, bytes_of, hadamard
 
@@ -37,17 +38,18 @@ def widen(model: Any) -> None:
 
 def pack(model: Any, *, bfloat16_products: bool, int8: bool) -> str:
     """Pack the matrices of a widened model. Returns what is wrong, if the kernel fails its check."""
+    exact = {*map(id, sensitive_weights(model) if int8 else ())}
     weights = [weight for weight in _weights_of(model) if not (weight.matrix or weight.held.is_lent)]
     stored = _narrowest_exact_type([_by_output(weight) for weight in weights])
     if stored is None:
         return ""
-    if fault := _check(torch.int8 if int8 else stored, bfloat16_products):
+    if fault := _check(stored, bfloat16_products) or (_check(torch.int8, bfloat16_products) if int8 else ""):
         return fault
     tables = [
         model.get_output_embeddings(),
         *(module for module in model.modules() if isinstance(module, nn.Embedding)),
     ]
-    exact = {id(weight) for table in tables if table is not None for weight in table.parameters()}
+    exact |= {id(weight) for table in tables if table is not None for weight in table.parameters()}
     dtypes = [torch.int8 if int8 and id(weight) not in exact else stored for weight in weights]
     sizes = [bytes_of(_by_output(weight), dtype) for weight, dtype in zip(weights, dtypes, strict=True)]
     # NumPy asks for huge pages, which makes reading the weights faster.

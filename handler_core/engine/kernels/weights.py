@@ -189,10 +189,12 @@ class PackedWeight(Tensor):
         return source
 
     def _linear(self, inputs: Tensor, bias: Tensor | None = None) -> Tensor:
-        if not self.matrix:
-            return functional.linear(inputs, self.unpacked().T if self.is_transposed else self.unpacked(), bias)
-        width = self.shape[1] if self.is_transposed else self.shape[0]
-        output = self.matrix.times(inputs.reshape(-1, inputs.shape[-1]))[:, :width].contiguous()
+        source, width = self.held.source, self.shape[1] if self.is_transposed else self.shape[0]
+        if isinstance(source, Matrix):
+            output = source.times(inputs.reshape(-1, inputs.shape[-1]))[:, :width].contiguous()
+        else:  # in parts, since fresh memory for a whole matrix takes longer than its product
+            parts = (source.T if self.is_transposed else source).split(_PANELS_PER_COPY * PANEL)
+            output = torch.cat([functional.linear(inputs, part.float()) for part in parts], -1)
         return (output if bias is None else output.add_(bias)).view(*inputs.shape[:-1], width)
 
 
