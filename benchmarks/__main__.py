@@ -25,6 +25,7 @@ def main(
     workload: Annotated[list[str] | None, Option(help=f"{', '.join(WORKLOADS)}. Default: all.")] = None,
     peer: Annotated[list[str] | None, Option(help=f"{', '.join(_TRANSFORMERS)}, or none. Default: all.")] = None,
     server: Annotated[list[str] | None, Option(help="An OpenAI-compatible server, as http://HOST:PORT/v1.")] = None,
+    openvino: Annotated[str | None, Option(help="The model as a GGUF file, or as OpenVINO's export.")] = None,
     variant: Annotated[
         list[str] | None, Option(help="Ours with other settings, as quantization=int8,draft=ID.")
     ] = None,
@@ -42,6 +43,7 @@ def main(
     makers |= {folder: partial(Ours, given, folder) for folder in checkout or []}
     makers |= {name: partial(_TRANSFORMERS[name], settings) for name in peer or _TRANSFORMERS if name != "none"}
     makers |= {url: partial(peers.Server, url) for url in server or []}
+    makers |= {"openvino": partial(peers.OpenVino, openvino)} if openvino else {}
     tokenizer, device = AutoTokenizer.from_pretrained(model), choose_device(settings.device)
     timings = time_in_turns(makers, workload or [*WORKLOADS], tokenizer, rounds=rounds, quick=quick, clients=clients)
     print_table(timings)

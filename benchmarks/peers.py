@@ -2,10 +2,12 @@
 
 import json
 import time
-from itertools import groupby
+from importlib import import_module
+from itertools import count, groupby
 from typing import Any
 
 import httpx
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
@@ -118,6 +120,40 @@ class Continuous:
             if not waiting:
                 break
         return measurements
+
+
+class OpenVino:
+    """OpenVINO GenAI's continuous batching, with its prefix cache. It needs `pip install openvino-genai`."""
+
+    def __init__(self, path: str) -> None:
+        self._genai = import_module("openvino_genai")
+        scheduler = self._genai.SchedulerConfig()
+        scheduler.enable_prefix_caching, scheduler.cache_size = True, 1  # in GB
+        threads = {"INFERENCE_NUM_THREADS": torch.get_num_threads()}
+        self._pipeline = self._genai.ContinuousBatchingPipeline(path, scheduler, "CPU", threads)
+        self._tensor, self._ids = import_module("openvino").Tensor, count()
+
+    def run(self, workload: Workload) -> list[Measurement]:
+        starts = range(0, len(workload.requests), workload.clients)
+        return [each for start in starts for each in self._wave(workload.requests[start : start + workload.clients])]
+
+    def _wave(self, requests: list[BenchmarkRequest]) -> list[Measurement]:
+        started, handles = time.perf_counter(), [*map(self._add, requests)]
+        firsts: dict[int, float] = {}
+        while self._pipeline.has_non_finished_requests():
+            self._pipeline.step()
+            now = time.perf_counter() - started
+            firsts |= {at: now for at, handle in enumerate(handles) if at not in firsts and handle.can_read()}
+        return [
+            Measurement(request, len(handle.read_all()[0].generated_ids), firsts[at])
+            for at, (request, handle) in enumerate(zip(requests, handles, strict=True))
+        ]
+
+    def _add(self, request: BenchmarkRequest) -> Any:
+        sampling = {name: value for name, value in request.parameters.items() if value}
+        options = sampling | {"do_sample": True, "rng_seed": request.seed} if "temperature" in sampling else {}
+        config = self._genai.GenerationConfig(max_new_tokens=request.new_tokens, ignore_eos=True, **options)
+        return self._pipeline.add_request(next(self._ids), self._tensor(np.array([request.ids], np.int64)), config)
 
 
 class Server:

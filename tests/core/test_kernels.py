@@ -60,7 +60,7 @@ def test_a_product_is_torchs(dtype, outputs, inputs):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.int8])
 def test_a_rows_product_has_the_same_bits_whether_or_not_the_panel_is_read_in_blocks(dtype):
     torch.manual_seed(0)
-    matrix, given = Matrix.of(torch.randn(130, 700), dtype), torch.randn(13, 700)
+    matrix, given = Matrix.of(torch.randn(650, 700), dtype), torch.randn(13, 700)
     alone = torch.cat([matrix.times(row[None]) for row in given])
     for rows in range(2, 14):
         assert torch.equal(matrix.times(given[:rows]), alone[:rows])

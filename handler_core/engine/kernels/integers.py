@@ -107,14 +107,14 @@ def _emit_tile(
         return builder.add(start, builder.mul(index, I64(step) if isinstance(step, int) else step))
 
     firsts = row_starts(builder, inputs, input_stride, rows)
-    with tile_loop(builder, rows, vectors, groups, *loop_arguments) as group:
-        block = at(at(weights, group.index, GROUP_BYTES), group.column, 4)
+    with tile_loop(builder, rows, vectors, groups, GROUP_BYTES, *loop_arguments) as group:
+        block = at(at(builder.add(weights, group.panel), group.index, GROUP_BYTES), group.column, 4)
         starts = [at(first, group.index, ROW_GROUP_BYTES) for first in firsts]
         corrections = [emit_splat(builder, emit_load(builder, I32, start, GROUP + 4), LANES) for start in starts]
         dots = [[cgutils.alloca_once_value(builder, value) for _ in range(vectors)] for value in corrections]
         with cgutils.for_range(builder, I64(GROUP // 4)) as four:
             step = at(four.index, group.count, GROUP // 4)
-            prefetch_part(builder, ahead, ahead_step, step, passes * GROUP // 4, fetched)
+            prefetch_part(builder, builder.add(ahead, group.panel), ahead_step, step, passes * GROUP // 4, fetched)
             place = at(block, four.index, 4 * PANEL)
             columns = [emit_load(builder, INTEGERS, place, 4 * LANES * number) for number in range(vectors)]
             for start, totals in zip(starts, dots, strict=True):

@@ -14,12 +14,23 @@ from handler_core.engine.kernels.inner import inner, threaded
 from handler_core.engine.kernels.integers import GROUP_BYTES, ROW_GROUP_BYTES, emit_integer_tiles, round_row
 from handler_core.engine.kernels.runtime import kernel
 from handler_core.engine.kernels.sharing import counters, next_job
-from handler_core.engine.kernels.tile import MAX_ROWS, ONE_PASS_ROWS, PANEL, WEIGHT_BYTES, Storage, emit_tiles
+from handler_core.engine.kernels.tile import (
+    LANES,
+    MAX_PANELS,
+    MAX_ROWS,
+    ONE_PASS_ROWS,
+    PANEL,
+    WEIGHT_BYTES,
+    Storage,
+    emit_tiles,
+)
 
 _WITH_PRODUCTS, _INT8 = int(Storage.BFLOAT16_PRODUCTS), int(Storage.INT8)
 _PREFETCH_BYTES = 4096 if "avx512f" in FEATURES else 1024  # as measured on one CPU of each kind
+_STREAMED_ROWS = 2 if LANES == 8 else 0  # measured only with AVX2
+_TURN_BYTES = 512  # for each row
 _BLOCK_BYTES = 8192  # of a panel, which stay in the first cache through several passes
-_TILE_ARGUMENTS = [types.int64] * 13
+_TILE_ARGUMENTS = [types.int64] * 14
 _tiles: list[Any] = []  # keeps their code alive
 
 
@@ -78,14 +89,15 @@ def _multiply_share(thread: int, matrix: Any, inputs: Any, output: Any, accumula
     weights, storage, panels, steps, scales, biases = matrix[0], matrix[1], matrix[2], matrix[3], matrix[4], matrix[5]
     step_bytes = GROUP_BYTES if storage == _INT8 else 2 * PANEL * WEIGHT_BYTES[storage]
     rows, tiles = len(inputs), (len(inputs) + MAX_ROWS - 1) // MAX_ROWS
-    # A lone tile waits for the memory. So it reads it in order, even in several passes, and fetches ahead of itself.
-    is_blocked = tiles == 1 and rows > ONE_PASS_ROWS
-    block, distance = (_BLOCK_BYTES // step_bytes, _BLOCK_BYTES) if is_blocked else (steps, _PREFETCH_BYTES)
+    together, block, distance = _reading_order(rows, storage, steps, step_bytes)
+    groups = min(panels, ((panels - 1) // (together * len(taken)) + 1) * len(taken))  # equally many for each thread
     while True:
-        job = next_job(thread, taken, panels * tiles)
+        job = next_job(thread, taken, groups * tiles)
         if job < 0:
             break
-        index, tile = divmod(job, tiles)
+        group, tile = divmod(job, tiles)
+        index = group * panels // groups
+        count = (group + 1) * panels // groups - index
         panel, column = weights + index * steps * step_bytes, index * PANEL * 4
         first, end = tile * rows // tiles, (tile + 1) * rows // tiles
         # Several tiles each fetch a share of the next panel while they compute.
@@ -93,8 +105,18 @@ def _multiply_share(thread: int, matrix: Any, inputs: Any, output: Any, accumula
         source = simd.address_of(inputs) + first * inputs.strides[0]
         target = simd.address_of(output) + first * output.strides[0] + column
         sides = (matrix[6], end - first, panel, steps, source, inputs.strides[0], ahead, step_bytes // tiles)
-        rest = (block, target, output.strides[0], scales + column, biases + column, accumulates)
+        rest = (count, block, target, scales + column, biases + column, output.strides[0], accumulates)
         _call_tile(*(sides + rest))
+
+
+@inner
+def _reading_order(rows: int, storage: int, steps: int, step_bytes: int) -> tuple[int, int, int]:
+    """Return how many panels a tile reads in turns, the steps of a turn, and how far a lone tile fetches ahead."""
+    if rows <= _STREAMED_ROWS and storage != _INT8:  # a core reads several places of the memory faster than one
+        return MAX_PANELS, _TURN_BYTES * rows // step_bytes, _TURN_BYTES * rows
+    if ONE_PASS_ROWS < rows <= MAX_ROWS:  # it waits for the memory, so it reads in order, even in several passes
+        return 1, _BLOCK_BYTES // step_bytes, _BLOCK_BYTES
+    return 1, steps, _PREFETCH_BYTES
 
 
 @threaded

@@ -28,6 +28,7 @@ from handler_core.engine.kernels.simd import (
 
 PANEL = 64
 MAX_ROWS = 6
+MAX_PANELS = 4
 HAS_BFLOAT16 = "avx512bf16" in FEATURES
 # Floats in a register, and the registers that may hold sums. The others hold weights and one input.
 LANES, SUMS = (16, 24) if "avx512f" in FEATURES else (8, 12) if "avx2" in FEATURES else (4, 24)
@@ -95,9 +96,10 @@ def _emit_tile(
     pair_bytes = 2 * PANEL * WEIGHT_BYTES[storage]
     has_products = storage == Storage.BFLOAT16_PRODUCTS
     starts = row_starts(builder, inputs, input_stride, rows)
-    with tile_loop(builder, rows, vectors, pairs, *loop_arguments) as step:
-        prefetch_part(builder, ahead, ahead_step, step.count, PANEL // (vectors * LANES), pair_bytes)
-        pair = builder.add(weights, builder.mul(step.index, I64(pair_bytes)))
+    with tile_loop(builder, rows, vectors, pairs, pair_bytes, *loop_arguments) as step:
+        parts = PANEL // (vectors * LANES)
+        prefetch_part(builder, builder.add(ahead, step.panel), ahead_step, step.count, parts, pair_bytes)
+        pair = builder.add(builder.add(weights, step.panel), builder.mul(step.index, I64(pair_bytes)))
         offset = builder.mul(step.index, I64(4 if has_products else 8))
         for half, columns in enumerate(_weights_of_pair(builder, storage, pair, step.column, vectors)):
             for start, totals in zip(starts, step.sums, strict=True):
@@ -112,6 +114,7 @@ def _emit_tile(
 class Step:
     """Some of a panel's inputs, for some of its columns."""
 
+    panel: Any  # in bytes, from the first
     index: Any
     column: Any  # the first
     count: Any  # of the steps so far, in all passes
@@ -119,32 +122,46 @@ class Step:
 
 
 @contextmanager
-def tile_loop(builder: Any, rows: int, vectors: int, steps: Any, block: Any, *result: Any) -> Iterator[Step]:
-    """Runs what the caller emits for each step of each pass, and then writes the sums as `result` says.
+def tile_loop(
+    builder: Any, rows: int, vectors: int, steps: Any, step_bytes: int, panels: Any, block: Any, *result: Any
+) -> Iterator[Step]:
+    """Run what the caller emits for each step of each pass, and then write the sums as `result` says.
 
-    All passes go over one `block` of steps before the next. A sum's order is the same for any size of it.
+    All passes over all `panels` go over one `block` of steps before the next. A sum's order is the same for any size.
     """
     passes, per_row = PANEL // (vectors * LANES), PANEL // LANES
-    kept = cgutils.alloca_once(builder, FLOATS, rows * per_row)
-    for number in range(rows * per_row):
-        builder.store(constant(0.0, FLOATS), builder.gep(kept, [I64(number)]))
-    with cgutils.for_range_slice(builder, I64(0), steps, block) as (first, _):
+    kept = cgutils.alloca_once(builder, FLOATS, MAX_PANELS * rows * per_row)
+
+    def sums_of(panel: Any) -> Any:
+        return builder.gep(kept, [builder.mul(panel, I64(rows * per_row))])
+
+    with cgutils.for_range(builder, panels) as panel:
+        for number in range(rows * per_row):
+            builder.store(constant(0.0, FLOATS), builder.gep(sums_of(panel.index), [I64(number)]))
+    with (
+        cgutils.for_range_slice(builder, I64(0), steps, block) as (first, _),
+        cgutils.for_range(builder, panels) as panel,
+        cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(vectors * LANES)) as (column, passed),
+    ):
         left = builder.sub(steps, first)
         size = builder.select(builder.icmp_signed("<", left, block), left, block)
-        with cgutils.for_range_slice(builder, I64(0), I64(PANEL), I64(vectors * LANES)) as (column, passed):
-            start = builder.gep(kept, [builder.mul(passed, I64(vectors))])
-            places = [[builder.gep(start, [I64(row * per_row + at)]) for at in range(vectors)] for row in range(rows)]
-            sums = [[cgutils.alloca_once_value(builder, builder.load(place)) for place in row] for row in places]
-            before = builder.add(builder.mul(first, I64(passes)), builder.mul(passed, size))
-            with cgutils.for_range(builder, size) as loop:
-                yield Step(builder.add(first, loop.index), column, builder.add(before, loop.index), sums)
-            for total, place in zip(chain(*sums), chain(*places), strict=True):
-                builder.store(builder.load(total), place)
-    _emit_result(builder, kept, rows, *result)
+        start = builder.gep(sums_of(panel.index), [builder.mul(passed, I64(vectors))])
+        places = [[builder.gep(start, [I64(row * per_row + at)]) for at in range(vectors)] for row in range(rows)]
+        sums = [[cgutils.alloca_once_value(builder, builder.load(place)) for place in row] for row in places]
+        before = builder.add(builder.mul(first, I64(passes)), builder.mul(passed, size))
+        offset = builder.mul(panel.index, builder.mul(steps, I64(step_bytes)))
+        with cgutils.for_range(builder, size) as loop:
+            yield Step(offset, builder.add(first, loop.index), column, builder.add(before, loop.index), sums)
+        for total, place in zip(chain(*sums), chain(*places), strict=True):
+            builder.store(builder.load(total), place)
+    *by_column, stride, accumulates = result
+    with cgutils.for_range(builder, panels) as panel:
+        starts = [builder.add(start, builder.mul(panel.index, I64(4 * PANEL))) for start in by_column]
+        _emit_result(builder, sums_of(panel.index), rows, stride, accumulates, *starts)
 
 
 def _emit_result(
-    builder: Any, sums: Any, rows: int, output: Any, stride: Any, scales: Any, biases: Any, accumulates: Any
+    builder: Any, sums: Any, rows: int, stride: Any, accumulates: Any, output: Any, scales: Any, biases: Any
 ) -> None:
     """output = sums * scales + biases, added to what is there if it `accumulates`."""
     with cgutils.for_range_slice(builder, I64(0), I64(4 * PANEL), I64(4 * LANES)) as (at, number):
