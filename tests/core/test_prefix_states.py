@@ -73,7 +73,7 @@ def test_a_scored_text_starts_from_a_state_before_its_first_scored_token(pair):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["lfm2", "qwen3_5", "granite4_h", "mamba"])
+@pytest.mark.parametrize("name", ["lfm2", "qwen3_5", "granite4_h", "mamba", "gpt_oss"])
 def test_random_arrivals_with_room_for_few_states(name):
     rng, model, core, started = random.Random(name), tiny_model(name), tiny_core(name, kv_cache_mb=0.03), []
     for _ in range(12):
