@@ -151,7 +151,7 @@ class Settings(Limits):
     )
     batch_size: int = _setting(64, "Sequences that run at one time.", ge=1)
     step_tokens: int | None = _setting(None, "Prompt tokens in one step; 256, or 2048 on a GPU.", ge=1)
-    prefix_cache: bool = _setting(True, "Share the KV of equal prefixes, and the rows of equal sequences.")
+    prefix_cache: bool = _setting(True, "Share the KV or state of equal prefixes, and the rows of equal sequences.")
     kernels: bool = _setting(True, "On a CPU, run on our compiled kernels, and not on torch's.")
     lean_layers: bool = _setting(True, "Run the common families of models in one fused pass.")
     speculation: bool = _setting(True, "Draft tokens from earlier text, and verify them in the same pass.")

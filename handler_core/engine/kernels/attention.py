@@ -171,7 +171,10 @@ def _attend_block(
             queries[at, place] = rows[row, column + place] * np.float32(heads.scale)
     # One vector longer, so that the rows do not all fall into one set of the CPU's cache.
     scores = np.empty((count, math.ceil(longest / PANEL) * PANEL + simd.WIDTH), np.float32)
-    panel, in_order, runs = np.zeros((width, PANEL), np.float32), np.arange(width), _runs(slots, seen, longest)
+    panel, runs = np.zeros((width, PANEL), np.float32), _runs(slots, seen, longest)
+    in_order = np.empty((1, width), np.int64)[0]  # `arange`, or one more kind of array, would slow the first start
+    for at in range(width):
+        in_order[at] = at
     for begin, end, position, slot, length in runs:
         transpose_rows(
             simd.address_of(pool[0, kv_head]), row_bytes, simd.address_of(slots[slot:]), length, simd.address_of(panel)
