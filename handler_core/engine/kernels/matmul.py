@@ -64,9 +64,8 @@ def multiply(matrix: Any, inputs: Any, output: Any, accumulates: int, threads: i
     """`matrix` is a `Matrix.fields`. The rows of both arrays are padded to whole panels, the inputs with zeros."""
     storage, steps, rows, source = matrix[1], matrix[3], len(inputs), inputs
     if storage >= _WITH_PRODUCTS:
-        source = np.empty(
-            (rows, steps * ROW_GROUP_BYTES // 4 if storage == _INT8 else inputs.shape[1] // 2), np.float32
-        )
+        words = steps * ROW_GROUP_BYTES // 4 if storage == _INT8 else inputs.shape[1] // 2
+        source = np.empty((rows, words), np.float32)  # of the inputs' type, so that one kernel takes both
         sharing = threads_for(rows, threads)
         _narrow_share(sharing, sharing, storage, inputs, source)
     _multiply_share(threads, matrix, source, output, accumulates, counters(threads))
