@@ -14,7 +14,7 @@ from handler_core.engine.drivers import run_on_temporary_thread
 from handler_core.engine.engine import Engine
 from handler_core.engine.types import Request
 from handler_core.errors import LoadError
-from handler_core.models.devices import bytes_held
+from handler_core.models.devices import bytes_held, offload_warnings
 from handler_core.models.generation_config import model_defaults
 from handler_core.models.info import ModelInfo
 from handler_core.models.loading import Loaded, load, quantization_of
@@ -77,7 +77,7 @@ class ServedModel:
             self.vocabulary.add_ends([*encoder.vocabulary.eos_ids, turn_format.end_of_turn, turn_format.end_of_call])
             self.vocabulary.mark_ids |= turn_format.mark_ids
         self._model_defaults, warnings = model_defaults(loaded.model, settings)
-        warnings += self.encoder().turn_format.warnings.values()
+        warnings += [*self.encoder().turn_format.warnings.values(), *offload_warnings(loaded.model)]
         for warning in warnings:
             logger.warning(warning)
         self.engine: Engine = _start_up(
@@ -141,13 +141,15 @@ class ServedModel:
         settings = self.settings
         template = json.dumps(self.vocabulary.tokenizer.chat_template).encode()
         quantization = settings.quantization or quantization_of(loaded.model.config)
+        has_integer_products = quantization == "int8" and "kernels" in self.engine.runner_choice.fast_paths
         return ModelInfo(
             model=settings.model,
             revision=loaded.revision,
             base=loaded.base,
             dtype=str(self.engine.runner_choice.dtype).removeprefix("torch."),
             quantization=quantization,
-            integer_products=quantization == "int8" and "kernels" in self.engine.runner_choice.fast_paths,
+            integer_products=has_integer_products,
+            exact_outliers=has_integer_products,
             template=hashlib.sha256(template).hexdigest()[:16] if self.encoder().has_template else "",
             context=self.engine.context,
             weight_bytes=sum(map(bytes_held, loaded.model.parameters())),

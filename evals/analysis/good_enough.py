@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from evals.analysis.costs import cheaper_set
 from evals.analysis.evidence import doubts_about
 from evals.analysis.recommendation import DOUBTS, Outcome, Recommendation
 from evals.analysis.regressions import shortfalls
@@ -40,6 +41,7 @@ def against_baseline(run: StoredRun, decided: Recommendation, baseline: str, mar
         limits=[limit] if limit else [],
         baseline=(baseline, sign * means[baseline]),
         margin=margin,
+        saving=cheaper_set(run, score, standings.sides, baseline, [name], margin) if outcome == "good_enough" else None,
         exceptions=[] if outcome == "worse" else shortfalls(run, score, name, baseline, margin),
         more_prompts=prompts_needed_within(difference, sign, margin, alpha) if outcome == "open" else None,
     )

@@ -154,7 +154,7 @@ def _by_score(run: StoredRun, score: str, findings: list[Note]) -> Recommendatio
         close=[name for name in others if name not in (*beaten, *standings.dropped, *collapsed, *overfitted, *gone)],
         sample=standings.sides[leader].against(standings.sides[beaten[0]]) if beaten else None,
         limits=[*filter(None, (standings.caveat(leader, name) for name in beaten))],
-        saving=cheaper_set(run, score, standings.sides, leader, rivals) if may_save else None,
+        saving=cheaper_set(run, score, standings.sides, leader, rivals, run.spec.equal_within) if may_save else None,
         shared_prompts=len(shared),
         passed_over=None
         if leader == best

@@ -108,7 +108,8 @@ def _qualifications(decided: Recommendation) -> Iterator[str]:
     if saving := decided.saving:
         shares = " and ".join(f"{share:.0%} of its {kind}" for kind, share in saving.shares.items())
         within = f"within {saving.margin:g} of {decided.leader}"
-        yield f"{saving.set} is good enough: it is shown to be {within}, at {shares}."
+        claim = f"{saving.set} is good enough: it is shown to be {within}, at {shares}."
+        yield f"Against {decided.baseline[0]}, it takes {shares}." if saving.set == decided.leader else claim
     if decided.shared_prompts and any(note.kind == "failures" for note in decided.findings):
         yield f"The sets are ranked on the {counted(decided.shared_prompts, 'prompt')} on which none failed."
     if decided.passed_over:

@@ -136,4 +136,4 @@ def test_sets_differ_in_precision_and_show_their_cost(tmp_path):
     )
     whole, small = found.to_dict()["summary"].values()
     assert small["weights_mb"] < 0.8 * whole["weights_mb"] and 0 < small["median_seconds"] <= small["p95_seconds"]
-    assert "small is good enough: it is shown to be within 0.1 of whole" in found.to_dict()["recommendation"]
+    assert all(part in found.to_dict()["recommendation"] for part in ("small is good enough", "% of its memory"))

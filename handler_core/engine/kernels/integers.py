@@ -17,7 +17,7 @@ from numba.core import cgutils
 
 from handler_core.cpu import FEATURES
 from handler_core.engine.kernels import simd
-from handler_core.engine.kernels.runtime import kernel
+from handler_core.engine.kernels.inner import inner
 from handler_core.engine.kernels.simd import F32, I32, I64, constant, emit_fma, emit_load, emit_splat, emit_store
 from handler_core.engine.kernels.tile import (
     CACHE_LINE,
@@ -41,7 +41,7 @@ WEIGHT_OFFSET = 128 if _HAS_VNNI else 0  # its instruction takes one side unsign
 _BYTES = ir.VectorType(ir.IntType(8), 4 * LANES)
 
 
-@kernel(is_inner=True)
+@inner
 def round_row(source: int, groups: int, target: int) -> None:
     for group in range(groups):
         start, place = source + 4 * GROUP * group, target + ROW_GROUP_BYTES * group
@@ -57,7 +57,7 @@ def round_row(source: int, groups: int, target: int) -> None:
         _store_scale(scale, -WEIGHT_OFFSET * simd.sum_of(total), place + GROUP)
 
 
-@kernel(is_inner=True)
+@inner
 def _butterfly(one: Any, other: Any) -> Any:
     return simd.add(one, other), simd.subtract(one, other)
 
@@ -87,9 +87,8 @@ def _store_scale(builder: Any, scale: Any, correction: Any, address: Any) -> Non
     emit_store(builder, correction, address, 4)
 
 
-@simd.instruction(types.void, *[types.int64] * 13)
-def multiply_integer_tile(builder: Any, rows: Any, *arguments: Any) -> None:
-    """As `multiply_tile`, by groups instead of pairs."""
+def emit_integer_tiles(builder: Any, rows: Any, *arguments: Any) -> None:
+    """Emit what `emit_tiles` does, by groups instead of pairs."""
     for count in each_row_count(builder, rows):
         _emit_tile(builder, count, *arguments)
 
@@ -108,14 +107,14 @@ def _emit_tile(
         return builder.add(start, builder.mul(index, I64(step) if isinstance(step, int) else step))
 
     firsts = row_starts(builder, inputs, input_stride, rows)
-    with tile_loop(builder, rows, vectors, groups, *loop_arguments) as group:
-        block = at(at(weights, group.index, GROUP_BYTES), group.column, 4)
+    with tile_loop(builder, rows, vectors, groups, GROUP_BYTES, *loop_arguments) as group:
+        block = at(at(builder.add(weights, group.panel), group.index, GROUP_BYTES), group.column, 4)
         starts = [at(first, group.index, ROW_GROUP_BYTES) for first in firsts]
         corrections = [emit_splat(builder, emit_load(builder, I32, start, GROUP + 4), LANES) for start in starts]
         dots = [[cgutils.alloca_once_value(builder, value) for _ in range(vectors)] for value in corrections]
         with cgutils.for_range(builder, I64(GROUP // 4)) as four:
             step = at(four.index, group.count, GROUP // 4)
-            prefetch_part(builder, ahead, ahead_step, step, passes * GROUP // 4, fetched)
+            prefetch_part(builder, builder.add(ahead, group.panel), ahead_step, step, passes * GROUP // 4, fetched)
             place = at(block, four.index, 4 * PANEL)
             columns = [emit_load(builder, INTEGERS, place, 4 * LANES * number) for number in range(vectors)]
             for start, totals in zip(starts, dots, strict=True):
