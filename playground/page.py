@@ -26,6 +26,7 @@ def build_page(core: Core, jobs: EvalJobs) -> gr.Blocks:
     with gr.Blocks(title="Handler Lab", analytics_enabled=False, fill_width=True, delete_cache=expiry) as page:
         gr.HTML(render("header.html", core=core), apply_default_css=False)
         visitor, presets = Visitor(core.settings), Presets(core)  # inside a tab, they would be read too late
+        timer = gr.Timer(1, active=False)  # inside a tab it would tick too late, and among the tabs it counts as one
         with gr.Row(elem_id="layout"):
             main = gr.Column(scale=4, min_width=320)
             with gr.Column(scale=1, min_width=340, elem_id="panel"):
@@ -33,7 +34,7 @@ def build_page(core: Core, jobs: EvalJobs) -> gr.Blocks:
         with main, gr.Tabs() as tabs:
             demo = TaskTab(core, visitor) if core.profile.demo else None  # the page opens on its first tab
             playground = ChatTab(core, panel), CompletionTab(core, panel), ContinuationTab(core, panel)
-            evaluation = EvalTab(core, panel, jobs, visitor)
+            evaluation = EvalTab(core, panel, jobs, visitor, timer)
             task = demo or TaskTab(core, visitor)
         Links(core, evaluation, panel, tabs, task, *playground)
 

@@ -68,7 +68,7 @@ def _of_run(run: StoredRun, score: str) -> Iterator[Note]:
         cause = {0: "The scorer may not fit the replies", 1: "The prompts may be too easy"}.get(
             means.max(), "The sets may differ in nothing that matters here"
         )
-        yield finding("same_score", None, f"Every set has the same {score}, {means.max():.3f}. {cause}.")
+        yield finding("same_score", None, f"Every set has the same score ({score} {means.max():.3f}). {cause}.")
     yield from (finding("server", name, message) for name, message in between_servers(run))
     if run.spec.judge and not any(tally.checks_judge for tally in tallies(run)):
         advice = "Thirty blind votes against the first set, in the Eval tab, would show how far it can be trusted."

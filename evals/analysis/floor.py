@@ -1,6 +1,7 @@
 """Whether the best language model earns its place against the floor, and the labels that the floor doubts."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from evals.analysis.evidence import doubts_about
 from evals.analysis.findings import findings_of
@@ -60,7 +61,10 @@ def doubted_references(run: StoredRun, floor: RunSet, score: str) -> tuple[list[
 
     open_labels = (label for label in floor.doubted if label.is_training_row or label.case_id not in run.reviewed)
     listed, notes = [*filter(None, map(suspect, open_labels))], []
-    for source, is_training in ((run.manifest.source, False), ("the training data", True)):
+    for source, is_training in (
+        (run.manifest.source, False),
+        (Path(run.spec.train or "").name or "the training data", True),
+    ):
         if rows := [found for found in listed if found.is_training_row == is_training]:
             notes.append(
                 f"{counted(len(rows), 'label')} in {source} may be wrong, since similar rows have another class. "

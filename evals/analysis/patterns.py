@@ -7,6 +7,7 @@ import scipy  # which imports its statistics only once they are used
 
 from evals.analysis.regressions import slices_of
 from evals.runs.stored import StoredRun
+from evals.scorers.types import quoted
 from evals.statistics.intervals import ALPHA
 from evals.types.notes import Note
 
@@ -24,7 +25,8 @@ def _shared_answers(run: StoredRun, name: str) -> Iterator[str]:
         given = Counter(output.details[score][1] for output in run.by_set[name] if output.scores.get(score) == 0)
         for answer, count in given.most_common(1):
             if count >= max(_LEAST, _NEARLY_ALL * given.total()) and not answer.startswith("("):
-                yield f"{_share(count, given.total())} errors of `{field}` answered {answer[:60]}"
+                shown = answer[:60] if answer == answer.strip() else quoted(answer)  # white space may be the error
+                yield f"{_share(count, given.total())} errors of `{field}` answered {shown}"
 
 
 def _shared_slice(run: StoredRun, score: str, name: str) -> Iterator[str]:

@@ -20,6 +20,7 @@ from handler_core.params import BASE
 SHIP_NONE = ("unfinished", "unscored", "unasked", "unlearned", "all_wrong", "worse", "few_votes")
 _VOTES_TO_LEAD = 10  # on a pair of sets, unless fewer show a winner already
 DOUBTS = ("weak_scorer", "regression", "failures", "unreadable")
+_SYMPTOMS = ("weak_scorer", "same_score", "cut_off")  # of a prompt that asks for nothing
 Outcome = Literal[
     "unfinished", "unscored", "unasked", "unlearned", "all_wrong",
     "only_set", "better", "same", "level", "cut_off", "no_best", "none_better",
@@ -113,7 +114,9 @@ def _by_score(run: StoredRun, score: str, findings: list[Note]) -> Recommendatio
         {note.set for note in findings if note.kind == kind} for kind in ("collapse", "overfit", "no_instruction")
     )
     if best in unasked:
-        return none("unasked", best)
+        found = none("unasked", best)
+        causes = sorted(found.findings, key=lambda note: note.kind != "no_instruction")
+        return replace(found, findings=[note for note in causes if note.kind not in _SYMPTOMS])
     sound = [name for name in ranked if name not in collapsed and not beats(best, name)]
     saved = [name for name in ranked if name not in (*collapsed, *gone)]
     if sound and gone and {*saved} - {BASE}:

@@ -14,7 +14,8 @@ _CLAIMS = {
     "unfinished": "Nothing to recommend yet: the run is not finished, and the order of the sets may still change.",
     "unscored": "Nothing to recommend: no prompt is scored in every set.",
     "unasked": "Nothing to recommend yet: the prompt never asks for a class.",
-    "unlearned": "Ship none of these yet: {leader} scores best by {score}, but it has not learned the task.",
+    "unlearned": "Ship none of these yet: {leader} scores best by {score}, but it has not learned the task. "
+    "Give it examples, search for a better prompt, or train it.",
     "all_wrong": "Ship none of these yet: all sets are the same, and wrote the very same outputs ({figure}).",
     "only_set": "{leader} is the only set{with_a_score}: {figure}.",
     "same": "Ship any: all sets are the same, and wrote the very same outputs ({figure}).",

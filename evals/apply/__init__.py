@@ -49,6 +49,7 @@ def apply_to_file(
         lambda: (own | added for own, added in zip(application.values, application.results(), strict=True)),
         frozenset(table.columns if table.is_csv else ()),
         table.schema,
+        table.separator,
     )
     with draft_of(out.resolve().with_suffix(out.suffix)) as draft:
         notes = write_table(draft, contents)

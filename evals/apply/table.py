@@ -43,6 +43,7 @@ class Table:
     rows: Iterator[Row] = field(default_factory=lambda: iter(()))
     columns: dict[str, str] = field(default_factory=dict)  # a key that no other column has, to the name as written
     notes: list[Note] = field(default_factory=list)
+    separator: str = ","
     is_csv: bool = False
     schema: Any = None  # of a Parquet file
 
@@ -83,6 +84,7 @@ def _csv_rows(table: Table, path: Path, options: ReadOptions, limits: Limits) ->
     if not (found := tables.find_header(text, options.header_names, "\t" if path.suffix.lower() == ".tsv" else ",")):
         raise tables.no_header(table.name, tables.top_rows(text).values(), options.header_names)
     separator, above = found
+    table.separator = "," if separator == "\t" else separator
     records = tables.records_in(chain(head, lines), separator, f"{separator} " in head[above])
     filled = (record for at, record in enumerate(records) if at < above or not _is_blank_line(record[1]))
     yield from _under_header(table, filled, above, f"; quote text that holds {separator!r}")

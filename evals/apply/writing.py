@@ -33,6 +33,7 @@ class Contents:
     rows: Callable[[], Iterable[dict[str, Any]]]
     from_csv: frozenset[str] = frozenset()  # the columns whose cells stood in a CSV file as they are
     schema: Any = None  # of the columns that came from a Parquet file
+    separator: str = ","  # of a CSV file: the user's own, which their spreadsheet expects
 
 
 def check_format(path: Path) -> None:
@@ -82,7 +83,7 @@ def _write_csv(path: Path, contents: Contents) -> list[Note]:
 
     # Without the mark of utf-8-sig, Excel guesses the encoding.
     with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
-        writer = csv.writer(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
+        writer = csv.writer(file, delimiter="\t" if path.suffix.lower() == ".tsv" else contents.separator)
         writer.writerow([cell(key, name) for key, name in contents.columns.items()])
         writer.writerows([cell(key, row.get(key)) for key in contents.columns] for row in contents.rows())
     text = f"An apostrophe now starts {counted(escaped, 'cell')} that a spreadsheet would run as a formula."

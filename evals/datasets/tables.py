@@ -68,7 +68,8 @@ def no_header(name: str, tables: Iterable[list[list[str]]], names: Collection[st
     cells = [cell.strip() for cell in _likely_header(tables) if cell.strip()]
     could_be_names = 1 < len(cells) <= _NAMES_OFFERED and all(len(cell) < 30 for cell in cells)
     error = UnknownHeaderError(
-        f"{name} has no header with a column such as {', '.join([*dict.fromkeys(names)][:3])}. "
+        f"Which column of {name} is the prompt? "
+        f"It has no header with a name such as {', '.join([*dict.fromkeys(names)][:3])}. "
         f"Its table starts with {' | '.join(cells)[:100]!r}.",
         hint=Hint(
             "If that is its header, name the prompt's column",

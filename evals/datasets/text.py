@@ -33,7 +33,11 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 
 def decoded(data: bytes, name: str, encoding: str | None) -> str:
-    hint = Hint("Save it as UTF-8, or name its encoding", "encoding", ("cp1252", "utf-16"))
+    hint = Hint(
+        "Save it as UTF-8, or name its encoding, which for Excel's CSV is mostly the first,",
+        "encoding",
+        ("cp1252", "utf-16"),
+    )
     try:
         text = data.decode(encoding or "utf-8").removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:

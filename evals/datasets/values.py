@@ -49,7 +49,11 @@ class Column:
     @cached_property
     def words(self) -> set[str]:
         """Return the words of the field's own name, also where capitals divide them."""
-        return {*field_name(re.sub("(?<=[a-z])(?=[A-Z])", "_", self.path.rpartition(".")[2])).strip("[]").split("_")}
+        return {
+            *field_name(re.sub("(?<=[a-z])(?=[A-Z])", "_", self.path.rstrip(".").rpartition(".")[2]))
+            .strip("[]_")
+            .split("_")
+        }
 
     @cached_property
     def kind(self) -> Kind:

@@ -44,7 +44,7 @@ def _on_score(spec: ExportSpec) -> Iterator[str]:
     if not run.is_finished:
         yield "That test was not finished, so the score may be biased."
     if corrected := sum(case.file_references is not None for case in spec.cases):
-        yield f"A review of its failures corrected {counted(corrected, 'right answer')}, which can only raise a score."
+        yield f"A review of its failures corrected {counted(corrected, 'reference')}, which can only raise a score."
     if trained := len(run.cases.keys() & run.manifest.train_overlap.keys() - run.searched):
         yield f"The model was trained on {trained:,} of the test's rows, so new inputs may score lower."
 

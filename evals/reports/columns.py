@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from evals.scorers.json_records import FIELDS
 from evals.types.records import Manifest
 
 
@@ -99,7 +100,7 @@ def _column(name: str) -> Column:
     score, _, measure = name.rpartition(".")
     if measure in _OF_FIELDS and score:
         return _COLUMNS[measure]._replace(title=f"{score.partition('.')[2]}: {_COLUMNS[measure].title}", is_detail=True)
-    return _COLUMNS.get(name, Column(name, ""))
+    return _COLUMNS.get(name, Column(name, "", is_detail=name.startswith(f"{FIELDS}.")))
 
 
 def readable(summary: pd.DataFrame, score: str, *, is_short: bool = False) -> pd.DataFrame:

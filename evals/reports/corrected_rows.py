@@ -64,7 +64,8 @@ def _rows_of_file(run: StoredRun, cases: list[Case]) -> tuple[list[Row], list[st
     if all(case.id.isdecimal() for case in kept) and not run.manifest.mapping.id:  # then an id is the row's place
         kept.sort(key=lambda case: int(case.id))
     note = (
-        f"These are the rows that the run has kept of {run.manifest.source}, which could not be read again as it was."
+        f"These are the rows of {run.manifest.source} that the run has kept. The file itself could not be read again, "
+        "because it has changed or gone, or because this run was made from another run."
     )
     return [case.columns for case in kept], [note]
 

@@ -42,7 +42,7 @@ class ApplyView:
     def __init__(self, settings: Settings, jobs: EvalJobs, visitor: Visitor, selection: gr.HTML, shown: Shown) -> None:
         self._settings, self._jobs, self._visitor, self._shown = settings, jobs, visitor, shown
         with gr.Column(visible=False, elem_id="apply") as self.box:
-            self._file = gr.File(label="The new rows: CSV, xlsx, JSONL or Parquet", height=96, elem_id="new-rows")
+            self._file = gr.File(label="The new rows: CSV, xlsx, JSONL or Parquet", height=130, elem_id="new-rows")
             with gr.Accordion("More about reading the new rows", open=False), gr.Row(variant="compact"):
                 self._reading = {name: gr.Textbox(label=LABELS[name], min_width=160) for name in _READING}
             with gr.Row(equal_height=True):

@@ -1,5 +1,6 @@
 """The New run view: the data, one question, what that question needs, and one button."""
 
+from contextlib import suppress
 from typing import Any
 
 import gradio as gr
@@ -101,6 +102,9 @@ class Form:
         model = self._core.info.model
         sets = (options := options_of(run, model))["sets"]
         notes = [f"Run makes a new run. {name} stays as it is, and lends its outputs, reviews and votes."]
+        if remedy and unpacked(values[self.data.source], {}) == {"run": name} and values[self._question] == COMPARE:
+            with suppress(HandlerError):  # so that a second remedy adds to the first
+                sets = {key: self._sets.common(values) | own for key, own in self._sets.sets(values).items()} or sets
         before = dict(sets)
         notes += _apply_remedy(sets, remedy, faulty_sets)
         changed = next((name for name in sets if sets[name] != before.get(name)), "")

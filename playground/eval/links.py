@@ -6,6 +6,7 @@ from typing import Any
 
 import gradio as gr
 
+from evals.analysis import decide, headline
 from evals.export import ExportSpec, demo_profile
 from evals.runs.stored import StoredRun
 from evals.runs.tasks import parameters_of
@@ -84,6 +85,7 @@ class Links:
         """Open the Task tab as a Space that is exported from this set would."""
         spec, _ = self._results.to_export(values, "space")
         notes = [f"This is the set {chosen.name} of the run {run.name}.", *self._on_other_weights(chosen)]
+        notes += [] if decide(run).may_ship else [headline(run)]
         index = [self._results.shown(values)[1].run, chosen.index_digest] if chosen.index_digest else []
         return self._task.loaded(demo_profile(spec, notes), values, index) | {
             self._tabs: gr.Tabs(selected=TaskTab.title)

@@ -64,4 +64,6 @@ def _ended(version: RunVersion) -> RunLine:
     if reason := run.state.reason:
         budget = reason.hint.values[0] if reason.hint and reason.hint.option == "budget" else None
         return replace(line, state="Failed", result=reason.text if budget else reason.worded(as_control), budget=budget)
-    return replace(line, state="Stopped", result=run.what_is_left)
+    if run.state.ending == "stopped":
+        return replace(line, state="Stopped", result=run.what_is_left)
+    return replace(line, state="Unfinished", result=f"It is running elsewhere, or was killed. {run.what_is_left}")

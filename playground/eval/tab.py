@@ -32,8 +32,8 @@ Step = Callable[[Values], tuple[Values, EvalJob | None]]
 
 
 class EvalTab:
-    def __init__(self, core: Core, panel: Panel, jobs: EvalJobs, visitor: Visitor) -> None:
-        self._core, self._jobs, self._visitor = core, jobs, visitor
+    def __init__(self, core: Core, panel: Panel, jobs: EvalJobs, visitor: Visitor, timer: gr.Timer) -> None:
+        self._core, self._jobs, self._visitor, self._timer = core, jobs, visitor, timer
         with gr.Tab("Eval", id="Eval", elem_id="eval", render_children=True) as tab, gr.Tabs() as self._views:
             with gr.Tab("New run", id="new", elem_id="new-run", render_children=True):
                 self.form = form = Form(core, panel, visitor)
@@ -42,7 +42,6 @@ class EvalTab:
                 self._runs = view(elem_id="runs")
             with gr.Tab("Results", id="results", render_children=True):
                 self.results = run = ResultsView(core.settings, jobs, visitor)
-        self._timer = gr.Timer(1, active=False)  # inside a tab, it would not tick until that is first opened
         self._opening = [tab.select, runs_tab.select]
 
         inputs = [*form.inputs, *run.inputs]

@@ -224,3 +224,8 @@ def test_an_unseen_shape_is_read_rightly_or_asked_about(shape):
         assert error.hint, error
     else:
         assert outcome == READ
+
+
+def test_a_counter_is_not_offered_as_the_reference():
+    rows = [{"Nr.": str(n), "prompt": asked, "Ort": right} for n, (asked, right) in enumerate(PAIRS, 7)]
+    assert offered(question_of(rows)) == ["Ort", "none"]
