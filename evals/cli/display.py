@@ -114,10 +114,11 @@ def _say_all(notes: Iterable[Note], style: str = "") -> None:
 
 
 def _show_table(cells: pd.DataFrame) -> None:
+    names = shortened([*map(str, cells.columns)], _NAME_WIDTH)
     for start in range(0, len(cells.columns), _COLUMNS_PER_TABLE):
         part = cells.iloc[:, start : start + _COLUMNS_PER_TABLE]
         table = Table("")
-        for name in shortened([*map(str, cells.columns)], _NAME_WIDTH)[start : start + _COLUMNS_PER_TABLE]:
+        for name in names[start : start + _COLUMNS_PER_TABLE]:
             table.add_column(_plain(name), justify="right", overflow="fold")
         for name, row in part.iterrows():
             table.add_row(_plain(name), *row)

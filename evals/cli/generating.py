@@ -17,7 +17,7 @@ from evals.cli.overview import show_overview
 from evals.cli.reviewing import write_files
 from evals.context import EvalContext
 from evals.execution import execute
-from evals.runs.plan import make_plan
+from evals.runs.plan import Plan, make_plan
 from evals.runs.rerun import plan_in_folder
 from evals.runs.stored import StoredRun
 from evals.store.folder import RunFolder
@@ -27,7 +27,9 @@ from evals.types.options import COMPARING, MODEL, READING, RECIPE, RUN, SCORING,
 from evals.types.sets import by_name, parse_set
 from evals.types.spec import Spec
 from handler_core.errors import RequestError
-from handler_core.wording import list_names
+from handler_core.wording import list_names, shortened
+
+_NAMED_SETS = 4
 
 
 @with_flags(READING, RECIPE, "profile")
@@ -118,12 +120,20 @@ def _evaluate(spec: Spec, notes: Sequence[Note] = ()) -> StoredRun:
     folder = RunFolder(Path(spec.out))
     plan = plan_in_folder(spec, folder)
     plan = replace(plan, notes=[*notes, *plan.notes])
-    for line in plan.notes:
+    said = [*plan.notes, *_on_sets(plan)]
+    for line in said:
         note(line)
     with BackendLoader(plan.spec, note) as backends, progress_line() as show:
         progress = execute(plan, EvalContext(backends, folder, on_progress=show), keep_other_sets=True)
     if not spec.tune:
         note(str(progress))
     (stored := StoredRun(folder)).raise_if_all_failed()
-    show_overview(analyze(stored), spec.out, plan.notes)
+    show_overview(analyze(stored), spec.out, said)
     return stored
+
+
+def _on_sets(plan: Plan) -> list[Note]:
+    """Name the sets before the work starts, so that a grid that was split otherwise than meant can be stopped."""
+    names = shortened([eval_set.name for eval_set in plan.sets[:_NAMED_SETS]], 44)
+    more = f"; and {len(plan.sets) - len(names):,} more" if len(plan.sets) > len(names) else ""
+    return [Note(f"Sets: {'; '.join(names)}{more}")] if len(names) > 1 and not plan.spec.checkpoints else []

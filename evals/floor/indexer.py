@@ -1,6 +1,5 @@
 """Builds the indexes of a run from its training rows. No test row is among them, nor a near copy of one."""
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -136,9 +135,10 @@ def _frame_of(inputs: list[str]) -> tuple[str, str]:
     """Find the whole words that all inputs start with, and those that they end with."""
     if len({*inputs}) < _MIN_FRAMED:
         return "", ""
-    start, end = _common_start(inputs), _common_start([text[::-1] for text in inputs])[::-1]
-    return re.sub(r"\S*\Z", "", start, count=1), re.sub(r"\A\S*", "", end)
+    return _common_start(inputs), _common_start([text[::-1] for text in inputs])[::-1]
 
 
 def _common_start(texts: list[str]) -> str:
-    return min(texts)[: Prefix.similarity(min(texts), max(texts))]
+    """Return what all texts start with, up to its last white space."""
+    shared = min(texts)[: Prefix.similarity(min(texts), max(texts))]
+    return shared[: max(map(shared.rfind, " \n\t")) + 1]

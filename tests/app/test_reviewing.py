@@ -75,6 +75,22 @@ def test_a_finding_of_several_sets_is_shown_once_and_its_remedy_goes_with_its_fi
     assert "1 prompt from other.jsonl" in me.text and "Classify" not in json.dumps(me.sets)
 
 
+def test_a_second_remedy_adds_to_the_first(me, tmp_path):
+    rows = [{"text": row["text"], "label": row["label"]} for row in LOG]
+    answers = Scripted(
+        lambda task: (
+            rows[int(task.case_id) - 1]["label"]
+            if task.parameters["top_k"] == 2 and int(task.case_id) % 3 == 0
+            else "Hm"
+        )
+    )
+    run_on(tmp_path / "run", rows, answers, ["a:top_k=2", "b:top_k=3"])
+    me.show(run="run")
+    me.click("Ask for one", at=0)
+    me.click("Prevent unclear replies")
+    assert "Classify" in json.dumps(me.sets) and "constrain" in json.dumps(me.sets)
+
+
 def test_logged_replies_are_offered_before_a_run_and_after_it(me, tmp_path):
     me.upload(write_rows(tmp_path / "log.jsonl", LOG))
     me.click("Reference column: label")

@@ -31,6 +31,7 @@ def test_a_run_of_many_sets_fits_the_screen_and_ends_with_what_to_do(tmp_path):
     *_, verdict, command, details = output.splitlines()
     assert height(output) <= 30 and "It wrote: Well,⏎who knows?" in output and "and 12 more sets" in output
     assert "column0" in verdict and command.startswith("Next: ") and details.endswith("--details")
+    assert "Sets: column0; column1; column2; column3; and 16 more" in output
     assert "column9" in cli("report", tmp_path / "run", "--details").output
 
 
