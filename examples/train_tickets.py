@@ -1,4 +1,4 @@
-"""The training of docs/tutorial.md: `python -m examples.train_tickets FOLDER`.
+"""The training of docs/tutorial.md: `python -m examples.train_tickets FOLDER [MAX_STEPS]`.
 
 It teaches a small model to sort support tickets. Some of its few rows are mislabelled, so training for too long makes
 it worse. The callback sees that, and the training stops early.
@@ -66,7 +66,7 @@ def write_data(folder: Path) -> list[dict[str, str]]:
     return train
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, max_steps: int = 300) -> None:
     set_seed(0)
     folder.mkdir(parents=True, exist_ok=True)
     train = write_data(folder)
@@ -82,7 +82,7 @@ def main(folder: Path) -> None:
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(BASE, dtype="float32"), lora)
     arguments = TrainingArguments(
         str(folder / "training"),
-        max_steps=300,
+        max_steps=max_steps,
         per_device_train_batch_size=4,
         learning_rate=1e-3,
         lr_scheduler_type="constant",
@@ -107,4 +107,4 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), *map(int, sys.argv[2:3]))

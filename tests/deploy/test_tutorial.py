@@ -18,7 +18,8 @@ def test_the_tutorial_ends_in_a_verified_gguf_and_a_labelled_file(tmp_path):
     require_llama_cpp()
     steps = (ROOT / "docs/tutorial.md").read_text().partition("## 1.")[2].partition("## Next")[0]
     script = "".join(re.findall(r"(?s)```sh\n(.*?)```", steps))
-    script = script.replace("--to gguf", "--to gguf --quant Q8_0")  # trying four types takes minutes
+    # The later checkpoints and the other quantizations would take minutes.
+    script = script.replace("_tickets tickets", "_tickets tickets 40").replace("--to gguf", "--to gguf --quant Q8_0")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)}
     done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True)

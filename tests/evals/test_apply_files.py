@@ -141,7 +141,9 @@ def test_a_new_column_replaces_none_and_an_odd_header_stays(tmp_path, run, model
 def test_a_file_as_people_save_it_gives_the_clean_result(tmp_path, run, model, saved, options):
     (file := tmp_path / "new.csv").write_bytes(saved)
     applied(run, model, file, tmp_path / "out.csv", **options)
-    assert load(tmp_path / "out.csv").iloc[:, :3].to_dict("list") == {
+    separator = ";" if b"id;Text" in saved else ","  # a file with a header keeps its own
+    answered = pd.read_csv(tmp_path / "out.csv", sep=separator, dtype=str, encoding="utf-8-sig")
+    assert answered.iloc[:, :3].to_dict("list") == {
         "id": ["007", "8"],
         "Text": ["Grüße, Welt", "two"],
         "answer": [class_of("Grüße, Welt"), class_of("two")],
@@ -151,7 +153,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(tmp_path, run, model, s
 @pytest.mark.parametrize(
     ("name", "saved", "out", "cause"),
     [
-        ("new.csv", b"id,body\n1,one\n", "out.csv", "column such as text.*prompt_field='body'"),
+        ("new.csv", b"id,body\n1,one\n", "out.csv", "name such as text.*prompt_field='body'"),
         ("new.jsonl", b'{"body": "one"}\n{"body": "two"}\n', "out.csv", "has no column text. It has body."),
         ("new.csv", b"id,text\n1,one\n2,two, three\n", "out.csv", "line 3: 3 cells under 2 columns"),
         ("new.csv", b'id,text\n1,"one\n2,two\n', "out.csv", "line 2: a quote is out of place"),

@@ -166,7 +166,7 @@ def test_tuning_searches_recipes(tiny_dir):
 
     space = {"template": ["{question}", "Topic {topic}: {question}"], "shots": [0, 1]}
     run = evaluate(ROWS * 3, model=tiny_dir, scorers=prefers_topic, tune={"budget": 900, "space": space}, **SHORT)
-    assert run.summary["mean"].to_dict() == {"default": 0, "tuned": 1}
+    assert run.summary["mean"].to_dict() == {"default": 0, "tuned": 1, "no_llm": 0}
 
 
 def test_a_file_whose_name_is_not_utf8_runs_and_warnings_reach_the_terminal(tiny_dir, tmp_path):
