@@ -70,7 +70,7 @@ def app_process(*arguments, command=(sys.executable, ROOT / "app.py"), cwd=ROOT,
     port = free_port()
     with tempfile.TemporaryDirectory() as scratch, (log := Path(scratch, "log")).open("w") as file:
         environment = os.environ | {"HANDLER_PORT": str(port), "HANDLER_RUNS_DIR": f"{scratch}/runs"} | variables
-        options = {"cwd": cwd, "env": environment, "stdout": file, "stderr": file, "preexec_fn": _heed_ctrl_c}
+        options = {"cwd": cwd, "env": environment, "stdout": file, "stderr": file, "preexec_fn": heed_ctrl_c}
         with subprocess.Popen([*command, *arguments], **options) as process:
             try:
                 wait_until(lambda: "Serving on" in log.read_text() or process.poll() is not None, 180)
@@ -83,7 +83,7 @@ def app_process(*arguments, command=(sys.executable, ROOT / "app.py"), cwd=ROOT,
                         each.kill()
 
 
-def _heed_ctrl_c():
+def heed_ctrl_c():
     # Tests that a shell runs in the background inherit an ignored SIGINT.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 

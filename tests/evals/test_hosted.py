@@ -18,7 +18,7 @@ from handler_core.errors import HandlerError
 from tests.evals.fakes import write_rows
 from tests.evals.hosted import PROVIDERS, Anthropic, Azure, Gemini, Hosted, OpenRouter, online
 from tests.evals.mock_server import completion, mock_server
-from tests.helpers import ROOT, _heed_ctrl_c, wait_until
+from tests.helpers import ROOT, heed_ctrl_c, wait_until
 
 ROWS = [{"question": f"Is {n} even?", "answer": "no" if n % 2 else "yes", "log": "yes"} for n in range(24)]
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"], "additionalProperties": False}
@@ -222,7 +222,7 @@ def test_ctrl_c_does_not_wait_for_a_slow_reply(tmp_path):
     with mock_server(lambda body: released.wait(120) and "yes") as server:
         flags = [write_rows(tmp_path / "rows.jsonl", ROWS), "--endpoint", server.url, "--out", tmp_path / "run"]
         with subprocess.Popen(
-            [sys.executable, "-m", "evals", "run", *flags], cwd=ROOT, preexec_fn=_heed_ctrl_c
+            [sys.executable, "-m", "evals", "run", *flags], cwd=ROOT, preexec_fn=heed_ctrl_c
         ) as process:
             try:
                 wait_until(lambda: server.bodies)
