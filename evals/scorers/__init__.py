@@ -11,8 +11,10 @@ from evals.scorers.aggregates import AGGREGATES
 from evals.scorers.faults import CLEAN, CleanScorer, faults_of
 from evals.scorers.json_records import FIELDS, RECORD
 from evals.scorers.judge import JUDGE, PAIRWISE, JudgeScorer
+from evals.scorers.labels import class_key
 from evals.scorers.registry import BUILT_IN, READERS, TESTS, field_scorers, load, runs_code
 from evals.scorers.rereading import RereadingScorer
+from evals.scorers.structure import json_or_none
 from evals.scorers.types import Sample, Score, Scorer, TurnScorer
 from evals.types.cases import Case, digest
 from evals.types.notes import Note
@@ -22,7 +24,7 @@ from evals.types.sets import EvalSet
 from evals.types.tasks import Continuation
 from handler_core.errors import RequestError
 
-__all__ = ["AUTO", "BUILT_IN", "JUDGE", "PAIRWISE", "Sample", "Scoring", "runs_code"]
+__all__ = ["AUTO", "BUILT_IN", "JUDGE", "PAIRWISE", "Sample", "Scoring", "class_key", "json_or_none", "runs_code"]
 
 AUTO = "auto"
 _VERSION = 5  # raise it when a built-in scorer changes, so that stored outputs are scored again

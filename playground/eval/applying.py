@@ -12,8 +12,7 @@ from starlette.concurrency import run_in_threadpool
 from evals.apply import Application, Choice, apply_to_file, choose
 from evals.context import EvalContext
 from evals.runs.stored import StoredRun
-from evals.types import Progress, Spec
-from evals.types.notes import Note
+from evals.types import Note, Progress, Spec
 from handler_core.errors import HandlerError
 from handler_core.prompts import characters_in
 from handler_core.settings import Settings

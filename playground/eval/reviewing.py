@@ -7,7 +7,7 @@ from evals.analysis import Report, answer_of, mistakes_of
 from evals.context import EvalContext
 from evals.runs.rescoring import review
 from evals.runs.stored import StoredRun
-from evals.scorers.labels import class_key
+from evals.scorers import class_key
 from evals.types import Case, Output
 from handler_core.errors import RequestError
 from handler_core.turns.messages import valid_text

@@ -6,7 +6,7 @@ from typing import Any
 
 from starlette.concurrency import run_in_threadpool
 
-from evals.scorers.structure import json_or_none
+from evals.scorers import json_or_none
 from handler_core.core import Core
 from handler_core.errors import RequestError
 from handler_core.params import resolve
