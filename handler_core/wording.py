@@ -85,10 +85,11 @@ def shortened(names: list[str], width: int) -> list[str]:
     """Cut names to about this width. One that then looks like another keeps the part where they differ."""
 
     def cut(name: str) -> str:
-        differences = (_first_difference(name, other) for other in names if other != name)
-        at = max(differences, default=0)
-        if len(name) <= width or at < width - 1:
-            return name if len(name) <= width else f"{name[: width - 1]}…"
+        if len(name) <= width:
+            return name
+        at = max((_first_difference(name, other) for other in names if other != name), default=0)
+        if at < width - 1:
+            return f"{name[: width - 1]}…"
         start = max(width // 3, at - width // 4)
         end = start + width - width // 3 - 2
         return f"{name[: width // 3]}…{name[start:end]}{'…' * (end < len(name))}"

@@ -116,6 +116,9 @@ def analyze(
     automated = None if accuracy is None else automation(run, chosen, score, accuracy, by)
     has_cascade = fallback and automated and automated.threshold is not None
     suspects, suspect_notes = _suspects(run, score)
+    own, others, groups = list[Suspect](), list[Suspect](), groups_of(run, chosen, score)
+    for found in suspects:
+        (own if found.case_id in run.cases and not found.is_training_row else others).append(found)
     texts: dict[Kind, list[str]] = {
         "conclusion": [*_tuning_conclusion(run), *([automated.message] if automated else [])],
         "votes": vote_notes(run),
@@ -136,7 +139,7 @@ def analyze(
     has_prompt = run.tuning and run.manifest.search == "recipe"
     return Report(
         name=title or run.name,
-        examples=_examples(run, chosen, score, {found.case_id for found in suspects if not found.is_training_row}),
+        examples=_examples(run, chosen, score, groups, {found.case_id for found in own}),
         manifest=run.manifest,
         state=run.state,
         score=score,
@@ -149,10 +152,10 @@ def analyze(
         slices={label: compared(part) for label, part in slices.items()},
         breakdowns=breakdowns_of(run),
         coverage=Breakdown("Accuracy among the most confident answers", accuracy_by_coverage(run, score), False),
-        suspects=(own := [found for found in suspects if found.case_id in run.cases and not found.is_training_row]),
-        other_suspects=[found for found in suspects if found not in own],
+        suspects=own,
+        other_suspects=others,
         set=chosen,
-        failures=groups_of(run, chosen, score),
+        failures=groups,
         automation=automated,
         curve=curve,
         cascade=cascade_of(run, chosen, fallback, score, accuracy) if has_cascade and accuracy else None,
@@ -187,10 +190,10 @@ def _suspects(run: StoredRun, score: str) -> tuple[list[Suspect], list[str]]:
     return suspect_references(run.without_floor(), score)
 
 
-def _examples(run: StoredRun, name: str, score: str, suspects: set[str]) -> list[Example]:
+def _examples(run: StoredRun, name: str, score: str, groups: list[Group], suspects: set[str]) -> list[Example]:
     """Pick a failure from each of the two largest groups. Suspects come last, and right replies fill up."""
     failures = {output.case_id: output for output in mistakes_of(run, name, score)}
-    firsts = (min(group.case_ids, key=suspects.__contains__) for group in groups_of(run, name, score))
+    firsts = (min(group.case_ids, key=suspects.__contains__) for group in groups)
     ids = dict.fromkeys(sorted([*firsts, *failures], key=suspects.__contains__))
     outputs = [*(failures[id] for id in ids), *(output for output in run.by_set[name][:9] if output.case_id not in ids)]
     return [

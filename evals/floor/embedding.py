@@ -14,7 +14,7 @@ from evals.floor.classifier import Trainer
 from evals.scorers.languages import language_of
 from evals.types.notes import Note
 from handler_core.errors import HandlerError
-from handler_core.retrieval.embedders import NGRAMS, Embedder, NgramEmbedder, SentenceEmbedder
+from handler_core.retrieval.embedders import NGRAMS, Embedder, NgramEmbedder, SentenceEmbedder, dense
 from handler_core.wording import Hint
 
 ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
@@ -77,7 +77,7 @@ def _held_out_score(embedder: Embedder, texts: list[str], outputs: list[str], ar
     if are_classes and len({*outputs}) > 1:
         return Trainer(embedder, texts, outputs).accuracy()
     vectors = embedder.encode(texts)
-    likeness = products if isinstance(products := vectors @ vectors.T, np.ndarray) else products.toarray()
+    likeness = dense(vectors @ vectors.T)
     np.fill_diagonal(likeness, -1)
     nearest = likeness.argmax(1)
     return fmean(fuzz.ratio(output[:500], outputs[at][:500]) / 100 for output, at in zip(outputs, nearest, strict=True))

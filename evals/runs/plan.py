@@ -67,13 +67,13 @@ class Plan:
 
     def with_floor(self) -> "Plan":
         """Add the set `no_llm`, where there are training rows and its answers can be scored."""
-        indexer, deciding = self.indexer, self.scoring.scorers[self.scoring.deciding]
+        if not (indexer := self.indexer):
+            return self
+        deciding = self.scoring.scorers[self.scoring.deciding]
         can_score = (
             not deciding.continuations and len({case.references[0] for case in self.cases if case.references}) > 1
         )
         is_wanted = self.spec.embedder != NO_FLOOR and all(eval_set.name != NO_LLM for eval_set in self.sets)
-        if not indexer:
-            return self
         if not (is_wanted and can_score) or any(case.follow_ups for case in self.cases):
             return replace(self, notes=[*self.notes, *indexer.notes])
         if not indexer.rows:

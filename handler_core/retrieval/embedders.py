@@ -56,6 +56,11 @@ class NgramEmbedder:
 Embedder = SentenceEmbedder | NgramEmbedder
 
 
+def dense(products: Any) -> Any:
+    """Return products of vectors as a plain array. Those of n-grams are sparse."""
+    return products if isinstance(products, np.ndarray) else products.toarray()
+
+
 def _vectorizer(**options: Any) -> Any:
     from sklearn.feature_extraction.text import TfidfVectorizer  # it takes a second to import
 

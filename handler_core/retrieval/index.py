@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from handler_core.errors import LoadError
-from handler_core.retrieval.embedders import NGRAMS, Embedder, NgramEmbedder, SentenceEmbedder
+from handler_core.retrieval.embedders import NGRAMS, Embedder, NgramEmbedder, SentenceEmbedder, dense
 
 INDEX_FILE = "index.npz"  # beside a profile
 _BLOCK = 256  # queries that are compared at one time, so that memory does not grow with their number
@@ -45,21 +45,18 @@ class Index:
 
     def nearest(self, text: str, count: int) -> list[tuple[str, str]]:
         """Return the rows that are most like a text, as inputs and outputs, the nearest last."""
-        places = self.catalog.picks.get(_key(text)) or np.argsort(-next(self._likeness([text])), kind="stable")
+        places = self.catalog.picks.get(_key(text)) or next(self._ranked([text], count))
         return [(self.catalog.inputs[at], self.catalog.outputs[at]) for at in reversed(places[:count])]
 
     def remember(self, texts: Sequence[str], count: int) -> None:
         """Store the picks for these texts. A text that is one of the rows does not get itself."""
-        for text, likeness in zip(texts, self._likeness(texts), strict=True):
-            close = np.flatnonzero(likeness >= np.sort(likeness)[-min(count + 1, len(likeness))])
-            places = close[np.argsort(-likeness[close], kind="stable")][: count + 1].tolist()
+        for text, places in zip(texts, self._ranked(texts, count + 1), strict=True):
             self.catalog.picks[_key(text)] = [at for at in places if self.catalog.inputs[at] != text][:count]
 
     def prepared_for(self, texts: Sequence[str], count: int) -> "Index":
         """Return a copy that has embedded these texts together, which is faster than one at a time."""
         new = [text for text in dict.fromkeys(texts) if _key(text) not in self.catalog.picks]
-        ranked = (np.argsort(-likeness, kind="stable")[:count].tolist() for likeness in self._likeness(new))
-        picks = self.catalog.picks | dict(zip(map(_key, new), ranked, strict=True))
+        picks = self.catalog.picks | dict(zip(map(_key, new), self._ranked(new, count), strict=True))
         return Index((self.catalog.model_copy(update={"picks": picks}), self._parts[1]), self._embedder)
 
     def answers(self, texts: Sequence[str]) -> Iterator[tuple[str, float]]:
@@ -73,12 +70,19 @@ class Index:
         catalog = self.catalog.model_dump_json(exclude=None if with_picks else {"picks"}).encode()
         np.savez_compressed(file, catalog=np.frombuffer(catalog, np.uint8), **self._parts[1])
 
+    def _ranked(self, texts: Sequence[str], count: int) -> Iterator[list[int]]:
+        """Yield the places of each text's nearest rows, the nearest first. Of equal rows, the earlier comes first."""
+        for likeness in self._likeness(texts):
+            close = np.flatnonzero(likeness >= np.sort(likeness)[-min(count, len(likeness))])
+            yield close[np.argsort(-likeness[close], kind="stable")][:count].tolist()
+
     def _likeness(self, texts: Sequence[str]) -> Iterator[Any]:
         """Yield, for each text, its similarity to each row or its logit of each class."""
         for start in range(0, len(texts), _BLOCK):
-            vectors = self._embedder.encode([unframed(text, self.catalog.frame) for text in texts[start:][:_BLOCK]])
-            products = vectors @ self._columns
-            yield from (products if isinstance(products, np.ndarray) else products.toarray()) + self._bias
+            vectors = self._embedder.encode(
+                [unframed(text, self.catalog.frame) for text in texts[start : start + _BLOCK]]
+            )
+            yield from dense(vectors @ self._columns) + self._bias
 
     @property
     def _bias(self) -> Any:
