@@ -110,7 +110,7 @@ def worst_plausible(difference: Difference, sign: int, alpha: float = ALPHA) -> 
     if difference.clusters < 2:
         return -math.inf
     unseen_loss = 1 - alpha ** (1 / difference.effective_count)
-    return min(sign * difference.low, sign * difference.high, sign * difference.mean - unseen_loss)
+    return min(sign * difference.low, sign * difference.high, max(-1, sign * difference.mean - unseen_loss))
 
 
 def prompts_needed_within(difference: Difference, sign: int, margin: float, alpha: float = ALPHA) -> int | None:

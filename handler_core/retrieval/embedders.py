@@ -1,8 +1,10 @@
 """Turns texts into vectors of length one, on the CPU: by a sentence model, or by their character n-grams."""
 
+import threading
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +14,10 @@ from handler_core.errors import LoadError
 NGRAMS = "ngrams"
 _MAX_NGRAMS, _MANY_ROWS = 20_000, 1000
 _MAX_CHARACTERS = 2000  # a sentence model reads no further either
+
+# A model takes up to 400 MB, so all runs and visitors that use it at one time share it.
+_shared_models: WeakValueDictionary[tuple[str, str], Any] = WeakValueDictionary()
+_LOADING = threading.Lock()
 
 
 class SentenceEmbedder:
@@ -24,12 +30,21 @@ class SentenceEmbedder:
 
     @cached_property
     def _model(self) -> Any:
+        if not self.revision:  # a folder, whose weights may have changed since it was last loaded
+            return self._load()
+        key = self.name, self.revision
+        with _LOADING:
+            return _shared_models.get(key) or _shared_models.setdefault(key, self._load())
+
+    def _load(self) -> Any:
         from sentence_transformers import SentenceTransformer  # it takes seconds to import
 
         try:
-            return SentenceTransformer(self.name, revision=self.revision, device="cpu")
+            model = SentenceTransformer(self.name, revision=self.revision, device="cpu")
         except (OSError, ValueError) as error:
             raise LoadError(f"Cannot load the embedding model {self.name}: {str(error)[:200]}") from None
+        model.encode([""], show_progress_bar=False)  # the first call sets the tokenizer up, which threads cannot share
+        return model
 
 
 class NgramEmbedder:

@@ -82,7 +82,8 @@ def test_types_that_lose_the_score_are_rejected_and_the_readme_serves_what_is_ke
 
 def test_the_smallest_type_within_the_margin_is_kept(home, tmp_path, monkeypatch):
     monkeypatch.setattr(gguf, "LADDER", ("Q8_0", "Q2_K"))
-    assert "Q8_0 is the smallest type that is shown" in export(home, tmp_path, "--margin", "0.5").stdout
+    # With random weights, Q8_0 changes up to a third of the replies, by the CPU. Q2_K changes all.
+    assert "Q8_0 is the smallest type that is shown" in export(home, tmp_path, "--margin", "0.85").stdout
     assert [path.name for path in tmp_path.glob("*.gguf")] == ["model-Q8_0.gguf"]
 
 

@@ -3,6 +3,7 @@
 import json
 import random
 import runpy
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -220,6 +221,19 @@ def test_english_takes_minilm_and_few_rows_of_a_clean_file_are_suspect(tmp_path,
     report = analyze(stored(tmp_path / "run"))
     assert minilm in report.manifest.sets[-1].info.model and found["summary"]["no_llm"]["mean"] >= 0.85
     assert len(report.suspects + report.other_suspects) <= 1
+
+
+def test_runs_at_one_time_share_one_sentence_model(minilm):
+    from sentence_transformers import SentenceTransformer  # it takes seconds to import
+
+    texts = [row["text"] for row in tickets(40, 1)]
+    wanted = SentenceTransformer(minilm, device="cpu").encode(texts, normalize_embeddings=True)
+    embedders = [embedding.CachedEmbedder(minilm) for _ in range(4)]
+    with ThreadPoolExecutor(4) as threads:
+        assert all(
+            np.allclose(found, wanted, atol=1e-5) for found in threads.map(lambda one: one.encode(texts), embedders)
+        )
+    assert len({id(embedder._model) for embedder in embedders}) == 1
 
 
 @needs_promptsets

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from evals.statistics.intervals import estimate, holm, paired, pass_at, prompts_needed
+from evals.statistics.intervals import estimate, holm, paired, pass_at, prompts_needed, worst_plausible
 
 STUDIES = 1500
 
@@ -58,6 +58,11 @@ def test_with_many_prompts_the_paired_test_is_scipys():
 
 def test_a_few_wins_without_a_loss_are_not_certain():
     assert paired([1, 1, 1], [0, 0, 0]).p > 0.05 and paired([1] * 9, [1] * 9).p == 1
+
+
+@pytest.mark.parametrize("losses", [38, 40])
+def test_a_share_loses_no_more_than_all(losses):
+    assert worst_plausible(paired(np.arange(40) >= losses, np.ones(40), is_share=True), 1) == -1
 
 
 def test_holm():
