@@ -112,7 +112,8 @@ def test_no_request_hurts_the_one_beside_it(app, request_, parameters):
 
 def test_a_search_for_a_prompt_with_long_examples_hurts_no_request(app):
     text = "the quick fox would like to know where the dog has gone with all of the food that they were given " * 2
-    rows = [{"text": f"{n} {text}", "label": f"class {n % 8}"} for n in range(96)]  # English, for the small embedder
+    # English, and not a frame that all rows share, or the search would load the large multilingual embedder.
+    rows = [{"text": f"{n} {text} {n}", "label": f"class {n % 8}"} for n in range(96)]
     options = {"tune": {"budget": 2000, "prompt_budget": 30_000}}
     with ThreadPoolExecutor(1) as other:
         search = other.submit(Client(app.url, verbose=False).predict, rows, None, options, api_name="/evaluate")
