@@ -1,18 +1,21 @@
 """Replays prompts under several recipes and compares the results. The names below and the commands are public."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from evals.api import Run, evaluate, load_run
-
 if TYPE_CHECKING:
+    from evals.api import Run, evaluate, load_run
     from evals.training.callback import EvalCallback
 
 __all__ = ["EvalCallback", "Run", "evaluate", "load_run"]
 
 
 def __getattr__(name: str) -> Any:
-    if name != "EvalCallback":
+    """Import a name when it is first used. The callback's Trainer takes seconds, which a command need not wait for."""
+    if name not in __all__:
         raise AttributeError(f"module 'evals' has no attribute {name!r}")
-    from evals.training.callback import EvalCallback  # it imports the Trainer, which takes seconds
+    return getattr(import_module("evals.training.callback" if name == "EvalCallback" else "evals.api"), name)
 
-    return EvalCallback
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 import pandas as pd
-from scipy import special
+import scipy
 
 from evals.runs.stored import StoredRun, slice_labels
 from handler_core.prompts.fields import field_name
@@ -95,7 +95,7 @@ def _lost(
             by_cluster[clusters[case_id]] += changes.get(case_id, 0)
         differing = [change for change in by_cluster.values() if abs(change) > 1e-9]
         wins = sum(change > 0 for change in differing)
-        p = float(special.bdtr(wins, len(differing), 0.5)) if sum(differing) < -margin * len(ids) else 1.0
+        p = float(scipy.special.bdtr(wins, len(differing), 0.5)) if sum(differing) < -margin * len(ids) else 1.0
         tests[name] = p, 0.5 ** len(differing)
     count = next(k for k in range(1, len(tests) + 2) if sum(least <= level / k for _, least in tests.values()) <= k)
     for name in sorted((name for name, (p, _) in tests.items() if p <= level / count), key=tests.__getitem__):

@@ -1,15 +1,9 @@
-"""`python -m evals`, installed as `handler-eval`. Exit codes: 0 done, 1 a check failed, 2 an error, 130 stopped."""
-
-import signal
-import sys
+"""The command line: all its commands, as one app."""
 
 import typer
 
 from evals.cli import applying, generating, reviewing, shipping
 from handler_core.command import StrictCommand, Version
-from handler_core.errors import HandlerError
-from handler_core.process import own_process
-from handler_core.wording import as_flag
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -26,13 +20,3 @@ for command in (
     applying.apply,
 ):
     app.command(cls=StrictCommand)(command)
-
-
-def main() -> None:
-    own_process()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        app()
-    except HandlerError as error:
-        print(f"Error: {error.worded(as_flag)}", file=sys.stderr)
-        sys.exit(2)

@@ -7,7 +7,7 @@ from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
-from scipy import special
+import scipy
 
 from evals.backends import OpenWeights
 from evals.datasets import BUILT_IN_SETS, ReadOptions, read_cases
@@ -111,7 +111,7 @@ class Forgetting:
         except RequestError:  # its vocabulary lacks some of the base's tokens
             return None
         base, tuned = _with_rest(self._base["logprobs"]), _with_rest(np.stack([token.logprobs for token in tokens]))
-        return max(0.0, float(special.rel_entr(base, tuned).sum(-1).mean()))
+        return max(0.0, float(scipy.special.rel_entr(base, tuned).sum(-1).mean()))
 
 
 def _with_rest(logprobs: Any) -> Any:

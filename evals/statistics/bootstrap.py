@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy
 from numpy.typing import NDArray
-from scipy import special
 
 from evals.scorers.aggregates import COUNTS, Counts, Metric
 from evals.statistics.intervals import ALPHA, Difference, Estimate, effective_count, t_quantile
@@ -76,7 +76,7 @@ class RowCounts:
 def _interval(drawn: NDArray[np.float64], sizes: NDArray[np.int64], alpha: float) -> tuple[float, float]:
     """Return Hesterberg's expanded percentile interval. The plain one is too narrow for few clusters."""
     count = effective_count(sizes)
-    tail = special.ndtr(-t_quantile(count, alpha) * math.sqrt(count / (count - 1)))
+    tail = scipy.special.ndtr(-t_quantile(count, alpha) * math.sqrt(count / (count - 1)))
     return float(np.quantile(drawn, tail)), float(np.quantile(drawn, 1 - tail))
 
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import scipy  # which imports each part once it is used. `stats` would take a second, so this uses `special`.
 from numpy.typing import ArrayLike, NDArray
-from scipy import special  # scipy.stats would take as long to import as all else together
 
 ALPHA = 0.05
 _POWER = 0.8
@@ -67,7 +67,7 @@ def estimate(scores: ArrayLike, clusters: ArrayLike | None = None, *, is_share: 
     spread = mean * (1 - mean)
     trials = spread / max(variance, 1e-15)  # as many pass/fail trials as would give this variance
     if np.isin(grouped.means, (0, 1)).all():
-        trials, z = effective, float(special.ndtri(1 - ALPHA / 2))
+        trials, z = effective, float(scipy.special.ndtri(1 - ALPHA / 2))
     elif np.isin(values, (0, 1)).all():
         trials = min(trials, count)
     shrink = 1 + z**2 / trials
@@ -101,7 +101,7 @@ def paired(
     margin = t_quantile(effective, alpha) * error
     bound = 1 if is_share and both.min() >= 0 and both.max() <= 1 else math.inf
     low, high = max(-bound, mean - margin), min(bound, mean + margin)
-    p = 2 * float(special.stdtr(max(1, effective - 1), -abs(mean) / error))
+    p = 2 * float(scipy.special.stdtr(max(1, effective - 1), -abs(mean) / error))
     return Difference(mean, low, high, count, cluster_count, p, error * math.sqrt(count), effective)
 
 
@@ -120,7 +120,7 @@ def prompts_needed_within(difference: Difference, sign: int, margin: float, alph
     # The variance has that of one more difference, which shrinks faster than the rest.
     own, z = (
         max(0.0, difference.deviation**2 - difference.count / difference.effective_count**2),
-        -special.ndtri(alpha / 2),
+        -scipy.special.ndtri(alpha / 2),
     )
     by_spread = z**2 * (own + math.sqrt(own**2 + 4 * room**2 / z**2)) / (2 * room**2)
     by_unseen = math.log(alpha) / math.log(1 - room) * difference.count / difference.effective_count
@@ -135,7 +135,7 @@ def sign_test(points: ArrayLike) -> float:
 
 
 def binomial_cdf(successes: int, trials: int, chance: float) -> float:
-    return float(special.bdtr(successes, trials, chance)) if successes < trials else 1.0
+    return float(scipy.special.bdtr(successes, trials, chance)) if successes < trials else 1.0
 
 
 def rank_test(higher: ArrayLike, lower: ArrayLike) -> float:
@@ -145,7 +145,7 @@ def rank_test(higher: ArrayLike, lower: ArrayLike) -> float:
     pairs, count = len(first) * len(second), len(first) + len(second)
     ties = np.unique(np.append(first, second), return_counts=True)[1].astype(float)
     variance = pairs / 12 * (count + 1 - (ties**3 - ties).sum() / (count * (count - 1)))
-    return float(special.ndtr((pairs / 2 + 0.5 - wins) / math.sqrt(variance))) if variance > 0 else 1.0
+    return float(scipy.special.ndtr((pairs / 2 + 0.5 - wins) / math.sqrt(variance))) if variance > 0 else 1.0
 
 
 def corrected_rate(votes: ArrayLike, judged: ArrayLike, all_judged: ArrayLike) -> Difference:
@@ -162,7 +162,7 @@ def corrected_rate(votes: ArrayLike, judged: ArrayLike, all_judged: ArrayLike) -
     deviation = math.sqrt((count * residuals.var() + 1) / (count - 2))
     error = math.sqrt(deviation**2 / count + weight**2 * every.var() / len(every))
     margin = t_quantile(count - 1) * error
-    p = 2 * float(special.stdtr(count - 2, -abs(mean - 0.5) / error))
+    p = 2 * float(scipy.special.stdtr(count - 2, -abs(mean - 0.5) / error))
     return Difference(mean, max(0.0, mean - margin), min(1.0, mean + margin), count, count, p, deviation, count)
 
 
@@ -175,7 +175,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 def prompts_needed(difference: Difference, size: float, comparisons: int) -> int:
     """Estimate roughly how many more prompts would show a true difference of `size` four times in five."""
-    z = float(special.ndtri(1 - ALPHA / 2 / comparisons) + special.ndtri(_POWER))
+    z = float(scipy.special.ndtri(1 - ALPHA / 2 / comparisons) + scipy.special.ndtri(_POWER))
     more = max(math.ceil((z * difference.deviation / size) ** 2) - difference.count, 5)
     return round(more, 2 - len(str(more)))
 
@@ -186,4 +186,4 @@ def pass_at(k: int, tries: int, passes: int) -> float:
 
 
 def t_quantile(count: float, alpha: float = ALPHA) -> float:
-    return float(special.stdtrit(max(1, count - 1), 1 - alpha / 2))
+    return float(scipy.special.stdtrit(max(1, count - 1), 1 - alpha / 2))
