@@ -19,6 +19,7 @@ from evals.apply.models import check_same_model
 from evals.apply.spool import Spool, batches
 from evals.apply.table import free_name, read_table
 from evals.context import EvalContext
+from evals.floor.indexer import query_of
 from evals.runs.evaluator import Evaluator
 from evals.scorers import Scoring
 from evals.scorers.faults import CLEAN
@@ -30,7 +31,6 @@ from evals.types.spec import Spec
 from handler_core.errors import HandlerError, RequestError
 from handler_core.prompts import Chat
 from handler_core.prompts.fields import field_name
-from handler_core.prompts.recipe import Recipe
 from handler_core.settings import Limits
 from handler_core.wording import counted
 
@@ -223,5 +223,5 @@ def _with_picks(eval_set: RunSet, cases: list[Case]) -> RunSet:
     """Find the nearest examples of a whole batch at once, where the set has such."""
     if not (eval_set.nearest and eval_set.index):
         return eval_set
-    texts = [case.under(Recipe(template=eval_set.template, mode="chat")).question for case in cases]
+    texts = [query_of(case, eval_set.template) for case in cases]
     return eval_set.model_copy(update={"index": eval_set.index.prepared_for(texts, eval_set.nearest)})

@@ -79,16 +79,13 @@ def _table(report: Report) -> Iterator[Line]:
 
 def _differences(sets: list[RunSet]) -> list[str]:
     """Say for each set which of its values the others lack, unless its name says so."""
-    values = [
-        eval_set.values if eval_set.uses_model and not (eval_set.chosen_on or eval_set.checkpoint) else {}
-        for eval_set in sets
-    ]
-    own = (
-        {key: value for key, value in one.items() if any(other.get(key) != value for other in values)} for one in values
-    )
-    return [
-        "" if "=" in eval_set.name else format_values(differing) for eval_set, differing in zip(sets, own, strict=True)
-    ]
+    stated = {each.name: each.values for each in sets if each.uses_model and not (each.chosen_on or each.checkpoint)}
+    own = {
+        name: {key: value for key, value in values.items() if any(other.get(key) != value for other in stated.values())}
+        for name, values in stated.items()
+        if "=" not in name
+    }
+    return [format_values(own.get(eval_set.name, {})) for eval_set in sets]
 
 
 def _aligned(cells: pd.DataFrame) -> list[str]:

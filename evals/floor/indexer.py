@@ -87,7 +87,7 @@ class Indexer:
         index = Index((catalog, arrays), embedder)
         if nearest:
             asked = [*self._tested, *(self._trained if self._is_own_file else ())]
-            index.remember([*dict.fromkeys(_input_of(case, template) for case in asked)], nearest)
+            index.remember([*dict.fromkeys(query_of(case, template) for case in asked)], nearest)
         name = digest(contents, index.is_classifier, catalog.ngrams, catalog.picks)
         return {"index": index, "index_digest": name, "doubted": doubted}
 
@@ -100,7 +100,7 @@ class Indexer:
 
     def _pair(self, case: Case, template: str | None) -> tuple[str, str]:
         output = reference_under(case, Recipe(template=template)) if case.options else case.references[0]
-        return _input_of(case, template), self._classes.get(class_key(output), output)
+        return query_of(case, template), self._classes.get(class_key(output), output)
 
     def _doubted(self, embedder: Embedder, template: str | None, frame: tuple[str, str]) -> list[DoubtedLabel]:
         """Check the labels of both files. This classifier sees the test rows, so it answers none of them."""
@@ -124,7 +124,7 @@ class Indexer:
         return sorted(doubted, key=lambda label: (not label.is_sure, -label.probability))[:_MAX_DOUBTS]
 
 
-def _input_of(case: Case, template: str | None) -> str:
+def query_of(case: Case, template: str | None) -> str:
     """Return the row's last message under the template. A training row without its fields is a prompt already."""
     with suppress(RequestError):
         return case.under(Recipe(template=template, mode="chat")).question

@@ -6,7 +6,7 @@ function draw() {
   list.replaceChildren(...JSON.parse(props.value).map(({ name, text, placeholder }) => {
     const label = document.createElement("label");
     label.append(
-      Object.assign(document.createElement("span"), { textContent: name.replaceAll("_", " ") }),
+      Object.assign(document.createElement("span"), { textContent: name }),
       Object.assign(document.createElement("textarea"), { name, placeholder, value: text, dir: "auto" }),
     );
     return label;

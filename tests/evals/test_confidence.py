@@ -68,6 +68,15 @@ def test_the_promised_accuracy_fails_at_most_5_times_in_100(rows, best, slope):
     assert broken <= 10 and (covered / 200 > 0.25 or (rows, best) != (2000, 1))
 
 
+@pytest.mark.slow
+def test_the_best_accuracy_that_can_be_shown_holds_although_many_were_tried():
+    rng, broken = np.random.default_rng(0), 0
+    for _ in range(500):
+        ranking = Ranking(np.sort(rng.random(200))[::-1], rng.random(200) < 0.849, np.arange(200))
+        broken += any(certified_count(ranking, percent / 100) for percent in range(85, 90))
+    assert broken <= 33  # a true rate of 5% stays within this 19 times in 20
+
+
 class Confident(Scripted):
     """Right and sure, but for every tenth row."""
 

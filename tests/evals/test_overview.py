@@ -48,6 +48,13 @@ def test_long_names_keep_what_differs(tmp_path):
     assert len({*shortened(names, 30)}) == 4
 
 
+def test_the_floor_does_not_make_shared_values_differ(tmp_path):
+    train = write_rows(tmp_path / "train.jsonl", tickets(30, 2))
+    run(tmp_path / "run", copying, tickets(9, 1), sets=["a", "b:top_k=3"], common={"max_new_tokens": 7}, train=train)
+    table = "\n".join(cli("report", tmp_path / "run").output.splitlines()[:4])
+    assert "no_llm" in table and "top_k=3" in table and "max_new_tokens" not in table
+
+
 def test_a_prompt_that_asks_for_nothing_leads_with_the_remedy(tmp_path):
     run(tmp_path, lambda task: "I am sorry to hear that.", REQUESTS)
     lines = cli("report", tmp_path).output.splitlines()
