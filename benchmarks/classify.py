@@ -59,7 +59,7 @@ def _llama_server(task: Task, url: str) -> float:
 
 
 def _ollama(task: Task, url_and_name: str) -> float:
-    """It takes no grammar, and its JSON schema would add quotes that the examples lack. So it only has a stop."""
+    """Ask Ollama for a class. It only gets a stop, since it takes no grammar and its JSON schema would add quotes."""
     url, _, name = url_and_name.partition("#")
     body = {
         "model": name,

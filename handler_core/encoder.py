@@ -95,7 +95,7 @@ class PromptEncoder:
         return Encoded(ids, warnings, self._open_reasoning(text))
 
     def chat_text(self, chat: Chat, variables: Variables, *, is_constrained: bool) -> tuple[str, list[str], str]:
-        """With warnings, and with what it holds of the reply."""
+        """Render a chat. Return its text, any warnings, and the part of the reply that the text holds."""
         if not self.has_template:
             raise RequestError(NO_TEMPLATE, "messages")
         text, warnings = self.template.render(chat, variables)

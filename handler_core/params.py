@@ -165,7 +165,7 @@ def group_of(name: str) -> str:
 
 
 def valid_range(name: str) -> str:
-    """In words; empty for a parameter that is no number."""
+    """Describe a parameter's range in words, or return nothing if it is no number."""
     rules = Params.model_fields[name].metadata
     bounds = {kind: getattr(rule, kind) for rule in rules for kind in ("ge", "gt", "le", "lt") if hasattr(rule, kind)}
     words = {"ge": "from", "gt": "above", "le": "to", "lt": "and below"}

@@ -40,7 +40,7 @@ class Reply:
 
     @property
     def tokens_per_second(self) -> float | None:
-        """From the first token on, so without the wait in the queue and the prompt."""
+        """Return the speed from the first token on, so without the wait in the queue and the prompt."""
         writing = self.seconds - (self.first_token_seconds or 0)
         return round((len(self.tokens) - 1) / writing, 1) if len(self.tokens) > 1 and writing > 0 else None
 
@@ -179,7 +179,7 @@ class Stream:
 
 
 async def _wait_for(event: asyncio.Event, within_seconds: float | None) -> bool:
-    """Not `asyncio.wait_for`, which in Python 3.11 drops a cancellation that comes together with the event."""
+    """Wait for an event. `asyncio.wait_for` in Python 3.11 would drop a cancellation that comes with it."""
     with suppress(TimeoutError):
         async with asyncio.timeout(within_seconds):
             await event.wait()

@@ -25,7 +25,7 @@ class Worker:
             os.register_at_fork(after_in_child=self._leave_to_parent)
 
     def ask(self, question: object) -> Any:
-        """None when it died, or took too long."""
+        """Return the worker's answer, or None if it died or took too long."""
         with self._lock:
             if self._process is None or self._process.poll() is not None:
                 command, pipe = [sys.executable, "-P", str(self._script)], subprocess.PIPE

@@ -59,7 +59,7 @@ def stored(start: object, script_name: str | None = None) -> gr.HTML:
 
 
 def packed(value: object) -> str:
-    """As text, since a browser rounds large numbers."""
+    """Pack a value as JSON text, since a browser rounds large numbers."""
     return json.dumps(value).replace("<", "\\u003c")
 
 

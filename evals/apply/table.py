@@ -37,7 +37,7 @@ class Row(NamedTuple):
 
 @dataclass
 class Table:
-    """Its columns and notes are complete once its rows have been read."""
+    """A user's table, read as it is needed. Its columns and notes are complete once its rows have been read."""
 
     name: str
     rows: Iterator[Row] = field(default_factory=lambda: iter(()))

@@ -19,7 +19,7 @@ class StoredReplies:
         self.info = ModelInfo(model=f"the field {field}", template="not known")
 
     def check(self, parameters: dict[str, Any]) -> None:
-        """No parameter can change them."""
+        """Accept any parameters, since none can change a logged reply."""
 
     def generate(self, tasks: Sequence[Task], stop: threading.Event) -> Generator[tuple[Task, Generated]]:
         if any(task.continuations for task in tasks):

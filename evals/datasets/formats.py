@@ -306,6 +306,6 @@ def _split_at(marker: str, text: str) -> Parts:
 
 
 def _with_decimal_point(name: str, cell: object) -> object:
-    """No fractional parameter reaches a thousand, so a comma in one is a spreadsheet's decimal comma."""
+    """Read a comma in a fractional parameter as a decimal comma, since none reaches a thousand."""
     is_fractional = name in Params.model_fields and Params.model_fields[name].annotation is float
     return cell.replace(",", ".") if is_fractional and isinstance(cell, str) else cell

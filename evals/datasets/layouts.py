@@ -55,7 +55,7 @@ class Layout(BaseModel):
         return is_pair and all(has(row, path) for path in self.fields)
 
     def for_row(self, row: dict[str, Any], stated: FieldMapping) -> "Layout":
-        """Of a pair, the first side is the prompt, unless the user has given one side a role."""
+        """Give a pair's sides their roles. The first is the prompt, unless the user has said otherwise."""
         if not self.pair:
             return self
         first, second = (f"{self.pair}.{side}" for side in value_at(row, self.pair))

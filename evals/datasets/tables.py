@@ -38,7 +38,7 @@ csv = _own_csv()
 
 
 class UnknownHeaderError(RequestError):
-    """No row has a name that we know. `cells` are those of the row that looks most like a header."""
+    """A table has no row with a name that we know. `cells` are those of the likeliest header."""
 
     cells: Sequence[str] = ()
 

@@ -96,7 +96,10 @@ class RunWriter(Recorder):
         return self.evaluator.evaluate(sets, cases, self)
 
     def evaluate_all(self) -> None:
-        """While other models run, a set shows what its model gave last time. If that is all, it is not even loaded."""
+        """Evaluate the sets, one model after another.
+
+        While other models run, a set shows what its model gave last time. If that is all, it is not even loaded.
+        """
         due = dict(self.sets)
         for later in chain(*by_model(self.plan.sets, self.context)[1:]):
             earlier = self.earlier.get(later.name)

@@ -105,7 +105,7 @@ class Scheduler:
         return spans
 
     def postprocess(self) -> None:
-        """After a step: free the KV of rejected draft tokens, of restarted replies and of finished sequences."""
+        """Free the KV of rejected draft tokens, of restarted replies and of finished sequences."""
         for sequence in self.sequences:
             done = sequence.finished or sequence.is_cancelled
             self._trim(sequence, 0 if done else len(sequence.ids) - 1)
@@ -169,7 +169,10 @@ class Scheduler:
         return self.pool.find(self._parent(sequence), sequence.ids[len(sequence.slots)])
 
     def _reuse_prefix(self, sequence: Sequence) -> None:
-        """Also takes blocks that this very step will fill: each layer writes all its KV before it attends."""
+        """Take over the cached blocks of a prefix.
+
+        That includes blocks that this very step will fill, since each layer writes all its KV before it attends.
+        """
         first_with_logits = len(sequence.ids) - 1 if sequence.score_position is None else sequence.score_position
         while len(sequence.slots) < first_with_logits and (slot := self._next_slot(sequence)):
             self.pool.share(slot)

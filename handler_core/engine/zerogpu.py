@@ -64,7 +64,7 @@ class ZeroGpuDriver:
             submission.recipient.cancelled.set()
 
     def _relay(self, submission: Submission) -> None:
-        """On a thread of its own, since closing the call blocks until its next yield."""
+        """Pass on a GPU call's chunks. It needs a thread, since closing the call blocks until its next yield."""
         error: HandlerError = GenerationError("the GPU call ended early")
         try:
             with closing(self._generate(submission.requests, submission.first_index)) as batches:

@@ -72,7 +72,7 @@ class Adapters:
         return replace(self.loaded[name], scale=scale)
 
     def activate(self, adapter: Adapter | None) -> None:
-        """Only the thread that steps the engine may call this."""
+        """Switch to an adapter. Only the thread that steps the engine may call this."""
         if adapter != self._active:
             self._switch(adapter)
 
@@ -161,7 +161,7 @@ class Adapters:
     def _own_weights(
         self, weights: dict[str, torch.Tensor], expected: dict[str, torch.Tensor]
     ) -> dict[str, torch.Tensor]:
-        """Without the base's own layers, which peft often saves too, and would write over the shared ones."""
+        """Leave out the base's layers, which peft often saves too, and which would overwrite the shared ones."""
         base = {_unwrapped(key): value for key, value in self._peft.state_dict().items()}
         kept = {}
         for key, saved in weights.items():

@@ -134,7 +134,7 @@ def bytes_held(weight: Any) -> int:
 
 
 def keep_4bit_layout(model: Any) -> None:
-    """On some CPUs, bitsandbytes would repack its weights at their first use, and then multiply in bfloat16."""
+    """Stop bitsandbytes from repacking its weights on some CPUs, after which it would multiply in bfloat16."""
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False

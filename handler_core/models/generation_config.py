@@ -15,7 +15,10 @@ _NOT_PARAMETERS = {
 
 
 def model_defaults(model: Any, limits: Limits) -> tuple[dict[str, Any], list[str]]:
-    """With a warning for each value that is not followed. As in transformers, it is greedy unless it says so."""
+    """Return the model's defaults, and a warning for each that is not followed.
+
+    As in transformers, a model is greedy unless it says otherwise.
+    """
     stated = model.generation_config.to_diff_dict()
     layer: dict[str, Any] = {"do_sample": bool(stated.get("do_sample"))}
     warnings = []

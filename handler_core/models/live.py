@@ -74,7 +74,7 @@ class LiveModel:
         return bool(self.source)
 
     def digest(self) -> str:
-        """Of all that decides its logits. It reads every weight."""
+        """Hash all that decides the model's logits. This reads every weight."""
         scalings = [module.scaling for module in self._model.modules() if hasattr(module, "lora_A")]
         digest = hashlib.sha256(repr((self._model.config.to_dict(), self._adapter, scalings)).encode())
         for tensor in self._model.state_dict().values():
@@ -125,7 +125,7 @@ def _active_adapter(model: Any, configs: dict[str, Any]) -> _LiveAdapter | None:
 
 
 def _twin_of(model: Any) -> Any:
-    """Its own modules, config and buffers around the same weights, without what a trainer has hooked into them."""
+    """Copy a model's modules, config and buffers around the same weights, without a trainer's hooks."""
     replaced: dict[int, Any] = {}
     for weight in model.parameters():
         is_plain = type(weight) is nn.Parameter

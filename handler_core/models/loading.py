@@ -142,7 +142,7 @@ def _weight_count(name: str, revision: str | None) -> int:
 
 
 def stored_dtype(name: str, revision: str | None) -> torch.dtype:
-    """By the files themselves, since a config's dtype can be wrong. Where they mix types, float32 holds all."""
+    """Read the weights' dtype from the files, since a config's can be wrong. Mixed types give float32."""
     types = {weight.get_dtype() for weight in _stored_weights(name, revision)}
     floats = {name_of_type for name_of_type in types if "F" in name_of_type}
     return torch.bfloat16 if floats == {"BF16"} else torch.float16 if floats == {"F16"} else torch.float32

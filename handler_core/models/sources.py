@@ -78,7 +78,10 @@ def version_of(name: str, revision: str | None) -> str:
 
 
 def weights_source(name: str, revision: str | None) -> str:
-    """Without the Hub, the cached folder: given an id, transformers asks the Hub for an adapter even then."""
+    """Return what to load the weights from.
+
+    Offline that is the cached folder, since for an id transformers would still ask the Hub for an adapter.
+    """
     return str(_folder_of(name, revision)) if hub_options(name, revision)["local_files_only"] else name
 
 

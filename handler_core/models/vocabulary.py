@@ -58,7 +58,7 @@ class Vocabulary:
         return self._pieces[id]
 
     def token_bytes(self, id: int) -> bytes:
-        """Also of a token that is only a part of a character."""
+        """Return a token's bytes, also if it is only a part of a character."""
         if "\ufffd" not in (piece := self.piece(id)):
             return piece.encode()
         spelling = self.tokenizer.convert_ids_to_tokens(id)
@@ -67,7 +67,7 @@ class Vocabulary:
         return bytes(map(_BYTES.__getitem__, spelling)) if _BYTES.keys() >= set(spelling) else piece.encode()
 
     def last_bytes(self, ids: Sequence[int]) -> bytes:
-        """At least those of the last character."""
+        """Return the last tokens' bytes, which hold at least the last character."""
         return b"".join(map(self.token_bytes, ids[-4:]))
 
     def partial_character(self, ids: Sequence[int]) -> bytes:
@@ -112,6 +112,6 @@ class Vocabulary:
 
 
 def shared_length(ids: list[int], others: list[int]) -> int:
-    """Of the start that both have."""
+    """Return the length of the start that both lists have."""
     pairs = enumerate(zip(ids, others, strict=False))
     return next((at for at, (one, other) in pairs if one != other), min(len(ids), len(others)))

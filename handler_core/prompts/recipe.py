@@ -101,12 +101,12 @@ def with_system(messages: list[Message], system: str) -> list[Message]:
 
 
 def followed_by(text: str, answer: str) -> str:
-    """With a space between them, unless either has white space there."""
+    """Join a text and an answer by a space, unless either has white space there."""
     return f"{text} {answer}" if text[-1:].strip() and answer[:1].strip() else text + answer
 
 
 def _as_messages(example: Example, prefill: str, is_raw: bool) -> list[Message]:
-    """Its answer starts with the prefill, as the reply will."""
+    """Turn an example into messages. Its answer starts with the prefill, as the reply will."""
     answer = example.output if example.output.startswith(prefill) else followed_by(prefill, example.output)
     if is_raw:
         return [{"role": "user", "content": example.input + answer if prefill else followed_by(example.input, answer)}]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 def answer_logprob(tokens: Sequence[tuple[str, float]], reasoning: str, answer: str) -> float:
-    """Of all tokens after the reasoning. `tokens` are the text and the logprob of each that was generated."""
+    """Sum the logprobs of all tokens after the reasoning. `tokens` are each one's text and logprob."""
     start = 0
     if reasoning:
         whole = "".join(text for text, _ in tokens)

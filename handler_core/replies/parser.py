@@ -25,7 +25,7 @@ class TagParser:
     """Knows the `<think>` and `<tool_call>` tags. The parts that `feed` gives join to the same in any chunks."""
 
     def __init__(self, *, in_reasoning: bool, has_tools: bool, is_call: bool = False) -> None:
-        """With `is_call`, a grammar holds the whole reply to one call's JSON."""
+        """Start a reply. With `is_call`, a grammar holds the whole reply to one call's JSON."""
         self._state = "call" if is_call else "reasoning" if in_reasoning else "start"
         self._has_tools, self._is_call = has_tools, is_call
         self._held = ""

@@ -85,7 +85,10 @@ class TurnFormat:
 
     @property
     def departures(self) -> dict[str, str]:
-        """Where it is not an answer right after the prompt, with tags. An eval's stored outputs depend on these."""
+        """Return how this format differs from a tagged answer right after the prompt.
+
+        An eval's stored outputs depend on that.
+        """
         ends_plainly = self.end_of_turn is not None and self.after_answer == self.vocabulary.piece(self.end_of_turn)
         found = {
             "answer": "" if self.answer_follows_prompt and ends_plainly else "as rendered",
@@ -95,7 +98,7 @@ class TurnFormat:
         return {part: how for part, how in found.items() if how}
 
     def parser(self, request: Request, tools: list[Any], *, is_call: bool = False) -> Parser:
-        """Under a grammar the reply is all answer, or with `is_call` all one call's JSON."""
+        """Choose a reply's parser. Under a grammar the reply is all answer, or with `is_call` all one call's JSON."""
         if request.grammar or self.is_tagged:
             in_reasoning = request.opens_with_reasoning
             return TagParser(in_reasoning=in_reasoning, has_tools=bool(tools), is_call=is_call)

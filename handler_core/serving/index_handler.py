@@ -11,7 +11,7 @@ from handler_core.settings import Settings
 
 
 class IndexHandler:
-    """It takes the requests of `EndpointHandler`. Decoding parameters have no effect."""
+    """Answers the requests of `EndpointHandler` from an index. Decoding parameters have no effect."""
 
     def __init__(self, folder: Path) -> None:
         self._profile, self._index = load_profile(str(folder / "profile.json")), Index(folder / INDEX_FILE)

@@ -188,7 +188,7 @@ class CompletionCall(_OpenAiCall):
         return content
 
     def _prompt_lengths(self, tokens: list[Token], echo: str) -> list[int]:
-        """In characters of the echo, which lacks a BOS or a first space that the tokenizer added."""
+        """Count each token's characters in the echo, which lacks a BOS or a space that the tokenizer added."""
         text, at, lengths = echo.encode(), 0, []
         for token in tokens:
             own = self._vocabulary.token_bytes(token.id)
@@ -215,7 +215,7 @@ def _visible(chunk: Chunk, reply: Reply) -> list[Token]:
 
 
 def _by_text(token: Token) -> dict[str, float | None]:
-    """Of two tokens with one text, the likelier stands."""
+    """Map the alternatives' texts to their logprobs. Of two tokens with one text, the likelier stands."""
     others: Sequence[Token | Alternative] = token.alternatives or (token,)
     return {other.text: _logprob(other) for other in reversed(others)}
 

@@ -25,7 +25,7 @@ def split_tool_calls(text: str) -> tuple[str, list[ToolCall]]:
 
 
 def calls_in_json(text: str) -> list[ToolCall]:
-    """Of one call or a list of them. Any other text gives none."""
+    """Read the JSON of one call or a list of them. Any other text gives none."""
     try:
         value: Any = json.loads(text)
         listed = value if isinstance(value, list) else [value]
@@ -64,7 +64,7 @@ def call_schema(functions: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _rooted(schema: Any, root: str) -> Any:
-    """Its references lead to where it now stands."""
+    """Rewrite a schema's references, so that they lead to where it now stands."""
     if isinstance(schema, list):
         return [_rooted(part, root) for part in schema]
     if not isinstance(schema, dict):

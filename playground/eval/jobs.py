@@ -61,7 +61,7 @@ class EvalJobs:
             return {path: job for path, job in self._running.items() if not within or path.is_relative_to(within)}
 
     def start(self, plan: Plan, job: EvalJob) -> None:
-        """It goes on until it ends or is stopped."""
+        """Start an eval, which goes on until it ends or is stopped."""
         job.check_quota(_least_bytes(plan))
         self.launch(job, partial(execute, plan), is_search=plan.spec.tune)
 

@@ -37,7 +37,7 @@ class Selection(BaseModel):
             return cls()
 
     def within(self, run: StoredRun) -> "Selection":
-        """With only names that the run has."""
+        """Return this selection with only names that the run has."""
         names = run.set_names
         baseline = self.baseline if self.baseline in names else names[0]
         others = [name for name in names if name != baseline]
@@ -58,7 +58,7 @@ class Selection(BaseModel):
         return (self.reviewed if self.section == "review" else "") or self.chosen
 
     def case_ids(self, run: StoredRun) -> list[str]:
-        """Those that pass the filters."""
+        """Return the cases that pass the filters."""
         part = run.slices(self.by).get(self.slice) if self.by and self.slice else None
         ids = run.matrix(self.score, self.show, self.baseline).index
         wanted = self.search.strip().casefold()

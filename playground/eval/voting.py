@@ -44,5 +44,5 @@ def cast(run: StoredRun, selection: Selection, click: Any) -> None:
 
 
 def _positions(votes: list[Vote], selection: Selection) -> list[int]:
-    """Of the votes between the two sets on screen."""
+    """Return the places of the votes between the two sets on screen."""
     return [at for at, vote in enumerate(votes) if {*vote.sets} == {selection.baseline, selection.rival}]

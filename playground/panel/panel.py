@@ -83,7 +83,10 @@ class Panel:
 
     @property
     def kept_fields(self) -> dict[str, Any]:
-        """Under another model, other adapters or other defaults, the panel starts afresh."""
+        """Return the fields to keep across a reload.
+
+        Under another model, other adapters or other defaults, the panel starts afresh.
+        """
         fields = {name: control.component for name, control in self.controls.items()}
         fields |= {"preset": self._preset, "applied": self._applied, "variants": self._variants}
         app = digest(self._core.info.model, [*self._core.info.adapters], self._start)
@@ -124,7 +127,7 @@ class Panel:
         return {control.component: control.update(chosen[name]) for name, control in self.controls.items()}
 
     def as_preset(self, *layers: Mapping[str, Any]) -> dict[str, Any]:
-        """With all that is not neutral, so that it means the same under another model or profile."""
+        """Return every value that is not neutral, so that a preset means the same under another model."""
         whole = resolve(*layers)
         return whole.changed() | self._changes(whole.model_dump(mode="json", exclude_none=True))
 

@@ -47,7 +47,7 @@ class Presets:
 
 
 def _with_valid_seed(preset: Any) -> Any:
-    """It was stored as a number, and the browser rounded the highest seeds up."""
+    """Bound a stored seed, since the browser rounded the highest ones up."""
     if isinstance(preset, dict) and isinstance(preset.get("seed"), int | float):
         return preset | {"seed": min(int(preset["seed"]), MAX_SEED)}
     return preset

@@ -88,7 +88,7 @@ class ChatTab(ConversationTab):
         return Turn("assistant", values[self.fields["prefill"]] or "")
 
     def _filled(self, template: str | None, message: str) -> str:
-        """As in an export, text fills a template of one field, and a JSON object fills any."""
+        """Fill the template as an export does: text fills one field, and a JSON object fills any."""
         if not template:
             return message
         if not fields_in(template):

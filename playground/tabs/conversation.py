@@ -125,7 +125,7 @@ def _are_messages(value: object) -> bool:
 
 
 def _whole_conversation(case: Case) -> list[Message]:
-    """As the file has it. An eval's case holds the last reply only as the text of a reference."""
+    """Return the file's whole conversation. A case holds the last reply only as a reference."""
     prompt, lists = case.input.chat.messages, [*filter(_are_messages, case.columns.values())]
     lists.sort(key=lambda messages: answer_of(messages[-1]) not in case.references)  # the chosen before the rejected
     for *before, last in map(read_history, lists):

@@ -15,7 +15,7 @@ _parser = MarkdownIt("js-default", {"breaks": True, "maxNesting": 20}).disable([
 
 @lru_cache(maxsize=1024)
 def markdown_html(text: str) -> Markup | None:
-    """None where it would be too large."""
+    """Render Markdown, or return None where the result would be too large."""
     return Markup(_parser.render(text)) if len(text) <= _MAX_CHARACTERS and _cells_at_most(text) <= _MAX_CELLS else None
 
 

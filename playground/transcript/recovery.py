@@ -19,7 +19,7 @@ def snapshot(core: Core, transcript: Transcript) -> dict[str, Any]:
 
 
 def recover(transcript: Transcript, saved: dict[str, Any], limits: Limits) -> None:
-    """It gets an id of its own, since a duplicated browser tab brings the same snapshot."""
+    """Restore a transcript under a new id, since a duplicated browser tab brings the same snapshot."""
     transcript.id = secrets.token_hex(16)
     _known[transcript.id] = transcript
     if before := _known.get(str(saved.get("id"))):

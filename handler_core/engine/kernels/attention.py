@@ -31,7 +31,7 @@ class Contexts(NamedTuple):
 
 
 class Heads(NamedTuple):
-    """Where a token's queries, keys and values lie in its row, and how they are compared."""
+    """The layout of a token's queries, keys and values in its row, and how they are compared."""
 
     queries: int
     keys: int

@@ -74,7 +74,7 @@ class CompiledDecoder:
 
     @property
     def bytes_per_token(self) -> int:
-        """Of its KV."""
+        """Return the size of one token's KV."""
         return len(self.windows) * 2 * self._heads.keys * math.ceil(self._heads.size / simd.WIDTH) * simd.BYTES
 
     def __call__(self, batch: KernelBatch, adapter: Adapter | None) -> Tensor:

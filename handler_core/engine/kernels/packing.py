@@ -110,7 +110,7 @@ def _mapped_files() -> list[range]:
 
 
 def _release_pages(weight: Tensor, files: list[range]) -> None:
-    """Until the last weight is packed, the file's pages that were read would count as our memory too."""
+    """Drop a packed weight's file pages, which would count as our memory until the last is packed."""
     start = math.ceil(weight.data_ptr() / mmap.PAGESIZE) * mmap.PAGESIZE
     end = (weight.data_ptr() + weight.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
     if end > start and any(start in file and end - 1 in file for file in files):

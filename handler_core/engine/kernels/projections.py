@@ -46,7 +46,7 @@ def matrices_of(group: list[Any], adapter: Adapter | None) -> list[Matrix]:
 
 
 def _extras(layer: Any, adapter: Adapter) -> tuple[Tensor, Tensor]:
-    """For each output: the factor by which DoRA restores its magnitude, and the bias of the update."""
+    """Return each output's DoRA gain, which restores its magnitude, and the bias of the update."""
     name, linear = adapter.peft_name, getattr(layer, "base_layer", layer)
     gains = torch.ones(linear.out_features, dtype=torch.float32)
     bias = torch.zeros_like(gains)

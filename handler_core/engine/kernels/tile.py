@@ -176,7 +176,7 @@ def _emit_result(
 
 
 def _weights_of_pair(builder: Any, storage: Storage, pair: Any, column: Any, vectors: int) -> Iterator[list[Any]]:
-    """For each of two inputs, its weights as float32; or once for both, as bfloat16."""
+    """Load the weights of two inputs: for each as float32, or once for both as bfloat16."""
 
     def loaded(element: Any, size: int, skip: int = 0) -> list[Any]:
         start = builder.add(pair, builder.mul(column, I64(size)))
@@ -198,7 +198,7 @@ def _weights_of_pair(builder: Any, storage: Storage, pair: Any, column: Any, vec
 
 
 def _bfloat16_dot(builder: Any, weights: Any, inputs: Any, total: Any) -> Any:
-    """In assembly, since llvmlite cannot spell the type that LLVM's own intrinsic takes."""
+    """Emit the bfloat16 dot product as assembly, since llvmlite cannot spell the type of LLVM's intrinsic."""
     kind = ir.FunctionType(FLOATS, [FLOATS, INTEGERS, INTEGERS])
     return builder.call(ir.InlineAsm(kind, "vdpbf16ps $3, $2, $0", "=v,0,v,v"), [total, weights, inputs])
 

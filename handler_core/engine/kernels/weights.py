@@ -91,7 +91,7 @@ class Matrix:
 
     @cached_property
     def fields(self) -> Any:
-        """As the kernels take it. It holds addresses, so the matrix must outlive it."""
+        """Return the matrix as the kernels take it. That holds addresses, so the matrix must outlive it."""
         storage = Storage.BFLOAT16_PRODUCTS if self.narrows_inputs else _STORAGES[self.panels.dtype]
         count, steps = self.panels.shape[:2]  # of a pair of inputs, or of a group
         steps //= 2 if storage in (Storage.FLOAT32, Storage.FLOAT16) else 1
@@ -99,7 +99,7 @@ class Matrix:
         return np.array([self.panels.data_ptr(), storage, count, steps, *addresses], np.int64)
 
     def times(self, inputs: Tensor) -> Tensor:
-        """From [rows, inputs] to [rows, padded outputs]."""
+        """Multiply [rows, inputs] by the matrix, giving [rows, padded outputs]."""
         if inputs.shape[1] % PANEL:
             inputs = functional.pad(inputs, (0, -inputs.shape[1] % PANEL))
         output = self.scales.new_empty(len(inputs), len(self.scales))
@@ -119,7 +119,7 @@ class Matrix:
 
 @dataclass
 class _Values:
-    """Where a weight's values are. All tensors that stand for the weight share this."""
+    """The holder of a weight's values, which all tensors that stand for the weight share."""
 
     source: Tensor | Matrix
     is_lent: bool = False  # others may write to the source, so it stays a float32 tensor
@@ -208,5 +208,5 @@ def _padded_inputs(weight: Tensor, dtype: torch.dtype) -> int:
 
 
 def hadamard(values: Tensor) -> Tensor:
-    """Of each group of the last axis. Done twice, it multiplies them by the group's size."""
+    """Transform each group of the last axis. Done twice, it multiplies them by the group's size."""
     return (values.reshape(-1, GROUP) @ _HADAMARD).view(values.shape)

@@ -55,7 +55,7 @@ class AttentionGroup:
         return cls(positions, torch.tensor(slots, device=device), unpadded=len(spans) == 1)
 
     def attend(self, query: Tensor, pool: Tensor, scale: float, window: int | None, softcap: float | None) -> Tensor:
-        """From [tokens, heads, size] to [tokens, heads * size]."""
+        """Compute attention for queries of [tokens, heads, size], giving [tokens, heads * size]."""
         sequences, count = self.positions.shape
         _, heads, size = query.shape
         kv_heads = pool.shape[1]

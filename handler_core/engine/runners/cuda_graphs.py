@@ -34,7 +34,7 @@ class CudaCapture:
         self._has_failed = False
 
     def __call__(self, run: Replay) -> Replay:
-        """On the model's device: a capture on another one records nothing."""
+        """Capture a graph on the model's device. A capture on another one records nothing."""
         if self._has_failed:  # the allocator may still be capturing
             raise RuntimeError("an earlier capture failed")
         graph, self._has_failed = torch.cuda.CUDAGraph(), True
@@ -92,7 +92,7 @@ class DecodeGraphs:
         return True
 
     def run(self, spans: list[Span], adapter: Adapter | None) -> Tensor | None:
-        """None when this step has no graph and must run eagerly. Each draft token is a row of its own."""
+        """Replay this step's graph, or return None if it has none. Each draft token is a row of its own."""
         is_decode = all(len(span.tokens) == span.logit_rows == 1 + len(span.draft) for span in spans)
         if not is_decode or (adapter and adapter.scale != 1):  # a graph holds the scale as a constant
             return None
@@ -126,7 +126,7 @@ class DecodeGraphs:
         return self.graphs[bucket]
 
     def _record(self, bucket: _Bucket) -> _Graph:
-        """It is checked on other inputs than it was captured with, which a graph that recorded nothing would pass."""
+        """Capture a graph, and check it on other inputs. A graph that recorded nothing would pass on the same."""
         inputs = torch.from_numpy(_blank_inputs(bucket)).to(self._device)
 
         def run() -> Tensor:

@@ -26,7 +26,7 @@ _CUTS = ((0, 5, 11, 12), (0, 10, 11, 12))
 
 @dataclass(eq=False)
 class _Sequence:
-    """As much of one as the lockstep runner reads."""
+    """The part of a sequence that the lockstep runner reads."""
 
     ids: list[int]
     new_count: int = 0

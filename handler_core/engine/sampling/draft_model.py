@@ -19,7 +19,7 @@ _UNSURE = 0.3  # the draft ends once it is less likely than this to be right so 
 
 
 class DraftModel:
-    """It drafts only while it has credit, which is the time that it has saved, plus the allowance."""
+    """Drafts tokens with a small model while it has credit: the time that it has saved, plus the allowance."""
 
     def __init__(self, runner: BatchedRunner, model: Any, size: int) -> None:
         """`size` is the number of tokens that the main model knows."""
@@ -51,7 +51,7 @@ class DraftModel:
         return draft
 
     def account(self, seconds: float, new_tokens: int) -> None:
-        """After each step of a lone stream. `new_tokens` is 0 for one that read its prompt."""
+        """Update the credit after a step of a lone stream. `new_tokens` is 0 if the step read its prompt."""
         if self._has_worked:
             self._credit += new_tokens * self._token_seconds - seconds
         elif new_tokens:

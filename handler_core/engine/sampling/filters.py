@@ -36,7 +36,7 @@ class Candidates:
     stages: list[tuple[str, torch.Tensor]]  # each filter that ran, and the scores that it left
 
     def explain(self, row: int, ids: list[int]) -> list[tuple[float, str | None]]:
-        """For each token, its probability of being sampled and the filter that removed it."""
+        """Return each token's probability of being sampled, and the filter that removed it."""
         matches = self.ids[row] == self.ids.new_tensor(ids)[:, None]
         sampling_probs = (matches * self.scores[row].softmax(-1)).sum(-1).tolist()
         kept = [(name, (matches & scores[row].isfinite()).any(-1).tolist()) for name, scores in self.stages]

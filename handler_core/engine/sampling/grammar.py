@@ -27,7 +27,7 @@ _TOO_COSTLY = "is too deep or too complex to follow; simplify it"
 
 @dataclass
 class Constraint:
-    """Where one reply stands in its grammar."""
+    """The position of one reply in its grammar."""
 
     matcher: LLMatcher
     slow_masks: list[float] = field(default_factory=list)  # of all its copies, so that only the first pays for one
@@ -104,7 +104,7 @@ class Grammars:
         return first.copy()
 
     def _build(self, grammar: Grammar) -> Constraint | None:
-        """None where the prefix does not fit."""
+        """Compile a grammar and consume its prefix. Return None where the prefix does not fit."""
         matcher = LLMatcher(self._tokenizer, grammar.source, log_level=0, limits=_LIMITS)
         if matcher.is_error():
             problem = matcher.get_error()

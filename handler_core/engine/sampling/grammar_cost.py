@@ -17,7 +17,7 @@ _trial = Worker(Path(__file__).with_name("grammar_worker.py"), seconds=10)
 
 
 def check_patterns(constraint: object) -> None:
-    """Of a regex, or of those in a schema. A trial sees only the start of the reply, and these may lie anywhere."""
+    """Refuse a costly regex, also within a schema. A trial would see only the start of the reply."""
     operators = 0
     for pattern in [constraint] if isinstance(constraint, str) else _patterns_in(constraint):
         lengths = [[0]]  # for each open group, how much each of its parts spells out

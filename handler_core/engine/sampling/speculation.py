@@ -14,7 +14,7 @@ _WIDTH = array("i").itemsize
 
 
 def forced_tokens(sequence: Sequence) -> list[int]:
-    """But for the last, which the row before it gives."""
+    """Return the tokens that the grammar forces next, without the last, which the row before it gives."""
     room = sequence.params.max_new_tokens - sequence.new_count
     return sequence.constraint.forced_tokens(min(room, _MAX_FORCED))[:-1] if sequence.constraint else []
 
