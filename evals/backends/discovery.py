@@ -1,6 +1,7 @@
 """Finds out what kind of server stands behind a URL, and which of its models is meant."""
 
-from evals.backends.apis import AnthropicApi, HandlerLabApi, LlamaCppApi, OpenAiApi, VllmApi
+from evals.backends.apis import OpenAiApi
+from evals.backends.dialects import AnthropicApi, HandlerLabApi, LlamaCppApi, VllmApi
 from evals.backends.http import Connection
 from evals.backends.ollama import OllamaApi
 from evals.backends.tgi import HandlerApi, TgiApi

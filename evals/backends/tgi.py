@@ -2,14 +2,7 @@
 
 from typing import Any, ClassVar
 
-from evals.backends.apis import (
-    OpenAiApi,
-    cannot_carry,
-    chat_fields,
-    generated_from,
-    handler_values,
-    same_names,
-)
+from evals.backends.apis import OpenAiApi, cannot_carry, chat_fields, generated_from, handler_values, same_names
 from evals.backends.http import Connection
 from evals.types.outputs import Generated, Turn
 from handler_core.errors import RequestError

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from evals.backends.apis import LlamaCppApi
+from evals.backends.dialects import LlamaCppApi
 from evals.backends.llama_cpp import CONVERTER, QUANTIZER, SERVER, call, command_of, find_program
 from evals.export.card import edit_json, write_file
 from evals.export.carried import IN_THE_FOLDER, CarriedRecipe

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from evals.backends.apis import LlamaCppApi, VllmApi
+from evals.backends.dialects import LlamaCppApi, VllmApi
 from evals.export.card import edit_json, write_file
 from evals.export.carried import CarriedRecipe
 from evals.export.chat_templates import jinja_template
