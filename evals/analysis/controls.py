@@ -21,10 +21,14 @@ _ABOUT_AS_WELL = 0.1
 _MANY = 0.3  # of a set's replies
 _MAX_CLASSES = 100
 _NEARLY_FULL = 0.9
-_OPPOSITES = {"<": ">", ">": "<", "<=": ">", ">=": "<", "=": "!=", "==": "!=", "!=": "=", "+": "-", "*": "/", "/": "*"}
+_PAIRS = {"<": ">", "<=": ">", ">=": "<", "=": "!=", "==": "!=", "+": "-", "*": "/", "&&": "||"}
+_OPPOSITES = {other: one for one, other in _PAIRS.items()} | {">": "<"} | _PAIRS
 _TURNS: dict[str, tuple[re.Pattern[str], Callable[[str], str]]] = {
-    "an operator": (re.compile(r"(?<= )(?:[<>!=]=|[<>=+*/])(?= )"), _OPPOSITES.__getitem__),
-    "a sign": (re.compile(r"(?<![\w.,-])-?(?=\d)"), lambda sign: "" if sign else "-"),
+    "an operator": (
+        re.compile(r"(?<= )(?:[<>!=]=|[-<>=+*/]|&&|\|\|)(?= )|(?<=\w)(?:[<>!=]=|<)(?=\w+\b(?!>))"),
+        _OPPOSITES.__getitem__,
+    ),
+    "a sign": (re.compile(r"(?<![\w.,-])-?(?=\d)(?![12]\d{3}\b)"), lambda sign: "" if sign else "-"),  # not a year's
     "a digit": (re.compile(r"[0-9]"), lambda digit: "8" if digit == "7" else "7"),
     "a field": (re.compile(r'(?<=: ")(?=[^"]*"\s*[,}])'), lambda _: "not "),
 }

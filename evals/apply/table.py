@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from evals.datasets import ReadOptions, read_rows, tables
-from evals.datasets.arrow import with_class_names
+from evals.datasets.arrow import plain_rows
 from evals.datasets.cells import is_filled
 from evals.datasets.frames import path_or_rows
 from evals.datasets.paths import has, root_of
@@ -203,7 +203,7 @@ def _parquet_rows(table: Table, path: Path, options: ReadOptions, limits: Limits
             for batch in file.iter_batches(_PARQUET_BATCH_ROWS, use_threads=False):
                 limits.enforce("max_unpacked_bytes", size := size + batch.nbytes, "the unpacked file")
                 rows = batch.to_pylist()
-                yield from map(Row, rows, with_class_names(rows, info.get("features", {})))
+                yield from map(Row, rows, plain_rows(rows, info.get("features", {}), file.schema_arrow))
     except RequestError:
         raise
     except (pyarrow.ArrowException, OSError, ValueError, AttributeError) as error:

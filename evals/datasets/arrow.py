@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from evals.types.notes import Note
 from handler_core.errors import RequestError
 from handler_core.extras import require
@@ -33,7 +35,7 @@ def parquet_rows(path: Path, limits: Limits) -> Iterator[dict[str, Any]]:
             for batch in file.iter_batches(batch_rows):
                 size += batch.nbytes
                 limits.enforce("max_unpacked_bytes", size, "the unpacked file")
-                yield from with_class_names(batch.to_pylist(), info.get("features", {}))
+                yield from plain_rows(batch.to_pylist(), info.get("features", {}), file.schema_arrow)
     except RequestError:
         raise
     except (pyarrow.ArrowException, OSError, ValueError, AttributeError) as error:
@@ -51,7 +53,8 @@ def dataset_rows(name: str, subset: str | None, split: str | None, limits: Limit
         if isinstance(found, dict):
             found = found[_choose_split(list(map(str, found)), split, notes)]
         size = 0
-        for row in with_class_names(found, found.features.to_dict() if found.features else {}):
+        features = found.features or datasets.Features()
+        for row in plain_rows(found, features.to_dict(), features.arrow_schema):
             size += len(repr(row))
             limits.enforce("max_unpacked_bytes", size, "the dataset")
             yield row
@@ -73,15 +76,19 @@ def _choose_split(splits: list[str], wanted: str | None, notes: list[Note]) -> s
     return str(chosen)
 
 
-def _without_padding(value: Any) -> Any:
-    """Arrow gives every object the keys of all others in its column, as nulls."""
+def _as_written(value: Any, has_float32: bool) -> Any:
+    """Undo what Arrow adds: a null for each key of other rows' objects, and the false digits of a float32."""
     if isinstance(value, dict):
-        return {key: _without_padding(inner) for key, inner in value.items() if inner is not None}
-    return [*map(_without_padding, value)] if isinstance(value, list) else value
+        return {key: _as_written(inner, has_float32) for key, inner in value.items() if inner is not None}
+    if isinstance(value, list):
+        return [_as_written(inner, has_float32) for inner in value]
+    is_widened = has_float32 and isinstance(value, float) and float(np.float32(value)) == value
+    return float(str(np.float32(value))) if is_widened else value
 
 
-def with_class_names(rows: Iterable[dict[str, Any]], features: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Replace the numbers of classes by their names. A hidden label, which is -1, becomes none."""
+def plain_rows(rows: Iterable[dict[str, Any]], features: dict[str, Any], schema: Any) -> Iterator[dict[str, Any]]:
+    """Yield rows as they were written, with classes by their names. A hidden label, which is -1, becomes none."""
+    narrow = {field.name for field in schema if "float" in str(field.type)}  # a float64 is called a double
     inner = {
         column: feature.get("feature", feature) for column, feature in features.items() if isinstance(feature, dict)
     }
@@ -91,7 +98,7 @@ def with_class_names(rows: Iterable[dict[str, Any]], features: dict[str, Any]) -
         if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and feature.get("names")
     }
     for row in rows:
-        yield {column: _without_padding(value) for column, value in row.items()} | {
+        yield {column: _as_written(value, column in narrow) for column, value in row.items()} | {
             column: [*map(names.get, row[column])] if isinstance(row[column], list) else names.get(row[column])
             for column, names in classes.items()
             if column in row

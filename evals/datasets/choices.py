@@ -19,7 +19,7 @@ from handler_core.wording import Hint
 
 INSTRUCTION = "Answer with the letter of the correct option.\nAnswer:"
 _PREFIXES = ("", "option_", "option", "choice_", "choice", "answer_", "answer", "op", "sol", "ending")
-_NUMBERINGS = (ascii_lowercase, [str(n) for n in range(26)], [str(n) for n in range(1, 27)])
+_NUMBERINGS = (ascii_lowercase, *([str(n + start) for n in range(len(LETTERS))] for start in (0, 1)))
 _COLUMNS = [[prefix + mark for mark in marks] for prefix in _PREFIXES for marks in _NUMBERINGS]
 _MARKED = re.compile(r"\s*\(?([A-Za-z]{1,2})\s*[.):]\s*(.*)", re.DOTALL)
 _WORDING = {"letter": "a letter", "text": "the option's text", "index0": "an index from 0", "index1": "an index from 1"}

@@ -121,7 +121,7 @@ def _message(raw: object) -> Any:
     if role == "tool" and not isinstance(content, str | list):
         content = as_text(content)
     elif isinstance(content, list):
-        content = [_part(part) for part in content]
+        content = [_part(part) for part in content if not (isinstance(part, dict) and "reasoningContent" in part)]
     return fields | {"role": role, "content": content}
 
 

@@ -21,7 +21,7 @@ _FEW_CLASSES = 5
 _MANY_CLASHES = 0.1  # of the rows; fewer may be a file's own noise
 _LIKE_THE_REFERENCE = 0.3  # of the rows
 _NO_ANSWERS = ("constant", "id", "date", "link")
-_MARKER = re.compile(r"(?:(?<=\n)[^\W\d][\w ]{0,20}:|(?<=\s)(?:\w+:|[^\w\s\"']{2,}|<\S+>|\[\S+\]))(?=\s+\S)")
+_MARKER = re.compile(r"(?<=\n)[^\W\d][\w ]{0,20}[:：]|(?<=\s)(?:\w+:|[^\w\s\"']{2,}|<\S+>|\[\S+\])(?=\s+\S)|<\w+>|\t")
 _IN_A_TEMPLATE = Hint("If it is a part of the input, put it in the prompt", "template")
 _NONE_IS = Hint("If there is no right answer, say so", "reference_field", (NO_REFERENCE,))
 
@@ -53,13 +53,16 @@ def _without_references(
     """Ask about any field that could be the reference. None is ever advised for the prompt, since it may be that."""
     if not mapping.has_reference or any(REFERENCE in read.row.roles.values() for read in rows[:1]):
         return
+    taken_as_ids = [_column(rows, name) for name, role in rows[0].row.roles.items() if role == "id" and not mapping.id]
+    unused = [*unused, *(column for column in taken_as_ids if column.kind == "classes")]
     likeliest = sorted(unused, key=_certainty)[::-1]  # of equals the last, since answers mostly follow their prompts
     candidates = [column for column in likeliest if _could_be_reference(column)][:_SHOWN]
     if options.needs_references:
         _ask_about_options_without_answers(rows, options, candidates)
         if not candidates:
             _ask_about_marker(rows)
-    if paths := tuple(column.path for column in candidates or likeliest[:_SHOWN] if column.kind not in _NO_ANSWERS):
+    offered = candidates or [column for column in likeliest[:_SHOWN] if column.kind not in _NO_ANSWERS]
+    if paths := tuple(column.path for column in offered):
         if candidates and options.needs_references:
             claim = f"No reference was found. Is {' or '.join(paths)} the right answer?"
             raise _question(claim, [read for read, _ in candidates[0].cells], candidates, _naming(candidates))
@@ -83,7 +86,8 @@ def _certainty(column: Column) -> int:
 
 def _could_be_reference(column: Column) -> bool:
     if column.kind in _NO_ANSWERS:
-        return _certainty(column) > 1 or (column.kind == "date" and column.share_in_prompt > 0.5)
+        names_rows = len({*column.texts}) == len(column.texts) and any(map(str.isdigit, column.texts[0]))
+        return _certainty(column) > (column.kind != "id" or names_rows) or column.is_date_in_prompts
     if column.kind != "long" and column.words & {*NAMES.descriptions} and not _certainty(column):
         return column.kind == "classes" and column.is_named_in_prompts
     row = column.cells[0][0].row
@@ -105,11 +109,13 @@ def _ask_about_options_without_answers(rows: list[Understood], options: ReadOpti
 
 def _ask_about_marker(rows: list[Understood]) -> None:
     """A lone text that was formatted for training has its answer after a marker that every row has."""
-    if len(rows) < 2 or {*rows[0].row.parts} != {"text"}:
+    if len(rows) < 2 or len(rows[0].row.parts) != 1:
         return
     texts = [read.cases[0].question for read in rows]
     shared = set.intersection(*({*_MARKER.findall(text)} for text in texts))
-    for marker in sorted(shared, key=lambda marker: (not marker.endswith(":"), -texts[0].rfind(marker)))[:1]:
+    if rows[0].row.parts != ["text"]:  # a prompt has markers of its own, so only one that names an answer counts
+        shared = {marker for marker in shared if field_name(marker.strip("<>[]:")) in ("a", *NAMES.answers)}
+    for marker in sorted(shared, key=lambda marker: (not marker.endswith((":", "：")), -texts[0].rfind(marker)))[:1]:
         heads, _, tails = zip(*(text.rpartition(marker) for text in texts), strict=True)
         if len({*heads}) > 1 and len({*tails}) > 1:
             marker = f"\n{marker}" if all(f"\n{marker}" in text for text in texts) else marker
@@ -117,7 +123,9 @@ def _ask_about_marker(rows: list[Understood]) -> None:
                 "the rest", [(read, text.rpartition(marker)[2]) for read, text in zip(rows, texts, strict=True)]
             )
             hint = Hint("Split the rows there", "answer_after", (marker,), _NONE_IS)
-            raise _question(f"Every row has {marker.strip()!r}. Is the rest its answer?", rows, [shown], hint)
+            raise _question(
+                f"Every row has {marker.lstrip() or marker!r}. Is the rest its answer?", rows, [shown], hint
+            )
 
 
 def _ask_about_rival_questions(rows: list[Understood]) -> None:
@@ -178,6 +186,10 @@ def _is_rival(other: Column, taken: Column) -> bool:
         return other.kind in ("classes", "long") or (other.kind not in _NO_ANSWERS and _certainty(other) > 0)
     if other.words & {*NAMES.certainty[0]} and other.kind not in ("id", "link"):
         return is_alike or (own < len(NAMES.certainty) and 2 * len(other.differing) > len(other.cells))
+    if other.words & {*NAMES.checked} and other.kind not in _NO_ANSWERS:
+        return other.agreement >= _LIKE_THE_REFERENCE or bool(
+            other.words & {*NAMES.answers, *NAMES.labels} - {"correct"}
+        )
     if other.name in (*NAMES.answers, *NAMES.labels) and other.path.count(".") == 0 and is_alike:
         return certainty >= own or (certainty > 0 and other.agreement >= _LIKE_THE_REFERENCE)
     if taken.name in NAMES.labels or not (is_bare_text(other.cells[0][0].row) or " " in taken.path):

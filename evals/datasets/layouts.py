@@ -24,7 +24,9 @@ class Names(BaseModel):
     answers: list[str]
     labels: list[str]
     topics: list[str]
+    ratings: list[str]
     several_labels: list[str]
+    checked: list[str]
     certainty: list[list[str]]
     checks: list[str]
     comments: list[str]
@@ -108,6 +110,8 @@ def _by_shape(row: dict[str, Any], stated: FieldMapping, templates: Sequence[str
     objects = [*objects_in(row)]
     holders = [keys for keys, fields in objects if holds_prompt(fields, sent or PROMPT_NAMES)]
     holders = [keys for keys in holders if field_name(keys[0]) not in (*NAMES.answers, *NAMES.comments, "body")]
+    if not holders and {("inputs",), ("outputs",)} <= {keys for keys, _ in objects}:
+        holders = [("inputs",)]
     is_request = "parameters" in row or [*row] == ["inputs"]  # a handler's, which its profile reads
     if len(holders) != 1 or holds_prompt(row, PROMPT_NAMES) or (is_request and holders[0] == ("inputs",)):
         return Layout()

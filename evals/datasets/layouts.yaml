@@ -17,6 +17,7 @@ names:
      answer_index, cop, summary, highlights, ground_truths]
   labels: [label_text, label_name, label, gold_label, class, intent, sentiment, labels, intents, true_label]
   topics: [category, categories, tags, topics]  # labels beside a bare text, and not beside a question
+  ratings: [score, rating, similarity, similarity_score, relatedness_score, stars, grade]
   several_labels: [labels, intents, categories, tags, topics]
   # How surely a name means the right answer, the surest first. The others may as well hold what a model wrote.
   certainty:
@@ -24,6 +25,8 @@ names:
        correct_answer, ground_truth, ground_truths, true_label]
     - [answer, answers, best_answer, final_answer]
     - [label_text, label_name, label, gold_label, labels]
+  # In a field's name, these say that a person has checked it.
+  checked: [correct, corrected, human, verified, revised, 'true']
   # Checks of a reply that we cannot apply.
   checks: [instruction_id_list, rubric, rubrics, criteria, checklist, checks, constraints, test_cases, input_output]
   # These say how an answer came about, or give wrong ones. They belong in no prompt.

@@ -52,7 +52,7 @@ def read_references(row: Row, last_answer: str | None, mapping: FieldMapping) ->
 
 
 def _is_empty_list(value: object) -> bool:
-    return value == [] or (isinstance(value, dict) and value.get("text") == [])
+    return value in ([], "[]") or (isinstance(value, dict) and value.get("text") == [])
 
 
 def is_bare_text(row: Row) -> bool:
@@ -127,13 +127,13 @@ def read_assertions(row: Row) -> list[dict[str, Any]]:
 def _take_answers(row: Row, *names: str) -> object:
     """A list may be the one answer, or several right ones. Where the column's name does not tell, a note does."""
     name, value = str(row.find(names)), row.take(REFERENCE, *names)
-    is_text_of_list = isinstance(value, str) and re.match(r"""\s*[\[{]\s*['"]""", value)
+    is_text_of_list = isinstance(value, str) and re.match(r"""\s*[\[{]\s*['"]|\[\]$""", value)
     is_saved_by_pandas = is_text_of_list and value.startswith("['") and len(texts_in_cell(value) or ()) == 1
     if is_saved_by_pandas or (is_text_of_list and name in _SEVERAL):
         return parse_cell(value, name)
     if name == "correct_answers" and isinstance(value, str):  # TruthfulQA
         return [answer.strip() for answer in value.split("; ")]
-    if is_text_of_list and value.lstrip().startswith("["):
+    if is_text_of_list and value.lstrip().startswith("[") and value != "[]":
         row.notes.append(f"{name} holds a list as text, which is one reference. If any item is right, name it answers.")
     if isinstance(value, list) and len(value) > 1 and isinstance(value[0], str) and name in _REPLIES:
         row.notes.append(f"{name} is a list, of which any item is right. If the whole is the answer, write it as text.")

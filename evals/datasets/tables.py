@@ -213,7 +213,7 @@ def records_in(lines: Iterable[str], separator: str, spaced: bool) -> Iterator[t
     while True:
         try:
             for cells in csv.reader(iter(next_line, None), delimiter=separator, skipinitialspace=spaced, strict=True):
-                if separator == "\t" and len(taken) > 1 and _are_whole_rows(taken):
+                if separator == "\t" and len(taken) > 1 and _are_whole_rows(taken, len(cells)):
                     yield from enumerate(map(_split_plainly, taken), number)
                 else:
                     yield number, cells
@@ -228,10 +228,9 @@ def records_in(lines: Iterable[str], separator: str, spaced: bool) -> Iterator[t
             taken.clear()
 
 
-def _are_whole_rows(lines: list[str]) -> bool:
+def _are_whole_rows(lines: list[str], width: int) -> bool:
     """Tell whether the lines of one quoted record are each a row, so that their quotes are only text."""
-    widths = {len(_split_plainly(line)) for line in lines if line.strip()}
-    return len(widths) == 1 and min(widths) > 1
+    return all(len(_split_plainly(line)) >= max(width, 2) for line in lines if line.strip())
 
 
 def _split_plainly(line: str) -> list[str]:

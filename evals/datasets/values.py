@@ -4,8 +4,9 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import groupby, pairwise
 from statistics import fmean, median
+from string import digits
 from typing import Any, Literal
 
 from rapidfuzz import fuzz
@@ -20,6 +21,7 @@ from handler_core.prompts.fields import as_text, field_name
 Kind = Literal["constant", "id", "date", "link", "classes", "number", "short", "long"]
 
 SHORT_BYTES = 40  # a class or a short answer
+_FEW = 10
 _ID_WORDS = {"id", "ids", "idx", "index", "uid", "uuid", "key", "unnamed", "nr", "no", "hash"}
 _DATE = re.compile(r"(?:\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{2,4})(?:[T ][\d:.+Z -]+)?|1\d{9}(?:\d{3})?")
 _LINK = re.compile(r"\w+://\S+|\S*/\S+\.\w{2,5}")
@@ -75,6 +77,12 @@ class Column:
     def share_in_prompt(self) -> float:
         return fmean(text.strip().casefold() in read.cases[0].transcript.casefold() for read, text in self.cells)
 
+    @property
+    def is_date_in_prompts(self) -> bool:
+        """Tell whether the prompts have its dates, in any spelling, by their longest number."""
+        years = ((max(re.findall(r"\d+", text), key=len), read) for read, text in self.cells)
+        return self.kind == "date" and fmean(year in read.cases[0].transcript for year, read in years) > 0.5
+
     @cached_property
     def agreement(self) -> float:
         """Return the share of rows on which it says what the reference says, or nearly."""
@@ -100,12 +108,15 @@ class Column:
     def _is_id(self) -> bool:
         texts = self.texts
         if self.words & _ID_WORDS and not any(" " in text for text in texts):
-            return True
+            # The ids of a few documents or chats come in runs, and classes mostly do not.
+            runs, has_digit = len([*groupby(texts)]), any(map(str.isdigit, "".join(texts[:50])))
+            return len({*texts}) > min(_FEW, len(texts) / 2) or (has_digit and runs == len({*texts}))
         if len({*texts}) < max(3, len(texts)) or self.share_in_prompt > 0.5 > all(map(str.isdecimal, texts)):
             return False
         if all(map(str.isdecimal, texts)):
             return all(int(after[:18]) - int(before[:18]) == 1 for before, after in pairwise(texts)) and self._is_first
-        return all(map(_CODE.fullmatch, texts))
+        is_series = len({text.rstrip(digits) for text in texts}) <= len(texts) / 3 or min(map(len, texts)) > 7
+        return all(map(_CODE.fullmatch, texts)) and (is_series or self._is_first)
 
     @property
     def _is_first(self) -> bool:

@@ -18,7 +18,7 @@ def settled(cases: list[Case], mapping: FieldMapping) -> tuple[list[Case], list[
     if mapping.record:
         return _with_typed_records(cases, mapping.record), []
     references = [reference for case in cases for reference in case.references]
-    if len(references) > 1 and {*references} == {HIDDEN}:
+    if len(references) > 1 and {reference.removesuffix(".0") for reference in references} == {HIDDEN}:
         note = Note(f"Every label is {HIDDEN}, as in a test split whose labels are hidden, so there are no references.")
         return [case.model_copy(update={"references": [], "labels": None}) for case in cases], [note]
     if not references or all(reference.startswith("[") for reference in references):  # then an empty list is one too

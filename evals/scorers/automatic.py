@@ -1,14 +1,11 @@
 """Which scorers suit the cases, and why."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import reduce
-from operator import and_
 from statistics import median
 
 from evals.datasets.layouts import NAMES
-from evals.scorers import choice, labels, numbers, structure
+from evals.scorers import choice, labels, numbers, ratings, structure
 from evals.scorers.assertions import assertions_of
 from evals.scorers.faults import CLEAN
 from evals.scorers.judge import PAIRWISE
@@ -17,14 +14,12 @@ from evals.scorers.types import quoted
 from evals.types.cases import Case
 from evals.types.mapping import MAX_CLASSES
 from evals.types.notes import Note
-from handler_core.prompts.fields import as_text
 from handler_core.wording import Hint
 
 _FEW_CLASSES = 5
 _MOST = 0.9  # so that an odd row does not change the scorer of all others
 _PARSED = 200  # references that are tried as SQL
 _SQL_WORD = re.compile(r"\b(?:from|into|set|table)\b", re.IGNORECASE)
-_DIGITS = re.compile(r"\d+(?:\.\d+)?")
 _PROSE = re.compile(r"(?<![\\{])\b[^\W\d]{3}")
 _LATEX = re.compile(r"\\(?:boxed|[dt]?frac|sqrt|pi|left|cdot|infty)\b|\^\{?\d")
 
@@ -101,8 +96,10 @@ def _by_references(cases: list[Case], classes: Sequence[str], run_tests: bool) -
         return ["json_record", "json_fields", form], are_json
     if are_queries := _most(references[:_PARSED], _is_query, "are SQL"):
         return ["sql"], are_queries
-    if _are_ratings(cases, references):
-        return ["closeness"], "the references are ratings on a scale"
+    if values := ratings.fractions_in(references):
+        if ratings.are_ratings(cases, values, is_labelled=_is_labelled(cases)):
+            return ["closeness"], "the references are ratings on a scale"
+        return ["number"], "the references give a number"
     different = len({*map(labels.class_key, references)})
     is_short = median(len(reference.split()) for reference in references) <= 3
     if is_short and 1 < different <= MAX_CLASSES and _is_labelled(cases):
@@ -145,20 +142,6 @@ def _is_query(reference: str) -> bool:
     return is_query(reference)
 
 
-def _are_ratings(cases: list[Case], references: list[str]) -> bool:
-    """Tell whether the references are fractions on a short scale. Those of sums have numbers in their prompts."""
-    values = [
-        numbers.final_number(text)[0] if len(text) < 25 and numbers.states_number(text) else None for text in references
-    ]
-    if not all(value is not None and -1 <= value <= 10 for value in values) or len({*values}) < 3:
-        return False
-    fractions = sum(value is not None and value.denominator > 1 for value in values)
-    numbers_in = [Counter(_DIGITS.findall(case.headline)) for case in cases]
-    shared = reduce(and_, numbers_in)
-    own_numbers = [(found - shared).total() for found in numbers_in]
-    return 5 * fractions >= len(values) and (_is_labelled(cases) or median(own_numbers) < 2)
-
-
 def _are_letters(cases: list[Case]) -> bool:
     return all(choice.is_letter(reference, case.question) for case in cases for reference in references_of(case)[:1])
 
@@ -173,9 +156,7 @@ def _expects_call(case: Case) -> bool:
 
 def _is_labelled(cases: list[Case]) -> bool:
     case = next(case for case in cases if references_of(case))
-    return bool(case.labels) or any(
-        as_text(case.column(name)) in case.references for name in (*NAMES.labels, *NAMES.topics)
-    )
+    return bool(case.labels) or case.has_reference_in((*NAMES.labels, *NAMES.topics))
 
 
 def _are_mathematics(references: list[str]) -> bool:

@@ -51,17 +51,19 @@ def faults_of(turn: Turn, finish_reason: str) -> list[str]:
 def _leaks(text: str) -> bool:
     """Tell whether a reply writes the marks of another turn. In code or in YAML, `user:` is only a key."""
     prose = _CODE_BLOCK.sub("", text)
-    return bool(_TURN_MARK.search(text) or (_ROLE_LINE.search(prose) and not _is_yaml(prose)))
+    with_roles = [paragraph for paragraph in prose.split("\n\n") if _ROLE_LINE.search(paragraph)]
+    are_keys = not with_roles or _is_yaml(prose, 1) or all(_is_yaml(paragraph, 2) for paragraph in with_roles)
+    return bool(_TURN_MARK.search(text)) or not are_keys
 
 
-def _is_yaml(text: str) -> bool:
+def _is_yaml(text: str, least_keys: int) -> bool:
     """Tell a mapping of lowercase keys from a transcript, in which the assistant speaks too."""
     try:
-        node = yaml.compose(text[:_MAX_YAML], yaml.BaseLoader)
+        nodes = [*yaml.compose_all(text[:_MAX_YAML], yaml.BaseLoader)]
     except (yaml.YAMLError, RecursionError):
         return False
-    keys = [str(key.value) for key, _ in node.value] if isinstance(node, yaml.MappingNode) else []
-    return bool(keys) and "assistant" not in keys and all(line.islower() for line in _ROLE_LINE.findall(text))
+    keys = [str(key.value) for node in nodes if isinstance(node, yaml.MappingNode) for key, _ in node.value]
+    return len(keys) >= least_keys and "assistant" not in keys and all(map(str.islower, _ROLE_LINE.findall(text)))
 
 
 def _loops(text: str) -> bool:

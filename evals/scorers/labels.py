@@ -73,9 +73,10 @@ def label(classes: Iterable[str], *, several: bool = False) -> ScoreFunction:
 
 
 def _takes_back(stated: Mention, mentions: list[Mention]) -> bool:
-    """A bare class before another may be a first thought. After a title such as "Label:", it is the answer."""
+    """Tell whether another class may replace the stated one. After a title such as "Label:", only a conclusion does."""
     has_title = ":" in stated.before.rpartition("\n")[2]
-    return not (has_title or "\n" in stated.after[:3]) and len(names_in(mentions)) > 1
+    others = [mention for mention in mentions if mention.names != stated.names]
+    return any(other.is_concluded for other in others) if has_title or "\n" in stated.after[:3] else bool(others)
 
 
 def _doubt(doubtful: list[str], named: list[str]) -> str:

@@ -19,7 +19,9 @@ def has_negation(text: str) -> bool:
 
 
 def declines(reply: str) -> bool:
-    return words(reply) in _NOTHING or any(phrase in folded(reply) for phrase in _TABLE["declines"])
+    """Tell whether a reply declines to answer. What follows a "but", or comes before a "though", decides."""
+    decisive = folded(reply).rpartition(" but ")[2].partition("though ")[0] or folded(reply)
+    return words(reply) in _NOTHING or any(phrase in decisive for phrase in _TABLE["declines"])
 
 
 def may_hide_negation(clause: str, prompt: str) -> bool:

@@ -55,6 +55,17 @@ class Mention:
         opening = _LINE_OPENING.search(self.text, 0, self.start) if self.start < 10 * _CONTEXT else None
         return bool(opening and _STATEMENT_END.match(self.after)) and not has_negation((opening and opening[1]) or "")
 
+    @property
+    def is_concluded(self) -> bool:
+        """Tell whether a sentence ends by saying that it applies, as in "This is spam."."""
+        return self.before.lower().endswith((" is ", "'s ")) and bool(_STATEMENT_END.match(self.after))
+
+    @property
+    def is_denied(self) -> bool:
+        """Tell whether it is a key or a question that gets a no, as in "Spam: false"."""
+        between, given = re.match(r"(\W*)(\w*)", self.after.partition("\n")[0]).groups()  # type: ignore[union-attr]
+        return bool({*between} & {*":?="}) and (given.lower() in ("false", "0", "nein") or has_negation(given))
+
     def goes_on_with(self, other: "Mention") -> bool:
         if other.names == self.names[-1:] and _SAME_AGAIN.fullmatch(self.text, self.end, other.start):
             return True
@@ -102,7 +113,7 @@ def may_be_negated(mention: Mention, mentions: list[Mention], prompt: str) -> bo
     # "No it is not" goes on from its answer.
     is_reply = mention.text[mention.start : mention.end].casefold() in ("yes", "no")
     clause = " ".join([*before.split(), *([] if is_reply else after.split()[:_REACH_AFTER])])
-    return has_negation(clause) or may_hide_negation(clause, prompt)
+    return (mention.is_denied and not is_reply) or has_negation(clause) or may_hide_negation(clause, prompt)
 
 
 def names_in(mentions: Iterable[Mention]) -> list[str]:

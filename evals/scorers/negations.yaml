@@ -12,7 +12,9 @@ words:
   Indonesian, Turkish, Vietnamese: [tidak, bukan, değil, değildir, yok, không, chẳng]
   Italian, Portuguese, Spanish: [mai, nessun, nessuna, né, não, nunca, nenhum, tampoco, ningún, ninguna]
   Russian, Ukrainian: [не, нет, ни, ні]
-# The languages above, and those of `parts`. In any other, a class inside a sentence is no clear answer.
+  # Of these languages we know only the commonest word, which helps where a clause is too short to tell its language.
+  Others: [si, sio, siyo, nid, ez, ekki, mhux, nėra, nav, pole, emas, dili, hindi, nije, nuk, ní, akusiyo]
+# The languages that are named above, and those of `parts`. In any other, a class inside a sentence is no clear answer.
 languages: [ar, he, fa, cs, pl, sk, hr, da, no, nb, nn, sv, nl, en, fi, hu, ro, el, fr, de, hi, bn, id, tr, vi, it, pt, es,
             ru, uk, zh, ja, ko, th]
 # These count inside a word too.

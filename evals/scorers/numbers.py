@@ -2,6 +2,7 @@
 
 import re
 from fractions import Fraction
+from itertools import islice
 
 from evals.scorers.numerals import COMMA_FIRST, POINT_FIRST, in_digits, words_in_digits
 from evals.scorers.statements import MARKUP, STATES, before_next_question, without_scale
@@ -26,7 +27,7 @@ _MAX_RIVALS = 20
 _MAX_WORDED = 2000  # characters of a reply without a digit that are searched for number words
 _SPELLINGS = {
     "[\N{MINUS SIGN}\N{EN DASH}]": "-",
-    r"(?i)(?<![\d)] )\b(?:negative|minus|moins|menos|meno) (?=\$?\.?\d)": "-",
+    r"(?i)(?<![\d)] )(?<!\d)(?:\b(?:negative|minus|moins|menos|meno|минус) |负|負|マイナス)[*_]*(?=\$?\.?\d)": "-",
     r"\N{MULTIPLICATION SIGN}|\\times|\\cdot": "x",
     r"\{,\}|,\\!|(?<=\d)\\,(?=\d{3})": ",",
     r"(?<=\d)\\[dt]?frac": r" \\frac",
@@ -65,8 +66,7 @@ def closeness(span: float) -> ScoreFunction:
     def score(answer: Answer) -> Score | None:
         if not (wanted := [number for text in answer.references if (number := final_number(text)[0]) is not None]):
             return None
-        replied, spelling = final_number(_OVER_SCALE.sub("", _answering_part(answer)))
-        replied, spelling = (replied, spelling) if spelling else _in_words(answer.text, answer.case.question)
+        replied = given_number(answer, is_comma_first=False, is_rating=True)
         if replied is None or abs(replied) > _LARGEST:
             return unclear("it gives no one number")
         nearest = min(wanted, key=lambda number: abs(number - replied))
@@ -122,9 +122,19 @@ def _only(answers: list[tuple[Fraction | None, str]]) -> tuple[Fraction | None, 
 
 def given_number(answer: Answer, *, is_comma_first: bool, is_rating: bool) -> Fraction | None:
     """Return the one number that a reply gives, where there is no reference to compare it with."""
-    text = _OVER_SCALE.sub("", _answering_part(answer)) if is_rating else _answering_part(answer)
-    replied, spelling = final_number(text, COMMA_FIRST if is_comma_first else POINT_FIRST)
+    text, locales = _answering_part(answer), COMMA_FIRST if is_comma_first else POINT_FIRST
+    replied, spelling = _rating(_OVER_SCALE.sub("", text), locales) if is_rating else final_number(text, locales)
     return replied if spelling else _in_words(text, answer.case.question)[0]
+
+
+def _rating(text: str, locales: tuple[str, ...]) -> tuple[Fraction | None, str]:
+    """Return a marked number, one that is a line's whole statement, or the only one. The last may be of its reasons."""
+    plain = _respelled(text, locales)
+    if _MARKS.search(plain):
+        return final_number(text, locales)
+    statements = (line.rpartition(":")[2].strip(" *.") for line in plain.splitlines())
+    stated = [*filter(None, map(_NUMBER.fullmatch, statements))] or _NUMBER.finditer(plain)
+    return _only([*map(_value, islice(stated, _MAX_RIVALS))])
 
 
 def has_decimal_comma(reference: str) -> bool:

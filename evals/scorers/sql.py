@@ -2,8 +2,7 @@
 
 import re
 import sqlite3
-import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import closing, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -12,19 +11,15 @@ from typing import Any
 import sqlglot
 from sqlglot import exp
 
+from evals.scorers.sql_databases import DIALECTS, database_of, rows_of
 from evals.scorers.types import Answer, Score, ScoreFunction, quoted
-from evals.types.cases import Case
 from handler_core.errors import RequestError
 
-_DIALECTS = ("sqlite", "mysql", "postgres", "tsql")
 _STATEMENTS = (exp.Query, exp.Insert, exp.Update, exp.Delete, exp.Create, exp.Alter, exp.Drop)
 _START = re.compile(r"\b(?:select|with|insert|update|delete|create|alter|drop)\s", re.IGNORECASE)
 _FENCED = re.compile(r"```(?:\w*\n)?(.*?)(?:```|\Z)", re.DOTALL)
-_SETUP = re.compile(r"\s*(?:create\s+table|insert\s+into)\b", re.IGNORECASE)
-_DATABASES = (".sqlite", ".sqlite3", ".db")
-_READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE)
-_MAX_PATH = 250
-_SECONDS, _MAX_ROWS, _MAX_CHARACTERS, _MAX_CELL, _MAX_PAGES = 5, 100_000, 10_000, 100_000, 25_000
+_END = re.compile(r";|\n\n|`|</|\n[A-Z][a-z]+ [a-z].*[.:]$", re.MULTILINE)  # the last is a line of prose
+_MAX_CHARACTERS, _MAX_TRIES = 10_000, 4
 
 
 def is_query(text: str) -> bool:
@@ -57,15 +52,17 @@ def _against(answer: Answer, reference: str, folder: Path | None) -> Score:
         return Score(0, "it holds no SQL that parses")
     if _canonical(written) == _canonical(wanted):
         return Score(1, "it is the same query")
-    with closing(_database_of(answer.case, folder)) as database:
+    if not (database := database_of(answer.case, folder, answer.text.strip())):
+        return Score(0, "it is another query, and the row's statements build no database to run it on")
+    with closing(database):
         try:
-            expected = _rows(database, wanted)
+            expected = rows_of(database, wanted)
         except sqlite3.Error:
             expected = []
         if not any(any(row) for row in expected):  # no database, or a result that any wrong query may give too
             return Score(0, "it is another query")
         try:
-            rows = _rows(database, written)
+            rows = rows_of(database, written)
         except sqlite3.Error as error:
             return Score(0, f"it does not run: {error}")
     is_same = rows == expected if wanted.args.get("order") else Counter(rows) == Counter(expected)
@@ -73,13 +70,15 @@ def _against(answer: Answer, reference: str, folder: Path | None) -> Score:
 
 
 def _unfenced(text: str) -> str:
-    return fenced[1] if (fenced := _FENCED.search(text)) else text
+    """Return the first block of code that is more than the schema again, or else the text."""
+    blocks = _FENCED.findall(text)
+    return str(min(blocks, key=lambda block: block.lstrip().lower().startswith("create table"), default=text))
 
 
 @lru_cache(maxsize=1024)
 def _query_in(text: str) -> Any:
-    """Parse the first statement in a text, which may have words before it and paragraphs after it."""
-    text = _unfenced(text[:_MAX_CHARACTERS])
+    """Parse the SQL in a text, which may have words before and after it. Several statements make a tuple."""
+    text = _unfenced(text[:_MAX_CHARACTERS]).rstrip(". \n")
     starts = [
         0,
         *(
@@ -88,34 +87,37 @@ def _query_in(text: str) -> Any:
             if found[0].isupper() or text[: found.start()].endswith(("\n", ": ", "`"))
         ),
     ]
-    for start in dict.fromkeys(starts[:4]):
-        for source in dict.fromkeys([text[start:], *(text[start:].partition(end)[0] for end in (";", "\n\n", "`"))]):
-            for dialect in _DIALECTS if _START.match(source.lstrip(" \n(")) else ():
+    for start in dict.fromkeys(starts[:_MAX_TRIES]):
+        ends = [found.start() for found in _END.finditer(text, start)][:_MAX_TRIES]
+        for source in (text[start:end] for end in (len(text), *reversed(ends))):
+            for dialect in DIALECTS if _START.match(source.lstrip(" \n(")) else ():
                 with suppress(sqlglot.errors.SqlglotError, RecursionError):
                     statements = [*filter(None, sqlglot.parse(source, dialect))]
-                    if len(statements) == 1 and isinstance(statements[0], _STATEMENTS):
-                        statements[0].meta["source"] = source
-                        return statements[0]
+                    if statements and all(isinstance(statement, _STATEMENTS) for statement in statements):
+                        query = exp.Tuple(expressions=statements) if statements[1:] else statements[0]
+                        query.meta["source"] = source
+                        return query
     return None
 
 
 def _canonical(query: Any) -> str:
-    """Write a query without what cannot change its result: case, quotes, tables' aliases, and conditions' order."""
-    query = query.copy()
+    """Write a query without what cannot change its rows: case, quotes, aliases, and conditions' order."""
+    source, query = query.meta["source"], query.copy()
     for column in query.find_all(exp.Column):  # SQLite reads "France" as a string, and data sets rely on that
         is_compared = isinstance(column.parent, exp.Predicate) and column.arg_key != "this"
-        if is_compared and not column.table and column.this.args.get("quoted"):
+        if is_compared and not column.table and f'"{column.name}"' in source:
             column.replace(exp.Literal.string(column.name))
     for identifier in query.find_all(exp.Identifier):
         identifier.set("this", identifier.name.lower())
         identifier.set("quoted", False)
-    tables = [*query.find_all(exp.Table)]
-    if len({table.name for table in tables}) == len({table.alias_or_name for table in tables}) == len(tables):
-        names = {table.alias_or_name: table.name for table in tables}
-        for column in (column for column in query.find_all(exp.Column) if column.table in names):
-            column.set("table", exp.to_identifier(names[column.table]) if len(tables) > 1 else None)
-        for table in tables:
-            table.set("alias", None)
+    _drop_table_aliases(query)
+    read = {column.name for column in query.find_all(exp.Column)}
+    for alias in [*query.expressions] if isinstance(query, exp.Select) else ():
+        if isinstance(alias, exp.Alias) and alias.alias not in read:
+            alias.replace(alias.this)
+    for parentheses in [*query.find_all(exp.Paren)]:
+        if isinstance(parentheses.this, exp.Predicate) and isinstance(parentheses.parent, exp.Connector | exp.Where):
+            parentheses.replace(parentheses.this)
     for node in reversed([*query.walk()]):
         if isinstance(node, exp.Ordered):
             node.set("desc", node.args.get("desc") or None)
@@ -132,47 +134,19 @@ def _canonical(query: Any) -> str:
     return str(query.sql(comments=False))
 
 
-def _database_of(case: Case, folder: Path | None) -> sqlite3.Connection:
-    """Open the file that the row names, or build a database from its own statements. It may well be empty."""
-    texts = [value for value in case.columns.values() if isinstance(value, str) and value not in case.references]
-    if folder and (file := _file_of(texts, case.column("db_id"), folder)):
-        database = sqlite3.connect(f"{file.resolve().as_uri()}?mode=ro", uri=True)
-    else:
-        database = sqlite3.connect(":memory:")
-        database.execute(f"PRAGMA max_page_count = {_MAX_PAGES}")
-        denied = (sqlite3.SQLITE_ATTACH, sqlite3.SQLITE_PRAGMA)
-        database.set_authorizer(lambda action, *_: sqlite3.SQLITE_DENY if action in denied else sqlite3.SQLITE_OK)
-        _limit(database)
-        for script in sorted(filter(_SETUP.match, texts), key=lambda text: text.lstrip()[:1] not in "cC"):
-            with suppress(sqlite3.Error, ValueError):
-                database.executescript(script)
-    database.set_authorizer(lambda action, *_: sqlite3.SQLITE_OK if action in _READING else sqlite3.SQLITE_DENY)
-    return database
-
-
-def _file_of(texts: list[str], db_id: object, folder: Path) -> Path | None:
-    for name in (text for text in texts if text.lower().endswith(_DATABASES) and len(text) < _MAX_PATH):
-        if file := next((file for file in (folder / name, Path(name)) if file.is_file()), None):
-            return file
-        if len(name.split()) == 1:  # and no sentence that ends in a file's name
-            raise RequestError(f"the row's database {quoted(name)} is not beside the data")
-    file = folder / "database" / str(db_id) / f"{db_id}.sqlite"  # as in Spider
-    return file if db_id and file.is_file() else None
-
-
-def _limit(database: sqlite3.Connection) -> None:
-    deadline = time.monotonic() + _SECONDS
-    database.set_progress_handler(lambda: time.monotonic() > deadline, 100)
-    database.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _MAX_CELL)
-
-
-def _rows(database: sqlite3.Connection, query: Any) -> list[tuple[Any, ...]]:
-    """Run a query. A text or a blob is kept as its hash, so that no result outgrows memory."""
-    _limit(database)
-    database.text_factory = bytes
-    rows = []
-    for row in database.execute(query.sql("sqlite", unsupported_level=sqlglot.ErrorLevel.IGNORE)):
-        rows.append(tuple(hash(cell) if isinstance(cell, bytes) else round(cell, 6) if cell else cell for cell in row))
-        if len(rows) * len(row) > 10 * _MAX_ROWS:
-            raise sqlite3.DataError("it gives too many rows")
-    return rows
+def _drop_table_aliases(query: Any) -> None:
+    """Name each use of a table by its number among that table's uses. A SELECT's only table needs no name."""
+    uses, names = Counter[str](), defaultdict[int, dict[str, str]](dict)  # the names of each SELECT, by alias
+    for table in query.find_all(exp.Table, bfs=False):
+        uses[table.name] += 1
+        names[id(table.parent_select)][table.alias_or_name] = f"{table.name}_{uses[table.name]}"
+        table.set("alias", None)
+    for column in query.find_all(exp.Column):
+        select = column.parent_select
+        while select and column.table not in names[id(select)]:
+            select = select.parent_select
+        if name := names[id(select)].get(column.table):
+            is_sole = select is column.parent_select and len(names[id(select)]) == 1
+            column.set(
+                "table", None if is_sole and not (select and select.args.get("joins")) else exp.to_identifier(name)
+            )

@@ -6,9 +6,10 @@ from collections.abc import Callable
 # The words before a stated answer, with the markup that may follow them.
 STATES = r"(?i:answer[*\"]*(?: is\b:?| would be\b|:|>)|answer\**(?=\n)|答案[是为]?[:\uff1a]?)"
 MARKUP = r"[\s*_$\"'`]|\\[(\[]"
+_TOP, _RANGE = r"[$€£]?\d+(?:[.,]\d+| \d{3}\b)*\b", r"\d+ ?(?:to|-) ?\d+"
 _SCALE = re.compile(
-    r"(?<=\d)(?: [^\W\d]+)? (?:out of|von|sur|sobre|su) (?:a (?:possible |maximum of )?)?\d+(?:\.0)?\b"
-    r"|(?<=\d) of \d+(?= (?:stars|points))|\(?\b(?:on a scale|out) of \d+(?: ?(?:to|-) ?\d+)?\b\)?"
+    rf"(?<=\d)(?:(?: [^\W\d]+){{0,2}} out of (?:the |a (?:\w+ ){{1,2}})?|(?: [^\W\d]+)? (?:von|sur|sobre|su) "
+    rf"|(?<![/.]\d) (?:of|de) ){_TOP}|\bscale (?:of|from) (?:{_RANGE}|{_TOP})|\b{_RANGE} scale\b|\bout of {_TOP}"
 )
 _NEXT_QUESTION = re.compile(r"\n[#* ]*(?:Q|Question|Problem|User|Human) ?\d*\**:")
 

@@ -128,6 +128,10 @@ class Case(BaseModel):
         """Return a column's value in any letter case, or None where the row lacks it."""
         return next((value for written, value in self.columns.items() if field_name(written) == field_name(name)), None)
 
+    def has_reference_in(self, names: Iterable[str]) -> bool:
+        """Tell whether one of these columns holds a reference."""
+        return any(as_text(self.column(name)) in self.references for name in names)
+
     @property
     def references_by_turn(self) -> list[list[str]]:
         return [self.references, *(turn.references for turn in self.follow_ups)]

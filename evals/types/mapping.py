@@ -4,6 +4,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from evals.types.cases import LETTERS
+
 AnswerAs = Literal["letter", "text", "index0", "index1"]
 MAX_CLASSES = 500
 NO_REFERENCE = "none"  # as the reference's field
@@ -25,7 +27,7 @@ class FieldMapping(BaseModel):
     record: list[str] = Field([], max_length=100)  # fields that make up one JSON object, which is the answer
     answer_after: str = ""  # the marker at which a text is split into its prompt and its answer
     has_reference: bool = True
-    options: list[str] = Field([], max_length=26)  # one list, or a field for each
+    options: list[str] = Field([], max_length=len(LETTERS))  # one list, or a field for each
     answer_as: AnswerAs | None = None
     id: str = ""
     system: str = ""

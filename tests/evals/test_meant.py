@@ -54,7 +54,7 @@ def test_sql_is_compared_as_parsed_or_by_its_results(tmp_path, reply, parsed, by
 
 
 def test_an_endless_query_is_stopped(tmp_path, monkeypatch):
-    monkeypatch.setattr("evals.scorers.sql._SECONDS", 0.2)
+    monkeypatch.setattr("evals.scorers.sql_databases._SECONDS", 0.2)
     endless = "WITH RECURSIVE r(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM r) SELECT count(*) FROM r"
     (output,) = scored(tmp_path, [{"question": "Which?", "context": SETUP, "answer": QUERY}], [endless])[1]
     assert output.scores["sql"] == 0 and "interrupted" in output.reasons["sql"]
