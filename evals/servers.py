@@ -15,7 +15,7 @@ from handler_core.models.info import ModelInfo
 from handler_core.params import resolve
 
 _WEAKEST, _OTHERS = 3, 2  # samples of each adapter
-_SAME_START = 200  # characters; later on, rounding parts even one model's replies
+_SAME_START = 200  # characters of an answer; later on, rounding parts even one model's replies
 _SAME_LOGPROB = 0.15  # nats a token
 _UNPROVEN = "is not shown to have the same model as before"
 
@@ -27,7 +27,7 @@ class ServerLog:
         self._folder = folder
         self.known = folder.servers()
         self._identified: dict[str, ModelInfo] = {}
-        self._was_interrupted = _is_interrupted(folder)
+        self._was_interrupted = folder.exists and bool(folder.manifest().state.open_phases)
 
     def identified(self, backend: Backend) -> ModelInfo:
         """Return the backend's info, with the revision under which its outputs are stored."""
@@ -83,20 +83,12 @@ class ServerLog:
         differing = [
             sample for sample in earlier.samples if sample.key in now and not _agree(sample.reply, now[sample.key])
         ]
-        again = _ask(backend, differing)
-        # A reply that differs each time it is asked for shows nothing.
-        if any(sample.key in again and _agree(now[sample.key], again[sample.key]) for sample in differing):
+        # A reply shows nothing if it differs only late, or each time that it is asked for.
+        again = _ask(backend, [sample for sample in differing if not _part_late(sample.reply, now[sample.key])])
+        if any(_agree(now[key], reply) or _part_late(now[key], reply) for key, reply in again.items()):
             return "answers otherwise than before"
         has_evidence = len(now) > len(differing)
         return "" if has_evidence or self._was_interrupted else _UNPROVEN
-
-
-def _is_interrupted(folder: RunFolder) -> bool:
-    manifest = folder.manifest() if folder.exists else None
-    if manifest and manifest.state.open_phases:
-        return True
-    has_server = manifest and any(eval_set.origin.endpoint for eval_set in manifest.sets)
-    return bool(has_server) and any(output.error for output in folder.outputs())
 
 
 def _most_telling(samples: list[ServerSample]) -> list[ServerSample]:
@@ -116,8 +108,13 @@ def _ask(backend: Backend, samples: list[ServerSample]) -> dict[str, Generated]:
 
 
 def _agree(one: Generated, other: Generated) -> bool:
-    if one.text != other.text:
-        return Prefix.similarity(one.text, other.text) >= _SAME_START
     if one.mean_logprob is None or other.mean_logprob is None:
-        return True
-    return abs(one.mean_logprob - other.mean_logprob) <= _SAME_LOGPROB
+        return one.text == other.text
+    return one.text == other.text and abs(one.mean_logprob - other.mean_logprob) <= _SAME_LOGPROB
+
+
+def _part_late(one: Generated, other: Generated) -> bool:
+    """Tell whether two replies start alike for long, and differ no more in their answers than rounding would."""
+    answers = one.turns[-1].answer, other.turns[-1].answer
+    have_same_answer = answers[0] == answers[1] or Prefix.similarity(*answers) >= _SAME_START
+    return one.text != other.text and Prefix.similarity(one.text, other.text) >= _SAME_START and have_same_answer

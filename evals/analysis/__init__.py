@@ -110,6 +110,7 @@ def analyze(
     with_checks: bool = False,
 ) -> Report:
     score, baseline, by = run.score_named(score), run.set_named(baseline).name, by or run.spec.by
+    chosen = chosen and run.set_named(chosen).name
     slices, recommendation = run.slices(by) if by else {}, decide(run, score, baseline, margin)
     curve = curve_of(run, score, chosen or (recommendation.leader if fallback else None), fallback)
     chosen = run.set_named(chosen or recommendation.leader).name

@@ -37,6 +37,8 @@ class Cascade:
     promise: float  # the least accuracy of the rows that stay
     prediction: Prediction
     alone: float  # the first set's accuracy on all of the same rows
+    field: str  # of a record, if the promise is about that alone
+    short_slices: dict[str, tuple[int, int]]  # those for which it does not hold: their right rows, and all that stay
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,8 @@ def cascade_of(run: StoredRun, name: str, fallback: str | None, score: str, accu
     if found.threshold is None:
         raise RequestError(found.message)
     outcomes = Outcomes.of(run, name, fallback, score)
-    return Cascade(name, fallback, accuracy, outcomes.at(found.threshold), float(outcomes.first_is_right.mean()))
+    alone, field = float(outcomes.first_is_right.mean()), run.field_scores.get(run.of_rows(score), "")
+    return Cascade(name, fallback, accuracy, outcomes.at(found.threshold), alone, field, found.slices)
 
 
 def curve_of(run: StoredRun, score: str, name: str | None, fallback: str | None) -> Curve | None:

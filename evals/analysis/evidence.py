@@ -45,7 +45,9 @@ def _lost(
     """`before` has the baseline's scores. Beside the deciding one, each check of a reply's form counts."""
     sign = run.sign(score)
     if lost := losses(run, sign * run.per_case(score)[name], sign * before[score], margin):
-        yield finding("regression", name, f"{name} has lost against {baseline}: {lost}.", _by_all_classes(run, score))
+        yield finding(
+            "regression", name, f"{name} has lost against {baseline}: {lost}.", _closer_look(run, score, lost)
+        )
     if lost := field_losses(run, name, before, margin):
         yield finding("regression", name, f"{name} has lost against {baseline}: {lost}.")
     checks = [other for other, info in run.scores.items() if info.evidence == "check" and other in before]
@@ -104,11 +106,13 @@ def _with_other_tokens(run: StoredRun, name: str) -> str:
     return ""
 
 
-def _by_all_classes(run: StoredRun, score: str) -> Hint:
+def _closer_look(run: StoredRun, score: str, lost: str) -> Hint | None:
     report = ("report", str(run.folder.path))
+    if columns := [column for column in run.slice_columns if f"on {column} = " in lost]:
+        return Hint("See each slice", "by", (columns[0],), command=report)
     if "macro_f1" in run.metrics and score != "macro_f1":
         return Hint("Weigh all classes alike", "score", ("macro_f1",), command=report)
-    return Hint("See each slice", "by", tuple(run.slice_columns[:1]) or (None,), command=report)
+    return None
 
 
 def _failures(run: StoredRun, score: str) -> Iterator[Note]:
@@ -152,7 +156,7 @@ def _unreadable(run: StoredRun, score: str, name: str, beaten: list[str]) -> Ite
             f"{counted(count, 'reply', 'replies')} of {list_names(changing)} gave no clear answer, and scored 0. "
             "If the right one was meant, the verdict changes."
         )
-        by_judge = Hint("Or have them read", "judge", command=("rescore", str(run.folder.path)))
+        by_judge = Hint("Or have them read", "judge", ("MODEL",), command=("rescore", str(run.folder.path)))
         hint = Hint("Prevent unclear replies", "constrain", (True,), by_judge)
         if run.scores[run.of_rows(score)].evidence == "meaning":
             hint = Hint("Have a judge decide", "scorers", ("judge",))

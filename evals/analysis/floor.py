@@ -18,7 +18,7 @@ def against_floor(run: StoredRun, decided: Recommendation) -> Recommendation:
     floor, score = run.floor, decided.score
     if not floor or not run.is_finished or decided.evidence in ("votes", "checked_judge"):
         return decided
-    sign, means = run.sign(score), run.means(score).dropna()
+    sign, means = run.sign(score), run.means(score, run.unseen).dropna()  # on the rows that the test below counts
     models = (sign * means).drop(floor.name, errors="ignore")
     if floor.name not in means or models.empty:
         return decided

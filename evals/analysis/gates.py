@@ -14,6 +14,7 @@ from evals.types.sets import NO_LLM
 from handler_core.errors import RequestError
 
 FailOn = Literal["worse", "not-better", "never"]
+_MOST = 0.9  # of an old run's outputs must be scored. Its few failures may be what the new run mends.
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,9 @@ def gate(old: StoredRun | None, new: StoredRun, score: str | None, rules: Rules)
 
     asked = [_margin(verdict, margin) for verdict in verdicts if margin is not None]
     asked += [_min_score(new, name, score, rules.min_score) for name in judged if rules.min_score is not None]
-    others = [_completeness(new, name) for name in judged]
-    others += [_completeness(old, old.set_names[0])] if old and not old.is_finished else []
+    baselines = dict.fromkeys(verdict.baseline_set for verdict in verdicts)
+    others = [_completeness(new, name) for name in (*judged, *(() if old else baselines))]
+    others += [_completeness(old, name, _MOST) for name in baselines or old.set_names[:1]] if old else []
     others += [check for name in judged for check in _findings(old, new, score, name, by_set.get(name), margin or 0)]
     deciding = asked + (others if asked or rules.fail_on != "never" else [])
     if margin is None or rules.fail_on != "worse":
@@ -108,12 +110,12 @@ def _min_score(run: StoredRun, name: str, score: str, least: float) -> Check:
     return Check(name, f"{score} reaches {least:g}", passed, Note(text))
 
 
-def _completeness(run: StoredRun, name: str) -> Check:
+def _completeness(run: StoredRun, name: str, least_share: float = 1) -> Check:
     """A score of only the outputs that worked proves nothing about the others."""
     planned, done = run.planned(name), sum(not (output.error or output.score_error) for output in run.by_set[name])
     left = "" if run.is_finished else f" {run.name} is not finished. {run.what_is_left}"
     text = f"{name} has {done:,} of its {planned:,} outputs scored.{left}"
-    return Check(name, "complete", done == planned and not left, Note(text))
+    return Check(name, "complete", done >= least_share * planned and not left, Note(text))
 
 
 def _findings(

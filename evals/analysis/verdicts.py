@@ -18,6 +18,7 @@ from evals.types.sets import sent_fields
 from handler_core.errors import RequestError
 from handler_core.wording import Hint, counted, list_names
 
+_FEW_CLUSTERS = 6  # more prompts in these would show nothing
 _SMALL_DIFFERENCE = 0.02  # what to size a study for, when none was seen
 CUT_OFFS = {
     "thinking": "while it was still thinking",
@@ -73,8 +74,11 @@ class Verdict:
             return f"{pair}: cannot tell yet: {self.cut_off}"
         if difference.count < 2:
             return f"{pair}: cannot tell yet: fewer than two prompts are scored in both."
-        if difference.clusters < 2:
-            return f"{pair}: cannot tell yet: all prompts that are scored in both are one cluster."
+        if difference.clusters < min(_FEW_CLUSTERS, difference.count):
+            return (
+                f"{pair}: cannot tell yet: the prompts make only {counted(difference.clusters, 'cluster')}, since they "
+                "share their text. If that is only an instruction, set the option cluster to none."
+            )
         more = prompts_needed(difference, abs(difference.mean) or _SMALL_DIFFERENCE, self.comparisons)
         size = "this difference" if difference.mean else f"a difference of {_SMALL_DIFFERENCE}"
         return f"{pair}: cannot tell yet: about {more:,} more prompts would show {size}, if it is real."

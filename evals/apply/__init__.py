@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from evals.apply.answers import LARGEST_INTEGER
 from evals.apply.application import Application
 from evals.apply.choice import Choice, choose
 from evals.apply.models import RecordedModels
@@ -66,6 +67,12 @@ def apply_to_frame(application: Application, frame: pd.DataFrame, context: EvalC
     added = pd.DataFrame(application.results(), columns=[*application.added], dtype=object)
     answered = frame.iloc[: len(added)].copy()
     for name, (key, is_field) in application.added.items():
-        column = added[name].astype(float) if (key, is_field) == ("confidence", False) else added[name].infer_objects()
+        column = added[name]
+        if (key, is_field) == ("confidence", False):
+            column = column.astype(float)
+        elif not any(
+            isinstance(cell, int) and abs(cell) > LARGEST_INTEGER for cell in column
+        ):  # a float would round it
+            column = column.infer_objects()
         answered[name] = column.to_numpy()
     return answered

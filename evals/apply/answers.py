@@ -18,7 +18,7 @@ from evals.types.records import RunSet
 
 _CUT_OFF = "the reply was cut off at the token limit"
 _MAX_FIELDS = 200  # that get a column
-_LARGEST_INTEGER = 2**53
+LARGEST_INTEGER = 2**53
 _ABSENT = object()
 
 Reader = Callable[[Answer], Any]  # gives None where the reply has no clear answer
@@ -85,7 +85,8 @@ class AnswerReader:
         match score.partition(".")[0]:
             case "label" | "labels":
                 classes = self._classes or class_names(self._cases)
-                return _named_by(labels.label(classes, several=score == "labels"), classes[0])
+                may_be_none = score == "labels" and any(case.labels == [] for case in self._cases)
+                return _named_by(labels.label(classes, several=score == "labels"), classes[0], may_be_none=may_be_none)
             case "choice" | "choice_logprob":
                 return _named_by(choice.choice, "A")
             case "number" | "closeness":
@@ -104,18 +105,22 @@ class AnswerReader:
     def _record(self, answer: Answer) -> Any:
         is_list = any(text.lstrip().startswith("[") for text in self._references[:1])
         record = record_in(answer.text, is_list=is_list)
-        return record if isinstance(record, dict) or (isinstance(record, list) and not self.fields) else None
+        if not self.fields:
+            return record if isinstance(record, dict | list) else None
+        has_field = isinstance(record, dict) and any(path.startswith(tuple(record)) for path in self.fields)
+        return record if has_field or (record == {} and "{}" in self._references) else None
 
 
 def _text(answer: Answer) -> str | None:
     return answer.text.strip() or None
 
 
-def _named_by(score: ScoreFunction, any_answer: str) -> Reader:
+def _named_by(score: ScoreFunction, any_answer: str, *, may_be_none: bool = False) -> Reader:
     """Make a reader of a scorer, whose detail names what it read whatever the reference is."""
 
     def read(answer: Answer) -> str | None:
-        found = score(replace(answer, references=[any_answer]))
+        case = answer.case.model_copy(update={"labels": []}) if may_be_none else answer.case
+        found = score(replace(answer, case=case, references=[any_answer]))
         if not isinstance(found, Score) or found.is_unclear:
             return None
         return found.detail[1] if isinstance(found.detail[1], str) else ", ".join(found.detail[1])
@@ -126,7 +131,7 @@ def _named_by(score: ScoreFunction, any_answer: str) -> Reader:
 def _in_cell(number: Fraction | None) -> int | float | str | None:
     if number is None:
         return None
-    if abs(number) > _LARGEST_INTEGER:  # no table holds it as a number
+    if abs(number) > LARGEST_INTEGER:  # no table holds it as a number
         return str(number)
     return int(number) if number.denominator == 1 else float(number)
 

@@ -1,7 +1,6 @@
 """The user's table, read one row at a time. Unlike an eval's reading, this keeps every value as it was."""
 
 import json
-import re
 import zipfile
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
@@ -102,7 +101,7 @@ def _xlsx_rows(table: Table, path: Path, options: ReadOptions, limits: Limits) -
         sheet.reset_dimensions()  # the stated size is often wrong
         size = 0
         for row in sheet.iter_rows():
-            values = [*map(_value_of, row)]
+            values = [*map(tables.value_of, row)]
             size += sum(len(value) if isinstance(value, str) else 8 for value in values) + 8
             limits.enforce("max_unpacked_bytes", size, "the unpacked file")
             yield values
@@ -129,13 +128,6 @@ def _xlsx_rows(table: Table, path: Path, options: ReadOptions, limits: Limits) -
         raise
     except Exception as error:  # a damaged workbook raises many kinds
         raise RequestError(f"{table.name} cannot be read as an xlsx workbook: {str(error)[:120]}") from None
-
-
-def _value_of(cell: Any) -> Any:
-    """Return a cell's value. A number that is shown with leading zeros is a code, and becomes that text."""
-    if type(cell.value) is int and re.fullmatch("00+", cell.number_format or ""):
-        return str(cell.value).zfill(len(cell.number_format))
-    return cell.value
 
 
 def _under_header(table: Table, records: Iterable[tuple[int, Any]], above: int, advice: str) -> Iterator[Row]:

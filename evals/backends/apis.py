@@ -179,15 +179,15 @@ class OpenAiApi:
         calls = [parse_tool_call(call, "the server's tool calls") for call in message.get("tool_calls") or ()]
         thought = message.get("reasoning_content") or message.get("reasoning") or ""
         content = message.get("content") or message.get("refusal") or ""
-        if not (content or calls) and ending == "content_filter":
-            raise RequestError("the server's content filter withheld the reply")
+        if ending == "content_filter":
+            raise RequestError("the server's content filter withheld the reply, or its end")
         if (usage.thinking or ending == "length") and "message" in choice and not (content or calls or thought):
             thought = _HIDDEN_THOUGHT
         return generated_from(
             as_one_text(thought, content, calls, is_cut_off=ending == "length"),
             [(token.get("token"), token["logprob"]) for token in tokens],
             usage.thinking,
-            finish_reason=ending if ending in ("length", "unknown", "content_filter") else "stop",
+            finish_reason=ending if ending in ("length", "unknown") else "stop",
             prompt_tokens=usage.prompt,
             new_tokens=usage.reply,
             first_token={

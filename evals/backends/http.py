@@ -1,5 +1,6 @@
 """Requests to one server, with its key and with retries."""
 
+import html
 import json
 import re
 import threading
@@ -23,6 +24,7 @@ _LONGEST_WAIT = 60
 _WORTH_RETRYING = (408, 409, 425, 429, 500, 502, 503, 504, 520, 522, 524, 529)
 _SCALE_UP_SECONDS = 600  # an Inference Endpoint that is scaled to zero holds a request this long, instead of a 503
 _REPLY_SECONDS = 600
+_SECRET_LENGTH = 12  # a shorter key is a placeholder such as "ollama", which a reply may hold as a word
 _TOO_LONG = {"context_length_exceeded", "exceed_context_size_error", "input_tokens"}  # OpenAI's, llama.cpp's and vLLM's
 
 
@@ -110,6 +112,7 @@ class Connection:
             raise refusal
         # Half of a surrogate pair is no text, and could not be stored.
         text = json.dumps(response.json(), ensure_ascii=False)
+        text = self._without_key(text) if len(self.key.value) >= _SECRET_LENGTH else text
         return json.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
 
     @contextmanager
@@ -154,10 +157,16 @@ class Connection:
 
     def _answered(self, response: httpx.Response, remark: str = "") -> str:
         """Quote the server, without the key that it may echo."""
-        text, key = response.text, self.key.value
-        for spelling in (key, quote(key, safe=""), key.replace("/", "\\/")) if key else ():
+        body = _json_of(response)  # written anew, since JSON has many ways to escape a character
+        text = self._without_key(response.text if body is None else json.dumps(body, ensure_ascii=False))
+        plain = text.encode(errors="replace").decode()
+        return f"{self.url} answered {response.status_code}{remark}: {' '.join(plain.split())[:300]}"
+
+    def _without_key(self, text: str) -> str:
+        key = self.key.value
+        for spelling in (json.dumps(key)[1:-1], key, quote(key, safe=""), html.escape(key)) if key else ():
             text = text.replace(spelling, "[key]")
-        return f"{self.url} answered {response.status_code}{remark}: {' '.join(text.split())[:300]}"
+        return text
 
 
 def _json_of(response: httpx.Response) -> Any:
@@ -185,7 +194,9 @@ def _may_pass(response: httpx.Response) -> bool:
     if not response.is_success:
         return response.status_code in _WORTH_RETRYING and not _has_no_credit(response)
     match _json_of(response):
-        case None | {"choices": [{"finish_reason": "error"}, *_]} | {"choices": [] | None} | {"error": dict()}:
+        case None | {"choices": [] | None} | {"error": dict()}:
+            return True
+        case {"choices": [{"finish_reason": "error" | "abort"} | {"error": dict()}, *_]}:
             return True
         case {"choices": [{"message": dict(message)} as choice, *_]} if message.get("content") is None:
             parts = ("tool_calls", "reasoning", "reasoning_content", "refusal")

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +83,8 @@ def _as_written(value: Any, has_float32: bool) -> Any:
         return {key: _as_written(inner, has_float32) for key, inner in value.items() if inner is not None}
     if isinstance(value, list):
         return [_as_written(inner, has_float32) for inner in value]
+    if isinstance(value, Decimal) and Decimal(str(float(value))) == value:  # JSON has no other kind of number
+        return int(value) if value.as_tuple().exponent == 0 else float(value)
     is_widened = has_float32 and isinstance(value, float) and float(np.float32(value)) == value
     return float(str(np.float32(value))) if is_widened else value
 

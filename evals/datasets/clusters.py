@@ -15,7 +15,8 @@ from handler_core.wording import list_names
 
 ONLY_EQUAL_INPUTS = "none"  # as the value of `cluster`
 _NEARLY_ALL = 0.8  # of the inputs: a parent or a context that so many share is no cluster
-_INSTRUCTION_SHARE = 0.4  # other text that so many share is an instruction, of which a file may have two
+# Other text that so many share is an instruction. A file may have two long ones, or four of a few sentences.
+_INSTRUCTION_SHARE, _SHORT_INSTRUCTION_SHARE, _SHORT_BYTES = 0.4, 0.2, 250
 _SENTENCE_BYTES, _SENTENCES_BYTES = 100, 60  # the least that make a passage
 _SENTENCE_END = re.compile(r"(?<=[.!?:])\s|(?<=[。！？：])")
 
@@ -83,20 +84,23 @@ def _passages(texts: dict[str, list[str]], inputs: dict[str, str]) -> dict[str, 
     most = _INSTRUCTION_SHARE * len(pieces)
     groups = {piece: str(hash(tuple(numbers))) for piece, numbers in holders.items() if 1 < len(numbers) <= most}
 
+    shares = {group: len(holders[piece]) / len(pieces) for piece, group in groups.items()}
+
     longest: dict[str, str] = {}
     for text, splits in pieces.items():
         shared: dict[tuple[int, str], list[int]] = defaultdict(list)  # by split and group, the pieces' bytes
         for number, split in enumerate(splits):
             for piece in filter(groups.__contains__, split):
                 shared[number, groups[piece]].append(len(piece.encode()))
-        passages = {key: sum(sizes) for key, sizes in shared.items() if _is_passage(sizes)}
+        passages = {key: sum(sizes) for key, sizes in shared.items() if _is_passage(sizes, shares[key[1]])}
         longest[text] = max(passages, key=passages.__getitem__)[1] if passages else ""
     return {id: longest.get(text) for id, text in inputs.items()}
 
 
-def _is_passage(sizes: list[int]) -> bool:
+def _is_passage(sizes: list[int], share: float) -> bool:
     """Tell whether shared text is a passage. One short sentence is more likely a greeting or an instruction."""
-    return sum(sizes) >= (_SENTENCES_BYTES if len(sizes) > 1 else _SENTENCE_BYTES)
+    least = _SENTENCES_BYTES if len(sizes) > 1 else _SENTENCE_BYTES
+    return sum(sizes) >= (_SHORT_BYTES if share > _SHORT_INSTRUCTION_SHARE else least)
 
 
 def _lines_and_sentences(texts: list[str]) -> tuple[list[str], list[str]]:

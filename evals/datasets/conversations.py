@@ -63,6 +63,11 @@ def is_message(value: object) -> bool:
     return bool(has_content and _speaker(fields) in _ROLES) or fields.keys() in ({"role", "content"}, {"from", "value"})
 
 
+def is_assistants(value: object) -> bool:
+    """Tell whether a value is a turn of the assistant, under any of its names."""
+    return isinstance(value, dict) and is_message(value) and _role(value) == "assistant"
+
+
 def is_reply(value: object) -> bool:
     """Tell whether a value is a turn of the assistant, which says so as its role."""
     return isinstance(value, dict) and is_message(value) and value.get("role") in ("assistant", "model")

@@ -4,11 +4,14 @@ import re
 from collections import defaultdict
 from itertools import takewhile
 
+import regex
 from rapidfuzz import fuzz, process
 
 from evals.types.cases import Case
 from evals.types.records import Overlap
 
+# Unlike `re`, `regex` takes the vowel signs of Hindi or Thai for letters.
+_WORD = regex.compile(r"[\u3040-\u30ff\u3400-\u9fff+*/=<>^]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
 _NEARLY = 90  # of 100, by edit distance
 _RARE_WORDS = 4  # a near copy shares at least one of a row's rarest words
 _MAX_CANDIDATES = 2000  # for each of those words
@@ -49,7 +52,7 @@ def _user_turns(case: Case) -> list[str]:
 
 
 def _words(text: str) -> list[str]:
-    return re.findall(r"[\u3040-\u30ff\u3400-\u9fff+*/=<>^]|[^\W\u3040-\u30ff\u3400-\u9fff]+", text.casefold())
+    return _WORD.findall(text.casefold())
 
 
 def _numbers(text: str) -> str:

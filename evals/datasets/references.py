@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from evals.datasets.cells import is_filled, parse_cell, texts_in_cell
-from evals.datasets.conversations import answer_of, is_message, is_reply
+from evals.datasets.conversations import answer_of, is_assistants, is_message, is_reply
 from evals.datasets.layouts import NAMES
 from evals.datasets.roles import LEFT_OUT, REFERENCE, VERDICT, Row
 from evals.datasets.shapes import leaves
@@ -84,10 +84,10 @@ def _all_wanted(row: Row, name: str) -> dict[str, Any]:
 def texts_of(value: object) -> list[str]:
     """A list gives several right answers, unless it is a conversation or a list of objects."""
     if isinstance(value, list) and value and all(map(is_message, value)):
-        return texts_of(value[-1])
+        return texts_of(answer_of(value[-1]))
     if isinstance(value, list) and not all(isinstance(item, dict) and "answer_start" not in item for item in value):
         return [text for item in value for text in texts_of(item)]
-    if is_message(value):
+    if is_assistants(value):  # a record may well have a role and a text
         return texts_of(answer_of(value))
     if isinstance(value, dict) and "answer_start" in value:  # SQuAD
         if "text" not in value:

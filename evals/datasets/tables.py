@@ -173,11 +173,21 @@ def xlsx_rows(path: Path, options: ReadOptions, limits: Limits, notes: list[Note
 def _cells(sheet: Any, limits: Limits) -> Iterator[list[str]]:
     sheet.reset_dimensions()  # the stated size is often wrong
     size = 0
-    for values in sheet.iter_rows(values_only=True):
-        cells = [cell_text(value) for value in values]
+    for row in sheet.iter_rows():
+        cells = [cell_text(value_of(cell)) for cell in row]
         size += sum(map(len, cells)) + 8 * len(cells) + 8  # cells that share one text are stored once
         limits.enforce("max_unpacked_bytes", size, "the unpacked file")
         yield cells
+
+
+def value_of(cell: Any) -> Any:
+    """Return a cell's value. A number whose format pads it with zeros is a code, and becomes the text that is shown."""
+    if type(cell.value) is not int or cell.value < 0:
+        return cell.value
+    shape = re.sub(r'\[.*?\]|;.*|[\\"]', "", cell.number_format or "")  # without its locale, other sections and escapes
+    if not re.fullmatch("0[0 -]*0", shape) or len(str(cell.value)) > shape.count("0"):
+        return cell.value
+    return shape.replace("0", "{}").format(*str(cell.value).zfill(shape.count("0")))
 
 
 def cell_text(value: object) -> str:

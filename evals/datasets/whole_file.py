@@ -2,7 +2,10 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import Any
+
+from babel.numbers import NumberFormatError, parse_decimal
 
 from evals.datasets.cells import is_filled
 from evals.datasets.references import HIDDEN
@@ -10,7 +13,7 @@ from evals.types.cases import Case
 from evals.types.mapping import FieldMapping
 from evals.types.notes import Note
 
-_NUMBER = re.compile(r"-?(?:0|[1-9]\d{0,14})(?:\.\d+|,\d{1,2})?")
+_NUMBER = re.compile(r"-?(?:0|[1-9]\d{0,14})(?:[.,]\d+)*")  # one with a leading zero is a code
 _TRUTHS = {"true": True, "false": False}
 
 
@@ -31,20 +34,28 @@ def settled(cases: list[Case], mapping: FieldMapping) -> tuple[list[Case], list[
 
 
 def _with_typed_records(cases: list[Case], paths: list[str]) -> list[Case]:
-    """A spreadsheet's cells are all text. A column is numbers, or true and false, if each of its cells is."""
+    """Give a spreadsheet's cells, which are all texts or lists, the types that their columns show."""
     records = {case.id: json.loads(case.references[0]) for case in cases if case.references}
-    has_text_cells = all(isinstance(value, str | None) for record in records.values() for value in record.values())
+    values = [value for record in records.values() for value in record.values()]
+    has_text_cells = all(isinstance(value, str | list | None) for value in values)
     for path in paths if has_text_cells else ():
-        cells = [record[path].strip() for record in records.values() if is_filled(record[path])]
-        are_numbers, are_truths = all(map(_NUMBER.fullmatch, cells)), all(cell.lower() in _TRUTHS for cell in cells)
-        for record in (record for record in records.values() if record[path] is not None):
-            cell = record[path].strip()
-            record[path] = _as_number(cell) if are_numbers else _TRUTHS[cell.lower()] if are_truths else cell
+        with_text = [record for record in records.values() if isinstance(record[path], str)]
+        by_text = _typed([record[path].strip() for record in with_text if is_filled(record[path])])
+        for record in with_text:
+            record[path] = by_text.get(record[path].strip(), record[path].strip())
     typed = {id: [json.dumps(record, ensure_ascii=False)] for id, record in records.items()}
     return [
         case.model_copy(update={"references": typed.get(case.id, []), "is_untyped": has_text_cells}) for case in cases
     ]
 
 
-def _as_number(cell: str) -> Any:
-    return json.loads(cell.replace(",", "."))
+def _typed(cells: list[str]) -> dict[str, Any]:
+    """Map a column's cells to true and false, or to numbers that are all written one way. "n/a" stays a text."""
+    if all(cell.lower() in _TRUTHS for cell in cells):
+        return {cell: _TRUTHS[cell.lower()] for cell in cells}
+    with_digits = [cell for cell in cells if any(map(str.isdigit, cell))]
+    if 2 * len(with_digits) > len(cells) and all(map(_NUMBER.fullmatch, with_digits)):
+        for locale in ("en", "de"):
+            with suppress(NumberFormatError):
+                return {cell: json.loads(f"{parse_decimal(cell, locale, strict=True):f}") for cell in with_digits}
+    return {}

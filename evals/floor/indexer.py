@@ -15,10 +15,12 @@ from evals.scorers.labels import class_key
 from evals.types.cases import Case, digest
 from evals.types.notes import Note
 from evals.types.records import DoubtedLabel
+from evals.types.sets import NO_LLM
 from handler_core.errors import RequestError
 from handler_core.prompts.recipe import Recipe
 from handler_core.retrieval.embedders import Embedder, NgramEmbedder
 from handler_core.retrieval.index import Catalog, Index, unframed
+from handler_core.wording import list_names
 
 NO_FLOOR = "none"  # as the embedder
 _MIN_FRAMED = 5  # fewer rows may share a start by chance
@@ -82,6 +84,7 @@ class Indexer:
             trainer = Trainer(embedder, texts, outputs)
             catalog.inputs, catalog.outputs, arrays = [], trainer.classes, arrays | trainer.weights()
             doubted = self._doubted(embedder, template, frame)
+            self._note_unlearned(trainer.classes)
         elif not isinstance(embedder, NgramEmbedder):
             arrays["vectors"] = embedder.encode(texts)
         index = Index((catalog, arrays), embedder)
@@ -97,6 +100,12 @@ class Indexer:
         names = {class_key(case.references[0]) for case in self.rows}
         has_several = any(len(case.labels or ()) > 1 or case.options for case in self.rows)
         return not has_several and 1 < len(names) <= 2 * len(self._classes)
+
+    def _note_unlearned(self, learned: list[str]) -> None:
+        known = {*map(class_key, learned)}
+        if lacking := [name for key, name in self._classes.items() if key not in known]:
+            text = f"{NO_LLM} never answers {list_names(lacking)}, since only test rows or their copies have that."
+            self.notes = [*dict.fromkeys([*self.notes, Note(text)])]
 
     def _pair(self, case: Case, template: str | None) -> tuple[str, str]:
         output = reference_under(case, Recipe(template=template)) if case.options else case.references[0]

@@ -4,15 +4,18 @@ from evals.analysis import Report
 from evals.analysis.cascade import Cascade, Curve
 from evals.reports.plot import Plot, Value, lay_out
 from evals.statistics.intervals import Estimate
+from handler_core.wording import list_names
 
 
 def prediction_text(cascade: Cascade) -> str:
-    found = cascade.prediction
+    found, about = cascade.prediction, f" in the field {cascade.field}" if cascade.field else ""
     stays = (
         f"The run's {found.share.count:,} rows predict that {_with_interval(found.share)} of the rows stay with "
         f"{cascade.set}: those with a confidence of {found.threshold} or more. "
-        f"At least {100 * cascade.promise:g}% of them are right, with 95% confidence."
+        f"At least {100 * cascade.promise:g}% of them are right{about}, with 95% confidence."
     )
+    if short := [f"{label} ({right:,} of {total:,} right)" for label, (right, total) in cascade.short_slices.items()]:
+        stays += f" That does not hold for {list_names(short)}."
     if not found.accuracy:
         return f"{stays} The others are marked for review."
     verdict = "." if found.accuracy.mean > cascade.alone else ", so this fallback does not help."

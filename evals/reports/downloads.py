@@ -14,7 +14,7 @@ from evals.reports.formats import FORMATS
 from evals.runs.stored import StoredRun
 from evals.store.folder import as_line
 from evals.store.guard import check_target
-from evals.types.cases import Case
+from evals.types.cases import Case, digest
 from handler_core.prompts.fields import as_text
 from handler_core.wording import Wording
 
@@ -31,20 +31,30 @@ _PLAIN_FIELDS = (
 )
 
 
+_MARK = "\n<!-- Handler Lab report "
 # How the start of each kind of file shows that we wrote it.
 _SIGNATURES = {
     "html": ("<!doctype html>", " · Handler Lab</title>"),
     "csv": ('"case_id","set","repeat",', '"finish_reason"'),
     "json": ('{\n  "recommended": ', '"recommendation": '),
-    "md": ("# ", "| 95% interval "),
     "junit": ('<?xml version="1.0" encoding="utf-8"?>\n<testsuites>\n  <testsuite tests=', ': complete"'),
     "preferences": ('{"prompt": ', '"rejected": '),
 }
 
 
 def check_report_target(run: StoredRun, path: Path, kind: str) -> None:
-    start, part = _SIGNATURES[kind]
-    check_target(path, lambda head: head.startswith(start) and part in head, run.spec.input_files)
+    def is_own_kind(head: str) -> bool:
+        if kind == "md":  # people write around such a report, so only an unchanged one is ours
+            text = path.read_text(encoding="utf-8", errors="replace")
+            return text == _signed(text.rpartition(_MARK)[0])
+        start, part = _SIGNATURES[kind]
+        return head.startswith(start) and part in head
+
+    check_target(path, is_own_kind, run.spec.input_files)
+
+
+def _signed(markdown: str) -> str:
+    return f"{markdown}{_MARK}{digest(markdown.encode(errors='replace').decode().split())} -->\n"
 
 
 def write_file(
@@ -63,7 +73,7 @@ def write_file(
         text = "".join(json.dumps(pair) + "\n" for pair in preference_pairs(run))
     else:
         text = FORMATS[kind](report, wording) + "\n"
-    path.write_text(text, encoding="utf-8", errors="replace", newline="\n")
+    path.write_text(_signed(text) if kind == "md" else text, encoding="utf-8", errors="replace", newline="\n")
 
 
 def output_rows(run: StoredRun, score: str | None = None) -> Iterator[dict[str, Any]]:

@@ -192,7 +192,8 @@ def make_plan(
     if spec.compares_checkpoints and any(case.references for case in cases):
         scorers = [*(scorers or [AUTO]), "loss"]
     surveyed = [*found.surveyed, *added]
-    classes = options.mapping.classes or classes_of(surveyed)
+    trained = _training_cases(spec.train, options, limits, notes) if spec.train else []
+    classes = options.mapping.classes or classes_of(surveyed, trained)
     scoring = Scoring.choose(
         scorers,
         cases,
@@ -204,7 +205,6 @@ def make_plan(
         judge=spec.judge_set,
         earlier=earlier if earlier and _has_same_task(earlier, spec, source or found.name, found.mapping) else None,
     )
-    trained = _training_cases(spec.train, options, limits, notes) if spec.train else []
     in_training = overlap(cases, trained) if trained else {}
     mapping = found.mapping.model_copy(update={"classes": classes})
     plan = Plan(spec, source or found.name, cases, [], scoring, shots, notes, in_training, mapping, surveyed, trained)

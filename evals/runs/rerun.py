@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from evals.runs.plan import Plan, make_plan
@@ -29,15 +30,20 @@ def plan_in_folder(spec: Spec, folder: RunFolder) -> Plan:
     spec = _in_recorded_dtype(spec, earlier)
     if spec.tune and not (spec.search or spec.space or spec.proposer):
         spec = spec.model_copy(update={"search": earlier.spec.search})
+    # A search's winner that is named without values keeps its recipe, which nobody could type.
+    found = [each for each in earlier.sets if each.chosen_on and spec.sets.get(each.name) == {} and not spec.tune]
+    values = {each.name: each.values_on(each.info.model if each.info else "") for each in found}
+    spec = spec.model_copy(update={"sets": spec.sets | values})
+    planned = partial(make_plan, settings=spec.settings(), indexed=found)
     if spec.scorers:
-        return _taking_over(make_plan(spec, spec.settings()), earlier)
+        return _taking_over(planned(spec), earlier)
     try:
         kept = spec.model_copy(update={"scorers": earlier.scorer_specs})
-        return _taking_over(make_plan(kept, spec.settings(), earlier=earlier.manifest), earlier)
+        return _taking_over(planned(kept, earlier=earlier.manifest), earlier)
     except RequestError as error:
         if error.field != "scorer":
             raise
-    plan, names = make_plan(spec, spec.settings()), ", ".join(earlier.scorer_specs or earlier.scores)
+    plan, names = planned(spec), ", ".join(earlier.scorer_specs or earlier.scores)
     note = Note(f"The run was scored by {names} before.", Hint("To keep that, name them again", "scorers"))
     return _taking_over(replace(plan, notes=[*plan.notes, note]), earlier)
 

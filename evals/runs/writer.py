@@ -199,7 +199,7 @@ class RunWriter(Recorder):
         del self.outputs[earlier.name]
         self._note(
             f"The earlier set {earlier.name} lacks outputs for these prompts, so it is no longer shown. "
-            "Name it again to complete it; its outputs are kept."
+            f"Name it again{'' if earlier.chosen_on else ', with its values,'} to complete it; its outputs are kept."
         )
         return False
 

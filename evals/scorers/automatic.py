@@ -24,11 +24,16 @@ _PROSE = re.compile(r"(?<![\\{])\b[^\W\d]{3}")
 _LATEX = re.compile(r"\\(?:boxed|[dt]?frac|sqrt|pi|left|cdot|infty)\b|\^\{?\d")
 
 
-def classes_of(cases: list[Case]) -> list[str]:
-    """List the classes of the references, or nothing if they are not classes."""
+def classes_of(cases: list[Case], trained: Sequence[Case] = ()) -> list[str]:
+    """List the classes of the references, if they are any. A model may also name one that only its training has."""
     if _by_references(cases, (), False)[0][0] not in ("label", "labels"):
         return []
-    return class_names(cases)
+    own = class_names(cases)
+    of_training = {labels.class_key(name): name for name in classes_of([*trained])} if trained else {}
+    keys = {*map(labels.class_key, own)}
+    return (
+        sorted([*own, *(of_training[key] for key in of_training.keys() - keys)]) if keys & of_training.keys() else own
+    )
 
 
 def unapplied_checks(cases: list[Case], specs: Sequence[object], *, has_judge: bool) -> list[Note]:

@@ -10,10 +10,10 @@ from evals.scorers.types import Answer, Score, ScoreFunction, unclear
 from handler_core.errors import RequestError
 
 _SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-# A dash after a digit or a letter is no sign.
+# A dash after a digit or a letter is no sign, except in the scripts that have no spaces.
 _DECIMAL = r"(?:\d{1,300}(?:\.\d{1,300})?|(?<![\w.])\.\d{1,300})"
 _NUMBER = re.compile(
-    rf"(?P<sign>(?<![\w)])-\$?)?(?:(?P<whole>\d{{1,9}}) (?=\d/\d))?(?P<value>{_DECIMAL})"
+    rf"(?P<sign>(?<![^\W\u3040-\u9fff])(?<!\))-\$?)?(?:(?P<whole>\d{{1,9}}) (?=\d/\d))?(?P<value>{_DECIMAL})"
     rf"(?:/(?P<below>{_DECIMAL})|(?:[eE]| ?[x*] ?10\^\{{?)(?P<exponent>[-+]?\d{{1,3}})\}}?)?"
     rf"(?: (?P<scale>{'|'.join(_SCALES)})\b)?"
 )

@@ -3,6 +3,7 @@
 import re
 import runpy
 import secrets
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -125,6 +126,8 @@ def load(
                     map(entailment.context_of, cases), "grounded needs a context", Hint("Name its field", "mapping")
                 )
             return entailment.scorer(name, argument or entailment.DEFAULT_MODEL)
+        case _ if spec.endswith(":") and runs_code(spec[:-1]):
+            raise RequestError(f"{spec[:-1]} runs code, which a folder may not do unasked. Name it again.", "scorer")
         case _ if colon:
             pass
         case "clean":
@@ -227,10 +230,13 @@ def _run_tests(answer: Answer) -> Score | None:
 
 
 def _from_file(file: Path, name: str) -> Scorer:
+    sys.path.insert(0, folder := str(file.resolve().parent))  # as for a script, so that it finds the modules beside it
     try:
         function = runpy.run_path(str(file))[name]
     except Exception as error:
         raise RequestError(f"cannot load {name} from {file}: {error!r}", "scorer") from None
+    finally:
+        sys.path.remove(folder)
     return _own_scorer(name, function)
 
 

@@ -18,7 +18,7 @@ from handler_core.errors import RequestError
 _STATEMENTS = (exp.Query, exp.Insert, exp.Update, exp.Delete, exp.Create, exp.Alter, exp.Drop)
 _START = re.compile(r"\b(?:select|with|insert|update|delete|create|alter|drop)\s", re.IGNORECASE)
 _FENCED = re.compile(r"```(?:\w*\n)?(.*?)(?:```|\Z)", re.DOTALL)
-_END = re.compile(r";|\n\n|`|</|\n[A-Z][a-z]+ [a-z].*[.:]$", re.MULTILINE)  # the last is a line of prose
+_END = re.compile(r";|\n\n|`|</|\n[A-Z][a-z]+ [a-z].*(?:[.:]$|\Z)", re.MULTILINE)  # the last is a line of prose
 _MAX_CHARACTERS, _MAX_TRIES = 10_000, 4
 
 

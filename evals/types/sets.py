@@ -181,8 +181,8 @@ def parse_axis(spec: str) -> tuple[str, list[Any]]:
 
 
 def _are_two_texts(before: str, after: str) -> bool:
-    """A comma in prose follows a word or a number, or has a space after it."""
-    return (_is_quoted(before) and _is_quoted(after)) or not (before[-1:].isalnum() or after[:1].isspace())
+    """Tell whether a comma parts two texts: both are quoted, or it stands between a text's end and no space."""
+    return (_is_quoted(before) and _is_quoted(after)) or (before[-1:] in ".!?:}。\n" and not after[:1].isspace())
 
 
 def _is_quoted(text: str) -> bool:

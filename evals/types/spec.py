@@ -38,7 +38,10 @@ class Spec(Options):
             if isinstance(stated.get("tune"), Mapping):
                 stated = stated["tune"] | stated | {"tune": True}
             shorthands = {name: stated.pop(name) for name in _SHORTHANDS if name in stated}
-            common = merged.get("common", {}) | shorthands | _values(stated.pop("common", {}))
+            own = _values(stated.pop("common", {}))
+            if twice := [name for name, value in shorthands.items() if value and own.get(name, value) != value]:
+                raise RequestError("is given twice, once among the common values. Leave one out.", twice[0])
+            common = merged.get("common", {}) | shorthands | own
             merged |= stated | {"common": common}
         _refuse_unknown(merged, {*cls.model_fields})
         try:

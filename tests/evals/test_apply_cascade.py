@@ -185,3 +185,45 @@ def test_the_promise_and_the_intervals_hold_in_a_simulation():
     wrong = simulated(rows=300, promise=0.9, trials=300)
     assert wrong["promise"] <= 0.05 and wrong["warning"] <= 0.01
     assert 0 < wrong["share"] < 0.09 and 0 < wrong["accuracy"] < 0.09  # 5%, and three standard errors
+
+
+def sure(write):
+    return Model(lambda task: written(write(text_of(task)), finish_reason="stop", confidence=0.9))
+
+
+def answered(run, model, tmp_path, texts, **options):
+    said = applied(
+        run,
+        model,
+        write_rows(tmp_path / "new.jsonl", [{"text": text} for text in texts]),
+        tmp_path / "out.jsonl",
+        **options,
+    )
+    return said, [*map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())]
+
+
+def test_apply_names_a_slice_for_which_the_promise_fails(tmp_path):
+    rows = [row | {"lang": "de" if n < 8 else "en"} for n, row in enumerate(tickets(range(200)))]
+    german = {row["text"] for row in rows[:8]}
+    model = sure(lambda text: CLASSES[CLASSES.index(class_of(text)) - (text in german)])
+    said, _ = answered(evaluated(tmp_path / "run", model, rows), model, tmp_path, ["new"], accuracy=0.85)
+    assert "does not hold for lang = de (0 of 8 right)" in said
+
+
+def test_a_record_without_any_of_the_fields_is_an_error_and_no_class_is_an_answer(tmp_path):
+    model = sure(lambda text: '{"error": "no"}' if text == "odd" else '{"size": 1}')
+    run = evaluated(tmp_path / "a", model, [{"text": f"t{n}", "answer": {"size": 1}} for n in range(3)])
+    assert [bool(row["error"]) for row in answered(run, model, tmp_path, ["odd", "plain"])[1]] == [True, False]
+
+    (tmp_path / "out.jsonl").unlink()
+    model = sure(lambda text: "none")
+    run = evaluated(tmp_path / "b", model, [{"text": f"t{n}", "labels": ["x", "y"][:n]} for n in range(3)])
+    assert [(row["answer"], row["error"]) for row in answered(run, model, tmp_path, ["new"])[1]] == [("", None)]
+
+
+def test_a_frame_keeps_a_large_integer_beside_a_null(tmp_path):
+    rows = [{"text": "a", "answer": {"order": 2**53 + 1}}, {"text": "b", "answer": {"order": None}}]
+    replies = {row["text"]: json.dumps(row["answer"]) for row in rows}
+    with mock_server(lambda body: replies[question_of(body)]) as server:
+        run = evaluate(rows, endpoint=server.url, out=tmp_path, progress=False)
+        assert run.apply(pd.DataFrame({"text": ["a", "b"]}))["order"].tolist() == [2**53 + 1, None]

@@ -36,6 +36,14 @@ def summary_of(rows, **options):
         (lambda n: {"system": passage(n // 5), "question": f"q{n}"}, {}, 12),
         (lambda n: {"context": passage(0), "question": f"q{n}"}, {}, 60),
         (lambda n: {"prompt": f"{passage(n % 2)}\nq{n}"}, {}, 60),
+        (
+            lambda n: {
+                "system": f"You help team {n % 3} of Acme Ltd. Give the number alone, {n % 3}. " * 2,
+                "question": f"q{n}",
+            },
+            {},
+            60,
+        ),
         (lambda n: {"question": f"q{n}", "Cliente": n // 4}, {"cluster": "cliente"}, 15),
         (lambda n: {"context": f"doc {n // 10}", "question": f"q{n}"}, {"cluster": "none"}, 60),
         (lambda n: {"texto": passage(n // 6), "p": f"q{n}"}, {"template": "{texto}\n{p}"}, 10),
@@ -53,6 +61,11 @@ def test_nested_rows_are_one_cluster_for_each_parent(tmp_path):
     ]
     evals.evaluate(parents, SETS, rows="items", out=tmp_path, progress=False)
     assert evals.load_run(tmp_path).to_dict()["verdicts"][0]["clusters"] == 7
+
+
+def test_a_verdict_on_few_clusters_does_not_ask_for_more_of_their_rows():
+    rows = [{"context": f"doc {n % 3}", "question": f"q{n}", "b": "sí" if n % 2 else "no"} for n in range(60)]
+    assert "only 3 clusters" in str(summary_of(rows)["verdicts"])
 
 
 def test_a_column_that_no_row_has_is_refused():

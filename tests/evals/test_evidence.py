@@ -140,7 +140,9 @@ def test_failures_count(tmp_path):
     for folders in (["both"], ["old", "new"]):
         done = cli("compare", *(tmp_path / name for name in folders))
         assert done.exit_code == 1 and "very same" not in done.stdout and "20 prompts on which only new" in done.stdout
-    assert cli("compare", tmp_path / "new", tmp_path / "old").exit_code == 0
+    for arguments in ([tmp_path / "new", tmp_path / "old"], [tmp_path / "both", "--baseline", "new"]):
+        done = cli("compare", *arguments)  # half a baseline proves nothing either
+        assert done.exit_code == 1 and "has 20 of its 40 outputs scored" in done.stdout
 
 
 def test_unclear_replies_cannot_flip_the_verdict_and_a_judge_reads_only_those(tmp_path):

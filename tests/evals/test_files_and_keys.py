@@ -43,6 +43,39 @@ def test_a_report_replaces_only_a_report_of_its_kind(run, tmp_path, kind):
     assert all(cli("report", run, "--format", kind, "--out", tmp_path / "out").exit_code == 0 for _ in range(2))
 
 
+def test_a_markdown_report_that_someone_has_added_to_is_kept(run, tmp_path):
+    cli("report", run, "--format", "md", "--out", file := tmp_path / "pull.md")
+    file.write_text(text := file.read_text().replace("\n", "\nMy notes.\n", 1))
+    with pytest.raises(HandlerError, match="Move it"):
+        cli("report", run, "--format", "md", "--out", file)
+    assert file.read_text() == text
+
+
+def test_a_key_is_not_stored_from_a_reply_or_in_another_spelling(tmp_path, monkeypatch):
+    monkeypatch.setenv("HANDLER_ENDPOINT_KEY", key := 'sk-"quince"/424242==')
+    with mock_server(lambda body: (400, {"error": key}) if question_of(body) == "q0" else f"Bad key {key}") as server:
+        evals.evaluate(ROWS, endpoint=server.url, out=tmp_path, progress=False)
+    assert b"quince" not in b"".join(contents(tmp_path).values())
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (["--grid", 'system=Use "yes","no" only'], "part of the text"),
+        (["--system", "A", "--common", "system=B"], "given twice"),
+    ],
+)
+def test_no_text_is_split_or_dropped(tmp_path, flags, said):
+    with pytest.raises(HandlerError, match=said):
+        cli("run", write_rows(tmp_path / "data.jsonl", ROWS), *flags, "--out", tmp_path / "run")
+
+
+def test_a_report_on_an_unknown_set_lists_the_sets(tmp_path):
+    cli("run", write_rows(tmp_path / "a.jsonl", ROWS), *LOGGED, "--set", "b:replies=answer", "--out", tmp_path / "run")
+    with pytest.raises(HandlerError, match="it has log, b"):
+        cli("report", tmp_path / "run", "--set", "nope")
+
+
 def test_a_dataset_does_not_become_part_of_the_store(run):
     with pytest.raises(HandlerError, match="belongs to the run"):
         cli("dataset", run, "--to", "sft", "--out", run / "votes.jsonl")

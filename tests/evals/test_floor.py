@@ -17,6 +17,7 @@ from evals.floor import embedding
 from evals.runs.stored import StoredRun
 from evals.store.folder import RunFolder
 from handler_core.errors import LoadError, RequestError
+from tests.evals.applying import Model, applied, evaluated
 from tests.evals.fakes import write_rows
 from tests.evals.test_cli import cli
 from tests.evals.test_mapping import plan, run
@@ -168,6 +169,28 @@ def copying(task):
     """Answer as the last example does."""
     text = task.prompt if isinstance(task.prompt, str) else " ".join(turn["content"] for turn in task.prompt.messages)
     return max(WORDS, key=text.rfind)
+
+
+def test_a_class_that_only_the_training_rows_have_is_not_read_as_another(tmp_path):
+    lost = [{"text": f"stolen wallet {n} missing", "label": "billing lost"} for n in range(8)]
+    train = write_rows(tmp_path / "train.jsonl", tickets(30, 1) + lost)
+    found = evaluated(tmp_path / "run", Model(), tickets(9, 2), train=train)
+    new = write_rows(tmp_path / "new.jsonl", [{"text": "wallet stolen"}])
+    applied(found, Model(), new, tmp_path / "out.jsonl", "no_llm")
+    assert json.loads((tmp_path / "out.jsonl").read_text())["answer"] == "billing lost"
+
+
+def test_the_floor_is_judged_on_unseen_rows_and_says_which_class_it_lacks(tmp_path):
+    shared = [{"text": f"stolen wallet {n} missing", "label": "lost"} for n in range(8)]
+    rows, train = tickets(30, 2) + shared, write_rows(tmp_path / "train.jsonl", tickets(30, 1) + shared)
+    found = run(tmp_path / "run", lambda task: rows[int(task.case_id) - 1]["label"], rows, train=train)
+    assert "no_llm (1.000)" in found["recommendation"] and "no_llm never answers lost" in " ".join(found["notes"])
+
+
+def test_a_searchs_winner_that_is_named_again_keeps_its_recipe(tmp_path):
+    found = evaluated(tmp_path, Model(copying), rows := tickets(80, 1), tune=True).set_named("tuned")
+    again = evaluated(tmp_path, Model(copying), rows, "a", "tuned")
+    assert again.set_named("tuned").values == found.values and again.means("label")["tuned"] > 0.9
 
 
 def test_a_tuning_tries_nearest_examples_and_adds_the_floor(tmp_path):

@@ -72,10 +72,31 @@ def test_a_reply_cannot_close_its_tag_or_end_the_turn():
 
 @pytest.mark.parametrize(
     ("text", "share"),
-    [("B", 0), ("**A**", 1), ("A good one is reply B.", 0), ("<think>A</think>B.", 0), ("A or B", None)],
+    [
+        ("B", 0),
+        ("**A**", 1),
+        ("A good one is reply B.", 0),
+        ("<think>A</think>B.", 0),
+        ("A or B", None),
+        ("Reply A is better than Reply B.", 1),
+    ],
 )
 def test_without_probabilities_the_text_decides(text, share):
     verdict = judge_questions.prefers("Good.", CASES[0], "x", "y").read(written(text))
+    assert (verdict and verdict[0]) == share
+
+
+@pytest.mark.parametrize(
+    ("text", "share"),
+    [
+        ("Yes, it has no mistake.", 1),
+        ("The sum is off by one.\n\n**Verdict:** No", 0),
+        ("The reply is wrong, so I cannot answer yes.", None),
+        ("The reply meets the criterion. Errors found: no.", None),
+    ],
+)
+def test_a_word_inside_an_argument_is_no_verdict(text, share):
+    verdict = judge_questions.meets("Good.", CASES[0], "x").read(written(text))
     assert (verdict and verdict[0]) == share
 
 

@@ -49,6 +49,30 @@ def test_a_server_that_never_repeats_itself_resumes_and_is_otherwise_not_trusted
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("start", ["Let me see. " * 20, f"<think>{'Let me see. ' * 20}</think>", ""])
+def test_neither_a_long_start_nor_a_failed_row_hides_another_model(tmp_path, start):
+    def answering(write):
+        noise = (lambda: "") if start else secrets.token_hex
+        return lambda body: (400, {}) if question_of(body) == "q7" else f"{start}{write(body)} {noise()}"
+
+    with mock_server(answering(question_of)) as server:
+        assert evaluated(server, tmp_path, scorers="contains").summary["mean"].item() == 1
+        server.answer = answering(lambda body: "wrong")
+        assert evaluated(server, tmp_path, scorers="contains").summary["mean"].item() == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "ending", [{"error": {"code": 502}}, {"finish_reason": "abort"}, {"finish_reason": "content_filter"}]
+)
+def test_a_reply_that_its_server_broke_off_is_a_failure(tmp_path, ending):
+    broken = {"choices": [{"message": {"content": "q"}} | ending]}
+    with mock_server(lambda body: broken if question_of(body) == "q7" else question_of(body)) as server:
+        run = evaluated(server, tmp_path)
+    assert run.summary["mean"].item() == 1 and run.outputs["error"].count() == 1
+
+
+@pytest.mark.slow
 def test_ollamas_digest_decides_without_a_request(tmp_path):
     model = {"name": "mine:latest", "digest": "1"}
     routes = {"/api/version": {"version": "0.24"}, "/api/tags": {"models": [model]}}
@@ -70,13 +94,16 @@ def test_a_judge_on_a_server_that_has_changed_is_asked_again(tmp_path):
 
 @pytest.mark.slow
 def test_an_own_scorer_runs_again_after_a_module_that_it_imports_has_changed(tmp_path):
-    (tmp_path / "mine.py").write_text("import rule\n\ndef score(text, case):\n    return rule.VALUE\n")
-    scorer = ["--scorer", "mine.py:score"]
+    (own := tmp_path / "own").mkdir()
+    (own / "mine.py").write_text("import rule\n\ndef score(text, case):\n    return rule.VALUE\n")
+    scorer = ["--scorer", "own/mine.py:score"]
     run = ["run", write_rows(tmp_path / "data.jsonl", ROWS), "--set", "log:replies=answer", "--out", "run", *scorer]
     for value, command in ((0.25, run), (0.5, ["rescore", "run", *scorer])):
-        (tmp_path / "rule.py").write_text(f"VALUE = {value}")
+        (own / "rule.py").write_text(f"VALUE = {value}")
         subprocess.run([sys.executable, "-Bm", "evals", *command], cwd=tmp_path, env={"PYTHONPATH": ROOT}, check=True)
         assert evals.load_run(tmp_path / "run").summary["mean"].item() == value
+    with pytest.raises(HandlerError, match="Name it again"):
+        cli("rescore", tmp_path / "run")
 
 
 def test_the_chosen_scorer_stands_through_a_review_and_a_rescoring(tmp_path):
