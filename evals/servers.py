@@ -8,7 +8,7 @@ from rapidfuzz.distance import Prefix
 
 from evals.backends import Backend
 from evals.store.folder import RunFolder
-from evals.types.outputs import Generated
+from evals.types.outputs import OUTAGE, Generated
 from evals.types.records import Server, ServerSample
 from evals.types.tasks import Task
 from handler_core.models.info import ModelInfo
@@ -27,7 +27,7 @@ class ServerLog:
         self._folder = folder
         self.known = folder.servers()
         self._identified: dict[str, ModelInfo] = {}
-        self._was_interrupted = folder.exists and bool(folder.manifest().state.open_phases)
+        self._was_interrupted = _is_interrupted(folder)
 
     def identified(self, backend: Backend) -> ModelInfo:
         """Return the backend's info, with the revision under which its outputs are stored."""
@@ -89,6 +89,15 @@ class ServerLog:
             return "answers otherwise than before"
         has_evidence = len(now) > len(differing)
         return "" if has_evidence or self._was_interrupted else _UNPROVEN
+
+
+def _is_interrupted(folder: RunFolder) -> bool:
+    """An outage interrupts a run too. A row that the server refuses does not, since that would never end."""
+    manifest = folder.manifest() if folder.exists else None
+    if manifest and manifest.state.open_phases:
+        return True
+    has_server = manifest and any(eval_set.origin.endpoint for eval_set in manifest.sets)
+    return bool(has_server) and any(output.finish_reason == OUTAGE for output in folder.outputs())
 
 
 def _most_telling(samples: list[ServerSample]) -> list[ServerSample]:

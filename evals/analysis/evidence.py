@@ -118,7 +118,8 @@ def _closer_look(run: StoredRun, score: str, lost: str) -> Hint | None:
 def _failures(run: StoredRun, score: str) -> Iterator[Note]:
     failed = run.failures(score)
     for other in run.set_names:
-        if count := int((failed[other].gt(failed.min(axis=1)) if len(failed.columns) > 1 else failed[other] > 0).sum()):
+        if (failed[other].gt(failed.min(axis=1)) if len(failed.columns) > 1 else failed[other] > 0).any():
+            count = int((failed[other] > 0).sum())
             first = next(output for output in run.by_set[other] if output.error or output.score_error)
             cause = (first.error or first.score_error or "").rstrip(".")
             claim = (

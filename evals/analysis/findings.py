@@ -165,7 +165,7 @@ def _overfit(run: StoredRun, eval_set: RunSet) -> Note | None:
     if then is None or now is None or now > then or rise.mean <= 0 or rise.p >= ALPHA:
         return None
     claim = (
-        f"{eval_set.name} is overfitted: since {best}, the training loss fell from {then:.3f} to {now:.3f}, "
+        f"{eval_set.name} is overfitted: since {best}, the training loss went from {then:.3f} to {now:.3f}, "
         f"while the held-out loss rose from {both[best].mean():.3f} to {both[eval_set.name].mean():.3f}."
     )
     return finding(

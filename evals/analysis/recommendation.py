@@ -121,6 +121,8 @@ def _by_score(run: StoredRun, score: str, findings: list[Note]) -> Recommendatio
     saved = [name for name in ranked if name not in (*collapsed, *gone)]
     if sound and gone and {*saved} - {BASE}:
         sound = [name for name in saved if not beats(saved[0], name)]
+    if best in collapsed:  # then one that scores nothing, or was never told the task, has learned no more
+        sound = [name for name in sound if name not in unasked and means[name]]
     if not sound:
         return none("unlearned", best)
 

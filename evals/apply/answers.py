@@ -19,6 +19,7 @@ from evals.types.records import RunSet
 _CUT_OFF = "the reply was cut off at the token limit"
 _MAX_FIELDS = 200  # that get a column
 LARGEST_INTEGER = 2**53
+_NONE_WORDS = 4  # a longer reply that names no class may be a refusal
 _ABSENT = object()
 
 Reader = Callable[[Answer], Any]  # gives None where the reply has no clear answer
@@ -119,7 +120,11 @@ def _named_by(score: ScoreFunction, any_answer: str, *, may_be_none: bool = Fals
     """Make a reader of a scorer, whose detail names what it read whatever the reference is."""
 
     def read(answer: Answer) -> str | None:
-        case = answer.case.model_copy(update={"labels": []}) if may_be_none else answer.case
+        case = (
+            answer.case.model_copy(update={"labels": []})
+            if may_be_none and len(answer.text.split()) <= _NONE_WORDS
+            else answer.case
+        )
         found = score(replace(answer, case=case, references=[any_answer]))
         if not isinstance(found, Score) or found.is_unclear:
             return None

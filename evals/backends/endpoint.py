@@ -11,8 +11,8 @@ from typing import Any
 
 from evals.backends.apis import OpenAiApi, cannot_carry
 from evals.backends.discovery import choose_api
-from evals.backends.http import Connection, OutageError, RefusalError
-from evals.types.outputs import Generated
+from evals.backends.http import Connection, OutageError, RefusalError, RetriesSpentError
+from evals.types.outputs import OUTAGE, Generated
 from evals.types.records import Origin
 from evals.types.sets import format_values
 from evals.types.tasks import Task
@@ -107,7 +107,8 @@ class EndpointBackend:
             except OutageError as error:
                 if not self._answers_another(task):
                     raise
-                replies.append(Generated(error=str(error)))
+                ending = {"finish_reason": OUTAGE} if isinstance(error, RetriesSpentError) else {}
+                replies.append(Generated(error=str(error)).model_copy(update=ending))
             except (ValueError, LookupError, TypeError, AttributeError):
                 replies.append(Generated(error="the server's reply has a shape that we do not know"))
         return result

@@ -42,6 +42,10 @@ class OutageError(HandlerError):
     """A request got no answer, which may be the fault of that request, of the key or of the server."""
 
 
+class RetriesSpentError(OutageError):
+    """A failure of a kind that passes has outlasted all tries."""
+
+
 class MissingRouteError(HandlerError):
     """The server lacks the route or the model."""
 
@@ -152,8 +156,8 @@ class Connection:
                 return error.last_attempt.result()
             last, again = error.last_attempt, f", also after {retries} more tries"
             if last.failed:
-                raise OutageError(f"{self.url} gave {type(last.exception()).__name__}{again}.") from None
-            raise OutageError(self._answered(last.result(), again)) from None
+                raise RetriesSpentError(f"{self.url} gave {type(last.exception()).__name__}{again}.") from None
+            raise RetriesSpentError(self._answered(last.result(), again)) from None
 
     def _answered(self, response: httpx.Response, remark: str = "") -> str:
         """Quote the server, without the key that it may echo."""

@@ -21,7 +21,7 @@ from evals.runs.plan import Plan, make_plan
 from evals.runs.rerun import plan_in_folder
 from evals.runs.stored import StoredRun
 from evals.store.folder import RunFolder
-from evals.training.checkpoints import defaults_after, notes_on_earlier_run, spec_of_training
+from evals.training.checkpoints import base_of, defaults_after, notes_on_earlier_run, spec_of_training
 from evals.types.notes import Note
 from evals.types.options import COMPARING, MODEL, READING, RECIPE, RUN, SCORING, SEARCH
 from evals.types.sets import by_name, parse_set
@@ -101,13 +101,13 @@ def checkpoints(
 ) -> None:
     """Say which checkpoint of a training to ship. Run again, it does only the new ones."""
     options = options_of(config)
-    of_training, notes = spec_of_training(training, flags.pop("base") or options.get("base"))
+    folder = RunFolder(Path(flags["out"] or options.get("out") or ""))
+    earlier = StoredRun(folder) if folder.exists else None
+    of_training, notes = spec_of_training(training, flags.pop("base") or options.get("base") or base_of(earlier))
     named = [*map(parse_set, sets or [])]
     of_training["sets"] = by_name([*named, *of_training["sets"].items()])  # so the first of them is the baseline
     if replaced := sorted(options.keys() & of_training.keys() - {"base", "checkpoints"}):
         notes.append(Note(f"The training's checkpoints take the place of the config's {list_names(replaced)}."))
-    folder = RunFolder(Path(flags["out"] or options.get("out") or ""))
-    earlier = StoredRun(folder) if folder.exists else None
     spec = spec_of(flags | of_training | {"data": data}, options, defaults_after(earlier), unused=["base"])
     stored = _evaluate(spec, notes + (notes_on_earlier_run(earlier, training, spec) if earlier else []))
     write_files(stored, analyze(stored), {"html": stored.folder.report_file})

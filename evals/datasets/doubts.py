@@ -21,7 +21,9 @@ _FEW_CLASSES = 5
 _MANY_CLASHES = 0.1  # of the rows; fewer may be a file's own noise
 _LIKE_THE_REFERENCE = 0.3  # of the rows
 _NO_ANSWERS = ("constant", "id", "date", "link")
-_MARKER = re.compile(r"(?<=\n)[^\W\d][\w ]{0,20}[:：]|(?<=\s)(?:\w+:|[^\w\s\"']{2,}|<\S+>|\[\S+\])(?=\s+\S)|<\w+>|\t")
+_MARKER = re.compile(
+    r"(?<=\n)[^\W\d][\w ]{0,20}[:：]|(?<=\s)(?:\w+:|[^\w\s\"']{2,}|<\S+>|\[\S+\])(?=\s+\S)|<answer>|\t"
+)
 _IN_A_TEMPLATE = Hint("If it is a part of the input, put it in the prompt", "template")
 _NONE_IS = Hint("If there is no right answer, say so", "reference_field", (NO_REFERENCE,))
 
@@ -113,8 +115,11 @@ def _ask_about_marker(rows: list[Understood]) -> None:
         return
     texts = [read.cases[0].question for read in rows]
     shared = set.intersection(*({*_MARKER.findall(text)} for text in texts))
-    if rows[0].row.parts != ["text"]:  # a prompt has markers of its own, so only one that names an answer counts
-        shared = {marker for marker in shared if field_name(marker.strip("<>[]:")) in ("a", *NAMES.answers)}
+    if rows[0].row.parts != ["text"]:  # a prompt has markers of its own, so only an answer on its last line counts
+        last_lines = [text.strip().rpartition("\n")[2] for text in texts]
+        shared = {
+            marker for marker in shared & {"A:", "Answer:"} if all(line.startswith(marker) for line in last_lines)
+        }
     for marker in sorted(shared, key=lambda marker: (not marker.endswith((":", "：")), -texts[0].rfind(marker)))[:1]:
         heads, _, tails = zip(*(text.rpartition(marker) for text in texts), strict=True)
         if len({*heads}) > 1 and len({*tails}) > 1:
@@ -186,10 +191,10 @@ def _is_rival(other: Column, taken: Column) -> bool:
         return other.kind in ("classes", "long") or (other.kind not in _NO_ANSWERS and _certainty(other) > 0)
     if other.words & {*NAMES.certainty[0]} and other.kind not in ("id", "link"):
         return is_alike or (own < len(NAMES.certainty) and 2 * len(other.differing) > len(other.cells))
-    if other.words & {*NAMES.checked} and other.kind not in _NO_ANSWERS:
-        return other.agreement >= _LIKE_THE_REFERENCE or bool(
-            other.words & {*NAMES.answers, *NAMES.labels} - {"correct"}
-        )
+    noun = other.name.rpartition("_")[2]
+    if other.words & {*NAMES.checked} and noun in (*NAMES.answers, *NAMES.labels) and other.kind not in _NO_ANSWERS:
+        is_mark = len({*other.texts}) <= 2 and (noun == "correct" or other.agreement < _LIKE_THE_REFERENCE)
+        return not is_mark and (other.agreement >= _LIKE_THE_REFERENCE or taken.name in NAMES.replies)
     if other.name in (*NAMES.answers, *NAMES.labels) and other.path.count(".") == 0 and is_alike:
         return certainty >= own or (certainty > 0 and other.agreement >= _LIKE_THE_REFERENCE)
     if taken.name in NAMES.labels or not (is_bare_text(other.cells[0][0].row) or " " in taken.path):

@@ -185,7 +185,7 @@ def value_of(cell: Any) -> Any:
     if type(cell.value) is not int or cell.value < 0:
         return cell.value
     shape = re.sub(r'\[.*?\]|;.*|[\\"]', "", cell.number_format or "")  # without its locale, other sections and escapes
-    if not re.fullmatch("0[0 -]*0", shape) or len(str(cell.value)) > shape.count("0"):
+    if not re.fullmatch("0[0-]*0", shape) or len(str(cell.value)) > shape.count("0"):
         return cell.value
     return shape.replace("0", "{}").format(*str(cell.value).zfill(shape.count("0")))
 
@@ -214,6 +214,7 @@ def _filled(cells: list[str]) -> int:
 def records_in(lines: Iterable[str], separator: str, spaced: bool) -> Iterator[tuple[int, list[str] | RequestError]]:
     """Yield each record with its line number. After a stray quote, reading goes on at the next line."""
     unread, again, taken, number = iter(lines), deque[str](), list[str](), 1
+    widest = 0  # of the records so far
 
     def next_line() -> str | None:
         line = again.popleft() if again else next(unread, None)
@@ -223,7 +224,12 @@ def records_in(lines: Iterable[str], separator: str, spaced: bool) -> Iterator[t
     while True:
         try:
             for cells in csv.reader(iter(next_line, None), delimiter=separator, skipinitialspace=spaced, strict=True):
-                if separator == "\t" and len(taken) > 1 and _are_whole_rows(taken, len(cells)):
+                widest = max(widest, len(cells))
+                if (
+                    separator == "\t"
+                    and len(taken) > 1
+                    and _are_whole_rows(taken, range(max(len(cells), 2), widest + 1))
+                ):
                     yield from enumerate(map(_split_plainly, taken), number)
                 else:
                     yield number, cells
@@ -238,9 +244,9 @@ def records_in(lines: Iterable[str], separator: str, spaced: bool) -> Iterator[t
             taken.clear()
 
 
-def _are_whole_rows(lines: list[str], width: int) -> bool:
+def _are_whole_rows(lines: list[str], widths: range) -> bool:
     """Tell whether the lines of one quoted record are each a row, so that their quotes are only text."""
-    return all(len(_split_plainly(line)) >= max(width, 2) for line in lines if line.strip())
+    return all(len(_split_plainly(line)) in widths and not line.startswith("\t") for line in lines if line.strip())
 
 
 def _split_plainly(line: str) -> list[str]:

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby, pairwise
+from itertools import pairwise
 from statistics import fmean, median
 from string import digits
 from typing import Any, Literal
@@ -21,7 +21,6 @@ from handler_core.prompts.fields import as_text, field_name
 Kind = Literal["constant", "id", "date", "link", "classes", "number", "short", "long"]
 
 SHORT_BYTES = 40  # a class or a short answer
-_FEW = 10
 _ID_WORDS = {"id", "ids", "idx", "index", "uid", "uuid", "key", "unnamed", "nr", "no", "hash"}
 _DATE = re.compile(r"(?:\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{2,4})(?:[T ][\d:.+Z -]+)?|1\d{9}(?:\d{3})?")
 _LINK = re.compile(r"\w+://\S+|\S*/\S+\.\w{2,5}")
@@ -79,9 +78,9 @@ class Column:
 
     @property
     def is_date_in_prompts(self) -> bool:
-        """Tell whether the prompts have its dates, in any spelling, by their longest number."""
-        years = ((max(re.findall(r"\d+", text), key=len), read) for read, text in self.cells)
-        return self.kind == "date" and fmean(year in read.cases[0].transcript for year, read in years) > 0.5
+        """Tell whether the prompts have its dates, in any spelling: by two of the numbers of each."""
+        shared = (_numbers_in(text) & _numbers_in(read.cases[0].transcript) for read, text in self.cells)
+        return self.kind == "date" and fmean(len(numbers) > 1 for numbers in shared) > 0.8
 
     @cached_property
     def agreement(self) -> float:
@@ -108,9 +107,9 @@ class Column:
     def _is_id(self) -> bool:
         texts = self.texts
         if self.words & _ID_WORDS and not any(" " in text for text in texts):
-            # The ids of a few documents or chats come in runs, and classes mostly do not.
-            runs, has_digit = len([*groupby(texts)]), any(map(str.isdigit, "".join(texts[:50])))
-            return len({*texts}) > min(_FEW, len(texts) / 2) or (has_digit and runs == len({*texts}))
+            # Beside a few words that recur, "no" and "key" are no marks of an id.
+            has_digit = any(map(str.isdigit, "".join(texts[:50])))
+            return bool(self.words & _ID_WORDS - {"no", "key"}) or has_digit or 2 * len({*texts}) > len(texts)
         if len({*texts}) < max(3, len(texts)) or self.share_in_prompt > 0.5 > all(map(str.isdecimal, texts)):
             return False
         if all(map(str.isdecimal, texts)):
@@ -143,6 +142,10 @@ def text_of(value: Any) -> str:
         return answer_of(value) if is_message(value) else as_text(value)
     except RequestError:  # a turn that we cannot read is still a value
         return as_text(value)
+
+
+def _numbers_in(text: str) -> set[str]:
+    return {number.lstrip("0") for number in re.findall(r"\d+", text)}
 
 
 def _agrees(text: str, references: list[str], least: float = 80) -> bool:

@@ -50,12 +50,19 @@ def _with_typed_records(cases: list[Case], paths: list[str]) -> list[Case]:
 
 
 def _typed(cells: list[str]) -> dict[str, Any]:
-    """Map a column's cells to true and false, or to numbers that are all written one way. "n/a" stays a text."""
+    """Map a column's cells to true and false, or to numbers, as most of them are written. "n/a" stays a text."""
     if all(cell.lower() in _TRUTHS for cell in cells):
         return {cell: _TRUTHS[cell.lower()] for cell in cells}
     with_digits = [cell for cell in cells if any(map(str.isdigit, cell))]
-    if 2 * len(with_digits) > len(cells) and all(map(_NUMBER.fullmatch, with_digits)):
-        for locale in ("en", "de"):
-            with suppress(NumberFormatError):
-                return {cell: json.loads(f"{parse_decimal(cell, locale, strict=True):f}") for cell in with_digits}
-    return {}
+    if 2 * len(with_digits) <= len(cells) or not all(map(_NUMBER.fullmatch, with_digits)):
+        return {}
+    usual, other = sorted((_numbers(with_digits, locale) for locale in ("en", "de")), key=len, reverse=True)
+    return other | usual if (other | usual).keys() == {*with_digits} else {}
+
+
+def _numbers(cells: list[str], locale: str) -> dict[str, Any]:
+    found = {}
+    for cell in cells:
+        with suppress(NumberFormatError):
+            found[cell] = json.loads(f"{parse_decimal(cell, locale, strict=True):f}")
+    return found

@@ -1,5 +1,6 @@
 """How a recipe is shared out between a chat template and the client that sends to it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from evals.export.contents import ExportSpec
 from evals.types.cases import Case
 from handler_core.errors import RequestError
+from handler_core.params import Params
 from handler_core.prompts import Chat
 from handler_core.prompts.fields import fields_in, fill
 from handler_core.prompts.recipe import Input, Recipe, render, with_system
@@ -64,6 +66,11 @@ class CarriedRecipe:
         ):
             messages = [row_chat.messages[0], *messages]
         return Chat(messages, "" if recipe.prefill is not None else row_chat.prefill, row_chat.tools)
+
+    def values_of(self, names: Iterable[str]) -> dict[str, Any]:
+        """Return those of these parameters that the set has changed, and that the folder does not hold."""
+        changed = Params.model_validate(self.spec.parameters).changed()
+        return {name: self.spec.parameters[name] for name in names if name in changed and name not in IN_THE_FOLDER}
 
     def duties(self, lost_parameters: list[str]) -> dict[str, Any]:
         """List what a client must send itself."""

@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from evals.backends.apis import OpenAiApi
+from evals.backends.dialects import HandlerLabApi
 from evals.backends.discovery import choose_api
 from evals.backends.gguf import check_gguf
 from evals.backends.http import Connection, RefusalError
 from evals.backends.llama_cpp import LlamaServer
+from evals.backends.ollama import OllamaApi
 from evals.backends.tgi import HandlerApi
 from evals.export.carried import CarriedRecipe
+from evals.export.generation_config import inexpressible
 from evals.export.model import llama_flags
 from evals.types.cases import Case
 from evals.types.outputs import Generated
@@ -20,8 +23,12 @@ from evals.types.tasks import Task
 from handler_core.errors import HandlerError, RequestError
 from handler_core.settings import Settings
 
+_WITHOUT_A_FLAG = ("presence_penalty", "frequency_penalty", "logit_bias")  # in the commands of an export's README
+
 
 class Client(Protocol):
+    duties: dict[str, Any]  # the parameters that an export's README tells it to send, beside a constraint
+
     def ask(self, case: Case, parameters: dict[str, Any]) -> Generated:
         """The server decides all but these parameters."""
 
@@ -47,6 +54,8 @@ class HttpClient:
         ):
             self._connection = Connection(f"{self._connection.root}/v1")  # it is no handler, and was named without /v1
             self._api = choose_api(self._connection, model)
+        has_own_defaults = isinstance(self._api, HandlerApi | HandlerLabApi | OllamaApi)
+        self.duties = {} if has_own_defaults else carried.values_of(_WITHOUT_A_FLAG)
 
     def ask(self, case: Case, parameters: dict[str, Any]) -> Generated:
         try:
@@ -98,10 +107,10 @@ class FolderClient:
         }
         settings |= {"profile": "default", "trust_remote_code": carried.spec.chosen.origin.trust_remote_code}
         self._backend = LocalBackend(Core(Settings.read(dtype=carried.spec.model.dtype).model_copy(update=settings)))
-        self._duties = {name: carried.spec.parameters[name] for name in ("stop",) if name in carried.spec.parameters}
+        self.duties = carried.values_of(inexpressible(carried.spec))
 
     def ask(self, case: Case, parameters: dict[str, Any]) -> Generated:
-        task = Task(case.id, case.id, self._carried.sent_by_client(case), self._duties | parameters)
+        task = Task(case.id, case.id, self._carried.sent_by_client(case), parameters)
         ((_, generated),) = self._backend.generate([task], threading.Event())
         return generated
 

@@ -36,17 +36,23 @@ def save_generation_config(spec: ExportSpec, folder: Path) -> list[str]:
             *values.get("sequence_bias", ()),
             *([[int(id)], bias] for id, bias in biases.items()),
         ]
-    lost = []
     for name, value in values.items():
-        if name in _SAME_NAME or group_of(name) == "generate":
-            if not (params.greedy and name in _SAMPLING) and value != []:
-                config[name] = value
-        elif name in params.changed() and value != BASE:
-            lost.append(name)
+        if _is_expressible(name) and not (params.greedy and name in _SAMPLING) and value != []:
+            config[name] = value
     if config.get("top_k") == 0:  # SGLang refuses 0, transformers refuses -1, and without one it takes 50
         config["top_k"] = _ALL_TOKENS
     if params.greedy:  # vLLM ignores do_sample
         config["temperature"] = 0.0
     text = json.dumps({name: value for name, value in config.items() if value is not None}, indent=2)
     (folder / "generation_config.json").write_text(text + "\n", encoding="utf-8")
-    return lost
+    return inexpressible(spec)
+
+
+def inexpressible(spec: ExportSpec) -> list[str]:
+    changed = Params.model_validate(spec.parameters).changed()
+    names = (name for name, value in spec.parameters.items() if name in changed and value != BASE)
+    return [name for name in names if not _is_expressible(name) and name not in ("eos_token_id", "logit_bias")]
+
+
+def _is_expressible(name: str) -> bool:
+    return name in _SAME_NAME or group_of(name) == "generate"

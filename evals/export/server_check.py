@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 ROWS = 24
 _NEAR_TIE = 0.7  # nats: our token is at most twice as likely
+_NO_ROUNDING = 4  # nats: too much to let pass even once
 _UNLIKELY = 0.15  # nats a token; rounding stays far below
 _SPARE_TOKENS = 16  # past the evaluated reply, which show whether the server would have gone on
 _SAMPLING = ("temperature", *FILTERS, "repetition_penalty", "presence_penalty", "frequency_penalty")
@@ -97,14 +98,14 @@ class Verifier:
         return EvaluatedModel(self._spec)
 
     def _served(self, stated: dict[str, Any]) -> list[Generated]:
-        """Ask as the export's README says: with a constraint and a row's own parameters, where the server takes them.
+        """Ask as the export's README says: with what the folder cannot carry, where the server takes it.
 
         Replies are limited only once a server is seen to go on and on, or where all parameters are `stated`.
         """
         replies, is_limited = [], bool(stated)
         for case, output in zip(self._cases, self._outputs, strict=True):
             constraint = {name: self._spec.parameters[name] for name in constraints_in(self._spec.parameters)}
-            row_parameters = constraint | self._spec.parameters_of(case)
+            row_parameters = self._client.duties | constraint | self._spec.parameters_of(case)
             unsent = [name for name, value in row_parameters.items() if not self._client.can_send(name, value)]
             self._unsent.update(unsent)
             self._notes += [f"This server's API cannot carry {name}, so it was not sent." for name in unsent]
@@ -139,8 +140,9 @@ class Verifier:
             raise HandlerError(f"A request failed: {error}")
         differing = {at: pair for at, pair in enumerate(stated) if not is_same(*pair)}
         gaps = [self._model.gap(self._cases[at], *pair) for at, pair in differing.items()]
-        if (gaps and median(gaps) > _NEAR_TIE) or (len(stated) < 10 * sum(gap > 3 * _NEAR_TIE for gap in gaps)):
-            claim = f"Where replies part, our model finds the served token {median(gaps):.1f} nats less likely."
+        are_many_wide = len(stated) < 10 * sum(gap > 3 * _NEAR_TIE for gap in gaps)
+        if gaps and (median(gaps) > _NEAR_TIE or are_many_wide or max(gaps) > _NO_ROUNDING):
+            claim = f"Where replies part, our model finds the served token up to {max(gaps):.1f} nats less likely."
             return Diagnosis("weights", claim + self._written_by_another(stated))
         excess = [
             self._model.surprise(self._cases[at], served) - self._model.surprise(self._cases[at], ours)

@@ -13,7 +13,7 @@ from evals.store.guard import check_inputs
 from evals.types.cases import Case
 from evals.types.notes import Note
 from evals.types.options import OPTIONS, READING
-from evals.types.records import decisions, reviewed
+from evals.types.records import Overlap, decisions, reviewed
 from evals.types.sets import sent_fields
 from evals.types.spec import WEB_OPTIONS, Spec
 from handler_core.errors import RequestError
@@ -77,7 +77,7 @@ def plan_on_rows_of(run: StoredRun, options: dict[str, Any], settings: Settings,
 
 
 def _taking_over(plan: Plan, earlier: StoredRun) -> Plan:
-    """Give the plan's rows their reviews and their seeds, and a search's winner the rows that chose it."""
+    """Give the rows their reviews, seeds and training overlap, and a search's winner the rows that chose it."""
     reviews, notes = earlier.folder.reviews(), plan.notes
     if (decided := len(decisions(earlier.all_cases, reviews))) > (kept := len(decisions(plan.cases, reviews))):
         notes = [
@@ -95,7 +95,17 @@ def _taking_over(plan: Plan, earlier: StoredRun) -> Plan:
         )
         sets.append(eval_set.model_copy(update={"chosen_on": [row for other in alike for row in other.chosen_on]}))
     cases = reviewed(_with_seeds(plan, earlier), reviews)
-    return replace(plan, cases=cases, sets=sets, notes=notes, earlier=earlier.folder)
+    overlap = plan.train_overlap if plan.trained else _trained_before(plan, earlier) | plan.train_overlap
+    return replace(plan, cases=cases, sets=sets, notes=notes, train_overlap=overlap, earlier=earlier.folder)
+
+
+def _trained_before(plan: Plan, earlier: StoredRun) -> dict[str, Overlap]:
+    """Find the rows that the earlier run saw in the training data. Leaving out `train` does not make them unseen."""
+    fields, seen = sent_fields(earlier.sets), earlier.manifest.train_overlap
+    by_identity = {
+        case.identity(fields): seen[id] for id, case in earlier.cases.items() if seen.get(id, "searched") != "searched"
+    }
+    return {case.id: how for case in plan.cases if by_identity and (how := by_identity.get(case.identity(fields)))}
 
 
 def _with_seeds(plan: Plan, earlier: StoredRun) -> list[Case]:

@@ -101,9 +101,10 @@ def _by_references(cases: list[Case], classes: Sequence[str], run_tests: bool) -
         return ["json_record", "json_fields", form], are_json
     if are_queries := _most(references[:_PARSED], _is_query, "are SQL"):
         return ["sql"], are_queries
-    if values := ratings.fractions_in(references):
-        if ratings.are_ratings(cases, values, is_labelled=_is_labelled(cases)):
-            return ["closeness"], "the references are ratings on a scale"
+    fractions = ratings.fractions_in(references)
+    if fractions and ratings.are_ratings(cases, fractions, is_labelled=_is_labelled(cases)):
+        return ["closeness"], "the references are ratings on a scale"
+    if fractions and not ratings.recur(fractions):
         return ["number"], "the references give a number"
     different = len({*map(labels.class_key, references)})
     is_short = median(len(reference.split()) for reference in references) <= 3

@@ -20,6 +20,7 @@ _ROLE_LINE = re.compile(
     r"^(?:#{2,3} ?)?(?:user|assistant|human|system) ?:|^### ?(?:instruction|response):|^(?:user|assistant)$",
     re.IGNORECASE | re.MULTILINE,
 )
+_SPEAKERS = {"user", "human", "system", "bot", "ai", "model"}
 _CODE_BLOCK = re.compile(r"```.*?```", re.DOTALL)
 _MAX_YAML = 20_000  # characters
 _MIN_LOOP_BYTES = 60
@@ -52,18 +53,18 @@ def _leaks(text: str) -> bool:
     """Tell whether a reply writes the marks of another turn. In code or in YAML, `user:` is only a key."""
     prose = _CODE_BLOCK.sub("", text)
     with_roles = [paragraph for paragraph in prose.split("\n\n") if _ROLE_LINE.search(paragraph)]
-    are_keys = not with_roles or _is_yaml(prose, 1) or all(_is_yaml(paragraph, 2) for paragraph in with_roles)
+    are_keys = not with_roles or bool(_yaml_keys(prose)) or all(_yaml_keys(part) - _SPEAKERS for part in with_roles)
     return bool(_TURN_MARK.search(text)) or not are_keys
 
 
-def _is_yaml(text: str, least_keys: int) -> bool:
-    """Tell a mapping of lowercase keys from a transcript, in which the assistant speaks too."""
+def _yaml_keys(text: str) -> set[str]:
+    """Return the keys of a mapping. A transcript has none: its roles have capitals, or the assistant speaks too."""
     try:
         nodes = [*yaml.compose_all(text[:_MAX_YAML], yaml.BaseLoader)]
     except (yaml.YAMLError, RecursionError):
-        return False
-    keys = [str(key.value) for node in nodes if isinstance(node, yaml.MappingNode) for key, _ in node.value]
-    return len(keys) >= least_keys and "assistant" not in keys and all(map(str.islower, _ROLE_LINE.findall(text)))
+        return set()
+    keys = {str(key.value) for node in nodes if isinstance(node, yaml.MappingNode) for key, _ in node.value}
+    return keys if "assistant" not in keys and all(map(str.islower, _ROLE_LINE.findall(text))) else set()
 
 
 def _loops(text: str) -> bool:

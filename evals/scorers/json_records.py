@@ -9,6 +9,7 @@ from itertools import chain
 from statistics import fmean
 from typing import Any
 
+from evals.scorers.numerals import COMMA_FIRST, POINT_FIRST, in_digits
 from evals.scorers.structure import json_or_none, json_values, same_json, whole_json, without_spare_nulls
 from evals.scorers.types import Answer, Score, Scorer, TurnScorer, quoted
 from evals.types.records import ScoreInfo
@@ -92,9 +93,21 @@ def _pairs(answer: Answer) -> Iterator[tuple[Any, Any]]:
             raise RequestError(f"the reference {quoted(reference)} is no JSON object")
         value = without_spare_nulls(record_in(answer.text, is_list=isinstance(wanted, list)), wanted)
         if answer.case.is_untyped and isinstance(value, dict) and isinstance(wanted, dict):
-            alike = (key for key in value.keys() & wanted.keys() if as_text(value[key]).strip() == as_text(wanted[key]))
+            alike = (key for key in value.keys() & wanted.keys() if _is_same_cell(value[key], wanted[key]))
             value |= {key: wanted[key] for key in alike}
         yield value, wanted
+
+
+def _is_same_cell(value: Any, wanted: Any) -> bool:
+    """Compare a value with a spreadsheet's cell, in which a number and its text are the same."""
+    if isinstance(value, str) and type(wanted) in (int, float):
+        spellings = (in_digits(value.strip(), locales) for locales in (POINT_FIRST, COMMA_FIRST))
+        return wanted in map(_number_or_none, spellings)
+    return as_text(value).strip() == as_text(wanted)
+
+
+def _number_or_none(text: str) -> float | None:
+    return float(text) if re.fullmatch(r"-?(?:0|[1-9]\d*)(?:\.\d+)?", text) else None
 
 
 def _field(answer: Answer, path: str) -> Score | None:

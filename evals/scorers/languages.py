@@ -11,6 +11,7 @@ from evals.scorers.matching import folded, words
 _TABLE = yaml.load(Path(__file__).with_name("negations.yaml").read_text(encoding="utf-8"), yaml.BaseLoader)
 _NEGATING_WORDS = {word for listed in _TABLE["words"].values() for word in listed}
 _NOTHING: tuple[list[str], ...] = ([], ["none"], ["null"], ["n", "a"])
+_ANSWERING = ("it is ", "it's ", "the answer is ")
 _CLEARLY = 3  # times as likely
 
 
@@ -19,9 +20,20 @@ def has_negation(text: str) -> bool:
 
 
 def declines(reply: str) -> bool:
-    """Tell whether a reply declines to answer. What follows a "but", or comes before a "though", decides."""
-    decisive = folded(reply).rpartition(" but ")[2].partition("though ")[0] or folded(reply)
-    return words(reply) in _NOTHING or any(phrase in decisive for phrase in _TABLE["declines"])
+    """Tell whether a reply declines to answer, and has no clause that answers after all."""
+    clauses = [clause.strip() for clause in folded(reply).replace(" but ", ",").split(",")]
+    is_answered = any(
+        clause.startswith(_ANSWERING) and not (_declines(clause) or has_negation(clause)) for clause in clauses
+    )
+    return words(reply) in _NOTHING or (_declines(folded(reply)) and not is_answered)
+
+
+def is_negating_particle(word: str) -> bool:
+    return word.casefold() in _TABLE["particles"]
+
+
+def _declines(text: str) -> bool:
+    return any(phrase in text for phrase in _TABLE["declines"])
 
 
 def may_hide_negation(clause: str, prompt: str) -> bool:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from evals.scorers.languages import has_negation, may_hide_negation
-from evals.scorers.matching import folded, whole_word_spans
+from evals.scorers.languages import has_negation, is_negating_particle, may_hide_negation
+from evals.scorers.matching import folded, whole_word_spans, words
 
 Span = tuple[int, int, str]  # where the text names an alternative, and which
 
@@ -13,6 +13,7 @@ _CONTEXT = 60  # characters on either side of a mention
 _LINE_OPENING = re.compile(r"""(?:\A|\n)[\W_]*(?:([^\n:.]{1,30}):[^\w\n]*)?\Z""")
 _STATEMENT_END = re.compile(r"""[^\w\n?]*(?:\n|\Z)|[*"']*(?:[.!;]\s| +[-\u2013\u2014(] ?)|",""")
 _CLAUSE_END = re.compile(r"[.,;:!?()\n。、—।]| - |\b(?:but|because|since|as|so)\b")
+_GIVEN_WORD = re.compile(r"""[*"']*[:?=][ *"']*(\w+) *(?:[^\w '\u2019-]|$)""")
 _REACH_AFTER = 3  # words; many languages negate after the word, as in "olumlu değil"
 _NEGATION = re.compile(
     r"(?:\b(?:not?|non|nor|neither|never|than|instead of)|n['\u2019]t)[ -]"
@@ -58,13 +59,15 @@ class Mention:
     @property
     def is_concluded(self) -> bool:
         """Tell whether a sentence ends by saying that it applies, as in "This is spam."."""
-        return self.before.lower().endswith((" is ", "'s ")) and bool(_STATEMENT_END.match(self.after))
+        return words(self.before)[-2:] in (["it", "is"], ["it", "s"], ["this", "is"]) and bool(
+            _STATEMENT_END.match(self.after)
+        )
 
     @property
     def is_denied(self) -> bool:
         """Tell whether it is a key or a question that gets a no, as in "Spam: false"."""
-        between, given = re.match(r"(\W*)(\w*)", self.after.partition("\n")[0]).groups()  # type: ignore[union-attr]
-        return bool({*between} & {*":?="}) and (given.lower() in ("false", "0", "nein") or has_negation(given))
+        given = _GIVEN_WORD.match(self.after)
+        return bool(given and (given[1].lower() in ("false", "0", "nein") or has_negation(given[1])))
 
     def goes_on_with(self, other: "Mention") -> bool:
         if other.names == self.names[-1:] and _SAME_AGAIN.fullmatch(self.text, self.end, other.start):
@@ -113,7 +116,8 @@ def may_be_negated(mention: Mention, mentions: list[Mention], prompt: str) -> bo
     # "No it is not" goes on from its answer.
     is_reply = mention.text[mention.start : mention.end].casefold() in ("yes", "no")
     clause = " ".join([*before.split(), *([] if is_reply else after.split()[:_REACH_AFTER])])
-    return (mention.is_denied and not is_reply) or has_negation(clause) or may_hide_negation(clause, prompt)
+    is_denied = (mention.is_denied and not is_reply) or any(map(is_negating_particle, before.split()[-1:]))
+    return is_denied or has_negation(clause) or may_hide_negation(clause, prompt)
 
 
 def names_in(mentions: Iterable[Mention]) -> list[str]:

@@ -4,7 +4,7 @@ words:
   Czech, Polish, Slovak, Croatian: [ne, není, nejde, nie, nije, nigdy]
   Danish, Norwegian, Swedish: [ikke, inte, ej, ingen, inget, aldrig, aldri]
   Dutch: [niet, geen, nooit]
-  English: [not, no, non, never, neither, nor, none, nothing, cannot, hardly, unlikely, unrelated, without, doubt, except]
+  English: [not, no, non, never, neither, nor, none, nothing, cannot, hardly, unlikely, unrelated, without, doubt, except, ruled]
   Finnish, Hungarian, Romanian, Greek: [ei, eikä, nem, sem, nu, δεν, όχι, μη]
   French: [pas, jamais, aucun, aucune, ni, rien]
   German: [nicht, kein, keine, keinen, keinem, keiner, keineswegs, weder, kaum, nichts]
@@ -12,9 +12,9 @@ words:
   Indonesian, Turkish, Vietnamese: [tidak, bukan, değil, değildir, yok, không, chẳng]
   Italian, Portuguese, Spanish: [mai, nessun, nessuna, né, não, nunca, nenhum, tampoco, ningún, ninguna]
   Russian, Ukrainian: [не, нет, ни, ні]
-  # Of these languages we know only the commonest word, which helps where a clause is too short to tell its language.
-  Others: [si, sio, siyo, nid, ez, ekki, mhux, nėra, nav, pole, emas, dili, hindi, nije, nuk, ní, akusiyo]
-# The languages that are named above, and those of `parts`. In any other, a class inside a sentence is no clear answer.
+# These negate the very next word in languages that we lack. They help where a clause is too short to tell its language.
+particles: [si, sio, siyo, nid, ekki, mhux, nėra, nuk, akusiyo]
+# The languages of `words`, and those of `parts`. In any other, a class inside a sentence is no clear answer.
 languages: [ar, he, fa, cs, pl, sk, hr, da, no, nb, nn, sv, nl, en, fi, hu, ro, el, fr, de, hi, bn, id, tr, vi, it, pt, es,
             ru, uk, zh, ja, ko, th]
 # These count inside a word too.

@@ -2,7 +2,6 @@
 
 import re
 from fractions import Fraction
-from itertools import islice
 
 from evals.scorers.numerals import COMMA_FIRST, POINT_FIRST, in_digits, words_in_digits
 from evals.scorers.statements import MARKUP, STATES, before_next_question, without_scale
@@ -25,9 +24,10 @@ _OVER_SCALE = re.compile(r"(?<=\d) ?/ ?(?:5|10|100)(?:\.0)?\b")
 _LARGEST = 10**15
 _MAX_RIVALS = 20
 _MAX_WORDED = 2000  # characters of a reply without a digit that are searched for number words
+_MINUS = r"\b(?:negative|minus|moins|menos|meno|минус) |マイナス|(?<![^\W是为于])[负負]"
 _SPELLINGS = {
     "[\N{MINUS SIGN}\N{EN DASH}]": "-",
-    r"(?i)(?<![\d)] )(?<!\d)(?:\b(?:negative|minus|moins|menos|meno|минус) |负|負|マイナス)[*_]*(?=\$?\.?\d)": "-",
+    rf"(?i)(?<![\d)] )(?<!\d)(?:{_MINUS})[*_]*(?=\$?\.?\d)": "-",
     r"\N{MULTIPLICATION SIGN}|\\times|\\cdot": "x",
     r"\{,\}|,\\!|(?<=\d)\\,(?=\d{3})": ",",
     r"(?<=\d)\\[dt]?frac": r" \\frac",
@@ -45,6 +45,9 @@ _MARKS = re.compile(
     rf"|{STATES}(?:(?:(?!\n)(?:{MARKUP}))*{_STARTS_NUMBER}|(?:{MARKUP})*{_ALONE_ON_ITS_LINE})"
     rf"|\A(?:{MARKUP})*{_ALONE_ON_ITS_LINE}(?=.*\n\n)",
     re.MULTILINE,
+)
+_STATED_RATING = re.compile(
+    rf"(?i:\b(?:score|rating|similarity|overall))\**:[ *]*{_STARTS_NUMBER}|\A\**(?=-?[\d.]*\d\**(?:, [^\W\d]|\n))"
 )
 _TERM = r"[($]*-?[\d.,]*\d[)%]*(?: (?!because|since|as\b)[a-z]{2,}\b){0,3}"
 _CALCULATION = re.compile(rf"{_TERM}(?: *[-+*/x÷] *{_TERM}){{1,30}} *=[ $]*")
@@ -128,13 +131,10 @@ def given_number(answer: Answer, *, is_comma_first: bool, is_rating: bool) -> Fr
 
 
 def _rating(text: str, locales: tuple[str, ...]) -> tuple[Fraction | None, str]:
-    """Return a marked number, one that is a line's whole statement, or the only one. The last may be of its reasons."""
+    """Return the number that a reply opens with or calls its score, or else its final one."""
     plain = _respelled(text, locales)
-    if _MARKS.search(plain):
-        return final_number(text, locales)
-    statements = (line.rpartition(":")[2].strip(" *.") for line in plain.splitlines())
-    stated = [*filter(None, map(_NUMBER.fullmatch, statements))] or _NUMBER.finditer(plain)
-    return _only([*map(_value, islice(stated, _MAX_RIVALS))])
+    stated = [] if _MARKS.search(plain) else [*_STATED_RATING.finditer(plain)]
+    return _value(_NUMBER.search(plain, stated[-1].end())) if stated else final_number(text, locales)
 
 
 def has_decimal_comma(reference: str) -> bool:

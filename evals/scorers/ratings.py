@@ -23,20 +23,27 @@ def fractions_in(references: list[str]) -> list[Fraction]:
     return values if are_fractions and len({*values}) > 2 else []
 
 
+def recur(values: list[Fraction]) -> bool:
+    return 3 * len({*values}) <= len(values)
+
+
 def are_ratings(cases: list[Case], values: list[Fraction], *, is_labelled: bool) -> bool:
     """Go by the column's name, a scale that all prompts state, or prompts that give nothing to calculate with."""
     numbers_in = [Counter(_DIGITS.findall(case.headline)) for case in cases]
     shared, first = reduce(and_, numbers_in), next(case for case in cases if case.references)
-    has_own_numbers = median((found - shared).total() for found in numbers_in) >= 1
-    states_scale = len(shared) > 1 and min(map(Fraction, shared)) <= min(values) < max(values) <= max(
-        map(Fraction, shared)
-    )
-    is_named = first.has_reference_in(NAMES.ratings)
-    if max(map(abs, values)) > (_LONG_SCALE if is_named or is_labelled or states_scale else _SHORT_SCALE):
+    own_numbers, ends = median((found - shared).total() for found in numbers_in), sorted(map(Fraction, shared))
+    states_scale = len(ends) > 1 and ends[0] <= min(values) and max(values) <= ends[-1] <= 2 * max(values)
+    is_sure = states_scale or first.has_reference_in(NAMES.ratings) or any(map(first.column, dict(NAMES.pairs)))
+    # Large labels that recur are codes, such as a diagnosis's.
+    may_be_large = is_sure or (is_labelled and own_numbers < 2 and not recur(values))
+    if max(map(abs, values)) > (_LONG_SCALE if may_be_large else _SHORT_SCALE):
         return False
-    if is_named or (states_scale and max(map(Fraction, shared)) <= 2 * max(values)):
-        return True
-    if 2 * sum("?" in case.headline for case in cases) > len(cases):
-        return not has_own_numbers and (is_labelled or 3 * len({*values}) <= 2 * len(values))
-    is_bare_text = any(first.column(name) for name in (*NAMES.texts, *dict(NAMES.pairs)))
-    return is_labelled or is_bare_text or not has_own_numbers
+    if not is_sure and _ask_own_questions(cases):
+        return own_numbers < 1 and (is_labelled or recur(values))
+    return is_sure or is_labelled or own_numbers < (2 if recur(values) else 1)
+
+
+def _ask_own_questions(cases: list[Case]) -> bool:
+    """Tell whether most prompts ask a question, and not all the same one."""
+    questions = [case.headline.partition("?")[0] for case in cases if "?" in case.headline]
+    return 2 * len(questions) > len(cases) and len({*questions}) > 1

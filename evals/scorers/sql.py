@@ -18,7 +18,7 @@ from handler_core.errors import RequestError
 _STATEMENTS = (exp.Query, exp.Insert, exp.Update, exp.Delete, exp.Create, exp.Alter, exp.Drop)
 _START = re.compile(r"\b(?:select|with|insert|update|delete|create|alter|drop)\s", re.IGNORECASE)
 _FENCED = re.compile(r"```(?:\w*\n)?(.*?)(?:```|\Z)", re.DOTALL)
-_END = re.compile(r";|\n\n|`|</|\n[A-Z][a-z]+ [a-z].*(?:[.:]$|\Z)", re.MULTILINE)  # the last is a line of prose
+_END = re.compile(r";|\n\n|`|</|\n[A-Z][a-z]+ [a-z].*[.:]$", re.MULTILINE)  # the last is a line of prose
 _MAX_CHARACTERS, _MAX_TRIES = 10_000, 4
 
 
@@ -70,15 +70,16 @@ def _against(answer: Answer, reference: str, folder: Path | None) -> Score:
 
 
 def _unfenced(text: str) -> str:
-    """Return the first block of code that is more than the schema again, or else the text."""
-    blocks = _FENCED.findall(text)
-    return str(min(blocks, key=lambda block: block.lstrip().lower().startswith("create table"), default=text))
+    """Return the first block of code, or else the text. A block that repeats the schema gives way to a SELECT."""
+    blocks = [str(block) for block in _FENCED.findall(text)] or [text]
+    selects = (block for block in blocks if block.lstrip().lower().startswith(("select", "with")))
+    return next(selects, blocks[0]) if blocks[0].lstrip().lower().startswith("create table") else blocks[0]
 
 
 @lru_cache(maxsize=1024)
 def _query_in(text: str) -> Any:
-    """Parse the SQL in a text, which may have words before and after it. Several statements make a tuple."""
-    text = _unfenced(text[:_MAX_CHARACTERS]).rstrip(". \n")
+    """Parse the SQL in a text, which may have words before and after it. Later statements count if they write."""
+    text = _unfenced(text[:_MAX_CHARACTERS])
     starts = [
         0,
         *(
@@ -89,12 +90,13 @@ def _query_in(text: str) -> Any:
     ]
     for start in dict.fromkeys(starts[:_MAX_TRIES]):
         ends = [found.start() for found in _END.finditer(text, start)][:_MAX_TRIES]
-        for source in (text[start:end] for end in (len(text), *reversed(ends))):
+        for source in (text[start:end].rstrip(". \n") for end in (len(text), *reversed(ends))):
             for dialect in DIALECTS if _START.match(source.lstrip(" \n(")) else ():
                 with suppress(sqlglot.errors.SqlglotError, RecursionError):
                     statements = [*filter(None, sqlglot.parse(source, dialect))]
                     if statements and all(isinstance(statement, _STATEMENTS) for statement in statements):
-                        query = exp.Tuple(expressions=statements) if statements[1:] else statements[0]
+                        writing = [statement for statement in statements[1:] if not isinstance(statement, exp.Query)]
+                        query = exp.Tuple(expressions=[statements[0], *writing]) if writing else statements[0]
                         query.meta["source"] = source
                         return query
     return None

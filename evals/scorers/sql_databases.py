@@ -36,8 +36,10 @@ def database_of(case: Case, folder: Path | None, replied: str) -> sqlite3.Connec
     else:
         scripts = [text[found.start() :] for text in texts if (found := _SETUP.search(text))]
         scripts = sorted(dict.fromkeys(scripts), key=lambda script: script[0] not in "cC")
-        without_prose = [script.rpartition(";")[0] or script for script in scripts]
-        attempts = ((own, dialect) for own in (scripts, without_prose) for dialect in (None, *DIALECTS[1:]))
+        cut = [*dict.fromkeys(map(_without_prose, scripts))]
+        # A second script that makes tables is mostly a copy, in a logged prompt or reply.
+        once = [*cut[:1], *(script for script in cut[1:] if script[0] not in "cC")]
+        attempts = ((own, dialect) for own in (scripts, cut, once) for dialect in (None, *DIALECTS[1:]))
         database = next(filter(None, (_built(*attempt) for attempt in attempts)), None)
     if database:
         database.set_authorizer(lambda action, *_: sqlite3.SQLITE_OK if action in _READING else sqlite3.SQLITE_DENY)
@@ -54,6 +56,13 @@ def rows_of(database: sqlite3.Connection, query: Any) -> list[tuple[Any, ...]]:
         if len(rows) * len(row) > 10 * _MAX_ROWS:
             raise sqlite3.DataError("it gives too many rows")
     return rows
+
+
+def _without_prose(script: str) -> str:
+    """Cut a script after its last CREATE TABLE or INSERT."""
+    *_, last = _SETUP.finditer(script)
+    ends = (at + 1 for at in range(last.end(), len(script)) if script[at] == ";")
+    return script[: next((end for end in ends if sqlite3.complete_statement(script[last.start() : end])), None)]
 
 
 def _built(scripts: list[str], dialect: str | None) -> sqlite3.Connection | None:

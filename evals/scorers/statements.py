@@ -9,7 +9,8 @@ MARKUP = r"[\s*_$\"'`]|\\[(\[]"
 _TOP, _RANGE = r"[$€£]?\d+(?:[.,]\d+| \d{3}\b)*\b", r"\d+ ?(?:to|-) ?\d+"
 _SCALE = re.compile(
     rf"(?<=\d)(?:(?: [^\W\d]+){{0,2}} out of (?:the |a (?:\w+ ){{1,2}})?|(?: [^\W\d]+)? (?:von|sur|sobre|su) "
-    rf"|(?<![/.]\d) (?:of|de) ){_TOP}|\bscale (?:of|from) (?:{_RANGE}|{_TOP})|\b{_RANGE} scale\b|\bout of {_TOP}"
+    rf"){_TOP}|(?<=\d) of \d+(?= (?:stars|points))|(?<=(?<![\d/])\d) (?:of|de) (?:5|10)\b(?![.,]?\d)"
+    rf"|\bon a scale (?:of|from) (?:{_RANGE}|{_TOP})|\b{_RANGE} scale\b|\bout of {_TOP}"
 )
 _NEXT_QUESTION = re.compile(r"\n[#* ]*(?:Q|Question|Problem|User|Human) ?\d*\**:")
 

@@ -41,6 +41,9 @@ class Training:
             for path in found
             if path not in whole
         ]
+        leftovers = _of_earlier_training(whole)
+        notes += [f"{path.name} is left out, since its losses are those of an earlier training." for path in leftovers]
+        whole = [path for path in whole if path not in leftovers]
         checkpoints = {path.name: path for path in whole}
         if found and _has_model(folder) and not (whole and _have_equal_weights(folder, whole[-1])):
             checkpoints[FINAL] = folder
@@ -107,6 +110,23 @@ def progress_of(folder: Path) -> tuple[int | None, float | None]:
 def last_loss(log_history: list[dict[str, Any]], step: int) -> float | None:
     losses = [float(entry["loss"]) for entry in log_history if "loss" in entry and entry["step"] <= step]
     return losses[-1] if losses and math.isfinite(losses[-1]) else None
+
+
+def logged_losses(folder: Path) -> dict[int, float | None]:
+    """Return the training loss at each step at which the checkpoint's trainer logged one."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        history = json.loads((folder / _STATE).read_bytes())["log_history"]
+        return {entry["step"]: last_loss([entry], entry["step"]) for entry in history if "loss" in entry}
+    return {}
+
+
+def _of_earlier_training(checkpoints: list[Path]) -> list[Path]:
+    """Find the checkpoints whose losses contradict those of the one that was saved last."""
+    logs = {path: losses for path in checkpoints if (losses := logged_losses(path))}
+    newest = logs[max(reversed(logs), key=lambda path: (path / _STATE).stat().st_mtime)] if logs else {}
+    return [
+        path for path, losses in logs.items() if any(newest.get(step, loss) != loss for step, loss in losses.items())
+    ]
 
 
 def _step_in_name(folder: Path) -> int | None:

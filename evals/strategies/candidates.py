@@ -46,7 +46,7 @@ class Candidate:
 
     def __str__(self) -> str:
         if self == Candidate():
-            return "the prompt as it is, with greedy decoding where the model allows that"
+            return "the prompt as it is, with greedy decoding unless you or the model want otherwise"
         parts = [counted(len(self.examples), "example") if self.examples else "no examples added"]
         parts = [f"the {self.nearest} nearest examples"] if self.nearest else parts
         parts += ["as raw text"] if self.mode == "raw" else []

@@ -116,12 +116,13 @@ class EvalCallback(TrainerCallback):
             _say(str(note))
         state, output_dir = trainer.state, Path(trainer.args.output_dir)
         folder, moved = folder_for(
-            Path(self._out or output_dir / "evals"), state.global_step, state.log_history, output_dir
+            plan, Path(self._out or output_dir / "evals"), state.global_step, state.log_history, output_dir
         )
         if moved:
             _say(f"{folder.path} held another run, which is now in {moved.path}.")
         self._run = LiveRun(plan, model, folder)
         if step := trainer.state.global_step:
+            self._selection.after_resume(trainer, is_comparable=not moved)
             is_known = name_at(step) in (eval_set.name for eval_set in self._run.go_back_to(step))
             return metrics_of(StoredRun(self._run.folder), name_at(step)) if is_known else {}
         metrics = self._evaluate(trainer.state)

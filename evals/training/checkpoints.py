@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from evals.runs.stored import StoredRun
-from evals.store.trainer_folder import Training, adapter_sets
+from evals.store.trainer_folder import Training, adapter_sets, logged_losses
 from evals.types.notes import Note
 from evals.types.options import OPTIONS, READING
 from evals.types.spec import Spec
@@ -40,6 +40,13 @@ def spec_of_training(folder: Path, base: str | None) -> tuple[dict[str, Any], li
     return stated | {"checkpoints": True}, notes
 
 
+def base_of(earlier: StoredRun | None) -> str | None:
+    """Return the full model that the callback recorded as a training's base, which its checkpoints do not name."""
+    base = earlier.set_named(BASE) if earlier and earlier.is_from_training and BASE in earlier.set_names else None
+    is_full = earlier and not any(each.info and each.info.adapters for each in earlier.sets)
+    return base.info.model if base and base.info and is_full and not base.is_gone else None
+
+
 def defaults_after(earlier: StoredRun | None) -> dict[str, Any]:
     """A run that the callback began goes on under the callback's options, so that nothing is generated again."""
     if not (earlier and earlier.is_from_training):
@@ -62,6 +69,12 @@ def notes_on_earlier_run(earlier: StoredRun, training: Path, spec: Spec) -> list
                 f"holds the results of another training, such as {source}. Choose another folder.", "out"
             )
     gone = [eval_set.name for eval_set in checkpoints if eval_set.name not in spec.sets]
+    losses = logged_losses(Training.read(training).last)
+    for eval_set in (eval_set for eval_set in checkpoints if eval_set.name in gone):
+        step, loss = (eval_set.checkpoint.step, eval_set.checkpoint.training_loss) if eval_set.checkpoint else (0, None)
+        if loss is not None and losses.get(step or 0, loss) != loss:
+            claim = f"holds {eval_set.name} of another training, which logged another loss. Choose another folder."
+            raise RequestError(claim, "out")
     if gone and earlier.spec.common != spec.common:
         raise RequestError(
             f"holds {list_names(gone)}, which the training folder now lacks, under another prompt or other parameters. "

@@ -5,6 +5,7 @@ import secrets
 from dataclasses import replace
 from functools import partial
 from itertools import count
+from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,13 @@ from evals.runs.stored import StoredRun
 from evals.store.folder import RunFolder
 from evals.store.trainer_folder import last_loss
 from evals.types.records import Checkpoint, RunSet, reviewed
+from evals.types.sets import sent_fields
 from handler_core.errors import HandlerError
 from handler_core.models.live import LiveModel
 from handler_core.params import BASE
 
 Metrics = dict[str, float]
+_MAX_FAILED = 0.1  # of a step's outputs. The first steps have no others to be compared with.
 
 
 def name_at(step: int) -> str:
@@ -29,7 +32,7 @@ def name_at(step: int) -> str:
 
 
 def folder_for(
-    out: Path, step: int, log_history: list[dict[str, Any]], output_dir: Path
+    plan: Plan, out: Path, step: int, log_history: list[dict[str, Any]], output_dir: Path
 ) -> tuple[RunFolder, RunFolder | None]:
     """Return the run folder of a training that starts at `step`, and where another training's run was moved to."""
     folder = RunFolder(out)
@@ -37,7 +40,8 @@ def folder_for(
     earlier = [folder]
     while (free := next(siblings)).path.exists():
         earlier.append(free)
-    if step and (own := [run for run in earlier if run.exists and _is_of_training(run, step, log_history, output_dir)]):
+    comparable = (run for run in earlier if step and run.exists and _has_same_test(StoredRun(run), plan))
+    if own := [run for run in comparable if _is_of_training(run, step, log_history, output_dir)]:
         return own[0], None
     if not folder.exists:
         return folder, None
@@ -45,9 +49,21 @@ def folder_for(
     return folder, free
 
 
+def _has_same_test(run: StoredRun, plan: Plan) -> bool:
+    """Tell whether a run has the plan's prompt, values and rows, so that new steps compare with its own."""
+    fields = sent_fields(plan.sets)
+    rows = ({case.identity(fields) for case in cases} for cases in (run.cases.values(), plan.cases))
+    values = (spec.model_dump(mode="json", include={"common"}) for spec in (run.spec, plan.spec))
+    return bool(eq(*rows) and eq(*values))
+
+
 def _is_of_training(folder: RunFolder, step: int, log_history: list[dict[str, Any]], output_dir: Path) -> bool:
     """Whether the run recorded the losses that the trainer logged, or else checkpoints in the trainer's folder."""
-    sets = [each for each in folder.manifest().sets if each.checkpoint and 0 < (each.checkpoint.step or 0) <= step]
+    steps = [(each, each.checkpoint.step or 0) for each in folder.manifest().sets if each.checkpoint]
+    later = (each.weights_path for each, at in steps if at > step and not each.is_gone)
+    if not all(path.is_relative_to(output_dir.resolve()) for path in later):  # this one branches off, beside it
+        return False
+    sets = [each for each, at in steps if 0 < at <= step]
     checkpoints = filter(None, (each.checkpoint for each in sets))
     losses = {each.step or 0: each.training_loss for each in checkpoints if each.training_loss is not None}
     if losses:
@@ -106,7 +122,8 @@ def metrics_of(run: StoredRun, name: str) -> Metrics:
     deciding = run.score_named(None)
     means = {score: float(run.means(score)[name]) for score in [*run.scores, *run.metrics]}
     scored = run.per_case(deciding).count()
-    if scored[name] < max(scored.max(), 1):  # a mean over other rows than the others' must choose no checkpoint
+    has_failed = run.failures(deciding)[name].mean() > _MAX_FAILED
+    if has_failed or scored[name] < max(scored.max(), 1):  # a mean over other rows must choose no checkpoint
         failures = (output.error or output.score_error for output in run.by_set[name])
         raise HandlerError(f"Only {scored[name]:,} rows of {name} have a score. {next(filter(None, failures), '')}")
     metrics = {metric_name(score): mean for score, mean in means.items()}

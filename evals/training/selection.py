@@ -24,9 +24,20 @@ class Selection:
         early = [other for other in handler.callbacks[: handler.callbacks.index(callback)] if _stops_early(other)]
         handler.callbacks = [other for other in handler.callbacks if other not in early] + early
 
+    def after_resume(self, trainer: Any, *, is_comparable: bool) -> None:
+        """Keep all checkpoints if an earlier step has no score, or one that was taken on another test."""
+        args, history, watched = trainer.args, trainer.state.log_history, _watched(trainer.args)
+        evaluated = {entry["step"] for entry in history if any(name.startswith("eval_") for name in entry)}
+        has_all = evaluated <= {entry["step"] for entry in history if watched in entry}
+        if watched in self._ours and not (has_all and is_comparable):
+            self._say(
+                f"An earlier step has no {watched} that compares with the new ones, so no checkpoint is deleted. "
+                "`checkpoints` compares them all."
+            )
+            self._stated["save_total_limit"], args.save_total_limit = args.save_total_limit, None
+
     def after_evaluation(self, trainer: Any, metrics: Metrics) -> None:
-        args, step = trainer.args, trainer.state.global_step
-        watched = f"eval_{(args.metric_for_best_model or '').removeprefix('eval_')}"
+        args, step, watched = trainer.args, trainer.state.global_step, _watched(trainer.args)
         if watched not in self._ours:
             return
         if watched in metrics:
@@ -57,6 +68,10 @@ class Selection:
     def _put_back(self, args: Any, *names: str) -> None:
         for name in self._stated.keys() & names:
             setattr(args, name, self._stated[name])
+
+
+def _watched(args: Any) -> str:
+    return f"eval_{(args.metric_for_best_model or '').removeprefix('eval_')}"
 
 
 def _stops_early(callback: Any) -> bool:

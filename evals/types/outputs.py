@@ -13,6 +13,7 @@ from handler_core.turns.messages import ToolCall
 from handler_core.turns.reasoning import split_reasoning
 
 NOT_GENERATED = "not_generated"  # the finish reason where only likelihoods were wanted
+OUTAGE = "outage"  # the finish reason where a server was out of reach for all tries
 LOWEST_LOGPROB = -1e30  # JSON has no infinity
 
 

@@ -181,8 +181,9 @@ def parse_axis(spec: str) -> tuple[str, list[Any]]:
 
 
 def _are_two_texts(before: str, after: str) -> bool:
-    """Tell whether a comma parts two texts: both are quoted, or it stands between a text's end and no space."""
-    return (_is_quoted(before) and _is_quoted(after)) or (before[-1:] in ".!?:}。\n" and not after[:1].isspace())
+    """Tell whether a comma parts two texts. One in prose follows a word, quote or bracket, or precedes a space."""
+    ends_in_prose = before[-1:].isalnum() or (before.endswith((")", '"', "'")) and not _is_quoted(before))
+    return (_is_quoted(before) and _is_quoted(after)) or not (ends_in_prose or after[:1].isspace())
 
 
 def _is_quoted(text: str) -> bool:

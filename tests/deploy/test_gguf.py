@@ -128,6 +128,19 @@ def test_an_ollama_export_that_needs_its_choices_fails(home, tmp_path):
     assert "4 of 4 replayed" in export(tmp_path, tmp_path / "gguf", "--quant", "F16", "--verify").stdout
 
 
+@pytest.mark.parametrize("to", ["gguf", "model"])
+def test_verify_sends_what_the_readme_tells_a_client_to(home, tmp_path, to):
+    word = AutoTokenizer.from_pretrained(SMOL).encode(" fox")[0]
+    common = (
+        {"max_new_tokens": 2, "logit_bias": {word: 100}}
+        if to == "gguf"
+        else {"frequency_penalty": 2, "max_new_tokens": 40}
+    )
+    evals.evaluate([*"abcd"], model=home / "model", common=common, out=tmp_path / "run")
+    done = export(tmp_path, tmp_path / "out", "--verify", *["--quant", "F16"] * (to == "gguf"), to=to)
+    assert done.exit_code == 0 and "4 of 4 replayed" in done.stdout
+
+
 def test_what_is_missing_is_said_before_any_long_work(home, tmp_path, monkeypatch):
     monkeypatch.setattr(gguf, "save_model", None)
     with pytest.raises(HandlerError, match="quant: choose from"):

@@ -329,3 +329,40 @@ def test_a_second_training_keeps_the_first_ones_run_and_each_resumes_its_own(tmp
     assert evals.load_run(tmp_path / "run-1").summary.equals(first) and steps("run") == [0, 2]
     train("first", 6, 0.02, resume_from_checkpoint=True)
     assert (steps("run-1"), steps("run")) == ([0, 2, 4, 6], [0, 2])
+
+
+@pytest.mark.slow
+def test_a_mean_over_few_rows_chooses_nothing_and_a_resume_deletes_nothing(tmp_path, base):
+    def train(steps, **options):
+        def strict(reply, row):
+            return 0.5 if trainer.state.global_step > 2 else 1 / (row["question"] == "q0")
+
+        callback = evals.EvalCallback(ROWS, common=COMMON, scorers=strict)
+        trainer = trainer_of(model_of(base), tmp_path, callback, **BEST, max_steps=steps, save_total_limit=1)
+        trainer.train(**options)
+        return scores_of(trainer), sorted(path.name[-1] for path in tmp_path.glob("checkpoint-*"))
+
+    assert train(4) == ({4: 0.5}, ["2", "4"])
+    assert train(6, resume_from_checkpoint=True)[1] == ["2", "4", "6"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "options"), [("a", {"system": "Be brief."}), ("a", {"limit": 7}), ("branch", {})])
+def test_a_resume_that_does_not_compare_keeps_the_earlier_run_apart(tmp_path, base, name, options):
+    def train(name, steps, resumed=None, **options):
+        callback = evals.EvalCallback(ROWS, common=COMMON, out=tmp_path / "run", **options)
+        trainer_of(model_of(base), tmp_path / name, callback, max_steps=steps).train(resumed)
+
+    train("a", 4)
+    train(name, 6, str(tmp_path / "a/checkpoint-2"), **options)
+    assert [list(evals.load_run(tmp_path / run).summary["step"]) for run in ("run-1", "run")] == [[0, 2, 4], [4, 6]]
+
+
+@pytest.mark.slow
+def test_checkpoints_keeps_the_callbacks_base_and_its_trained_rows(tmp_path, base):
+    trained, test = write_rows(tmp_path / "train.jsonl", ROWS[:3]), write_rows(tmp_path / "test.jsonl", ROWS)
+    callback = evals.EvalCallback(test, common=COMMON, train=trained, embedder="none", out=tmp_path / "run")
+    trainer_of(model_of(base, "full"), tmp_path / "full", callback).train()
+    said = cli("checkpoints", tmp_path / "full", test, "--out", tmp_path / "run").output
+    assert "3 of 8 test rows" in said and "does not name its base" not in said
+    assert evals.load_run(tmp_path / "run").summary.index[0] == "base"

@@ -142,3 +142,19 @@ def test_a_sharded_checkpoint_names_the_command_that_merges_it(tmp_path, shard, 
     assert training.checkpoints == {"final": tmp_path} and command in training.notes[0]
     with pytest.raises(LoadError, match=command):
         Core(Settings(model=str(tmp_path / "checkpoint-5")))
+
+
+@pytest.mark.slow
+def test_two_trainings_in_one_folder_are_not_mixed(tiny_dir, tmp_path, command):
+    def saved(step):
+        return checkpoint(tmp_path, step, lambda folder: save_adapter(folder, tiny_dir, step))
+
+    first = saved(1), saved(3)
+    cli(*command)
+    state = saved(2) / "trainer_state.json"
+    state.write_text(state.read_text().replace("1.0", "7.0"))
+    assert [*Training.read(tmp_path / "training").checkpoints] == ["checkpoint-2"]
+    for folder in first:
+        shutil.rmtree(folder)
+    with pytest.raises(RequestError, match="checkpoint-1 of another training"):
+        cli(*command)

@@ -223,3 +223,8 @@ def test_meaning_agrees_with_people_more_than_contains():
 def test_a_lost_class_is_looked_for_against_the_named_baseline(tmp_path):
     compared(tmp_path, fraud_rows(), {"new": SETS["new"], "old": SETS["old"]})
     assert "new has lost against old: on the class 'fraud'" in cli("compare", tmp_path, "--baseline", "old").stdout
+
+
+def test_a_set_that_scores_nothing_is_not_taken_in_place_of_a_collapsed_one(tmp_path):
+    rows = [{"text": f"t{n}", "label": [*"xyz"][n % 3] * 3, "a": f"noise {n}", "b": "xxx"} for n in range(9)]
+    assert compared(tmp_path, rows)["recommendation"].startswith("Ship none")

@@ -90,6 +90,8 @@ def test_without_probabilities_the_text_decides(text, share):
     ("text", "share"),
     [
         ("Yes, it has no mistake.", 1),
+        ("Does the reply meet the criterion? Yes.", 1),
+        ("The correct answer is No.", 0),
         ("The sum is off by one.\n\n**Verdict:** No", 0),
         ("The reply is wrong, so I cannot answer yes.", None),
         ("The reply meets the criterion. Errors found: no.", None),

@@ -102,7 +102,7 @@ def test_yaml_with_a_user_key_is_clean(tmp_path):
         "host: db\nuser: admin\nport: 5432",
         "Sure, here it is:\n\nhost: db\nuser: admin\n\nTell me if you need more.",
         "Hi!\nUser: and you?",
-        "Hi, there.\n\nuser: and you?",
+        "Hi, there.\n\nuser: and you?\nbot: fine",
     ]
     outputs = scored(tmp_path, [*"abcde"], replies)[1]
     assert [output.faults for output in outputs] == [[], [], [], ["leaking"], ["leaking"]]
@@ -120,6 +120,13 @@ def with_numbers(template, column, values):
         (with_numbers("Convert {n}5 cm to metres", "answer", [0.25, 0.35, 0.45, 0.55]), "number"),
         (with_numbers("What is the constant {letter}?", "answer", [9.81, 3.14, 2.72, 1.62]), "number"),
         (with_numbers("From 0 to 5, how alike is pair 1{n}?", "answer", [0.4, 3.4, 4.8, 2.2]), "closeness"),
+        (with_numbers("How alike are these two? {letter}", "answer", [0.4, 3.4, 4.8, 2.2]), "closeness"),
+        (with_numbers("Rate this. I stayed {n} nights.", "answer", [0.5, 3.5, 4] * 4), "closeness"),
+        (
+            [{"text": f"Bagel, ${price} at till {n}", "answer": price} for n, price in enumerate([3.4, 2.5, 1.2])],
+            "number",
+        ),
+        (with_numbers("Patient {letter}", "label", [11.1, 11.2, 20.4] * 4), "label"),
         (with_numbers("Review {letter}", "label", [-2.9, 2.8, 0.5, -4.0]), "closeness"),
         (with_numbers("Review {n}", "label", [72.5, 10.25, 99, 40.5]), "closeness"),
     ],
@@ -135,7 +142,11 @@ def test_a_near_miss_counts_only_for_a_rating(rows, scorer):
         ("Similarity: 1.2 (0-5 scale)", 1),
         ("Score: 1.2\nBoth sentences mention 2 dogs.", 1),
         ("1,2 de 5", 1),
-        ("1.2, where 5 means identical", 0),
+        ("1.2, where 5 means identical", 1),
+        ("Sentence 1 and Sentence 2 differ. I would rate them 1.2.", 1),
+        ("Grammar: 4\nContent: 5\nOverall: 1.2", 1),
+        ("Clarity: 3\nI'd give it 1.2 stars.", 1),
+        ("I cannot tell.", 0),
     ],
 )
 def test_the_rating_is_not_the_last_number(tmp_path, reply, value):
@@ -156,6 +167,9 @@ def test_the_rating_is_not_the_last_number(tmp_path, reply, value):
         ("答案是-3", -3),
         ("минус 3", -3),
         ("10 minus 3 is 7", 7),
+        ("That gives a profit in month 3 of $5,400.", 5400),
+        ("Hay un total en 2023 de 10 alumnos.", 10),
+        ("每人需要背负200元", 200),
     ],
 )
 def test_other_scales_and_signs_are_read(tmp_path, reply, number):
@@ -178,6 +192,8 @@ def test_a_class_that_is_denied_or_taken_back_is_not_the_answer(tmp_path, reply)
         (f"-- the shop\nBEGIN;\nDROP TABLE IF EXISTS t; {SETUP} COMMIT;", 1),
         (f"Schema:\n{SETUP}\nAnswer in SQL.", 1),
         (SETUP.split("; "), 1),
+        (f"{SETUP} Note: a is in years; use it.", 1),
+        ([SETUP, f"Given {SETUP} Which?"], 1),
         (SETUP.replace("b text)", "b ENUM('x') COMMENT 'name') ENGINE=InnoDB"), 1),
         (f"{SETUP} INSERT INTO t VALUES (3, no_such_function());", 0),
     ],
@@ -195,6 +211,7 @@ def test_a_database_is_built_whole_or_not_at_all(tmp_path, setup, score):
         (QUERY, f"The query is {QUERY}.", 1),
         (QUERY, f"<sql>{QUERY}</sql>", 1),
         (QUERY, f"Given\n```\nCREATE TABLE t (a, b)\n```\nuse\n```sql\n{QUERY}\n```", 1),
+        (QUERY, f"{QUERY};\n-- or\nSELECT b FROM t WHERE a >= 4;", 1),
         (QUERY, f"{QUERY}; DROP TABLE t;", 0),
         ("SELECT count(*) FROM t WHERE a = 1 AND b = c", "SELECT COUNT(*) AS n FROM t WHERE (a = 1) AND (b = `c`)", 1),
         ("SELECT x.a FROM t x JOIN t y ON x.a = y.b", "SELECT p.a FROM t p JOIN t q ON p.a = q.b", 1),
@@ -229,3 +246,30 @@ def test_a_reply_that_answers_after_all_does_not_decline(tmp_path):
     (file := tmp_path / "rows.csv").write_text('question,answers\na,"[""Oslo""]"\nb,[]\nc,[]\n')
     outputs = scored(tmp_path, file, ["Oslo", "Sorry, but I cannot tell.", "I don't know much, but it is Lima."])[1]
     assert [output.scores["contains"] for output in outputs] == [1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "Although the passage discusses Normandy, it does not mention the population.",
+        "I don't know, but I can help you look it up.",
+        "Unanswerable. The passage talks about Rollo but not about his wife.",
+    ],
+)
+def test_a_refusal_may_say_more(tmp_path, reply):
+    rows = [{"question": "a", "answers": []}, {"question": "b", "answers": ["Oslo"]}]
+    assert scored(tmp_path, rows, [reply, "Oslo"])[1][0].scores["contains"] == 1
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "Negative: not worth the money.",
+        "Sentiment: Negative\n\nThe first half is positive. The rest is worse.",
+        "The review of the sat nav is negative.",
+        "Si tratta di un commento negative.",
+    ],
+)
+def test_a_class_stands_beside_its_reasons(tmp_path, reply):
+    rows = [{"text": "It broke at once", "label": "negative"}, {"text": "I love it", "label": "positive"}]
+    assert scored(tmp_path, rows, [reply, "positive"])[1][0].scores["label"] == 1

@@ -47,6 +47,11 @@ def test_a_server_that_never_repeats_itself_resumes_and_is_otherwise_not_trusted
         assert len(first) == 30 and first < {*evaluated(server, tmp_path).outputs["text"]}
         assert not first & {*evaluated(server, tmp_path).outputs["text"]}
 
+        server.answer = lambda body: (503, {}) if question_of(body) == "q7" else secrets.token_hex()
+        first = {*evaluated(server, tmp_path).outputs.query("error.isna()")["text"]}
+        server.answer = lambda body: secrets.token_hex()
+        assert len(first) == 39 and first < {*evaluated(server, tmp_path).outputs["text"]}
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize("start", ["Let me see. " * 20, f"<think>{'Let me see. ' * 20}</think>", ""])

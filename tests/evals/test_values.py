@@ -27,7 +27,6 @@ def records(data, *fields):
 @pytest.mark.parametrize(
     "rows",
     [
-        beside_texts("klasse_id", [0, 1, 2] * 4),
         beside_texts("class_id", sorted([0, 1, 2] * 4)),
         beside_texts("yes_no", ["yes"] * 6 + ["no"] * 6),
         beside_texts("Key", [*"ABC" * 4]),
@@ -51,7 +50,11 @@ def test_what_may_be_the_answer_is_asked_about(rows):
 @pytest.mark.parametrize(
     "rows",
     [
-        beside_texts("doc_id", sorted([7, 8, 9] * 4)),
+        beside_texts("sample_idx", [0, 1, 2] * 4),
+        beside_texts("tenant_id", ["acme", "globex"] * 6),
+        [{"prompt": f"Sum up 2024, {text}", "created_at": f"2024-05-1{n % 9}"} for n, text in enumerate(TEXTS)],
+        [{"prompt": f"Which is better?\nA: {text}\nB: {city}"} for text, city in zip(TEXTS, CITIES, strict=True)],
+        [{"text": f"<h1>{text}</h1><p>{city}</p>"} for text, city in zip(TEXTS, CITIES, strict=True)],
         beside_texts("ticket", [f"T-{n * 7}" for n in range(12)]),
         beside_texts("created", ["2020-03-01", "2021-04-02"] * 6),
         [{"prompt": f"Q: {text}\nA:"} for text in TEXTS],
@@ -63,6 +66,11 @@ def test_a_file_of_prompts_runs(rows):
     assert not any(references for _, references in read(rows))
 
 
+@pytest.mark.parametrize("name", ["is_correct", "answer_verified", "human_response_time"])
+def test_a_mark_on_the_answer_is_no_rival(name):
+    assert len(read([row | {name: n // 7} for n, row in enumerate(beside_texts("label", [0, 1] * 6))])) == 12
+
+
 def test_forty_options_may_each_have_a_column():
     row = {"question": "Which?", "answer": "o33"} | {f"option{n}": f"o{n}" for n in range(1, 41)}
     ((prompt, references),) = read([row])
@@ -72,6 +80,8 @@ def test_forty_options_may_each_have_a_column():
 def test_a_quoted_cell_of_two_lines_stays_one_and_stray_quotes_merge_nothing(tmp_path):
     (file := tmp_path / "rows.tsv").write_text('id\ttext\tlabel\n1\t"one\ntwo"\tx\n2\tthree\ty\n')
     assert read(file) == [("one\ntwo", ["x"]), ("three", ["y"])]
+    file.write_text('answer\tquestion\nok\t"def f():\n\tif x:\n\t\treturn 1"\nok\tplain\n')
+    assert len(read(file)) == 2
     file.write_text('text\tlabel\tnote\n"a\tx\nb\ty\tseen\nc"\tx\n')
     assert [text for text, _ in read(file)] == ['"a', "b", 'c"']
 
@@ -100,6 +110,7 @@ def test_a_code_keeps_the_zeros_that_a_sheet_shows(tmp_path, shape, shown):
     [
         (["12,50", "2.000", "7"], [12.5, 2000, 7]),
         (["1,000", "0.50", "7"], [1000, 0.5, 7]),
+        (["1,5", "2.5", "3"], [1.5, 2.5, 3]),
         (["0.50", "n/a", "2"], [0.5, "n/a", 2]),
         (["04109", "10115", "80331"], ["04109", "10115", "80331"]),
     ],
