@@ -1,7 +1,7 @@
 """What should make a reader doubt a result."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from statistics import fmean
 
 from evals.analysis.server_differences import between_servers
@@ -41,15 +41,15 @@ def findings_of(run: StoredRun, score: str | None = None) -> list[Note]:
         found += [finding("drift", eval_set.name, drift)] if (drift := _drift(run, eval_set)) else []
         found += filter(None, [_overfit(run, eval_set)])
         if message := _cut_off(run, eval_set):
+            has_own_limit = "max_new_tokens" in (run.spec.sets.get(eval_set.name) or ())
+            message += " The set states that limit itself, so change it there." * has_own_limit
             found.append(finding("cut_off", eval_set.name, message, longer_replies(run, [eval_set.name])))
     return found
 
 
-def longer_replies(run: StoredRun, names: Collection[str]) -> Hint:
+def longer_replies(run: StoredRun, names: Iterable[str]) -> Hint:
     longest = max(output.new_tokens for name in names for output in run.by_set[name])
-    own = [name for name in names if "max_new_tokens" in (run.spec.sets.get(name) or ())]
-    action = f"Take the limit out of {list_names(own)}, and allow longer replies" if own else "Allow longer replies"
-    return Hint(action, "common", ({"max_new_tokens": 2 * longest or 1024},))
+    return Hint("Allow longer replies", "common", ({"max_new_tokens": 2 * longest or 1024},))
 
 
 def _references(cases: Iterable[Case]) -> Counter[tuple[str, ...]]:

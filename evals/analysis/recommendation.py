@@ -16,6 +16,7 @@ from evals.statistics.intervals import ALPHA, Estimate
 from evals.types.notes import Note
 from evals.types.records import Evidence, Sequential
 from handler_core.params import BASE
+from handler_core.wording import list_names
 
 SHIP_NONE = ("unfinished", "unscored", "unasked", "unlearned", "all_wrong", "worse", "few_votes")
 _VOTES_TO_LEAD = 10  # on a pair of sets, unless fewer show a winner already
@@ -151,6 +152,8 @@ def _by_score(run: StoredRun, score: str, findings: list[Note]) -> Recommendatio
         first, *later = run.set_names
         outcome = "no_best" if any(beats(first, name) or beats(name, first) for name in later) else "none_better"
     may_save = run.scores[run.of_rows(score)].evidence not in ("faults", "overlap") and not decided.doubts
+    caveats = {name: caveat for name in beaten if (caveat := standings.caveat(leader, name))}
+    alike = [f"The same holds for {list_names([*caveats][1:])}."] if len(caveats) > 1 else []
     rivals = [name for name in others if name not in (*collapsed, *unasked)]
     return replace(
         decided,
@@ -158,7 +161,7 @@ def _by_score(run: StoredRun, score: str, findings: list[Note]) -> Recommendatio
         beaten=beaten,
         close=[name for name in others if name not in (*beaten, *standings.dropped, *collapsed, *overfitted, *gone)],
         sample=standings.sides[leader].against(standings.sides[beaten[0]]) if beaten else None,
-        limits=[*filter(None, (standings.caveat(leader, name) for name in beaten))],
+        limits=[*caveats.values()][:1] + alike,
         saving=cheaper_set(run, score, standings.sides, leader, rivals, run.spec.equal_within) if may_save else None,
         shared_prompts=len(shared),
         passed_over=None

@@ -89,7 +89,8 @@ def _health(run: StoredRun, score: str) -> dict[str, dict[str, float]]:
     has_thinking = any("still_thinking" in output.faults for output in run.outputs)
     faults = [name for name in FAULTS if name != "still_thinking" or has_thinking]
     rows = {}
-    for name, outputs in run.by_set.items():
+    for name, all_outputs in run.by_set.items():
+        outputs = [output for output in all_outputs if output.case_id not in run.searched]  # as the scores count them
         done, row = [output for output in outputs if not output.error], {}
         if run.score_by("faults"):  # otherwise no reply was wanted
             row = {fault: _mean([fault in output.faults for output in done]) for fault in faults}

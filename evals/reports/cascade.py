@@ -48,7 +48,11 @@ def curve_plot(curve: Curve) -> Plot:
 def curve_rows(curve: Curve) -> list[tuple[str, str, str]]:
     """Return each point's threshold, share and accuracy."""
     return [
-        ("" if point.threshold is None else f"{point.threshold:.6g}", f"{point.share.mean:.0%}", _with_interval(found))
+        (
+            "none" if point.threshold is None else f"{point.threshold:.3f}",
+            f"{point.share.mean:.0%}",
+            _with_interval(found),
+        )
         for point in curve.points
         if (found := point.accuracy)
     ]

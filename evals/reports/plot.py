@@ -136,7 +136,7 @@ def _shortened(name: str, room: int) -> str:
 def _that_fit(labels: dict[float, str]) -> list[tuple[float, str]]:
     kept, free_from = [], -math.inf
     for x, label in sorted(labels.items()):
-        half = _CHARACTER_WIDTH * (len(label) + 0.5) / 2
+        half = _CHARACTER_WIDTH * (len(label) + 1.5) / 2
         if x - half >= free_from:
             kept.append((x, label))
             free_from = x + half

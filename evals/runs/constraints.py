@@ -75,9 +75,11 @@ def constraint_of(eval_set: RunSet, classes: list[str], cases: list[Case]) -> di
 
 
 def constraint_for_row(eval_set: RunSet, case: Case) -> dict[str, Any]:
-    """A row may have fewer options than others, or a schema of its own."""
-    if case.options and "choices" in eval_set.constraint:
-        return {"choices": eval_set.constraint["choices"][: len(case.options)]}
+    """Fit the constraint to a row, which may have fewer or more options than the run's, or a schema of its own."""
+    choices = eval_set.constraint.get("choices", [])
+    if choices and [*map(str.strip, choices)] == [*LETTERS[: len(choices)]]:
+        count = len(case.options) or max(len(choices), 0 if case.references else choice.listed_count(case.question))
+        return {"choices": [choices[0].removesuffix("A") + letter for letter in LETTERS[:count]]}
     if case.answer_schema and "json_schema" in eval_set.constraint:
         return {"json_schema": case.answer_schema}
     return eval_set.constraint

@@ -46,8 +46,12 @@ def option_count(case: Case) -> int:
     """Count a row's options or, where its reference is a letter, those that its question lists."""
     if case.options or not (case.references and is_letter(case.references[0], case.question)):
         return len(case.options)
-    letters = [letter for letter, _ in _LISTED_OPTION.findall(case.question)]
-    return LETTERS.index(max([*letters, letter_of(case.references[0]) or "A"])) + 1
+    return max(listed_count(case.question), LETTERS.index(letter_of(case.references[0]) or "A") + 1)
+
+
+def listed_count(question: str) -> int:
+    """Count the options that a question lists, by the last of their letters."""
+    return max((LETTERS.index(letter) + 1 for letter, _ in _LISTED_OPTION.findall(question)), default=0)
 
 
 def choice(answer: Answer) -> Score | None:

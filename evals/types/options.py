@@ -148,7 +148,12 @@ class Options(BaseModel):
         Field(ge=0, allow_inf_nan=False),
     ] = None
     budget: Annotated[
-        _Count, Option(COMPARING, "Generated tokens, for `until_sure` or a search. A search has 100,000.", "Budget")
+        _Count,
+        Option(
+            COMPARING,
+            "Generated tokens, for `until_sure` or a search. A search has 100,000, or half that in the app.",
+            "Budget",
+        ),
     ] = None
 
     space: Annotated[

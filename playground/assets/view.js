@@ -9,6 +9,7 @@ let lastOpened;
 let lastOnce = -Infinity;
 let pressed;
 let beingSaved = [];
+let typedFor; // the case whose answer is being typed, since a growing run may put another in its place
 
 // An edit that was neither saved nor cancelled comes back when its turn is edited again.
 const draftName = (box) => `${box.dataset.draft} of ${box.defaultValue}`;
@@ -26,6 +27,8 @@ function act(event) {
   const form = target.closest(".editor, .tool-results, .typed-answer");
   const box = form?.querySelector("textarea, input");
   const data = { ...target.dataset, text: box?.value, texts: drafts(form).map((each) => each.value) };
+  if (target.closest(".typed-answer")) Object.assign(data, typedFor);
+  typedFor = undefined;
   const names = drafts(form).map(draftName);
   if (["save", "results"].includes(data.action)) beingSaved = names; // they are kept until the server has them
   else for (const name of names) handlerLab.keep(name, null);
@@ -52,10 +55,13 @@ element.addEventListener("pointerup", ({ target }) => {
   if (pressed && !pressed.isConnected && button?.outerHTML === pressed.outerHTML) button.click();
 });
 element.addEventListener("input", ({ target }) => {
+  const use = target.closest(".typed-answer")?.querySelector("button");
+  if (use) typedFor = target.value ? (typedFor ?? { ...use.dataset }) : undefined;
   if (!target.dataset.draft) return;
   handlerLab.keep(draftName(target), target.value);
   announce(target);
 });
+element.addEventListener("focusin", ({ target }) => target.matches(".typed-answer input") && (typedFor = undefined));
 element.addEventListener("keydown", (event) => {
   if (event.key === "Enter" && event.target.matches("[data-action]:not(button)")) act(event);
   if (event.key === "Enter" && !event.isComposing) event.target.closest(".typed-answer")?.querySelector("button:not(:focus)")?.click();

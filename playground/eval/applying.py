@@ -52,6 +52,7 @@ class ApplyView:
         shown_by = [selection, visitor.key]
         inputs = [*shown_by, self._file, self._format, *self._reading.values()]
         on(button.click, self._apply, inputs, [self._status, self._answered], trigger_mode="once")
+        on([self._file.upload, self._file.clear], lambda values: self.cleared(), [self._format], self.cleared())
         on(self._status.select, self._stop, shown_by, [])
 
     def cleared(self) -> Values:

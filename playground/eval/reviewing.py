@@ -27,6 +27,12 @@ def card(run: StoredRun, selection: Selection, report: Report) -> str:
     }
     suspects = [suspect.case_id for suspect in report.suspects if suspect.case_id in outputs]
     ids = [*dict.fromkeys([*suspects, *reversed(outputs)])]
+    if not run.is_finished:  # in the order in which they came, so that a new one moves no card
+        ids = [
+            *dict.fromkeys(
+                each.case_id for each in run.folder.outputs() if each.set == report.set and each.case_id in outputs
+            )
+        ]
     place = min(max(selection.page, 0), len(ids) - 1)
     output = outputs[ids[place]] if ids else None
     return render(

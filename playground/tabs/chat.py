@@ -76,6 +76,8 @@ class ChatTab(ConversationTab):
             raise RequestError("The model is still writing. Wait, or press Stop.")
         if not (values[self.message] or "").strip():
             raise RequestError("Type a message first.")
+        if Round.last_of(self.core, transcript.turns).is_open:
+            raise RequestError("Give each tool call its result first, or press Undo. The model would invent them.")
         turns = self.turns_to_answer(transcript, self._filled(values[self.fields["template"]], values[self.message]))
         return ActionResult((*turns, self._new_reply(values)), {self.message: ""}, generates=True)
 

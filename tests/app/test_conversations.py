@@ -43,6 +43,8 @@ def test_the_model_answers_only_once_each_of_its_calls_has_a_result(family):
     always_write(core, "Done</s>", prompts)
     me.click("save the results", texts=["rain", " "])
     assert "Type a result for every call" in me.text and not prompts and len(me.downloaded()) == 2
+    say(me, "And now?")
+    assert "its result first" in me.text and not prompts
     me.click("save the results", texts=["rain", "snow"])
     results = [{"role": "tool", "content": text} for text in ("rain", "snow")]
     assert prompts == [rendered(core, [*QUESTION, CALLING, *results], add_generation_prompt=True, **options)]

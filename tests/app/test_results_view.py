@@ -44,6 +44,24 @@ def test_a_question_is_answered_in_place_and_the_page_remembers_the_form_and_the
         expect(other.page.locator("#conclusion h2")).to_be_visible()
 
 
+def test_a_typed_answer_stays_with_its_case_when_another_card_comes(visit, core, tmp_path):
+    folder = RunFolder(run_of(tmp_path, 40))
+    with served(core, runs_dir=tmp_path) as url:
+        me = visit(url).open("Eval")
+        me.view("Runs")
+        me.press("run")
+        me.press("Failures and review")
+        card = me.tab.locator("#review")
+        expect(card).to_contain_text("Failure 1 of 4 · case 10")
+        me.page.keyboard.press("3")
+        me.page.keyboard.type("owl")
+        card.get_by_role("button", name="Skip").dispatch_event("click")  # which leaves the focus in the box
+        expect(card).to_contain_text("Failure 2 of 4 · case 20")
+        me.page.keyboard.press("Enter")
+        expect(card).to_contain_text("1 decision so far")
+        assert decisions(folder.cases(), folder.reviews()) == {"10": ["owl"]}
+
+
 def test_failures_are_reviewed_by_keyboard(visit, core, tmp_path):
     folder = RunFolder(run_of(tmp_path, mislabelled=(0, 30)))
     with served(core, runs_dir=tmp_path) as url:

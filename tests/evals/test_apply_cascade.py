@@ -227,3 +227,15 @@ def test_a_frame_keeps_a_large_integer_beside_a_null(tmp_path):
     with mock_server(lambda body: replies[question_of(body)]) as server:
         run = evaluate(rows, endpoint=server.url, out=tmp_path, progress=False)
         assert run.apply(pd.DataFrame({"text": ["a", "b"]}))["order"].tolist() == [2**53 + 1, None]
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_a_new_row_with_more_options_may_pick_each(tmp_path, is_listed):
+    def row(*options):
+        lines = "".join(f"\n{letter}. {text}" for letter, text in zip("ABCDE", options, strict=False))
+        return {"question": f"Which?{lines}"} if is_listed else {"question": "Which?", "choices": [*options]}
+
+    model = Model(lambda task: task.parameters["choices"][-1])
+    run = evaluated(tmp_path / "run", model, [row(*"xyz") | {"answer": "B"}], constrain=True)
+    applied(run, model, write_rows(tmp_path / "new.jsonl", [row(*"vwxyz")]), tmp_path / "out.jsonl")
+    assert json.loads((tmp_path / "out.jsonl").read_text())["answer"] == "E"
