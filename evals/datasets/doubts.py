@@ -87,9 +87,11 @@ def _certainty(column: Column) -> int:
 
 
 def _could_be_reference(column: Column) -> bool:
+    if column.kind == "id":  # such as class_id, but not one that numbers the rows
+        numbers_rows = len({*column.texts}) == len(column.texts) and any(map(str.isdigit, column.texts[0]))
+        return _certainty(column) > 0 and not numbers_rows
     if column.kind in _NO_ANSWERS:
-        names_rows = len({*column.texts}) == len(column.texts) and any(map(str.isdigit, column.texts[0]))
-        return _certainty(column) > (column.kind != "id" or names_rows) or column.is_date_in_prompts
+        return column.is_date_in_prompts
     if column.kind != "long" and column.words & {*NAMES.descriptions} and not _certainty(column):
         return column.kind == "classes" and column.is_named_in_prompts
     row = column.cells[0][0].row

@@ -28,12 +28,11 @@ def classes_of(cases: list[Case], trained: Sequence[Case] = ()) -> list[str]:
     """List the classes of the references, if they are any. A model may also name one that only its training has."""
     if _by_references(cases, (), False)[0][0] not in ("label", "labels"):
         return []
-    own = class_names(cases)
-    of_training = {labels.class_key(name): name for name in classes_of([*trained])} if trained else {}
-    keys = {*map(labels.class_key, own)}
-    return (
-        sorted([*own, *(of_training[key] for key in of_training.keys() - keys)]) if keys & of_training.keys() else own
+    own, of_training = (
+        {labels.class_key(name): name for name in names}
+        for names in (class_names(cases), classes_of([*trained]) if trained else [])
     )
+    return sorted((of_training | own if own.keys() & of_training.keys() else own).values())
 
 
 def unapplied_checks(cases: list[Case], specs: Sequence[object], *, has_judge: bool) -> list[Note]:

@@ -59,9 +59,8 @@ class Mention:
     @property
     def is_concluded(self) -> bool:
         """Tell whether a sentence ends by saying that it applies, as in "This is spam."."""
-        return words(self.before)[-2:] in (["it", "is"], ["it", "s"], ["this", "is"]) and bool(
-            _STATEMENT_END.match(self.after)
-        )
+        follows_subject = words(self.before)[-2:] in (["it", "is"], ["it", "s"], ["this", "is"])
+        return follows_subject and bool(_STATEMENT_END.match(self.after))
 
     @property
     def is_denied(self) -> bool:

@@ -30,8 +30,8 @@ def recur(values: list[Fraction]) -> bool:
 def are_ratings(cases: list[Case], values: list[Fraction], *, is_labelled: bool) -> bool:
     """Go by the column's name, a scale that all prompts state, or prompts that give nothing to calculate with."""
     numbers_in = [Counter(_DIGITS.findall(case.headline)) for case in cases]
-    shared, first = reduce(and_, numbers_in), next(case for case in cases if case.references)
-    own_numbers, ends = median((found - shared).total() for found in numbers_in), sorted(map(Fraction, shared))
+    shared, first = reduce(and_, numbers_in), max(cases, key=lambda case: bool(case.references))
+    own_numbers, ends = median((found - shared).total() for found in numbers_in), sorted(map(float, shared))
     states_scale = len(ends) > 1 and ends[0] <= min(values) and max(values) <= ends[-1] <= 2 * max(values)
     is_sure = states_scale or first.has_reference_in(NAMES.ratings) or any(map(first.column, dict(NAMES.pairs)))
     # Large labels that recur are codes, such as a diagnosis's.

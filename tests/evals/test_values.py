@@ -50,6 +50,8 @@ def test_what_may_be_the_answer_is_asked_about(rows):
 @pytest.mark.parametrize(
     "rows",
     [
+        beside_texts("target_lang", ["de"] * 12),
+        beside_texts("reference_id", [f"r{n}" for n in range(12)]),
         beside_texts("sample_idx", [0, 1, 2] * 4),
         beside_texts("tenant_id", ["acme", "globex"] * 6),
         [{"prompt": f"Sum up 2024, {text}", "created_at": f"2024-05-1{n % 9}"} for n, text in enumerate(TEXTS)],
