@@ -21,8 +21,8 @@ _ABOUT_AS_WELL = 0.1
 _MANY = 0.3  # of a set's replies
 _MAX_CLASSES = 100
 _NEARLY_FULL = 0.9
-_PAIRS = {"<": ">", "<=": ">", ">=": "<", "=": "!=", "==": "!=", "+": "-", "*": "/", "&&": "||"}
-_OPPOSITES = {other: one for one, other in _PAIRS.items()} | {">": "<"} | _PAIRS
+_OPPOSITES = {"<": ">", ">": "<", "<=": ">", ">=": "<", "=": "!=", "==": "!=", "!=": "=="}
+_OPPOSITES |= {"+": "-", "-": "+", "*": "/", "/": "*", "&&": "||", "||": "&&"}
 _TURNS: dict[str, tuple[re.Pattern[str], Callable[[str], str]]] = {
     "an operator": (
         re.compile(r"(?<= )(?:[<>!=]=|[-<>=+*/]|&&|\|\|)(?= )|(?<=\w)(?:[<>!=]=|<)(?=\w+\b(?!>))"),

@@ -68,11 +68,10 @@ def apply_to_frame(application: Application, frame: pd.DataFrame, context: EvalC
     answered = frame.iloc[: len(added)].copy()
     for name, (key, is_field) in application.added.items():
         column = added[name]
+        would_be_rounded = any(isinstance(cell, int) and abs(cell) > LARGEST_INTEGER for cell in column)
         if (key, is_field) == ("confidence", False):
             column = column.astype(float)
-        elif not any(
-            isinstance(cell, int) and abs(cell) > LARGEST_INTEGER for cell in column
-        ):  # a float would round it
+        elif not would_be_rounded:
             column = column.infer_objects()
         answered[name] = column.to_numpy()
     return answered

@@ -100,6 +100,8 @@ class Connection:
     def post(self, path: str, body: Any) -> Any:
         """Return the server's JSON. A RefusalError is about this request alone; any plain HandlerError, about all."""
         response = self._send("POST", path, body)
+        if response.is_success:
+            return self._reply_in(response)
         problem, error = self._answered(response), _error_of(response)
         if response.status_code == 401:
             raise HandlerError(f"{self.url} answered 401. Put its key in {self.key.variable}.")
@@ -109,15 +111,10 @@ class Connection:
             raise MissingRouteError(f"{problem} Check the model's name, and the URL: most APIs have theirs under /v1.")
         if response.status_code == 403 and "logprobs" not in response.text:  # that is OpenAI's way to refuse those
             raise OutageError(f"{problem} If it needs a key, put that in {self.key.variable}.")
-        if response.is_error:
-            refusal = RefusalError(problem)
-            refusal.is_too_long = response.status_code == 413 or bool(_TOO_LONG & {*map(str, error.values())})
-            refusal.words = str(error.get("param") or error.get("message") or response.text)
-            raise refusal
-        # Half of a surrogate pair is no text, and could not be stored.
-        text = json.dumps(response.json(), ensure_ascii=False)
-        text = self._without_key(text) if len(self.key.value) >= _SECRET_LENGTH else text
-        return json.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+        refusal = RefusalError(problem)
+        refusal.is_too_long = response.status_code == 413 or bool(_TOO_LONG & {*map(str, error.values())})
+        refusal.words = str(error.get("param") or error.get("message") or response.text)
+        raise refusal
 
     @contextmanager
     def without_retries(self) -> Iterator[None]:
@@ -158,6 +155,12 @@ class Connection:
             if last.failed:
                 raise RetriesSpentError(f"{self.url} gave {type(last.exception()).__name__}{again}.") from None
             raise RetriesSpentError(self._answered(last.result(), again)) from None
+
+    def _reply_in(self, response: httpx.Response) -> Any:
+        """Return a reply's JSON without the key, and without half of a surrogate pair, which could not be stored."""
+        text = json.dumps(response.json(), ensure_ascii=False)
+        text = self._without_key(text) if len(self.key.value) >= _SECRET_LENGTH else text
+        return json.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
 
     def _answered(self, response: httpx.Response, remark: str = "") -> str:
         """Quote the server, without the key that it may echo."""

@@ -4,7 +4,9 @@ import logging
 import re
 import sqlite3
 import time
+from collections.abc import Sequence
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +41,7 @@ def database_of(case: Case, folder: Path | None, replied: str) -> sqlite3.Connec
         cut = [*dict.fromkeys(map(_without_prose, scripts))]
         # A second script that makes tables is mostly a copy, in a logged prompt or reply.
         once = [*cut[:1], *(script for script in cut[1:] if script[0] not in "cC")]
-        attempts = ((own, dialect) for own in (scripts, cut, once) for dialect in (None, *DIALECTS[1:]))
+        attempts = product(dict.fromkeys(map(tuple, (scripts, cut, once))), (None, *DIALECTS[1:]))
         database = next(filter(None, (_built(*attempt) for attempt in attempts)), None)
     if database:
         database.set_authorizer(lambda action, *_: sqlite3.SQLITE_OK if action in _READING else sqlite3.SQLITE_DENY)
@@ -65,7 +67,7 @@ def _without_prose(script: str) -> str:
     return script[: next((end for end in ends if sqlite3.complete_statement(script[last.start() : end])), None)]
 
 
-def _built(scripts: list[str], dialect: str | None) -> sqlite3.Connection | None:
+def _built(scripts: Sequence[str], dialect: str | None) -> sqlite3.Connection | None:
     """Run the scripts as they are, or translated from a dialect. Half a database would let wrong queries pass."""
     database = sqlite3.connect(":memory:")
     database.execute(f"PRAGMA max_page_count = {_MAX_PAGES}")

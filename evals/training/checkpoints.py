@@ -69,7 +69,7 @@ def notes_on_earlier_run(earlier: StoredRun, training: Path, spec: Spec) -> list
                 f"holds the results of another training, such as {source}. Choose another folder.", "out"
             )
     gone = [eval_set.name for eval_set in checkpoints if eval_set.name not in spec.sets]
-    losses = logged_losses(Training.read(training).last)
+    losses = logged_losses(Training.read(training).last) if gone else {}
     for eval_set in (eval_set for eval_set in checkpoints if eval_set.name in gone):
         step, loss = (eval_set.checkpoint.step, eval_set.checkpoint.training_loss) if eval_set.checkpoint else (0, None)
         if loss is not None and losses.get(step or 0, loss) != loss:

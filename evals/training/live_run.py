@@ -5,7 +5,6 @@ import secrets
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -40,8 +39,8 @@ def folder_for(
     earlier = [folder]
     while (free := next(siblings)).path.exists():
         earlier.append(free)
-    comparable = (run for run in earlier if step and run.exists and _has_same_test(StoredRun(run), plan))
-    if own := [run for run in comparable if _is_of_training(run, step, log_history, output_dir)]:
+    resumed = (run for run in earlier if step and run.exists and _is_of_training(run, step, log_history, output_dir))
+    if own := [run for run in resumed if _has_same_test(StoredRun(run), plan)]:
         return own[0], None
     if not folder.exists:
         return folder, None
@@ -52,9 +51,9 @@ def folder_for(
 def _has_same_test(run: StoredRun, plan: Plan) -> bool:
     """Tell whether a run has the plan's prompt, values and rows, so that new steps compare with its own."""
     fields = sent_fields(plan.sets)
-    rows = ({case.identity(fields) for case in cases} for cases in (run.cases.values(), plan.cases))
-    values = (spec.model_dump(mode="json", include={"common"}) for spec in (run.spec, plan.spec))
-    return bool(eq(*rows) and eq(*values))
+    rows, new_rows = ({case.identity(fields) for case in cases} for cases in (run.cases.values(), plan.cases))
+    values, new_values = (spec.model_dump(mode="json", include={"common"}) for spec in (run.spec, plan.spec))
+    return rows == new_rows and values == new_values
 
 
 def _is_of_training(folder: RunFolder, step: int, log_history: list[dict[str, Any]], output_dir: Path) -> bool:

@@ -44,14 +44,18 @@ def test_a_question_is_answered_in_place_and_the_page_remembers_the_form_and_the
         expect(other.page.locator("#conclusion h2")).to_be_visible()
 
 
+def review_of(visitor, run_name):
+    me = visitor.open("Eval")
+    me.view("Runs")
+    me.press(run_name)
+    me.press("Failures and review")
+    return me, me.tab.locator("#review")
+
+
 def test_a_typed_answer_stays_with_its_case_when_another_card_comes(visit, core, tmp_path):
     folder = RunFolder(run_of(tmp_path, 40))
     with served(core, runs_dir=tmp_path) as url:
-        me = visit(url).open("Eval")
-        me.view("Runs")
-        me.press("run")
-        me.press("Failures and review")
-        card = me.tab.locator("#review")
+        me, card = review_of(visit(url), "run")
         expect(card).to_contain_text("Failure 1 of 4 · case 10")
         me.page.keyboard.press("3")
         me.page.keyboard.type("owl")
@@ -112,11 +116,7 @@ def test_a_review_stays_with_its_set_when_another_takes_the_lead(visit, core, tm
     backend = Scripted(lambda task: "yes" if task.case_id in ("0", "1")[: task.parameters["top_k"] - 1] else "no")
     run_into(tmp_path / "close", backend, questions(4), "a:top_k=2", "b:top_k=3")
     with served(core, runs_dir=tmp_path) as url:
-        me = visit(url).open("Eval")
-        me.view("Runs")
-        me.press("close")
-        me.press("Failures and review")
-        card = me.tab.locator("#review")
+        me, card = review_of(visit(url), "close")
         expect(card).to_contain_text("Reply of b")
         me.page.keyboard.press("2")
         expect(card).to_contain_text("1 decision so far")
